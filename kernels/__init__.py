@@ -1,0 +1,1 @@
+"""Fused ops behind one interface (ops.py), with a torch reference and a native CPU back end."""

@@ -1,0 +1,1 @@
+"""The native CPU back end: C++ in src/, and the Python that feeds it."""

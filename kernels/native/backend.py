@@ -1,0 +1,126 @@
+"""Runs a whole stage in one native call.
+
+Weights keep their stored precision unless they are quantised, and sums are float32. The dtype sets the
+hidden states at a program's two ends, and whether the KV cache has 32 bits or 16.
+"""
+
+from array import array
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from midspan.kernels.batch import Batch
+from midspan.kernels.draw import Draw
+from midspan.kernels.native import library
+from midspan.kernels.native.library import Engine, Format, checked
+from midspan.kernels.native.packing import FORMATS, PackedWeights
+from midspan.kernels.native.pages import Pages
+from midspan.kernels.ops import Attention, Embed, GatedMlp, Logits, Op, linears
+
+_KINDS = (Embed, Attention, GatedMlp, Logits)
+
+
+class NativeBackend:
+    def __init__(
+        self,
+        engine: Engine,
+        dtype: torch.dtype,
+        quantize: Format | None = None,
+        int8_kv: bool = False,
+        cache: Path | None = None,
+    ) -> None:
+        self.name = f"native ({engine.instruction_set})"
+        self.device = torch.device("cpu")
+        self.dtype = dtype
+        self.engine = engine
+        self.weights = PackedWeights(engine, quantize, cache)
+        self.kv_format = Format.INT8 if int8_kv else Format.FLOAT32 if dtype == torch.float32 else Format.FLOAT16
+
+    @property
+    def weight_bytes(self) -> int:
+        return self.weights.bytes
+
+    def compile(self, ops: Sequence[Op]) -> "NativeProgram":
+        self.weights.load(ops)
+        return NativeProgram(self, ops)
+
+    def sample(self, logits: torch.Tensor, draws: Sequence[Draw]) -> list[int]:
+        rows, vocabulary = len(draws), logits.shape[1]
+        _require(logits, torch.float32, rows, vocabulary)
+        tokens = array("i", bytes(4 * rows))
+        packed = (library.Draw * rows)(*draws)
+        call = self.engine.library.midspan_sample
+        checked(call(self.engine.handle, logits.data_ptr(), vocabulary, packed, rows, tokens.buffer_info()[0]))
+        return tokens.tolist()
+
+
+class NativeProgram:
+    def __init__(self, backend: NativeBackend, ops: Sequence[Op]) -> None:
+        self._backend = backend
+        self._ops = (library.Op * len(ops))(*map(self._describe, ops))
+        self._width = width = self._ops[0].matrices[0].inputs
+        self._embeds = isinstance(ops[0], Embed)
+        self._narrows = any(op.narrow for op in self._ops)
+        last = ops[-1]
+        self._output = (
+            (torch.float32, last.table.weight.shape[0]) if isinstance(last, Logits) else (backend.dtype, width)
+        )
+        head_bytes = backend.engine.library.midspan_cache_head_bytes
+        self._layer_bytes = [op.kv_heads * head_bytes(backend.kv_format, op.head_dim) for op in self._ops]
+        self.block_bytes: int = sum(self._layer_bytes)
+        exact, wire = backend.dtype == torch.float32, FORMATS[backend.dtype]
+        self._program = library.Program(self._ops, len(ops), width, 0, exact, self.block_bytes, backend.kv_format, wire)
+
+    def _describe(self, op: Op) -> library.Op:
+        weights = self._backend.weights
+        described = library.Op(_KINDS.index(type(op)), matrices=tuple(map(weights.matrix, linears(op))))
+        if len({weights.matrix(linear).format for linear in linears(op)}) > 1:
+            raise ValueError(f"{next(linears(op)).weight.name} and its neighbours are stored in different dtypes")
+        if not isinstance(op, Embed):
+            described.norm, described.epsilon = weights.vector(op.norm.weight), op.norm.epsilon
+        if isinstance(op, Attention):
+            if op.head_dim > library.MOST_HEAD_DIM:
+                raise ValueError(f"heads of {op.head_dim} dimensions are over the limit of {library.MOST_HEAD_DIM}")
+            described.heads, described.kv_heads, described.head_dim = op.heads, op.kv_heads, op.head_dim
+            described.frequencies, described.rotary_scale = weights.vector(op.rotary.frequencies), op.rotary.scale
+            described.narrow = op.narrow
+        return described
+
+    def allocate(self, blocks: int) -> None:
+        # A block's layers lie together, so that only the blocks in use take memory.
+        self._cache = Pages(blocks * self.block_bytes)
+        address = self._cache.address
+        for op, size in zip(self._ops, self._layer_bytes, strict=True):
+            op.cache = address
+            address += size
+        self._program.blocks = blocks
+
+    def run(self, batch: Batch, inputs: Sequence[int] | torch.Tensor, out: torch.Tensor) -> int:
+        words = array("i")
+        sampled = 0
+        for span in batch:
+            words.extend((span.start, span.rows, span.sampled, len(span.blocks)))
+            words.extend(span.blocks)
+            sampled += span.sampled
+        if self._embeds:
+            tokens = array("i", inputs)
+            source, rows = tokens.buffer_info()
+        else:
+            assert isinstance(inputs, torch.Tensor)
+            source, rows = inputs.data_ptr(), inputs.shape[0]
+            _require(inputs, self._backend.dtype, rows, self._width)
+        dtype, width = self._output
+        _require(out, dtype, min(sampled, rows) if self._narrows else rows, width)
+        engine = self._backend.engine
+        spans = words.buffer_info()[0]
+        return checked(
+            engine.library.midspan_run(engine.handle, self._program, spans, len(batch), rows, source, out.data_ptr())
+        )
+
+
+def _require(tensor: torch.Tensor, dtype: torch.dtype, rows: int, width: int) -> None:
+    """The library takes bare addresses, so a wrong tensor must stop here."""
+    shape = tensor.shape
+    if tensor.dtype != dtype or len(shape) != 2 or shape[0] < rows or shape[1] != width or not tensor.is_contiguous():
+        raise ValueError(f"expected a contiguous [{rows}, {width}] of {dtype}, not {list(shape)} of {tensor.dtype}")

@@ -1,0 +1,115 @@
+"""The C interface of the native library (src/api.h), as ctypes. Its calls release the GIL."""
+
+import ctypes
+import weakref
+from ctypes import POINTER, c_char_p, c_double, c_float, c_int, c_int32, c_int64, c_size_t, c_uint64, c_void_p
+from enum import IntEnum
+from itertools import count, takewhile
+from pathlib import Path
+from typing import Any
+
+PATH = Path(__file__).with_name("_library.abi3.so")
+PIECE = 32
+MOST_HEAD_DIM = 256
+
+
+class Format(IntEnum):
+    FLOAT32 = 0
+    BFLOAT16 = 1
+    FLOAT16 = 2
+    INT8 = 3
+    INT4 = 4
+
+
+class Matrix(ctypes.Structure):
+    _fields_ = (("data", c_void_p), ("bias", c_void_p), ("outputs", c_int32), ("inputs", c_int32), ("format", c_int32))
+
+
+class Op(ctypes.Structure):
+    _fields_ = (
+        ("kind", c_int32),
+        ("epsilon", c_float),
+        ("norm", c_void_p),
+        ("matrices", Matrix * 4),
+        ("heads", c_int32),
+        ("kv_heads", c_int32),
+        ("head_dim", c_int32),
+        ("narrow", c_int32),
+        ("frequencies", c_void_p),
+        ("rotary_scale", c_float),
+        ("cache", c_void_p),
+    )
+
+
+class Program(ctypes.Structure):
+    _fields_ = (
+        ("ops", POINTER(Op)),
+        ("op_count", c_int32),
+        ("width", c_int32),
+        ("blocks", c_int32),
+        ("exact", c_int32),
+        ("block_bytes", c_int64),
+        ("cache_format", c_int32),
+        ("wire_format", c_int32),
+    )
+
+
+class Draw(ctypes.Structure):
+    _fields_ = (("key", c_uint64), ("temperature", c_float), ("top_p", c_float), ("top_k", c_int32))
+
+
+_SIGNATURES: dict[str, tuple[Any, ...]] = {
+    "instruction_set": (c_char_p, c_int),
+    "open": (c_void_p, c_int, c_int),
+    "close": (None, c_void_p),
+    "matrix_bytes": (c_size_t, c_int32, c_int, c_int),
+    "cache_head_bytes": (c_size_t, c_int32, c_int),
+    "pack": (None, c_void_p, POINTER(Matrix), c_void_p, c_int32, c_int, c_int),
+    "run": (c_int, c_void_p, POINTER(Program), c_void_p, c_int, c_int, c_void_p, c_void_p),
+    "sample": (c_int, c_void_p, c_void_p, c_int, POINTER(Draw), c_int, c_void_p),
+    "read_memory": (c_float, c_void_p, c_void_p, c_size_t, c_int),
+    "multiply_add": (c_double, c_void_p, c_int),
+}
+
+_FAILURES = {
+    -1: (ValueError, "the batch's spans do not match its rows and blocks"),
+    -2: (ValueError, "a block number is outside the KV cache"),
+    -3: (ValueError, "a token id is outside the vocabulary"),
+    -4: (MemoryError, "no memory is left for the kernels' buffers"),
+}
+
+
+def checked(result: int) -> int:
+    if result < 0:
+        kind, message = _FAILURES[result]
+        raise kind(message)
+    return result
+
+
+def load(path: Path = PATH) -> ctypes.CDLL:
+    """Raises OSError if the library was not built."""
+    library = ctypes.CDLL(str(path))
+    for name, (result, *arguments) in _SIGNATURES.items():
+        function = getattr(library, f"midspan_{name}")
+        function.restype, function.argtypes = result, arguments
+    return library
+
+
+def instruction_sets(library: ctypes.CDLL) -> list[str]:
+    """Those that this CPU can run, best first."""
+    return [name.decode() for name in takewhile(bool, map(library.midspan_instruction_set, count()))]
+
+
+class Engine:
+    """One instruction set's kernels, with their threads and working memory. Not for concurrent calls."""
+
+    def __init__(self, library: ctypes.CDLL, threads: int, instruction_set: str = "auto") -> None:
+        available = instruction_sets(library)
+        self.instruction_set = available[0] if instruction_set == "auto" else instruction_set
+        if self.instruction_set not in available:
+            raise ValueError(f"this CPU cannot run {instruction_set} kernels; it can run {', '.join(available)}")
+        self.library = library
+        self.handle: int = library.midspan_open(available.index(self.instruction_set), threads)
+        if not self.handle:
+            raise ValueError(f"could not start {threads} compute threads")
+        weakref.finalize(self, library.midspan_close, self.handle)

@@ -1,0 +1,71 @@
+"""Brings weights from a checkpoint into the kernels' layouts."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from midspan.kernels.native.library import PIECE, Engine, Format, Matrix
+from midspan.kernels.native.pages import Pages
+from midspan.kernels.ops import Embed, Linear, Logits, Op, Weight, linears
+
+FORMATS = {torch.float32: Format.FLOAT32, torch.bfloat16: Format.BFLOAT16, torch.float16: Format.FLOAT16}
+READ_BYTES = 4 << 20
+
+
+class PackedWeights:
+    """Owns the memory of every weight that a back end uses. A tied table is held once."""
+
+    def __init__(self, engine: Engine, quantize: Format | None, cache: Path | None) -> None:
+        self._engine = engine
+        self._quantize = quantize
+        self._cache = cache
+        self._matrices: dict[str, Matrix] = {}
+        self._vectors: dict[object, torch.Tensor] = {}
+        self._regions: list[Pages] = []
+        self.bytes = 0
+
+    def load(self, ops: Sequence[Op]) -> None:
+        wanted: dict[str, tuple[Weight, Matrix]] = {}
+        for op in ops:
+            for weight in (linear.weight for linear in linears(op)):
+                if weight.name not in self._matrices:
+                    wanted[weight.name] = weight, Matrix(None, None, *weight.shape, self._format(op, weight))
+        region = Pages(sum(self._size(matrix) for _, matrix in wanted.values()))
+        offset = 0
+        for name, (weight, matrix) in wanted.items():
+            matrix.data = region.address + offset
+            self._pack(weight, matrix)
+            self._matrices[name] = matrix
+            offset += self._size(matrix)
+        self._regions.append(region)
+        self.bytes += offset
+
+    def matrix(self, linear: Linear) -> Matrix:
+        matrix = Matrix.from_buffer_copy(self._matrices[linear.weight.name])
+        matrix.bias = self.vector(linear.bias) if linear.bias else None
+        return matrix
+
+    def vector(self, source: Weight | tuple[float, ...]) -> int:
+        """The address of a float32 copy, padded with zeros."""
+        key = source if isinstance(source, tuple) else source.name
+        if key not in self._vectors:
+            values = torch.tensor(source) if isinstance(source, tuple) else source.read()
+            self._vectors[key] = torch.cat([values.float(), torch.zeros(-len(values) % PIECE)])
+        return self._vectors[key].data_ptr()
+
+    def _format(self, op: Op, weight: Weight) -> Format:
+        if self._quantize is None:
+            return FORMATS[weight.dtype]
+        # The token table's errors go straight into the logits, so it never drops below 8 bits.
+        return Format.INT8 if isinstance(op, Embed | Logits) else self._quantize
+
+    def _size(self, matrix: Matrix) -> int:
+        return int(self._engine.library.midspan_matrix_bytes(matrix.format, matrix.outputs, matrix.inputs))
+
+    def _pack(self, weight: Weight, matrix: Matrix) -> None:
+        step = max(1, READ_BYTES // (matrix.inputs * weight.dtype.itemsize * PIECE)) * PIECE
+        for first in range(0, matrix.outputs, step):
+            rows = weight.read(first, min(first + step, matrix.outputs)).contiguous()
+            engine = self._engine
+            engine.library.midspan_pack(engine.handle, matrix, rows.data_ptr(), FORMATS[weight.dtype], first, len(rows))

@@ -1,0 +1,97 @@
+// The C interface of the native back end. library.py mirrors these declarations.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+// Matrices, activations and KV blocks are all cut into pieces of this many numbers: a strip of outputs,
+// a group of inputs, a block of tokens. One tile kernel then serves projections and attention alike.
+constexpr int PIECE = 32;
+
+constexpr int pieces(int count) { return (count + PIECE - 1) / PIECE; }
+constexpr int padded(int count) { return pieces(count) * PIECE; }
+
+enum Format : int32_t { F32, BF16, F16, INT8, INT4 };
+
+// The bytes of one group of inputs for one strip of outputs. A matrix is [strip][group] of these:
+//   F32, F16  [input][output]
+//   BF16      [pair of inputs][output][2]
+//   INT8      float16 scale [output], then [4 inputs][output][4], each value plus 128
+//   INT4      float16 scale [output], then the same for 16 inputs, with inputs 16 to 31 in the high
+//             nibbles, each value plus 8
+constexpr size_t record_bytes(Format format) {
+    if (format == INT8) return PIECE * 2 + PIECE * PIECE;
+    if (format == INT4) return PIECE * 2 + PIECE * PIECE / 2;
+    return PIECE * PIECE * (format == F32 ? 4 : 2);
+}
+
+struct Matrix {
+    uint8_t* data;
+    const float* bias;  // padded, or null
+    int32_t outputs, inputs;
+    Format format;
+};
+
+enum Kind : int32_t { EMBED, ATTENTION, GATED_MLP, LOGITS };
+
+struct Op {
+    Kind kind;
+    float epsilon;
+    const float* norm;   // padded
+    Matrix matrices[4];  // query, key, value, output; or gate, up, down; or the one table
+    int32_t heads, kv_heads, head_dim, narrow;
+    const float* frequencies;
+    float rotary_scale;
+    uint8_t* cache;  // this layer's part of block 0
+};
+
+struct Program {
+    const Op* ops;
+    int32_t op_count, width, blocks;
+    int32_t exact;  // never round activations to bfloat16
+    int64_t block_bytes;
+    Format cache_format, wire_format;
+};
+
+struct Draw {
+    uint64_t key;
+    float temperature, top_p;
+    int32_t top_k;
+};
+
+enum Failure : int32_t { BAD_SPAN = -1, BAD_BLOCK = -2, BAD_TOKEN = -3, NO_MEMORY = -4 };
+
+// One KV head's share of a block: keys [dimension][token], values [strip][token][dimension], and for
+// INT8 a float scale per token for each.
+constexpr size_t cache_element_bytes(Format format) { return format == F32 ? 4 : format == F16 ? 2 : 1; }
+constexpr size_t cache_head_bytes(Format format, int head_dim) {
+    return 2 * PIECE * (padded(head_dim) * cache_element_bytes(format) + (format == INT8 ? 4 : 0));
+}
+
+struct Engine;
+
+#pragma GCC visibility push(default)
+extern "C" {
+// The instruction sets that this CPU can run, best first; null past the last.
+const char* midspan_instruction_set(int index);
+Engine* midspan_open(int instruction_set, int threads);
+void midspan_close(Engine* engine);
+
+size_t midspan_matrix_bytes(Format format, int outputs, int inputs);
+size_t midspan_cache_head_bytes(Format format, int head_dim);
+// Packs row-major `source` as the rows from `first` on, which is a multiple of PIECE.
+void midspan_pack(Engine* engine, const Matrix* matrix, const void* source, Format format, int first, int rows);
+
+// `spans` holds, for each: start, count, sampled rows, number of blocks, the blocks.
+// Returns the rows written, or a Failure.
+int midspan_run(Engine* engine, const Program* program, const int32_t* spans, int span_count, int rows,
+                const void* input, void* output);
+// Writes a token for each row, or -1 for a row that holds NaN or has no finite maximum.
+int midspan_sample(Engine* engine, const float* logits, int vocabulary, const Draw* draws, int rows,
+                   int32_t* tokens);
+
+// The machine's two roofs, for benchmarks: read `bytes` once; do multiply-adds and return how many.
+float midspan_read_memory(Engine* engine, const uint8_t* memory, size_t bytes, int streams);
+double midspan_multiply_add(Engine* engine, int rounds);
+}
+#pragma GCC visibility pop

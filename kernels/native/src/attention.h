@@ -1,0 +1,176 @@
+// Causal attention over paged KV, by online softmax.
+//
+// The context is cut into chunks at fixed positions. Each gives a partial result of its own, and these
+// are merged in order. So the result is the same to the last bit whether one thread walks the chunks
+// or several share them, and whether a token came alone or with others.
+#pragma once
+
+constexpr int CHUNK_BLOCKS = 8, CHUNK = CHUNK_BLOCKS * PIECE, MOST_QUERIES = 48;
+
+// Queries that read the same KV head, so that each block is loaded once for all of them. They are
+// numbered through a span token by token, and within a token by query head.
+struct Bundle {
+    const Span* span;
+    int first, count;
+};
+
+// For each query: the unnormalised output, as [strip][query][32]; the largest score; the sum of weights.
+struct Partial {
+    float *outputs, *peaks, *totals;
+
+    Partial(float* memory, int queries, int head_dim)
+        : outputs(memory), peaks(memory + queries * padded(head_dim)), totals(peaks + queries) {}
+
+    static size_t floats(int queries, int head_dim) { return padded(queries * (padded(head_dim) + 2)); }
+};
+
+// One bundle on one KV head.
+struct Attender {
+    const Pass& pass;
+    const Op& op;
+    const Bundle& bundle;
+    const int head, sharing = op.heads / op.kv_heads, count = bundle.count, strips = pieces(op.head_dim);
+    const CachedHead cache{pass.program, op, head};
+
+    int token(int query) const { return (bundle.first + query) / sharing; }
+    int length(int query) const { return bundle.span->start + token(query) + 1; }
+    int chunks() const { return divide_up(length(count - 1), CHUNK); }
+
+    float* place(float* rows, int query) const {
+        const size_t row = bundle.span->row + token(query);
+        return rows + row * padded(op.heads * op.head_dim) + (head * sharing + (bundle.first + query) % sharing) * op.head_dim;
+    }
+
+    void gather(float* rows, float* cells) const {
+        alignas(64) float rotated[MOST_HEAD_DIM] = {};
+        for (int query = 0; query < count; ++query) {
+            const float* turn = pass.turns + size_t(bundle.span->row + token(query)) * op.head_dim;
+            rotate(place(rows, query), turn, op.head_dim, 1 / sqrtf(op.head_dim), rotated);
+            for (int strip = 0; strip < strips; ++strip)
+                memcpy(cells + (strip * count + query) * PIECE, rotated + strip * PIECE, PIECE * sizeof(float));
+        }
+    }
+
+    // Turns one query's scores into weights, with zeros for the tokens that it may not see.
+    void weigh(float* scores, const int32_t* blocks, int block_count, int visible, float& peak, float& total) const {
+        const bool scaled = pass.program.cache_format == INT8;
+        Floats peaks = splat(-INFINITY), totals{};
+        for (int block = 0; block < block_count; ++block) {
+            UNROLL for (int at = 0; at < PIECE; at += LANES) {
+                float* cell = scores + block * count * PIECE + at;
+                Floats score = load<Floats>(cell);
+                if (scaled) score *= load<Floats>(cache.key_scales(blocks[block]) + at);
+                score = lane_numbers() < visible - block * PIECE - at ? score : splat(-INFINITY);
+                store(cell, score);
+                peaks = greater(peaks, score);
+            }
+        }
+        peak = visible > 0 ? max_of(peaks) : 0;
+        for (int block = 0; block < block_count; ++block) {
+            UNROLL for (int at = 0; at < PIECE; at += LANES) {
+                float* cell = scores + block * count * PIECE + at;
+                const Floats weight = exponential(load<Floats>(cell) - peak);
+                totals += weight;
+                store(cell, scaled ? weight * load<Floats>(cache.value_scales(blocks[block]) + at) : weight);
+            }
+        }
+        total = sum_of(totals);
+    }
+
+    void attend(const float* queries, int chunk, float* scores, const Partial& partial) const {
+        const Format format = pass.program.cache_format;
+        const auto multiply = format == F32   ? multiply_floats<Float32Reader>
+                              : format == F16 ? multiply_floats<Float16Reader>
+                                              : multiply_floats<Int8Reader>;
+        const int32_t* blocks = bundle.span->blocks + chunk * CHUNK_BLOCKS;
+        const int left = length(count - 1) - chunk * CHUNK, tokens = lesser(left, CHUNK), block_count = pieces(tokens);
+        const size_t stride = count * PIECE * sizeof(float);
+        for (int block = 0; block < block_count; ++block) {
+            const uint8_t* keys = cache.keys(blocks[block]);
+            const uint8_t* next = block + 1 < block_count ? cache.keys(blocks[block + 1]) : cache.values(blocks[0], 0);
+            multiply({keys, reinterpret_cast<const uint8_t*>(queries), stride, op.head_dim, count,
+                      scores + block * count * PIECE, false, next - keys});
+        }
+        for (int query = 0; query < count; ++query)
+            weigh(scores + query * PIECE, blocks, block_count, length(query) - chunk * CHUNK, partial.peaks[query], partial.totals[query]);
+        for (int block = 0; block < block_count; ++block) {
+            const uint8_t* next = block + 1 < block_count ? cache.values(blocks[block + 1], 0)
+                                  : left > CHUNK          ? cache.keys(blocks[CHUNK_BLOCKS])
+                                                          : CachedHead(pass.program, op, head + 1).keys(bundle.span->blocks[0]);
+            // Slots past the last token may hold anything, NaN included, so they are not even read.
+            for (int strip = 0; strip < strips; ++strip)
+                multiply({cache.values(blocks[block], strip), reinterpret_cast<const uint8_t*>(scores + block * count * PIECE), stride,
+                          lesser(PIECE, tokens - block * PIECE), count, partial.outputs + strip * count * PIECE, block > 0,
+                          next - cache.values(blocks[block], 0)});
+        }
+    }
+
+    void merge(const Partial& whole, const Partial& part) const {
+        for (int query = 0; query < count; ++query) {
+            if (part.totals[query] == 0) continue;
+            const float peak = greater(whole.peaks[query], part.peaks[query]);
+            const float old_share = expf(whole.peaks[query] - peak), new_share = expf(part.peaks[query] - peak);
+            whole.peaks[query] = peak;
+            whole.totals[query] = whole.totals[query] * old_share + part.totals[query] * new_share;
+            for (int at = 0; at < strips * PIECE; at += LANES) {
+                const int index = (at / PIECE * count + query) * PIECE + at % PIECE;
+                store(whole.outputs + index, load<Floats>(whole.outputs + index) * old_share + load<Floats>(part.outputs + index) * new_share);
+            }
+        }
+    }
+
+    void scatter(const Partial& whole, float* rows) const {
+        alignas(64) float output[MOST_HEAD_DIM];
+        for (int query = 0; query < count; ++query) {
+            const float scale = 1 / whole.totals[query];
+            for (int at = 0; at < strips * PIECE; at += LANES)
+                store(output + at, load<Floats>(whole.outputs + (at / PIECE * count + query) * PIECE + at % PIECE) * scale);
+            memcpy(place(rows, query), output, op.head_dim * sizeof(float));
+        }
+    }
+};
+
+// Replaces each query in `rows`, which is [rows][padded width of all heads], with its attention.
+inline void attend(Pass& pass, const Op& op, float* rows) {
+    Pool& pool = pass.engine.pool;
+    const int sharing = op.heads / op.kv_heads;
+    Bundle* bundles = pass.engine.tiles.reserve<Bundle>(size_t(pass.rows) * sharing);
+    int bundle_count = 0, most_queries = 0, most_chunks = 0;
+    for (const Span* span = pass.spans; span < pass.spans + pass.span_count; ++span) {
+        for (int first = 0; first < span->count * sharing; first += MOST_QUERIES)
+            bundles[bundle_count++] = {span, first, lesser(MOST_QUERIES, span->count * sharing - first)};
+        most_queries = greater(most_queries, lesser(MOST_QUERIES, span->count * sharing));
+        most_chunks = greater(most_chunks, divide_up(span->start + span->count, CHUNK));
+    }
+    const int tasks = bundle_count * op.kv_heads;
+    const auto attender = [&](int task) { return Attender{pass, op, bundles[task % bundle_count], task / bundle_count}; };
+    const size_t size = Partial::floats(most_queries, op.head_dim), per_thread = 3 * size + most_queries * CHUNK;
+    float* scratch = pass.engine.per_thread.reserve<float>(pool.threads * per_thread);
+
+    // Too few heads to keep the threads evenly busy: share out the chunks too.
+    float* shared = nullptr;
+    if (pool.threads > 1 && tasks < 4 * pool.threads && most_chunks > 1) {
+        shared = pass.engine.partials.reserve<float>(size_t(tasks) * most_chunks * size);
+        pool.run(tasks * most_chunks, [&](int task, int thread) {
+            const Attender one = attender(task / most_chunks);
+            if (task % most_chunks >= one.chunks()) return;
+            float* queries = scratch + thread * per_thread;
+            one.gather(rows, queries);
+            one.attend(queries, task % most_chunks, queries + 3 * size, Partial(shared + task * size, one.count, op.head_dim));
+        });
+    }
+    pool.run(tasks, [&](int task, int thread) {
+        const Attender one = attender(task);
+        float* queries = scratch + thread * per_thread;
+        if (!shared) one.gather(rows, queries);
+        const auto partial_of = [&](int chunk) {
+            float* memory = shared ? shared + (size_t(task) * most_chunks + chunk) * size : queries + (chunk ? 2 : 1) * size;
+            const Partial partial(memory, one.count, op.head_dim);
+            if (!shared) one.attend(queries, chunk, queries + 3 * size, partial);
+            return partial;
+        };
+        const Partial whole = partial_of(0);
+        for (int chunk = 1; chunk < one.chunks(); ++chunk) one.merge(whole, partial_of(chunk));
+        one.scatter(whole, rows);
+    });
+}

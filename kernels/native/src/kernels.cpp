@@ -1,0 +1,29 @@
+// Compiled once for each instruction set, with that set's flags. Every kernel has internal linkage, so
+// the linker cannot swap one set's copy for another's.
+#include <math.h>
+#include <string.h>
+
+#include "engine.h"
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+namespace {
+// In order: each builds on those above it.
+#include "vector.h"
+#include "pack.h"
+#include "float_tile.h"
+#include "integer_tile.h"
+#include "operand.h"
+#include "project.h"
+#include "kv_cache.h"
+#include "attention.h"
+#include "program.h"
+#include "sample.h"
+#include "roofline.h"
+}  // namespace
+
+extern const Kernels MIDSPAN_KERNELS = {pack, run, sample, read_memory, multiply_add};

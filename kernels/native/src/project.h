@@ -1,0 +1,104 @@
+// Multiplies an operand by matrices: cuts the work into cache-sized tasks and finishes each in place.
+#pragma once
+
+constexpr int MOST_TASK_ROWS = 256, MOST_TASK_STRIPS = 8;
+constexpr int TASK_SUMS = MOST_TASK_ROWS * MOST_TASK_STRIPS * PIECE;
+
+// The rows and strips of one task. Its sums are [strip][row][32].
+struct Patch {
+    int first_row, rows, first_strip, strips;
+};
+
+// How a projection is cut up.
+struct Blocking {
+    int all_rows, rows, strips;
+
+    Blocking(const Pass& pass, int all_strips) : all_rows(pass.rows) {
+        rows = divide_up(all_rows, divide_up(all_rows, MOST_TASK_ROWS));
+        // Few rows are bound by reading weights, and want small tasks that end together. Many rows want
+        // wide ones, to reuse the operand while it is in the second-level cache.
+        const int fair = all_strips / (4 * pass.engine.pool.threads);
+        strips = streams() ? 1 : lesser(greater(fair, 1), MOST_TASK_STRIPS);
+    }
+
+    bool streams() const { return all_rows <= 4; }
+    int tasks(const Matrix& matrix) const { return divide_up(all_rows, rows) * divide_up(pieces(matrix.outputs), strips); }
+
+    Patch patch(const Matrix& matrix, int task) const {
+        const int across = divide_up(pieces(matrix.outputs), strips);
+        const int first_row = task / across * rows, first_strip = task % across * strips;
+        return {first_row, lesser(rows, all_rows - first_row), first_strip, lesser(strips, pieces(matrix.outputs) - first_strip)};
+    }
+};
+
+inline void multiply_patch(const Matrix& matrix, const Operand& operand, const Blocking& blocking, const Patch& patch, float* sums) {
+    constexpr int STREAM_AHEAD = 4096, BLOCK_GROUPS = 8;
+    const int groups = pieces(matrix.inputs), step = blocking.streams() ? groups : BLOCK_GROUPS;
+    for (int group = 0; group < groups; group += step) {
+        for (int strip = 0; strip < patch.strips; ++strip) {
+            const uint8_t* weights = record_at(matrix, patch.first_strip + strip, group);
+            const uint8_t* next = blocking.streams()        ? weights + STREAM_AHEAD
+                                  : strip + 1 < patch.strips ? record_at(matrix, patch.first_strip + strip + 1, group)
+                                  : group + step < groups    ? record_at(matrix, patch.first_strip, group + step)
+                                                             : record_at(matrix, patch.first_strip + patch.strips, 0);
+            operand.method.multiply({weights, operand.cell(group, patch.first_row), operand.group_stride,
+                                     lesser(step, groups - group) * PIECE, patch.rows, sums + strip * patch.rows * PIECE,
+                                     group > 0, next - weights});
+        }
+    }
+    if (!matrix.bias) return;
+    for (int at = 0; at < patch.strips * patch.rows * PIECE; at += LANES) {
+        const float* bias = matrix.bias + (patch.first_strip + at / (patch.rows * PIECE)) * PIECE + at % PIECE;
+        store(sums + at, load<Floats>(sums + at) + load<Floats>(bias));
+    }
+}
+
+// Calls finish(which matrix, row, first output, 32 sums) for every piece of the products.
+template <class Finish>
+void project(Pass& pass, const Operand& operand, const Matrix* matrices, int count, const Finish& finish) {
+    int strips = 0, tasks = 0;
+    for (int which = 0; which < count; ++which) strips += pieces(matrices[which].outputs);
+    const Blocking blocking(pass, strips);
+    for (int which = 0; which < count; ++which) tasks += blocking.tasks(matrices[which]);
+    float* scratch = pass.engine.per_thread.reserve<float>(size_t(pass.engine.pool.threads) * TASK_SUMS);
+    pass.engine.pool.run(tasks, [&](int task, int thread) {
+        int which = 0;
+        for (; task >= blocking.tasks(matrices[which]); ++which) task -= blocking.tasks(matrices[which]);
+        const Patch patch = blocking.patch(matrices[which], task);
+        float* sums = scratch + size_t(thread) * TASK_SUMS;
+        multiply_patch(matrices[which], operand, blocking, patch, sums);
+        for (int row = 0; row < patch.rows; ++row)
+            for (int strip = 0; strip < patch.strips; ++strip)
+                finish(which, patch.first_row + row, (patch.first_strip + strip) * PIECE, sums + (strip * patch.rows + row) * PIECE);
+    });
+}
+
+inline void project_into_residual(Pass& pass, const Operand& operand, const Matrix& matrix) {
+    project(pass, operand, &matrix, 1, [&](int, int row, int output, const float* sums) {
+        float* hidden = pass.hidden + size_t(row) * padded(matrix.outputs) + output;
+        UNROLL for (int at = 0; at < PIECE; at += LANES) store(hidden + at, load<Floats>(hidden + at) + load<Floats>(sums + at));
+    });
+}
+
+// silu(gate x) * (up x), written straight into the operand of the matrix that reads it.
+inline Operand project_gated(Pass& pass, const Operand& operand, const Matrix& gate, const Matrix& up, const Matrix& reader) {
+    const Operand result(pass, reader, pass.engine.wide);
+    const Blocking blocking(pass, pieces(gate.outputs));
+    float* scratch = pass.engine.per_thread.reserve<float>(size_t(pass.engine.pool.threads) * 2 * TASK_SUMS);
+    pass.engine.pool.run(blocking.tasks(gate), [&](int task, int thread) {
+        const Patch patch = blocking.patch(gate, task);
+        float *gates = scratch + size_t(thread) * 2 * TASK_SUMS, *ups = gates + patch.strips * patch.rows * PIECE;
+        multiply_patch(gate, operand, blocking, patch, gates);
+        multiply_patch(up, operand, blocking, patch, ups);
+        for (int strip = 0; strip < patch.strips; ++strip) {
+            for (int row = 0; row < patch.rows; ++row, gates += PIECE, ups += PIECE) {
+                UNROLL for (int at = 0; at < PIECE; at += LANES) {
+                    const Floats x = load<Floats>(gates + at);
+                    store(gates + at, x / (1 + exponential(lesser(-x, splat(87)))) * load<Floats>(ups + at));
+                }
+                result.method.write_cell(gates, result.cell(patch.first_strip + strip, patch.first_row + row));
+            }
+        }
+    });
+    return result;
+}

@@ -1,0 +1,12 @@
+// AVX2 with FMA and F16C.
+constexpr int TILE_ROWS = 6, TILE_SUMS = 12;
+
+INLINE Floats fused(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+INLINE Floats load_float16(const void* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
+INLINE void store_float16(void* to, Floats x) { store(to, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
+INLINE Ints load_int8(const void* from) { return Ints(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<int64_t>(from)))); }
+
+INLINE Words dot_byte_pairs(Bits unsigned_bytes, Bits signed_bytes) {
+    return Words(_mm256_maddubs_epi16(__m256i(unsigned_bytes), __m256i(signed_bytes)));
+}
+INLINE Ints dot_word_pairs(Words a, Words b) { return Ints(_mm256_madd_epi16(__m256i(a), __m256i(b))); }
