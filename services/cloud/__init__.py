@@ -1,0 +1,1 @@
+"""The cloud: the middle layers and their KV, nothing else."""

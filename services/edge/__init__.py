@@ -1,0 +1,1 @@
+"""The edge: embedding, the first and last layers, logits and sampling."""

@@ -1,0 +1,198 @@
+"""The scheduler's shell: the job API on one side, the workers on the other."""
+
+import asyncio
+import contextlib
+import logging
+import time
+import uuid
+from collections.abc import Callable
+from functools import partial
+from typing import TypeVar
+
+import msgspec
+import nats
+from nats.aio.msg import Msg
+
+from midspan.kernels.batch import BLOCK_TOKENS
+from midspan.services.scheduler.docket import Docket
+from midspan.services.scheduler.intake import Intake
+from midspan.services.scheduler.job import Job
+from midspan.services.scheduler.membership import Membership
+from midspan.services.scheduler.planner import Planner
+from midspan.shared import jobs
+from midspan.shared.bus import Bus
+from midspan.shared.deployment import Deployment
+from midspan.shared.errors import MidspanError
+from midspan.shared.messages import PROTOCOL, Greeting, Heartbeat, Refusal, Result, Role, Subjects
+from midspan.shared.telemetry import Headers, Tracer
+
+log = logging.getLogger(__name__)
+Body = TypeVar("Body")
+
+TICK_SECONDS = 0.25
+INLINE_REQUEST_BYTES = 4096
+"""A larger request is tokenized on another thread, so that running streams do not wait for it."""
+
+
+class Scheduler:
+    def __init__(self, deployment: Deployment, tracer: Tracer) -> None:
+        self._deployment = deployment
+        self._settings = deployment.settings
+        self._tracer = tracer
+        self._subjects = Subjects()
+        self._intake = Intake(deployment)
+        # From the clock, so that a restarted scheduler never repeats an epoch.
+        self._membership = Membership(deployment.identity(), time.time_ns() // 1_000_000)
+        self._docket: Docket | None = None
+        self._tokenizing: asyncio.Queue[Job] = asyncio.Queue()
+
+    async def serve(self) -> None:
+        self._bus = bus = Bus(lambda reason: self._update(self._membership.fault(reason, time.monotonic())))
+        await bus.connect(self._settings.broker_url)
+        with contextlib.suppress(nats.errors.NoRespondersError, TimeoutError):
+            await bus.connection.request(jobs.STATUS, b"", timeout=2)
+            raise MidspanError("another scheduler already serves this broker")
+        await bus.subscribe(self._subjects.results, Result, self._on_result)
+        for role in ("edge", "cloud"):
+            await bus.listen(self._subjects.heartbeats(role), partial(self._on_heartbeat, role))
+        await bus.listen(jobs.GENERATE, partial(self._answer, jobs.Request, self._generate))
+        await bus.listen(jobs.CANCEL, partial(self._answer, jobs.CancelRequest, self._cancel))
+        await bus.listen(jobs.STATUS, partial(self._answer, jobs.StatusRequest, self._status))
+        try:
+            await asyncio.gather(bus.watch(), self._tick(), self._tokenize_long_prompts())
+        finally:
+            if self._docket and bus.connection.is_connected:
+                self._docket.fail_all(MidspanError("the scheduler is shutting down", "unavailable"))
+                await bus.flush()
+                with contextlib.suppress(nats.errors.Error):
+                    await bus.connection.flush(timeout=1)
+
+    # The workers.
+
+    async def _tick(self) -> None:
+        while True:
+            await asyncio.sleep(TICK_SECONDS)
+            self._update(self._membership.tick(time.monotonic()))
+            await self._bus.flush()
+
+    def _on_heartbeat(self, role: Role, message: Msg) -> None:
+        try:
+            greeting = msgspec.msgpack.decode(message.data, type=Greeting)
+            heartbeat = msgspec.msgpack.decode(message.data, type=Heartbeat) if greeting.protocol == PROTOCOL else None
+        except (msgspec.DecodeError, UnicodeDecodeError):
+            log.warning("ignored an unreadable heartbeat")
+            return
+        stranger = f"its protocol version is {greeting.protocol}, but the scheduler's is {PROTOCOL}"
+        if reason := self._membership.vet(role, heartbeat) if heartbeat else stranger:
+            log.warning("refused the %s: %r", role, reason)
+            self._membership.refuse(role, reason)
+            self._bus.send(self._subjects.to(role), Refusal(greeting.instance, reason))
+        elif heartbeat:
+            self._update(self._membership.hear(role, heartbeat, time.monotonic()))
+
+    def _update(self, fault: str | None) -> None:
+        membership = self._membership
+        if fault and self._docket:
+            log.warning("not serving: %r", fault)
+            self._docket.fail_all(MidspanError(fault, "worker_lost"))
+            self._docket = None
+        if self._bus.connection.is_connected and (connect := membership.begin(time.monotonic())):
+            for role in membership.roles:
+                self._bus.send(self._subjects.to(role), connect)
+        if membership.ready and not self._docket:
+            planner = Planner(membership.epoch, membership.kv_blocks, self._settings.max_running)
+            split = not self._settings.unsplit
+            self._docket = Docket(self._bus, self._subjects, planner, self._intake.tokenizer, split)
+            log.info("serving %s with room for %d tokens", self._settings.model, planner.kv_blocks * BLOCK_TOKENS)
+
+    def _on_result(self, result: Result, _: Headers | None) -> None:
+        if self._docket and result.epoch == self._docket.planner.epoch:
+            if result.number == self._docket.results:
+                self._docket.apply(result)
+            else:
+                self._update(self._membership.fault("a result from the edge was lost", time.monotonic()))
+
+    # The job API.
+
+    def _answer(self, kind: type[Body], handle: Callable[[Body, Msg], msgspec.Struct | None], message: Msg) -> None:
+        try:
+            try:
+                body = msgspec.json.decode(message.data.removeprefix(b"\xef\xbb\xbf").strip() or b"{}", type=kind)
+            except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+                raise MidspanError(str(error)[:500], "invalid_request") from None
+            reply = handle(body, message)
+        except MidspanError as error:
+            reply = jobs.Reply(finished=True, error=jobs.Failure(error.code, error.message))
+        if reply and message.reply:
+            self._bus.send(message.reply, msgspec.json.encode(reply))
+
+    def _generate(self, request: jobs.Request, message: Msg) -> None:
+        if not message.reply:
+            return
+        if not (docket := self._docket):
+            raise MidspanError(f"the cluster is not ready: {self._membership.problem}", "unavailable")
+        if request.id in docket.by_id:
+            raise MidspanError(f"a job with the id {request.id!r} is already running", "duplicate_id")
+        if len(docket.by_id) - len(docket.planner.running) >= self._settings.max_waiting:
+            raise MidspanError(f"the queue is full, at {self._settings.max_waiting} requests", "overloaded")
+        job = Job(
+            request.id or uuid.uuid4().hex, request, message.reply, self._tracer.start("generate", message.headers)
+        )
+        docket.by_id[job.id] = job
+        if len(message.data) > INLINE_REQUEST_BYTES:
+            self._tokenizing.put_nowait(job)
+        else:
+            self._admit(job, self._tokenize(job))
+
+    def _tokenize(self, job: Job) -> list[int] | MidspanError:
+        trace = self._tracer.start("preprocess", job.trace.headers)
+        try:
+            return self._intake.tokens(job.request)
+        except MidspanError as error:
+            return error
+        finally:
+            trace.end()
+
+    async def _tokenize_long_prompts(self) -> None:
+        while True:
+            job = await self._tokenizing.get()
+            if self._docket and self._docket.holds(job):
+                self._admit(job, await asyncio.to_thread(self._tokenize, job))
+                await self._bus.flush()
+
+    def _admit(self, job: Job, tokens: list[int] | MidspanError) -> None:
+        if not (docket := self._docket) or not docket.holds(job):
+            return
+        try:
+            if isinstance(tokens, MidspanError):
+                raise tokens
+            docket.submit(job, self._intake.sequence(job.request, tokens, docket.planner.kv_blocks * BLOCK_TOKENS))
+        except MidspanError as error:
+            docket.reply(job, job.fail(error))
+
+    def _cancel(self, request: jobs.CancelRequest, _: Msg) -> jobs.CancelReply:
+        if not self._docket or not (job := self._docket.by_id.get(request.id)):
+            return jobs.CancelReply(request.id, cancelled=False)
+        self._docket.reply(job, job.finish("cancelled"))
+        self._docket.plan()
+        return jobs.CancelReply(request.id, cancelled=True)
+
+    def _status(self, request: jobs.StatusRequest, _: Msg) -> jobs.Status:
+        deployment, members = self._deployment, self._membership.members
+        held = self._docket.by_id if self._docket else {}
+        planner = self._docket.planner if self._docket else Planner(0, 0, 0)
+        return jobs.Status(
+            ready=self._docket is not None,
+            problem=self._membership.problem,
+            model=self._settings.model,
+            revision=deployment.checkpoint.revision,
+            dtype=deployment.dtype,
+            edge_layers=None if self._settings.unsplit else self._settings.edge_layers,
+            context_tokens=deployment.config.max_position_embeddings,
+            kv_cache_tokens=planner.kv_blocks * BLOCK_TOKENS,
+            kv_free_tokens=planner.free_blocks * BLOCK_TOKENS,
+            running=len(planner.running),
+            waiting=len(held) - len(planner.running),
+            workers={role: member.heartbeat.worker for role, member in members.items() if member.heartbeat.worker},
+            has_job=request.id in held if request.id else None,
+        )

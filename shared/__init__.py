@@ -1,0 +1,1 @@
+"""What services and clients have in common."""

@@ -1,0 +1,108 @@
+"""A service's connection to NATS: it waits for the broker, and says when messages may have been lost."""
+
+import asyncio
+import logging
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+from urllib.parse import urlsplit
+
+import msgspec
+import nats
+from nats.aio.msg import Msg
+
+from midspan.shared.errors import MidspanError
+from midspan.shared.telemetry import Headers
+
+log = logging.getLogger(__name__)
+
+
+def broker_address(url: str) -> tuple[str, int]:
+    """The host and port, without any password."""
+    try:
+        parts = urlsplit(url if "://" in url else f"nats://{url}")
+        if parts.hostname and parts.scheme in ("nats", "tls"):
+            return parts.hostname, parts.port or 4222
+    except ValueError:
+        pass
+    raise MidspanError("the broker's address must look like nats://HOST:PORT")
+
+
+class Bus:
+    """Handlers are plain functions. What they `send` goes out in order, at the next `flush`."""
+
+    def __init__(self, on_loss: Callable[[str], None] | None = None) -> None:
+        self.connection = nats.NATS()
+        self._on_loss = on_loss
+        self._outbox: deque[tuple[str, bytes, Headers | None]] = deque()
+        self._encode = msgspec.msgpack.Encoder().encode
+        self._complained = False
+        self._crash: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+
+    async def connect(self, url: str) -> None:
+        host, port = broker_address(url)
+
+        async def on_error(error: Exception) -> None:
+            if self.connection.is_connected:
+                self._lost(f"NATS reported: {error}")
+            elif self._on_loss and not self._complained:
+                self._complained = True
+                log.warning("waiting for NATS at %s:%d (%s)", host, port, error or type(error).__name__)
+
+        async def on_disconnect() -> None:
+            self._lost("the connection to NATS was lost")
+
+        await self.connection.connect(
+            url,
+            error_cb=on_error,
+            disconnected_cb=on_disconnect,
+            max_reconnect_attempts=-1,
+            reconnect_time_wait=0.2,
+        )
+
+    def _lost(self, reason: str) -> None:
+        if self._on_loss:
+            self._on_loss(reason)
+
+    async def listen(self, subject: str, handle: Callable[[Msg], None]) -> None:
+        async def deliver(message: Msg) -> None:
+            try:
+                handle(message)
+                await self.flush()
+            except Exception as error:
+                # nats-py would log it and carry on, with the service's state half changed.
+                if not self._crash.done():
+                    self._crash.set_exception(error)
+
+        await self.connection.subscribe(subject, cb=deliver)
+
+    async def subscribe(self, subject: str, kind: Any, handle: Callable[[Any, Headers | None], None]) -> None:
+        decode = msgspec.msgpack.Decoder(kind).decode
+
+        def decoded(message: Msg) -> None:
+            try:
+                content = decode(message.data)
+            except (msgspec.DecodeError, UnicodeDecodeError) as error:
+                log.warning("ignored an unreadable message on %s: %r", subject, str(error)[:200])
+            else:
+                handle(content, message.headers)
+
+        await self.listen(subject, decoded)
+
+    async def watch(self) -> None:
+        """Never returns: raises what a handler raised."""
+        await self._crash
+
+    def send(self, subject: str, message: msgspec.Struct | bytes, headers: Headers | None = None) -> None:
+        self._outbox.append((subject, message if isinstance(message, bytes) else self._encode(message), headers))
+
+    async def flush(self) -> None:
+        """Hands the outbox to the client, which writes it at the event loop's next turn."""
+        while self._outbox:
+            subject, payload, headers = self._outbox.popleft()
+            try:
+                await self.connection.publish(subject, payload, headers=headers)
+            except nats.errors.BadSubjectError:
+                log.warning("dropped a reply to an invalid subject")
+            except nats.errors.Error as error:
+                self._lost(f"a message could not be sent: {error}")

@@ -1,0 +1,135 @@
+"""A checkpoint's files, from a folder or from the Hugging Face hub. Only what is asked for is downloaded."""
+
+import contextlib
+import hashlib
+import json
+from collections.abc import Iterable
+from functools import cached_property
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from midspan.shared.errors import MidspanError
+from midspan.shared.text import decode_text
+
+SINGLE_SHARD = "model.safetensors"
+SHARD_INDEX = "model.safetensors.index.json"
+
+
+class Checkpoint:
+    def __init__(self, model: str, revision: str = "main") -> None:
+        self.model = model
+        folder = Path(model).expanduser()
+        self._folder = folder if model and folder.is_dir() else None
+        if not self._folder and (not model or model.startswith((".", "/", "~")) or model.count("/") > 1):
+            raise MidspanError(f"the model folder {model!r} does not exist")
+        self.revision = "" if self._folder else revision
+        self._config_path = self.file("config.json")
+        if not self._folder:
+            # Every later file comes from the same commit, even if the branch moves.
+            self.revision = self._config_path.parent.name
+        self.config = self.json("config.json")
+
+    def _locate(self, name: str) -> Path | None:
+        if self._folder:
+            return path if (path := self._folder / name).is_file() else None
+        return _from_hub(self.model, self.revision, name)
+
+    def find(self, name: str) -> Path | None:
+        """A file that the checkpoint may not have."""
+        path = self._locate(name)
+        if not path and not self._folder:
+            # The hub's client notes a missing file only when the hub itself answers. Behind a mirror,
+            # leave the same note, or every start would need the network.
+            note = self._config_path.parents[2] / ".no_exist" / self.revision / name
+            with contextlib.suppress(OSError):
+                note.parent.mkdir(parents=True, exist_ok=True)
+                note.touch()
+        return path
+
+    def file(self, name: str) -> Path:
+        if path := self._locate(name):
+            return path
+        where = "" if self._folder else f" at revision {self.revision} on the Hugging Face hub"
+        raise MidspanError(f"found no {name} for the model {self.model}{where}")
+
+    def text(self, name: str) -> str | None:
+        try:
+            return decode_text(path.read_bytes()) if (path := self.find(name)) else None
+        except (OSError, ValueError) as error:
+            raise MidspanError(f"cannot read {name} of {self.model}: {error}") from None
+
+    def json(self, name: str) -> dict[str, Any]:
+        """Empty if the file is missing."""
+        text = self.text(name)
+        try:
+            content = {} if text is None else json.loads(text)
+        except ValueError as error:
+            raise MidspanError(f"{name} of {self.model} is not valid JSON: {error}") from None
+        if not isinstance(content, dict):
+            raise MidspanError(f"{name} of {self.model} is not a JSON object")
+        return content
+
+    @cached_property
+    def _index(self) -> dict[str, str] | None:
+        if not self.find(SHARD_INDEX):
+            return None
+        index = self.json(SHARD_INDEX).get("weight_map")
+        if not isinstance(index, dict) or not all(
+            isinstance(shard, str) and PurePosixPath(shard).name == shard for shard in index.values()
+        ):
+            raise MidspanError(f"{SHARD_INDEX} of {self.model} needs a weight_map of file names in its own folder")
+        return index
+
+    def shard_of(self, tensor: str) -> str:
+        if self._index is None:
+            return SINGLE_SHARD
+        if tensor not in self._index:
+            raise MidspanError(f"the model {self.model} has no tensor {tensor}")
+        return self._index[tensor]
+
+    def shards(self) -> list[str]:
+        return [SINGLE_SHARD] if self._index is None else sorted(set(self._index.values()))
+
+    def digests(self, shards: Iterable[str]) -> dict[str, str]:
+        """Samples each file at 64 places: quick at any size, and enough to tell a fine-tune from its base."""
+        digests = {}
+        for shard in shards:
+            path = self.file(shard)
+            size, digest = path.stat().st_size, hashlib.sha256()
+            with path.open("rb", buffering=0) as file:
+                for place in range(64):
+                    file.seek(size * place // 64)
+                    digest.update(file.read(1024))
+            digests[shard] = digest.hexdigest()[:12]
+        return digests
+
+
+def _from_hub(model: str, revision: str, name: str) -> Path | None:
+    from huggingface_hub import errors, try_to_load_from_cache
+
+    try:
+        # The cache also remembers which files a commit lacks, so a second start needs no network.
+        if (cached := try_to_load_from_cache(model, name, revision=revision)) is not None:
+            return Path(cached) if isinstance(cached, str) else None
+        from huggingface_hub import hf_hub_download
+
+        return Path(hf_hub_download(model, name, revision=revision))
+    except errors.LocalEntryNotFoundError as error:
+        if getattr(getattr(error.__cause__, "response", None), "status_code", None) == 404:
+            return None
+        reason = f"it is not in the cache, and the hub did not serve it ({_first_line(error.__cause__ or error)})"
+    except errors.EntryNotFoundError:
+        return None
+    except errors.GatedRepoError:
+        reason = "it is gated: accept its terms on the hub and set HF_TOKEN"
+    except errors.RevisionNotFoundError:
+        reason = f"it has no revision {revision!r}"
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        reason = "there is no such folder, and no such model on the Hugging Face hub"
+    except Exception as error:  # The hub's client lets its HTTP library's own errors through.
+        reason = _first_line(error)
+    raise MidspanError(f"cannot get {name} of the model {model!r}: {reason}")
+
+
+def _first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__

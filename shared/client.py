@@ -1,0 +1,197 @@
+"""Clients of the job API."""
+
+import asyncio
+import contextlib
+import os
+import threading
+import uuid
+from collections.abc import AsyncGenerator, Coroutine, Generator
+from typing import Any, Self, TypeVar, Unpack
+
+import msgspec
+import nats
+from nats.aio.msg import Msg
+
+from midspan.shared import jobs
+from midspan.shared.bus import broker_address
+from midspan.shared.errors import MidspanError
+from midspan.shared.jobs import Options, Reply
+
+T = TypeVar("T")
+
+QUIET_SECONDS = 2.0
+"""After this long without a reply, a client asks whether the scheduler still has its job."""
+ANSWER_SECONDS = 5.0
+
+_decode_reply = msgspec.json.Decoder(Reply).decode
+
+
+class AsyncClient:
+    """Connects on first use. `url` defaults to MIDSPAN_NATS_URL, then to the local broker."""
+
+    def __init__(self, url: str | None = None) -> None:
+        local = f"nats://127.0.0.1:{os.environ.get('MIDSPAN_NATS_PORT') or 4222}"
+        self._url = url or os.environ.get("MIDSPAN_NATS_URL") or local
+        self._connection = nats.NATS()
+        self._connecting = asyncio.Lock()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        if self._connection.is_connected:
+            await self._connection.close()
+
+    async def generate(self, prompt: str | None = None, **options: Unpack[Options]) -> Reply:
+        """The whole answer. Raises MidspanError if the job fails."""
+        (reply,) = [reply async for reply in self._replies({"prompt": prompt, **options})]
+        return reply
+
+    def stream(self, prompt: str | None = None, **options: Unpack[Options]) -> AsyncGenerator[Reply, None]:
+        """The answer in deltas. Closing the generator early cancels the job."""
+        return self._replies({"prompt": prompt, **options, "stream": True})
+
+    async def cancel(self, id: str) -> bool:
+        """False if there is no such job."""
+        return bool((await self._ask(jobs.CANCEL, {"id": id}))["cancelled"])
+
+    async def status(self) -> dict[str, Any]:
+        return await self._ask(jobs.STATUS, {})
+
+    async def _connect(self) -> nats.NATS:
+        async def ignore(_: Exception) -> None:
+            """A lost connection shows in the call that needs it."""
+
+        async with self._connecting:
+            if not self._connection.is_connected:
+                host, port = broker_address(self._url)
+                self._connection = nats.NATS()
+                try:
+                    await self._connection.connect(self._url, allow_reconnect=False, error_cb=ignore)
+                except (OSError, nats.errors.Error) as error:
+                    reason = str(error) or type(error).__name__
+                    message = f"cannot reach NATS at {host}:{port} ({reason}); is `midspan up` running?"
+                    raise MidspanError(message, "unavailable") from None
+        return self._connection
+
+    async def _ask(self, subject: str, body: dict[str, str]) -> dict[str, Any]:
+        connection = await self._connect()
+        try:
+            message = await connection.request(subject, msgspec.json.encode(body), timeout=ANSWER_SECONDS)
+        except nats.errors.Error:
+            raise MidspanError("the scheduler does not answer", "unavailable") from None
+        answer: dict[str, Any] = msgspec.json.decode(message.data)
+        if "error" in answer:
+            raise MidspanError(answer["error"]["message"], answer["error"]["code"])
+        return answer
+
+    async def _replies(self, request: dict[str, Any]) -> AsyncGenerator[Reply, None]:
+        request["id"] = id = request.get("id") or uuid.uuid4().hex
+        connection = await self._connect()
+        try:
+            payload = msgspec.json.encode(request)
+        except (TypeError, ValueError) as error:
+            raise MidspanError(f"the request cannot be written as JSON: {error}", "invalid_request") from None
+        if len(payload) > connection.max_payload:
+            message = f"the request takes {len(payload)} bytes and the broker carries {connection.max_payload}"
+            raise MidspanError(message, "prompt_too_long")
+        inbox: asyncio.Queue[Msg] = asyncio.Queue()
+        subscription = await connection.subscribe(connection.new_inbox(), cb=inbox.put)
+        finished, due = False, 0
+        try:
+            await connection.publish(jobs.GENERATE, payload, reply=subscription.subject)
+            while not finished:
+                reply = await self._next(inbox, id)
+                finished = reply.finished
+                if reply.error:
+                    raise MidspanError(reply.error.message, reply.error.code)
+                if reply.seq not in (None, due):
+                    raise MidspanError(f"delta {due} of the stream was lost", "unavailable")
+                due += 1
+                yield reply
+        finally:
+            with contextlib.suppress(nats.errors.Error):
+                await subscription.unsubscribe()
+                if not finished:
+                    await connection.publish(jobs.CANCEL, msgspec.json.encode({"id": id}))
+
+    async def _next(self, inbox: asyncio.Queue[Msg], id: str) -> Reply:
+        held = True
+        while True:
+            try:
+                async with asyncio.timeout(QUIET_SECONDS if held else 0.2):
+                    message = await inbox.get()
+            except TimeoutError:
+                if not held:
+                    raise MidspanError("the scheduler restarted and lost the job", "unavailable") from None
+                held = (await self._ask(jobs.STATUS, {"id": id}))["has_job"]
+                continue
+            if not message.data:  # The broker's word that nobody listens.
+                raise MidspanError("no scheduler is running on this broker", "unavailable")
+            return _decode_reply(message.data)
+
+
+class Client:
+    """AsyncClient for code without an event loop. Threads may share one."""
+
+    def __init__(self, url: str | None = None) -> None:
+        self._client = AsyncClient(url)
+        # A loop of its own keeps the connection alive between calls.
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
+        self._thread.start()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        if not self._loop.is_closed():
+            self._wait(self._loop.shutdown_asyncgens())
+            self._wait(self._client.close())
+            self._loop.call_soon_threadsafe(self._loop.stop)
+            self._thread.join()
+            self._loop.close()
+
+    def generate(self, prompt: str | None = None, **options: Unpack[Options]) -> Reply:
+        """The whole answer. Raises MidspanError if the job fails."""
+        return self._wait(self._client.generate(prompt, **options))
+
+    def stream(self, prompt: str | None = None, **options: Unpack[Options]) -> Generator[Reply, None, None]:
+        """The answer in deltas. Closing the generator early cancels the job."""
+        replies = self._client.stream(prompt, **options)
+        reading = asyncio.Lock()
+
+        async def advance() -> Reply | None:
+            async with reading:
+                return await anext(replies, None)
+
+        async def finish() -> None:
+            async with reading:  # An interrupted read unwinds first.
+                await replies.aclose()
+
+        try:
+            while reply := self._wait(advance()):
+                yield reply
+        finally:
+            if self._thread.is_alive():
+                self._wait(finish())
+
+    def cancel(self, id: str) -> bool:
+        """False if there is no such job."""
+        return self._wait(self._client.cancel(id))
+
+    def status(self) -> dict[str, Any]:
+        return self._wait(self._client.status())
+
+    def _wait(self, call: Coroutine[Any, Any, T]) -> T:
+        future = asyncio.run_coroutine_threadsafe(call, self._loop)
+        try:
+            return future.result()
+        finally:
+            future.cancel()

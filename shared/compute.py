@@ -1,0 +1,88 @@
+"""Sets a worker up to compute: picks its back end, loads its stages and sizes its KV cache."""
+
+import logging
+import os
+from collections.abc import Sequence
+from importlib.util import find_spec
+
+import torch
+
+from midspan.kernels.batch import BLOCK_TOKENS, blocks_for
+from midspan.kernels.native import library
+from midspan.kernels.native.backend import NativeBackend
+from midspan.kernels.ops import Backend, Op
+from midspan.kernels.reference import ReferenceBackend
+from midspan.shared.deployment import Deployment
+from midspan.shared.errors import MidspanError
+from midspan.shared.jobs import WorkerStatus
+from midspan.shared.machine import free_memory, usable_cores
+from midspan.shared.settings import Settings
+
+log = logging.getLogger(__name__)
+
+# Edge and cloud may share a machine, and each sizes its cache without knowing of the other.
+KV_SHARE_OF_MEMORY = 0.4
+
+
+class Compute:
+    def __init__(self, deployment: Deployment, stages: Sequence[Sequence[Op]]) -> None:
+        settings = deployment.settings
+        try:
+            self.backend = open_backend(settings, getattr(torch, deployment.dtype))
+            self.stages = [self.backend.compile(ops) for ops in stages]
+        except (ValueError, OSError) as error:
+            raise MidspanError(f"cannot load {settings.model}: {error}") from None
+        block_bytes = sum(stage.block_bytes for stage in self.stages)
+        self.kv_blocks = _kv_blocks(deployment, self.backend.device, block_bytes)
+        for stage in self.stages:
+            stage.allocate(self.kv_blocks)
+        self.status = WorkerStatus(
+            self.backend.name, os.getpid(), self.backend.weight_bytes, block_bytes // BLOCK_TOKENS
+        )
+
+
+def open_backend(settings: Settings, dtype: torch.dtype) -> Backend:
+    device, threads = _device(settings.device), settings.threads or usable_cores()
+    if settings.kernels != "reference" and device.type == "cpu":
+        try:
+            engine = library.Engine(library.load(), threads, settings.kernels)
+        except OSError as error:
+            if settings.kernels != "auto":
+                raise MidspanError(f"--kernels {settings.kernels} needs the native library: {error}") from None
+            log.warning("the native kernels were not built, so the slower torch reference runs; "
+                        "install a C++ compiler and reinstall Midspan")  # fmt: skip
+        else:
+            # torch only moves a few bytes now, and its own threads would spin on the kernels' cores.
+            torch.set_num_threads(1)
+            return NativeBackend(engine, dtype)
+    elif settings.kernels not in ("auto", "reference"):
+        raise MidspanError(f"--kernels {settings.kernels} is for CPUs, but the device is {device.type}")
+    torch.set_num_threads(threads)
+    return ReferenceBackend(device, dtype)
+
+
+def _device(wanted: str) -> torch.device:
+    if wanted in ("auto", "npu") and find_spec("torch_npu"):
+        import torch_npu  # noqa: F401  (importing it registers the device)
+    for kind in ("cuda", "npu"):
+        if wanted in ("auto", kind) and hasattr(torch, kind) and getattr(torch, kind).is_available():
+            return torch.device(kind, 0)
+    if wanted not in ("auto", "cpu"):
+        raise MidspanError(f"--device {wanted}: torch {torch.__version__} finds no such device")
+    return torch.device("cpu")
+
+
+def _kv_blocks(deployment: Deployment, device: torch.device, block_bytes: int) -> int:
+    settings = deployment.settings
+    free = free_memory() if device.type == "cpu" else int(getattr(torch, device.type).mem_get_info(device)[0])
+    if settings.kv_cache_tokens:
+        blocks = blocks_for(settings.kv_cache_tokens)
+    else:
+        useful = settings.max_running * blocks_for(deployment.config.max_position_embeddings)
+        blocks = max(1, min(useful, int(free * KV_SHARE_OF_MEMORY) // max(block_bytes, 1)))
+    if blocks * block_bytes > free:
+        raise MidspanError(
+            f"a KV cache of {blocks * BLOCK_TOKENS} tokens takes {blocks * block_bytes / 2**30:.1f} GiB, "
+            f"and {free / 2**30:.1f} GiB are free; lower --kv-cache-tokens"
+        )
+    return blocks

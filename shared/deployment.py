@@ -1,0 +1,36 @@
+"""The model and its split, as every service works them out from the same settings."""
+
+from collections.abc import Iterable
+
+from midspan.shared.checkpoint import Checkpoint
+from midspan.shared.errors import MidspanError
+from midspan.shared.messages import Identity
+from midspan.shared.models.config import read_config
+from midspan.shared.settings import Settings
+
+
+class Deployment:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.checkpoint = Checkpoint(settings.model, settings.revision)
+        self.config = read_config(self.checkpoint)
+        self.dtype = self.config.dtype if settings.dtype == "auto" else settings.dtype
+        layers = self.config.num_hidden_layers
+        first, last = (layers, 0) if settings.unsplit else settings.edge_layers
+        if not settings.unsplit and first + last >= layers:
+            raise MidspanError(
+                f"--edge-layers {first},{last} leaves the cloud none of the model's {layers} layers; "
+                "keep fewer on the edge, or use --unsplit"
+            )
+        self.head, self.middle, self.tail = range(first), range(first, layers - last), range(layers - last, layers)
+
+    def identity(self, shards: Iterable[str] = ()) -> Identity:
+        return Identity(
+            model=self.checkpoint.model,
+            revision=self.checkpoint.revision,
+            config=self.config.digest(),
+            split=f"{len(self.head)},{len(self.tail)}" if self.middle else "unsplit",
+            dtype=self.dtype,
+            step_tokens=self.settings.step_tokens,
+            shards=self.checkpoint.digests(shards),
+        )

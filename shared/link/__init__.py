@@ -1,0 +1,1 @@
+"""How hidden states cross between the sites."""

@@ -1,0 +1,75 @@
+"""Stand-alone two-rank process groups, on the collectives that both ends' devices share."""
+
+import os
+import socket
+from datetime import timedelta
+from typing import Any
+
+import msgspec
+import psutil
+import torch
+import torch.distributed as dist
+
+from midspan.shared.link.rendezvous import MEETING_SECONDS, Rendezvous, address_for, route_to
+
+
+class End(msgspec.Struct):
+    """What one end tells the other before they connect."""
+
+    address: str
+    device: str
+    card: str
+    """Tells two accelerators apart: NCCL refuses to connect one to itself."""
+
+
+def collectives_between(one: End, other: End) -> str:
+    if one.device == other.device != "cpu" and one.card != other.card:
+        return {"cuda": "nccl", "npu": "hccl"}[one.device]
+    return "gloo"
+
+
+class Groups:
+    """Never the world group, so that a link can die and be built again."""
+
+    def __init__(self, store: Rendezvous, rank: int, device: torch.device, broker: str, host: str | None) -> None:
+        self._store = store
+        self.rank = rank
+        own = End(socket.gethostbyname(host) if host and ":" not in host else host or route_to(broker), *_card(device))
+        store.set(f"end/{rank}", msgspec.msgpack.encode(own))
+        peer = msgspec.msgpack.decode(store.get(f"end/{1 - rank}"), type=End)
+        self.address = own.address if host else address_for(peer.address, own.address)
+        self.collectives = collectives_between(own, peer)
+        self.device = torch.device("cpu") if self.collectives == "gloo" else device
+        # gloo takes a short message into a longer buffer; the others need its size beforehand.
+        self.receives_ahead = self.collectives == "gloo"
+
+    def open(self, name: str) -> Any:
+        store = dist.PrefixStore(name, self._store)
+        if self.collectives == "gloo":
+            options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
+            options._devices = [dist.ProcessGroupGloo.create_device(hostname=self.address)]
+            options._threads = 1
+            options._timeout = timedelta(seconds=MEETING_SECONDS)
+            return dist.ProcessGroupGloo(store, self.rank, 2, options)
+        os.environ.setdefault(f"{self.collectives.upper()}_SOCKET_IFNAME", _interface_of(self.address))
+        if self.collectives == "nccl":
+            return dist.ProcessGroupNCCL(store, self.rank, 2, dist.ProcessGroupNCCL.Options())
+        from torch_npu._C._distributed_c10d import ProcessGroupHCCL
+
+        hccl = ProcessGroupHCCL.Options()
+        hccl.group_id = name
+        return ProcessGroupHCCL(store, self.rank, 2, hccl)
+
+
+def _card(device: torch.device) -> tuple[str, str]:
+    if device.type == "cpu":
+        return "cpu", ""
+    properties = getattr(torch, device.type).get_device_properties(device)
+    return device.type, str(getattr(properties, "uuid", None) or (socket.gethostname(), device.index))
+
+
+def _interface_of(address: str) -> str:
+    for name, entries in psutil.net_if_addrs().items():
+        if any(entry.address == address for entry in entries):
+            return name
+    raise OSError(f"no network interface has the address {address}")

@@ -1,0 +1,58 @@
+"""How the two ends of a link find each other: over NATS, so that there is no store's port to open."""
+
+import ipaddress
+import socket
+import threading
+from collections.abc import Callable
+from datetime import timedelta
+
+import torch.distributed as dist
+
+MEETING_SECONDS = 20
+
+
+class Rendezvous(dist.Store):
+    """A torch store in which each end's keys are published to the other."""
+
+    def __init__(self, publish: Callable[[str, bytes], None]) -> None:
+        super().__init__()
+        self._publish = publish
+        self._values: dict[str, bytes] = {}
+        self._changed = threading.Condition()
+
+    def learn(self, key: str, value: bytes) -> None:
+        with self._changed:
+            self._values[key] = value
+            self._changed.notify_all()
+
+    def set(self, key: str, value: str | bytes) -> None:
+        data = value.encode() if isinstance(value, str) else bytes(value)
+        self.learn(key, data)
+        self._publish(key, data)
+
+    def get(self, key: str) -> bytes:
+        self.wait([key])
+        return self._values[key]
+
+    def check(self, keys: list[str]) -> bool:
+        return all(key in self._values for key in keys)
+
+    def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
+        with self._changed:
+            if not self._changed.wait_for(lambda: self.check(keys), MEETING_SECONDS):
+                raise TimeoutError(f"the other end did not answer within {MEETING_SECONDS} seconds")
+
+
+def route_to(host: str) -> str:
+    """This machine's address on the route to `host`. Connecting a UDP socket sends nothing."""
+    candidates = socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM)
+    # Both ends must pick the same family, and nearly every host has IPv4.
+    family, kind, _, _, address = min(candidates, key=lambda candidate: candidate[0] != socket.AF_INET)
+    with socket.socket(family, kind) as probe:
+        probe.connect(address)
+        return str(probe.getsockname()[0])
+
+
+def address_for(peer: str, toward_broker: str) -> str:
+    """The address to listen on. A peer that reaches the broker by loopback lives where the broker does."""
+    return toward_broker if ipaddress.ip_address(peer).is_loopback else route_to(peer)

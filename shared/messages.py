@@ -1,0 +1,174 @@
+"""What the services say to each other: msgpack over NATS, private to one protocol version.
+
+The cloud receives only `ToCloud` and `LinkKey`. Those types have no field for text, token ids or sampling
+settings, and a test keeps it so.
+"""
+
+from dataclasses import dataclass
+from typing import Annotated, Literal, TypeAlias
+
+from msgspec import Meta, Struct
+
+from midspan.shared.jobs import WorkerStatus
+
+PROTOCOL = 1
+DECODE, PREFILL = CHANNELS = (0, 1)
+FRAMES_IN_FLIGHT = 2
+"""The most that a channel carries before the first is answered."""
+HEARTBEAT_SECONDS = 0.5
+
+Role: TypeAlias = Literal["edge", "cloud"]
+Count = Annotated[int, Meta(ge=0, lt=2**31)]
+
+
+@dataclass(frozen=True)
+class Subjects:
+    """One site's subjects. Only those under `midspan.span` need to reach the cloud."""
+
+    site: str = "default"
+
+    def to(self, role: Role) -> str:
+        return f"midspan.{'span' if role == 'cloud' else 'site'}.{self.site}.to.{role}"
+
+    def heartbeats(self, role: Role) -> str:
+        return f"midspan.{'span' if role == 'cloud' else 'site'}.{self.site}.heartbeat"
+
+    def link_keys(self, receiver: Role) -> str:
+        return f"midspan.span.{self.site}.link.{receiver}"
+
+    @property
+    def results(self) -> str:
+        return f"midspan.site.{self.site}.result"
+
+
+class Identity(Struct, frozen=True):
+    """What all the services of a cluster must agree on."""
+
+    model: str
+    revision: str
+    """The hub's commit; empty for a folder."""
+    config: str
+    split: str
+    dtype: str
+    step_tokens: int
+    shards: dict[str, str] = {}
+    """A digest for each weights file that the sender holds."""
+
+
+class Greeting(Struct):
+    """The fields that every protocol version's heartbeat has, so that a stranger can be told why it is refused."""
+
+    protocol: int
+    instance: int
+
+
+class Heartbeat(Greeting):
+    identity: Identity
+    worker: WorkerStatus | None = None
+    """None while the weights load."""
+    kv_blocks: Count = 0
+    epoch: int = 0
+    linked: bool = False
+    fault: str | None = None
+
+
+class Refusal(Struct, tag=True):
+    """Keeps its shape in every protocol version."""
+
+    instance: int
+    reason: str
+
+
+class Connect(Struct, tag=True):
+    """These workers drop all that they hold and build a link. Any others stand by."""
+
+    epoch: int
+    instances: list[int]
+
+
+class LinkKey(Struct):
+    """An address or the like, which one end of a link needs from the other."""
+
+    epoch: int
+    key: str
+    value: bytes
+
+
+class Sampling(Struct, frozen=True):
+    temperature: float
+    top_k: int
+    top_p: float
+    seed: int
+
+
+class Admission(Struct):
+    known: int
+    """How many tokens the plans will bring before the first is sampled."""
+    max_length: int
+    stop_token_ids: list[int]
+    sampling: Sampling
+
+
+class Plan(Struct, tag=True):
+    """Room for one sequence: it may compute up to `limit` tokens, in the blocks that it has been given.
+
+    A plan stands until it is used up, and the next is sent before then, so the edge never waits for one.
+    """
+
+    epoch: int
+    handle: int
+    limit: int
+    blocks: list[int]
+    tokens: list[int] = []
+    admission: Admission | None = None
+
+
+class Clean(Struct, tag=True):
+    """Forget a sequence. The scheduler tells the edge, which tells the cloud once nothing of it is in flight."""
+
+    epoch: int
+    handle: int
+
+
+class Extent(Struct, array_like=True):
+    """One sequence's rows in a frame. `blocks` extends its table."""
+
+    handle: int
+    start: Count
+    rows: Count
+    sampled: Count
+    blocks: list[Count]
+
+
+class Announcement(Struct, tag=True):
+    """The shape of the next frame on a channel."""
+
+    epoch: int
+    channel: Annotated[int, Meta(ge=0, lt=len(CHANNELS))]
+    number: int
+    extents: list[Extent]
+
+
+class Edit(Struct, array_like=True):
+    """Keep this many of a sequence's tokens, and append these."""
+
+    handle: int
+    keep: int
+    tokens: list[int]
+    end: Literal["stop", "length", "broken"] | None = None
+
+
+class Result(Struct):
+    """One step's edits and times, and the sequences whose blocks neither site will write again."""
+
+    epoch: int
+    number: int
+    edits: list[Edit] = []
+    released: list[int] = []
+    edge_ms: float = 0.0
+    link_ms: float = 0.0
+    cloud_ms: float = 0.0
+
+
+ToEdge: TypeAlias = Refusal | Connect | Plan | Clean
+ToCloud: TypeAlias = Refusal | Connect | Announcement | Clean

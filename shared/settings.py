@@ -1,0 +1,99 @@
+"""Every setting, read once from flags, MIDSPAN_* variables and a TOML file, in that order of precedence."""
+
+import difflib
+import os
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+from urllib.parse import urlsplit
+
+from pydantic import Field, NonNegativeInt, ValidationError, field_validator
+from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, SettingsConfigDict
+
+from midspan.shared.errors import MidspanError
+from midspan.shared.text import decode_text
+
+
+def _default_cache() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "midspan"
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix="MIDSPAN_", env_ignore_empty=True, frozen=True)
+
+    model: str = Field("HuggingFaceTB/SmolLM2-135M-Instruct", description="Hugging Face checkpoint: an id or a folder")
+    revision: str = Field("main", description="the checkpoint's branch, tag or commit")
+    edge_layers: Annotated[tuple[NonNegativeInt, NonNegativeInt], NoDecode] = Field(
+        (1, 1), description="FIRST,LAST: the layers kept at each end; either may be 0"
+    )
+    unsplit: bool = Field(False, description="run all the layers on the edge, with no cloud")
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
+        "auto", description="arithmetic and wire; float32 is the exact mode"
+    )
+    device: Literal["auto", "cpu", "cuda", "npu"] = Field("auto", description="where the layers run")
+    kernels: Literal["auto", "reference", "portable", "avx2", "avx512", "avx512vnni", "avx512bf16", "neon"] = Field(
+        "auto", description="the torch reference, or an instruction set for the native kernels"
+    )
+    threads: int | None = Field(None, ge=1, le=1024, description="a worker's compute threads (the usable cores)")
+    kv_cache_tokens: int | None = Field(None, ge=32, le=2**30, description="KV capacity (from free memory)")
+    step_tokens: int = Field(256, ge=1, le=8192, description="the most tokens in one step")
+    max_running: int = Field(64, ge=1, le=4096, description="the most requests that run at once")
+    max_waiting: int = Field(1024, ge=1, description="the most requests in the queue")
+    nats_port: int = Field(4222, ge=1, le=65535, description="the broker's port on 127.0.0.1")
+    nats_url: str | None = Field(None, description="a broker elsewhere; `up` then starts none")
+    link_host: str | None = Field(None, description="this worker's address for the link (from the route to its peer)")
+    link_timeout: float = Field(600, gt=0, le=86400, description="seconds to wait for a frame that is due")
+    otlp_endpoint: str | None = Field(None, description="where spans go, over OTLP/HTTP")
+    cache_dir: Path = Field(default_factory=_default_cache, description="for Midspan's own files (~/.cache/midspan)")
+
+    @field_validator("edge_layers", mode="before")
+    @classmethod
+    def _two_numbers(cls, value: object) -> object:
+        parts = value.split(",") if isinstance(value, str) else value
+        if not isinstance(parts, list | tuple) or len(parts) != 2:
+            raise ValueError("must be two numbers, FIRST,LAST")
+        return parts
+
+    @field_validator("otlp_endpoint")
+    @classmethod
+    def _http_url(cls, value: str | None) -> str | None:
+        if value is not None and urlsplit(value).scheme not in ("http", "https"):
+            raise ValueError("must start with http:// or https://")
+        return value
+
+    @field_validator("cache_dir")
+    @classmethod
+    def _expand_home(cls, value: Path) -> Path:
+        return value.expanduser()
+
+    @property
+    def broker_url(self) -> str:
+        return self.nats_url or f"nats://127.0.0.1:{self.nats_port}"
+
+    def as_environment(self) -> dict[str, str]:
+        """For a child process. Unlike flags, variables keep a broker's password out of the process list."""
+        values = self.model_dump(exclude_none=True) | {"edge_layers": "{},{}".format(*self.edge_layers)}
+        return {f"MIDSPAN_{name.upper()}": str(value) for name, value in values.items()}
+
+
+def read_settings(flags: Mapping[str, Any], file: Path | None = None) -> Settings:
+    values = (_read_toml(file) if file else {}) | EnvSettingsSource(Settings)() | dict(flags)
+    try:
+        return Settings(**values)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        flag, reason = str(problem["loc"][0]).replace("_", "-"), problem["msg"].removeprefix("Value error, ")
+        raise MidspanError(f"--{flag} cannot be {problem['input']!r}: {reason[0].lower()}{reason[1:]}") from None
+
+
+def _read_toml(file: Path) -> dict[str, Any]:
+    try:
+        written = tomllib.loads(decode_text(file.read_bytes()))
+    except (OSError, ValueError) as error:
+        raise MidspanError(f"cannot read the settings in {file}: {error}") from None
+    values = {key.replace("-", "_"): value for key, value in written.items()}
+    for key in values.keys() - Settings.model_fields.keys():
+        hint = "".join(f"; did you mean {name}?" for name in difflib.get_close_matches(key, Settings.model_fields, 1))
+        raise MidspanError(f"{file} has an unknown setting, {key!r}{hint}")
+    return values
