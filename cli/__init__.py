@@ -1,0 +1,1 @@
+"""The `midspan` command and the local launcher."""

@@ -1,0 +1,121 @@
+"""A local cluster: nats-server and each service as a process of its own."""
+
+import contextlib
+import ctypes
+import logging
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from functools import partial
+from typing import Self
+
+from midspan.cli.nats_server import find_nats_server
+from midspan.shared.client import Client
+from midspan.shared.deployment import Deployment
+from midspan.shared.errors import MidspanError
+from midspan.shared.settings import Settings
+
+log = logging.getLogger(__name__)
+
+STOP_SECONDS = 5.0
+RESTART_SECONDS = 1.0
+TEXT_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "generation_config.json",
+    "chat_template.jinja",
+)
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return int(server.getsockname()[1])
+
+
+class Cluster:
+    """Use it from a thread that outlives it: on Linux, its processes end when that thread does."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.processes: dict[str, subprocess.Popen[bytes]] = {}
+        self._commands: dict[str, list[str]] = {}
+        self._started: dict[str, float] = {}
+
+    def __enter__(self) -> Self:
+        try:
+            self._launch()
+            self._wait_until_ready()
+        except BaseException:
+            self.stop()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    def _launch(self) -> None:
+        settings = self.settings
+        if not settings.nats_url:
+            try:
+                socket.create_server(("127.0.0.1", settings.nats_port)).close()
+            except OSError as error:
+                reason = os.strerror(error.errno or 0).lower()
+                raise MidspanError(
+                    f"cannot use port {settings.nats_port}: {reason}; choose another --nats-port"
+                ) from None
+        # Download once, here, where progress shows and a mistake is reported a single time.
+        checkpoint = Deployment(settings).checkpoint
+        for name in TEXT_FILES:
+            checkpoint.find(name)
+        for name in checkpoint.shards():
+            checkpoint.file(name)
+        if not settings.nats_url:
+            server = str(find_nats_server(settings.cache_dir))
+            self._commands["nats-server"] = [server, "-a", "127.0.0.1", "-p", str(settings.nats_port), "-l", os.devnull]
+        for service in ("edge", "scheduler") if settings.unsplit else ("cloud", "edge", "scheduler"):
+            self._commands[service] = [sys.executable, "-P", "-m", "midspan", service]
+        for name in self._commands:
+            self._start(name)
+
+    def _start(self, name: str) -> None:
+        self._started[name] = time.monotonic()
+        self.processes[name] = subprocess.Popen(
+            self._commands[name],
+            env=os.environ | self.settings.as_environment(),
+            stdin=subprocess.DEVNULL,
+            # Ctrl-C reaches the launcher alone, which stops them in order.
+            start_new_session=True,
+            # PR_SET_PDEATHSIG: they end even if the launcher is killed.
+            preexec_fn=partial(ctypes.CDLL(None).prctl, 1, int(signal.SIGKILL)) if sys.platform == "linux" else None,
+        )
+
+    def _wait_until_ready(self) -> None:
+        with Client(self.settings.broker_url) as client:
+            while True:
+                for name, process in self.processes.items():
+                    if process.poll() is not None:
+                        raise MidspanError(f"the {name} stopped while starting, with status {process.returncode}")
+                with contextlib.suppress(MidspanError):
+                    if client.status()["ready"]:
+                        return
+                time.sleep(0.05)
+
+    def restart_dead(self) -> None:
+        for name, process in self.processes.items():
+            if process.poll() is not None and time.monotonic() - self._started[name] > RESTART_SECONDS:
+                log.warning("the %s stopped with status %d: starting it again", name, process.returncode)
+                self._start(name)
+
+    def stop(self) -> None:
+        # The scheduler goes first and the broker last, so that running jobs hear why they end.
+        for process in reversed(self.processes.values()):
+            process.terminate()
+            try:
+                process.wait(STOP_SECONDS)
+            except subprocess.TimeoutExpired:
+                process.kill()
+                process.wait()

@@ -1,0 +1,145 @@
+"""The `midspan` command."""
+
+import argparse
+import logging
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, get_args, get_origin
+
+from midspan.cli.answer import print_answer
+from midspan.shared.errors import MidspanError
+
+if TYPE_CHECKING:
+    from midspan.shared.settings import Settings
+
+log = logging.getLogger(__name__)
+
+DEMO_QUESTION = "Why is the sky blue? Answer in a short paragraph."
+COMMANDS = {
+    "up": "start a local cluster and keep it running",
+    "demo": "start a local cluster, stream one answer and stop",
+    "generate": "stream an answer from a running cluster",
+    "scheduler": "run the scheduler",
+    "edge": "run the edge",
+    "cloud": "run the cloud",
+}
+SAMPLING_FLAGS = {"max_tokens": int, "temperature": float, "top_k": int, "top_p": float, "seed": int}
+
+
+def main() -> None:
+    name = "midspan"
+    try:
+        arguments = vars(_parser().parse_args())
+        name = f"midspan {arguments['command']}"
+        logging.basicConfig(format=f"{name}: %(message)s")
+        logging.getLogger("midspan").setLevel(logging.INFO)
+        _run(arguments)
+    except MidspanError as error:
+        print(f"{name}: error: {error}", file=sys.stderr)
+        sys.exit(2)
+    except ModuleNotFoundError as error:
+        print(f"{name}: error: {error}; install Midspan with its [all] extra", file=sys.stderr)
+        sys.exit(2)
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="midspan", description="Run one language model across two sites.")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        # Abbreviations would stop working whenever a flag is added.
+        command = commands.add_parser(
+            name, help=summary, description=summary, argument_default=argparse.SUPPRESS, allow_abbrev=False
+        )
+        command.add_argument("--config", type=Path, metavar="FILE", help="a TOML file of settings")
+        _add_settings(command, ("nats_url", "nats_port") if name == "generate" else None)
+        if name == "generate":
+            command.add_argument("prompt", help="the user's message")
+            command.add_argument("--raw", action="store_true", help="continue the text, without the chat template")
+            command.add_argument("--stop", action="append", metavar="TEXT", help="may be given several times")
+            for option, kind in SAMPLING_FLAGS.items():
+                command.add_argument(f"--{option.replace('_', '-')}", type=kind, metavar="N")
+    return parser
+
+
+def _add_settings(command: argparse.ArgumentParser, only: tuple[str, ...] | None) -> None:
+    from midspan.shared.settings import Settings
+
+    for name in only or Settings.model_fields:
+        field, flag = Settings.model_fields[name], f"--{name.replace('_', '-')}"
+        if field.annotation is bool:
+            command.add_argument(flag, action=argparse.BooleanOptionalAction, help=field.description)
+            continue
+        choices = "|".join(get_args(field.annotation)) if get_origin(field.annotation) is Literal else None
+        default = "" if field.default is None or field.default_factory else f" ({field.default})"
+        command.add_argument(flag, metavar=choices, help=f"{field.description}{default}")
+
+
+def _run(arguments: dict[str, Any]) -> None:
+    from midspan.shared.settings import Settings, read_settings
+
+    file = arguments.get("config") or os.environ.get("MIDSPAN_CONFIG")
+    flags = {name: value for name, value in arguments.items() if name in Settings.model_fields}
+    settings = read_settings(flags, Path(file) if file else None)
+    match arguments["command"]:
+        case "up":
+            _up(settings)
+        case "demo":
+            _demo(settings)
+        case "generate":
+            options = {name: value for name, value in arguments.items() if name in (*SAMPLING_FLAGS, "stop")}
+            if "raw" not in arguments:
+                options["messages"] = [{"role": "user", "content": arguments["prompt"]}]
+            print_answer(settings.broker_url, arguments["prompt"] if "raw" in arguments else None, **options)
+        case service:
+            from midspan.cli.serve import serve
+
+            serve(service, settings)
+
+
+def _interrupt_once() -> None:
+    """SIGTERM and SIGHUP act like Ctrl-C, and a second signal cannot cut the clean-up short."""
+    stops = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
+
+    def interrupt(*_: object) -> None:
+        for stop in stops:
+            signal.signal(stop, signal.SIG_IGN)
+        raise KeyboardInterrupt
+
+    for stop in stops:
+        if stop != signal.SIGHUP or signal.getsignal(stop) != signal.SIG_IGN:  # nohup means what it says
+            signal.signal(stop, interrupt)
+
+
+def _up(settings: "Settings") -> None:
+    from midspan.cli.cluster import Cluster
+    from midspan.shared.bus import broker_address
+
+    _interrupt_once()
+    try:
+        with Cluster(settings) as cluster:
+            log.info("ready on %s:%d; Ctrl-C stops it", *broker_address(settings.broker_url))
+            while True:
+                time.sleep(0.2)
+                cluster.restart_dead()
+    except KeyboardInterrupt:
+        log.info("stopped")
+
+
+def _demo(settings: "Settings") -> None:
+    from midspan.cli.cluster import Cluster, free_port
+
+    _interrupt_once()
+    if "nats_port" not in settings.model_fields_set:
+        settings = settings.model_copy(update={"nats_port": free_port()})
+    with Cluster(settings):
+        print(f"\n> {DEMO_QUESTION}\n", flush=True)
+        messages = [{"role": "user", "content": DEMO_QUESTION}]
+        print_answer(settings.broker_url, None, messages=messages, max_tokens=160, temperature=0)

@@ -1,0 +1,74 @@
+"""Runs one service in this process until it is told to stop."""
+
+import asyncio
+import contextlib
+import gc
+import logging
+import os
+import signal
+import sys
+from typing import NoReturn, Protocol
+
+import uvloop
+
+from midspan.shared.deployment import Deployment
+from midspan.shared.errors import MidspanError
+from midspan.shared.settings import Settings
+from midspan.shared.telemetry import Tracer
+
+log = logging.getLogger(__name__)
+
+
+class Service(Protocol):
+    async def serve(self) -> None: ...
+
+
+def _create(name: str, deployment: Deployment, tracer: Tracer) -> Service:
+    """Imports only the one service: the scheduler needs no torch, and the cloud no tokenizer."""
+    if name == "scheduler":
+        from midspan.services.scheduler.service import Scheduler
+
+        return Scheduler(deployment, tracer)
+    if name == "edge":
+        from midspan.services.edge.service import Edge
+
+        return Edge(deployment, tracer)
+    if not deployment.middle:
+        raise MidspanError("--unsplit leaves the cloud nothing to run")
+    from midspan.services.cloud.service import Cloud
+
+    return Cloud(deployment, tracer)
+
+
+def serve(name: str, settings: Settings) -> NoReturn:
+    # OpenMP's threads would spin after a stage, on the cores that the other site's stage needs.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # Imports make a million objects that never die. Walking them slows the start, and later stalls a step.
+    gc.disable()
+    tracer = Tracer(name, settings.otlp_endpoint)
+    service = _create(name, Deployment(settings), tracer)
+    gc.freeze()
+    gc.enable()
+    uvloop.run(_run(service, tracer))
+    raise AssertionError("the process ends inside the event loop")
+
+
+async def _run(service: Service, tracer: Tracer) -> None:
+    serving = asyncio.create_task(service.serve())
+    for stop in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(stop, serving.cancel)
+    status = 0
+    try:
+        with contextlib.suppress(asyncio.CancelledError):
+            await serving
+    except MidspanError as error:
+        log.error("error: %s", error)
+        status = 2
+    except Exception:
+        log.exception("stopped by an unexpected error")
+        status = 1
+    tracer.close()
+    sys.stderr.flush()
+    # Threads may be inside torch or the kernels, and tearing the interpreter down under them can crash or hang.
+    os._exit(status)

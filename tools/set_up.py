@@ -1,0 +1,74 @@
+"""Makes .venv for ./run and ./test, once. It uses only the standard library, since nothing is installed yet."""
+
+import fcntl
+import hashlib
+import platform
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+VENV = ROOT / ".venv"
+PYTHON = VENV / "bin" / "python"
+TORCH = "2.13.0"
+TORCH_CPU_INDEX = "https://download.pytorch.org/whl/cpu"
+
+
+def say(message: str) -> None:
+    print(f"midspan set-up: {message}", file=sys.stderr, flush=True)
+
+
+def succeeds(*command: str | Path, quiet: bool = False) -> bool:
+    # Standard output belongs to the command that follows the set-up.
+    output = subprocess.DEVNULL if quiet else sys.stderr
+    return subprocess.run(command, cwd=ROOT, stdout=output, stderr=output).returncode == 0
+
+
+def pip(*arguments: str, quiet: bool = False) -> bool:
+    return succeeds(PYTHON, "-m", "pip", "install", "--disable-pip-version-check", *arguments, quiet=quiet)
+
+
+def fingerprint() -> str:
+    """Changes with whatever the install depends on, a compiler that has turned up included."""
+    digest = hashlib.sha256(f"{ROOT} {shutil.which('c++')}".encode())
+    native = ROOT / "kernels" / "native"
+    for file in [ROOT / "pyproject.toml", ROOT / "setup.py", native / "build.py", *sorted(native.glob("src/**/*.*"))]:
+        digest.update(file.read_bytes())
+    return digest.hexdigest()
+
+
+def install_cpu_torch() -> None:
+    """On Linux, PyPI's torch brings gigabytes of CUDA that a machine without a GPU never uses."""
+    if platform.system() != "Linux" or shutil.which("nvidia-smi"):
+        return
+    if succeeds(PYTHON, "-m", "pip", "show", "torch", quiet=True):
+        return
+    say("no GPU found: installing the CPU build of torch")
+    wanted = ["--no-deps", f"torch=={TORCH}+cpu"]
+    if not (pip(*wanted, quiet=True) or pip(*wanted, "--index-url", TORCH_CPU_INDEX, "--retries", "1")):
+        say("the CPU build is out of reach, so the full build will be installed")
+
+
+def set_up(extra: str) -> None:
+    stamp, wanted = VENV / "midspan-installed", fingerprint()
+    if PYTHON.exists() and stamp.exists() and stamp.read_text() in (f"{wanted} {extra}", f"{wanted} dev"):
+        return
+    if not (PYTHON.exists() and (VENV / "bin" / "pip").exists()):
+        say("making .venv")
+        if not succeeds(sys.executable, "-m", "venv", "--clear", VENV):
+            sys.exit("midspan set-up: Python's venv module failed; on Debian and Ubuntu, install python3-venv")
+    install_cpu_torch()
+    say("installing Midspan and building its kernels")
+    # If the build fails, the reference must run, not a library from older sources.
+    for library in (ROOT / "kernels" / "native").glob("_library.*"):
+        library.unlink()
+    if not pip("--editable", f".[{extra}]"):
+        sys.exit("midspan set-up: pip failed; its output above says why")
+    stamp.write_text(f"{wanted} {extra}")
+
+
+if __name__ == "__main__":
+    with Path(__file__).open() as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        set_up(sys.argv[1])
