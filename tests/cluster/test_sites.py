@@ -1,0 +1,99 @@
+"""Each site with its own downloads, and with its own network."""
+
+import hashlib
+import json
+import os
+import shutil
+import subprocess
+
+import pytest
+from checkpoints import save_tiny
+from processes import MIDSPAN, Services, eventually, midspan
+from servers import http_server
+
+from midspan import Client
+
+COMMIT = "c0ffee" + "0" * 34
+
+
+def hub(folder, downloads):
+    """Serves the folder as org/tiny. The first part of a path says who is asking."""
+
+    def answer(method, path, _):
+        asker, _, rest = path[1:].partition("/")
+        file = folder / rest.rpartition("/")[2]
+        if not rest.startswith("org/tiny/resolve/") or not file.is_file():
+            return 404, {}, b""
+        if method == "GET":
+            downloads.setdefault(asker, set()).add(file.name)
+        content = file.read_bytes()
+        return 200, {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha256(content).hexdigest()}, content
+
+    return http_server(answer)
+
+
+def test_each_service_downloads_only_its_own_files_and_then_starts_offline(tmp_path):
+    folder, downloads = save_tiny(tmp_path / "model", shard_size="30KB"), {}
+    index = json.loads((folder / "model.safetensors.index.json").read_text())["weight_map"]
+    middle = {name for name in index if name.startswith(("model.layers.1.", "model.layers.2."))}
+
+    def serve(endpoint):
+        with Services() as services, Client(services.url) as client:
+            services.broker()
+            for name in ("scheduler", "edge", "cloud"):
+                services.start(name, "org/tiny", HF_ENDPOINT=f"{endpoint}/{name}", HF_HUB_CACHE=str(tmp_path / name))
+            eventually(lambda: client.status()["ready"])
+            assert client.status()["revision"] == COMMIT
+            return client.generate("Hello", max_tokens=5, temperature=0).text
+
+    with hub(folder, downloads) as endpoint:
+        online = serve(endpoint)
+    shards = {name: {file for file in files if file.endswith(".safetensors")} for name, files in downloads.items()}
+    assert shards == {
+        "scheduler": set(),
+        "edge": {index[name] for name in index.keys() - middle},
+        "cloud": {index[name] for name in middle},
+    }
+    assert shards["edge"] - shards["cloud"] and shards["cloud"] - shards["edge"]
+    assert downloads["cloud"] - shards["cloud"] == {"config.json", "model.safetensors.index.json"}
+    assert serve(endpoint) == online
+
+
+def test_a_model_that_the_hub_lacks_is_named(tmp_path):
+    with hub(tmp_path, {}) as endpoint:
+        done = midspan("demo", "--model", "org/absent", HF_ENDPOINT=f"{endpoint}/demo", HF_HUB_CACHE=str(tmp_path))
+    assert done.returncode == 2 and "org/absent" in done.stderr and "Traceback" not in done.stderr
+
+
+@pytest.fixture
+def namespaces():
+    names = {site: f"midspan-{os.getpid()}-{site}" for site in ("edge", "cloud")}
+
+    def ip(*arguments, check=True):
+        return subprocess.run(["ip", *arguments], check=check, capture_output=True).returncode
+
+    if not shutil.which("ip") or ip("netns", "add", names["edge"], check=False):
+        pytest.skip("needs iproute2 and the right to make network namespaces")
+    try:
+        ip("netns", "add", names["cloud"])
+        ip("-n", names["edge"], "link", "add", "wan", "type", "veth", "peer", "name", "wan", "netns", names["cloud"])
+        for number, name in enumerate(names.values(), 1):
+            ip("-n", name, "address", "add", f"10.77.0.{number}/24", "dev", "wan")
+            for interface in ("lo", "wan"):
+                ip("-n", name, "link", "set", interface, "up")
+        yield {site: ["ip", "netns", "exec", name] for site, name in names.items()}
+    finally:
+        for name in names.values():
+            ip("netns", "delete", name, check=False)
+
+
+def test_the_link_takes_the_route_to_the_peer_where_host_names_mean_nothing(tiny, namespaces):
+    premises, rented = [*namespaces["edge"], *MIDSPAN], [*namespaces["cloud"], *MIDSPAN]
+    with Services() as services:
+        services.broker("-a", "0.0.0.0", prefix=namespaces["edge"])
+        scheduler, edge = (services.start(name, tiny, command=premises) for name in ("scheduler", "edge"))
+        cloud = services.start("cloud", tiny, "--nats-url", f"nats://10.77.0.1:{services.port}", command=rented)
+        eventually(lambda: "serving" in scheduler.log())
+        client = services.spawn(*premises, "generate", "Hello", "--max-tokens", 5, "--nats-url", services.url)
+        assert client.wait(60) == 0 and "5 tokens" in client.log()
+        assert "from 10.77.0.1" in edge.log() and "from 10.77.0.2" in cloud.log()

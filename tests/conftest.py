@@ -1,0 +1,27 @@
+import os
+
+import pytest
+from checkpoints import SMOL, save_tiny
+from hypothesis import HealthCheck, settings
+from tokenizers import Tokenizer
+
+from midspan.shared.checkpoint import Checkpoint
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+# A developer's own settings must not point a test at a real cluster.
+for name in [name for name in os.environ if name.startswith(("MIDSPAN_", "OTEL_"))]:
+    del os.environ[name]
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    return save_tiny(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def tokenizer():
+    return Tokenizer.from_file(str(Checkpoint(SMOL).file("tokenizer.json")))

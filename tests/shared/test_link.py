@@ -1,0 +1,87 @@
+"""Both ends of a real gloo link, in one process."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+from queue import SimpleQueue
+
+import pytest
+import torch
+
+from midspan.shared.link.collective import CollectiveLink
+from midspan.shared.link.frames import FrameShape
+from midspan.shared.link.groups import End, Groups, collectives_between
+from midspan.shared.link.rendezvous import Rendezvous
+from midspan.shared.messages import DECODE, PREFILL
+
+
+class Side:
+    def __init__(self, store, rank, receives_ahead):
+        groups = Groups(store, rank, torch.device("cpu"), "127.0.0.1", None)
+        groups.receives_ahead = receives_ahead
+        self.events = SimpleQueue()
+        self.link = CollectiveLink(groups, FrameShape(64, 5, torch.bfloat16), 1.0, self.events.put, self.events.put)
+
+    def send(self, channel, rows):
+        hidden = torch.randn(rows, 5).bfloat16()
+        self.link.outbox(channel)[:rows] = hidden
+        self.link.send(channel, rows, 123)
+        return hidden
+
+    def receive(self, channel, rows):
+        self.link.expect(channel, rows)
+        return self.events.get(timeout=20)
+
+
+@pytest.fixture(params=[True, False], ids=["posted-ahead", "exact-size-as-for-nccl"])
+def sides(request):
+    stores = [Rendezvous(lambda key, value, other=other: stores[other].learn(key, value)) for other in (1, 0)]
+    with ThreadPoolExecutor(2) as threads:
+        pair = list(threads.map(Side, stores, (0, 1), [request.param] * 2))
+    yield pair
+    for side in pair:
+        side.link.close()
+
+
+def test_frames_of_any_size_cross_in_order_both_ways(sides):
+    for rows in (1, 64, 0, 3, 1, 17, 64, 2):
+        for sender, receiver in (sides, sides[::-1]):
+            sent = sender.send(PREFILL, rows)
+            arrival = receiver.receive(PREFILL, rows)
+            assert torch.equal(arrival.hidden, sent) and arrival.held_ns == 123
+            receiver.link.release(PREFILL)
+
+
+def test_a_decode_does_not_wait_behind_a_prefill(sides):
+    edge, cloud = sides
+    cloud.link.expect(PREFILL, 64)
+    sent = edge.send(DECODE, 1)
+    assert torch.equal(cloud.receive(DECODE, 1).hidden, sent)
+
+
+def test_the_timeout_applies_only_to_a_frame_that_is_due(sides):
+    edge, cloud = sides
+    time.sleep(1.5)
+    sent = edge.send(DECODE, 2)
+    assert torch.equal(cloud.receive(DECODE, 2).hidden, sent)
+    assert "Timed out" in cloud.receive(DECODE, 2)
+
+
+def test_a_frame_smaller_than_announced_is_a_fault(sides):
+    edge, cloud = sides
+    edge.send(DECODE, 2)
+    assert cloud.receive(DECODE, 3) == "frame 0 has 2 rows, but frame 0 of 3 was due"
+
+
+@pytest.mark.parametrize(
+    ("one", "other", "expected"),
+    [
+        (("cpu", ""), ("cpu", ""), "gloo"),
+        (("cpu", ""), ("cuda", "a"), "gloo"),
+        (("cuda", "a"), ("cuda", "a"), "gloo"),
+        (("cuda", "a"), ("npu", "b"), "gloo"),
+        (("cuda", "a"), ("cuda", "b"), "nccl"),
+        (("npu", "a"), ("npu", "b"), "hccl"),
+    ],
+)
+def test_the_devices_decide_the_collectives(one, other, expected):
+    assert collectives_between(End("", *one), End("", *other)) == expected

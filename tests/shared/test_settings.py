@@ -1,0 +1,69 @@
+import pytest
+
+from midspan import MidspanError
+from midspan.shared.machine import free_memory, usable_cores
+from midspan.shared.settings import Settings, read_settings
+
+
+def test_a_flag_beats_a_variable_which_beats_the_file(tmp_path, monkeypatch):
+    (file := tmp_path / "midspan.toml").write_text(
+        'threads = 1\nnats-port = 1\ndtype = "float16"\nedge_layers = [2, 3]'
+    )
+    monkeypatch.setenv("MIDSPAN_THREADS", "2")
+    monkeypatch.setenv("MIDSPAN_NATS_PORT", "2")
+    settings = read_settings({"threads": "3"}, file)
+    assert (settings.threads, settings.nats_port, settings.dtype, settings.edge_layers) == (3, 2, "float16", (2, 3))
+
+
+def test_settings_reach_a_child_process_unchanged(monkeypatch):
+    settings = Settings(edge_layers=(0, 4), unsplit=True, threads=3, link_timeout=1.5, model="./a b")
+    for name, value in settings.as_environment().items():
+        monkeypatch.setenv(name, value)
+    assert read_settings({}).model_dump() == settings.model_dump()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_file_saved_on_windows_reads_the_same(tmp_path, encoding):
+    (file := tmp_path / "midspan.toml").write_bytes('model = "modèle"\r\n'.encode(encoding))
+    assert read_settings({}, file).model == "modèle"
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("treads = 2", "'treads'; did you mean threads"),
+        ("threads = 0", "--threads cannot be 0"),
+        ('edge_layers = "1"', "two numbers"),
+        ('edge_layers = "-1,1"', "--edge-layers cannot be '-1'"),
+        ('dtype = "int8"', "--dtype cannot be 'int8'"),
+        ('otlp_endpoint = "jaeger:4318"', "http://"),
+        ("threads =", "cannot read the settings"),
+    ],
+)
+def test_a_wrong_setting_is_named(tmp_path, text, cause):
+    (file := tmp_path / "midspan.toml").write_text(text)
+    with pytest.raises(MidspanError, match=cause):
+        read_settings({}, file)
+
+
+@pytest.mark.parametrize(
+    ("membership", "files"),
+    [
+        ("0::/pod/app", {"pod/cpu.max": "150000 100000", "pod/app/cpu.max": "max 100000", "memory.max": "1000"}),
+        (
+            "2:cpu,cpuacct:/app\n1:memory:/app",
+            {
+                "cpu/cpu.cfs_quota_us": "50000",
+                "cpu/cpu.cfs_period_us": "100000",
+                "memory/memory.limit_in_bytes": "1000",
+            },
+        ),
+    ],
+)
+def test_a_containers_limits_are_respected(tmp_path, membership, files):
+    (own := tmp_path / "cgroup").write_text(membership)
+    assert free_memory(tmp_path, own) > 0
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert (usable_cores(tmp_path, own), free_memory(tmp_path, own)) == (1, 0)

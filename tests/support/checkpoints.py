@@ -1,0 +1,39 @@
+"""Small random checkpoints, saved by transformers."""
+
+import json
+import shutil
+
+import torch
+from transformers import LlamaConfig, LlamaForCausalLM
+
+from midspan.shared.checkpoint import Checkpoint
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TINY = {
+    "vocab_size": 49152,
+    "hidden_size": 48,
+    "intermediate_size": 80,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 32768,
+    "initializer_range": 0.2,
+    "eos_token_id": 2,
+}
+
+
+def save_tiny(folder, seed=0, dtype=torch.float32, shard_size="1GB", **config):
+    torch.manual_seed(seed)
+    model = LlamaForCausalLM(LlamaConfig(**TINY | config))
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            if "norm" in name or "bias" in name:
+                parameter += 0.3 * torch.randn_like(parameter)
+    model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(Checkpoint(SMOL).file(name), folder / name)
+    return folder
+
+
+def edit_json(file, **changes):
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
