@@ -11,7 +11,7 @@ from setuptools.command.build_ext import build_ext
 from setuptools.errors import CompileError
 
 
-class BuildKernels(build_ext):
+class BuildKernels(build_ext):  # type: ignore[misc]
     def build_extension(self, ext: Extension) -> None:
         build = runpy.run_path("kernels/native/build.py")["build"]
         try:

@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 
 import msgspec
 import nats
+from nats.aio.client import Client as Connection
 from nats.aio.msg import Msg
 
 from midspan.shared.errors import MidspanError
@@ -32,7 +33,7 @@ class Bus:
     """Handlers are plain functions. What they `send` goes out in order, at the next `flush`."""
 
     def __init__(self, on_loss: Callable[[str], None] | None = None) -> None:
-        self.connection = nats.NATS()
+        self.connection = Connection()
         self._on_loss = on_loss
         self._outbox: deque[tuple[str, bytes, Headers | None]] = deque()
         self._encode = msgspec.msgpack.Encoder().encode
@@ -57,7 +58,7 @@ class Bus:
             error_cb=on_error,
             disconnected_cb=on_disconnect,
             max_reconnect_attempts=-1,
-            reconnect_time_wait=0.2,
+            reconnect_time_wait=0.2,  # type: ignore[arg-type]
         )
 
     def _lost(self, reason: str) -> None:

@@ -5,11 +5,13 @@ import contextlib
 import os
 import threading
 import uuid
+from collections import deque
 from collections.abc import AsyncGenerator, Coroutine, Generator
 from typing import Any, Self, TypeVar, Unpack
 
 import msgspec
 import nats
+from nats.aio.client import Client as Connection
 from nats.aio.msg import Msg
 
 from midspan.shared import jobs
@@ -32,7 +34,7 @@ class AsyncClient:
     def __init__(self, url: str | None = None) -> None:
         local = f"nats://127.0.0.1:{os.environ.get('MIDSPAN_NATS_PORT') or 4222}"
         self._url = url or os.environ.get("MIDSPAN_NATS_URL") or local
-        self._connection = nats.NATS()
+        self._connection = Connection()
         self._connecting = asyncio.Lock()
 
     async def __aenter__(self) -> Self:
@@ -61,18 +63,24 @@ class AsyncClient:
     async def status(self) -> dict[str, Any]:
         return await self._ask(jobs.STATUS, {})
 
-    async def _connect(self) -> nats.NATS:
-        async def ignore(_: Exception) -> None:
-            """A lost connection shows in the call that needs it."""
+    async def _connect(self) -> Connection:
+        causes: deque[Exception] = deque(maxlen=1)
+
+        async def note(error: Exception) -> None:
+            causes.append(error)
 
         async with self._connecting:
             if not self._connection.is_connected:
                 host, port = broker_address(self._url)
-                self._connection = nats.NATS()
+                self._connection = Connection()
                 try:
-                    await self._connection.connect(self._url, allow_reconnect=False, error_cb=ignore)
+                    # Left alone, nats-py tries a first connection for two minutes.
+                    await self._connection.connect(
+                        self._url, allow_reconnect=False, max_reconnect_attempts=1, reconnect_time_wait=0, error_cb=note
+                    )
                 except (OSError, nats.errors.Error) as error:
-                    reason = str(error) or type(error).__name__
+                    cause = causes[0] if causes else error
+                    reason = str(cause) or type(cause).__name__
                     message = f"cannot reach NATS at {host}:{port} ({reason}); is `midspan up` running?"
                     raise MidspanError(message, "unavailable") from None
         return self._connection

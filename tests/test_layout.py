@@ -46,6 +46,8 @@ def test_a_part_loads_no_more_than_it_needs(module, absent):
 
 
 def test_nothing_is_installed_under_a_bare_name():
-    names = ["shared", "services", "kernels", "cli", "bench"]
-    code = f"from importlib.util import find_spec; print([name for name in {names} if find_spec(name)])"
-    assert subprocess.check_output([sys.executable, "-P", "-c", code], text=True) == "[]\n"
+    names = ["shared", "services", "kernels", "cli", "bench", "midspan"]
+    code = f"from importlib.util import find_spec; [print(s.origin) for s in map(find_spec, {names}) if s]"
+    found = subprocess.check_output([sys.executable, "-P", "-c", code], text=True).splitlines()
+    # transformers brings a package of its own called kernels.
+    assert [Path(file).parent.name for file in found if Path(file).parent.parent == ROOT] == ["midspan"]

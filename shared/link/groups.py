@@ -9,6 +9,7 @@ import msgspec
 import psutil
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore
 
 from midspan.shared.link.rendezvous import MEETING_SECONDS, Rendezvous, address_for, route_to
 
@@ -44,7 +45,7 @@ class Groups:
         self.receives_ahead = self.collectives == "gloo"
 
     def open(self, name: str) -> Any:
-        store = dist.PrefixStore(name, self._store)
+        store = PrefixStore(name, self._store)
         if self.collectives == "gloo":
             options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
             options._devices = [dist.ProcessGroupGloo.create_device(hostname=self.address)]

@@ -6,12 +6,12 @@ import threading
 from collections.abc import Callable
 from datetime import timedelta
 
-import torch.distributed as dist
+from torch._C._distributed_c10d import Store
 
 MEETING_SECONDS = 20
 
 
-class Rendezvous(dist.Store):
+class Rendezvous(Store):
     """A torch store in which each end's keys are published to the other."""
 
     def __init__(self, publish: Callable[[str, bytes], None]) -> None:

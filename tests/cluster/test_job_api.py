@@ -111,7 +111,7 @@ def test_a_full_queue_refuses_and_waiting_jobs_can_be_cancelled(url, client):
 BAD = [
     (b'{"prompt": "a"', "invalid_request", "truncated"),
     (b"hello", "invalid_request", "JSON is malformed"),
-    (b'{"prompt": "\xff"}', "invalid_request", "utf-8"),
+    (b'{"prompt": "\xff"}', "invalid_request", "(?i)utf-8"),
     (b'{"prompt": "\\ud800 "}', "invalid_request", "surrogate|truncated"),
     (b"[" * 100_000, "invalid_request", "Expected `object`"),
     ({"prompt": "a", "max_token": 3}, "invalid_request", "unknown field `max_token`"),

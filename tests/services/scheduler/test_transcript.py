@@ -1,4 +1,4 @@
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
 
@@ -17,6 +17,7 @@ def deltas(tokenizer, prompt, tokens, stops=()):
 @given(st.text(st.characters(codec="utf-8", exclude_characters="\ufffd"), max_size=30))
 def test_no_delta_cuts_a_character(tokenizer, text):
     tokens = tokenizer.encode(text).ids
+    assume("\ufffd" not in tokenizer.decode(tokens))  # This vocabulary lacks a few rare bytes.
     texts = [delta for delta, _ in deltas(tokenizer, [100], tokens)]
     assert "".join(texts) == tokenizer.decode(tokens) and not any("\ufffd" in delta for delta in texts)
 
