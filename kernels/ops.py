@@ -111,12 +111,20 @@ def linears(op: Op) -> Iterator[Linear]:
     return (value for value in vars(op).values() if isinstance(value, Linear))
 
 
+def multiplied(ops: Sequence[Op]) -> Iterator[Linear]:
+    return (linear for op in ops if not isinstance(op, Embed) for linear in linears(op))
+
+
 class Program(Protocol):
     """Ops with their weights loaded, and the KV cache of their attention."""
 
     @property
     def block_bytes(self) -> int:
         """What one block of KV takes, over all the layers."""
+
+    @property
+    def step_bytes(self) -> int:
+        """The weights that every step reads. An embedding gives a row, not its table."""
 
     def allocate(self, blocks: int) -> None: ...
 

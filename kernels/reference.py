@@ -7,7 +7,19 @@ from torch.nn import functional
 
 from midspan.kernels.batch import BLOCK_TOKENS, Batch, Span, blocks_for
 from midspan.kernels.draw import BROKEN, Draw
-from midspan.kernels.ops import Attention, Embed, GatedMlp, Linear, Logits, Norm, Op, Rotary, Weight, linears
+from midspan.kernels.ops import (
+    Attention,
+    Embed,
+    GatedMlp,
+    Linear,
+    Logits,
+    Norm,
+    Op,
+    Rotary,
+    Weight,
+    linears,
+    multiplied,
+)
 
 
 class ReferenceBackend:
@@ -41,6 +53,7 @@ class ReferenceProgram:
         self._layers = {index: op for index, op in enumerate(ops) if isinstance(op, Attention)}
         numbers = sum(2 * op.kv_heads * op.head_dim for op in self._layers.values())
         self.block_bytes = BLOCK_TOKENS * numbers * backend.dtype.itemsize
+        self.step_bytes = sum(backend.tensors[linear.weight.name].nbytes for linear in multiplied(ops))
         self.allocate(0)
 
     def allocate(self, blocks: int) -> None:

@@ -37,7 +37,12 @@ class Compute:
         for stage in self.stages:
             stage.allocate(self.kv_blocks)
         self.status = WorkerStatus(
-            self.backend.name, os.getpid(), self.backend.weight_bytes, block_bytes // BLOCK_TOKENS
+            backend=self.backend.name,
+            pid=os.getpid(),
+            quantize=settings.quantize,
+            weight_bytes=self.backend.weight_bytes,
+            step_bytes=sum(stage.step_bytes for stage in self.stages),
+            kv_bytes_per_token=block_bytes // BLOCK_TOKENS,
         )
 
 
@@ -54,9 +59,14 @@ def open_backend(settings: Settings, dtype: torch.dtype) -> Backend:
         else:
             # torch only moves a few bytes now, and its own threads would spin on the kernels' cores.
             torch.set_num_threads(1)
-            return NativeBackend(engine, dtype)
+            quantize = None if settings.quantize == "none" else library.Format[settings.quantize.upper()]
+            int8_kv = settings.kv_cache_dtype == "int8"
+            return NativeBackend(engine, dtype, quantize, int8_kv, settings.cache_dir / "weights")
     elif settings.kernels not in ("auto", "reference"):
         raise MidspanError(f"--kernels {settings.kernels} is for CPUs, but the device is {device.type}")
+    if settings.quantize != "none" or settings.kv_cache_dtype != "auto":
+        flag = "--quantize" if settings.quantize != "none" else "--kv-cache-dtype"
+        raise MidspanError(f"{flag} needs the native CPU kernels, and this worker runs torch on {device.type}")
     torch.set_num_threads(threads)
     return ReferenceBackend(device, dtype)
 

@@ -113,7 +113,9 @@ class StatusRequest(Struct, forbid_unknown_fields=True):
 class WorkerStatus(Struct):
     backend: str
     pid: int
+    quantize: str
     weight_bytes: int
+    step_bytes: int
     kv_bytes_per_token: int
 
 

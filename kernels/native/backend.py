@@ -16,7 +16,7 @@ from midspan.kernels.native import library
 from midspan.kernels.native.library import Engine, Format, checked
 from midspan.kernels.native.packing import FORMATS, PackedWeights
 from midspan.kernels.native.pages import Pages
-from midspan.kernels.ops import Attention, Embed, GatedMlp, Logits, Op, linears
+from midspan.kernels.ops import Attention, Embed, GatedMlp, Logits, Op, linears, multiplied
 
 _KINDS = (Embed, Attention, GatedMlp, Logits)
 
@@ -49,7 +49,7 @@ class NativeBackend:
         rows, vocabulary = len(draws), logits.shape[1]
         _require(logits, torch.float32, rows, vocabulary)
         tokens = array("i", bytes(4 * rows))
-        packed = (library.Draw * rows)(*draws)
+        packed = (library.Draw * rows)(*(library.Draw(*draw) for draw in draws))
         call = self.engine.library.midspan_sample
         checked(call(self.engine.handle, logits.data_ptr(), vocabulary, packed, rows, tokens.buffer_info()[0]))
         return tokens.tolist()
@@ -69,6 +69,7 @@ class NativeProgram:
         head_bytes = backend.engine.library.midspan_cache_head_bytes
         self._layer_bytes = [op.kv_heads * head_bytes(backend.kv_format, op.head_dim) for op in self._ops]
         self.block_bytes: int = sum(self._layer_bytes)
+        self.step_bytes = sum(backend.weights.size(backend.weights.matrix(linear)) for linear in multiplied(ops))
         exact, wire = backend.dtype == torch.float32, FORMATS[backend.dtype]
         self._program = library.Program(self._ops, len(ops), width, 0, exact, self.block_bytes, backend.kv_format, wire)
 

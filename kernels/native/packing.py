@@ -1,16 +1,23 @@
 """Brings weights from a checkpoint into the kernels' layouts."""
 
+import logging
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TypeAlias
 
 import torch
 
 from midspan.kernels.native.library import PIECE, Engine, Format, Matrix
 from midspan.kernels.native.pages import Pages
+from midspan.kernels.native.weight_cache import CacheFile, Mapped
 from midspan.kernels.ops import Embed, Linear, Logits, Op, Weight, linears
+
+log = logging.getLogger(__name__)
 
 FORMATS = {torch.float32: Format.FLOAT32, torch.bfloat16: Format.BFLOAT16, torch.float16: Format.FLOAT16}
 READ_BYTES = 4 << 20
+
+Pairs: TypeAlias = Sequence[tuple[Weight, Matrix]]
 
 
 class PackedWeights:
@@ -22,7 +29,7 @@ class PackedWeights:
         self._cache = cache
         self._matrices: dict[str, Matrix] = {}
         self._vectors: dict[object, torch.Tensor] = {}
-        self._regions: list[Pages] = []
+        self._regions: list[Pages | Mapped] = []
         self.bytes = 0
 
     def load(self, ops: Sequence[Op]) -> None:
@@ -31,20 +38,22 @@ class PackedWeights:
             for weight in (linear.weight for linear in linears(op)):
                 if weight.name not in self._matrices:
                     wanted[weight.name] = weight, Matrix(None, None, *weight.shape, self._format(op, weight))
-        region = Pages(sum(self._size(matrix) for _, matrix in wanted.values()))
-        offset = 0
-        for name, (weight, matrix) in wanted.items():
-            matrix.data = region.address + offset
-            self._pack(weight, matrix)
-            self._matrices[name] = matrix
-            offset += self._size(matrix)
+        if not wanted:
+            return
+        pairs = list(wanted.values())
+        region = self._cached(pairs, self._cache) if self._cache and self._quantize else self._packed(pairs)
+        self._place(pairs, region)
+        self._matrices |= {weight.name: matrix for weight, matrix in pairs}
         self._regions.append(region)
-        self.bytes += offset
+        self.bytes += len(region.view)
 
     def matrix(self, linear: Linear) -> Matrix:
         matrix = Matrix.from_buffer_copy(self._matrices[linear.weight.name])
         matrix.bias = self.vector(linear.bias) if linear.bias else None
         return matrix
+
+    def size(self, matrix: Matrix) -> int:
+        return int(self._engine.library.midspan_matrix_bytes(matrix.format, matrix.outputs, matrix.inputs))
 
     def vector(self, source: Weight | tuple[float, ...]) -> int:
         """The address of a float32 copy, padded with zeros."""
@@ -60,8 +69,30 @@ class PackedWeights:
         # The token table's errors go straight into the logits, so it never drops below 8 bits.
         return Format.INT8 if isinstance(op, Embed | Logits) else self._quantize
 
-    def _size(self, matrix: Matrix) -> int:
-        return int(self._engine.library.midspan_matrix_bytes(matrix.format, matrix.outputs, matrix.inputs))
+    def _place(self, pairs: Pairs, region: Pages | Mapped) -> None:
+        address = region.address
+        for _, matrix in pairs:
+            matrix.data = address
+            address += self.size(matrix)
+
+    def _packed(self, pairs: Pairs) -> Pages:
+        region = Pages(sum(self.size(matrix) for _, matrix in pairs))
+        self._place(pairs, region)
+        for weight, matrix in pairs:
+            self._pack(weight, matrix)
+        return region
+
+    def _cached(self, pairs: Pairs, folder: Path) -> Pages | Mapped:
+        contents = [(weight.origin, weight.name, weight.shape, matrix.format) for weight, matrix in pairs]
+        file = CacheFile(folder, contents, [weight.version for weight, _ in pairs])
+        if mapped := file.open():
+            return mapped
+        log.info("converting %d matrices, once", len(pairs))
+        packed = self._packed(pairs)
+        if not file.write(packed.view):
+            return packed
+        del packed  # Before the file is mapped, so that two copies are never held.
+        return file.open() or self._packed(pairs)
 
     def _pack(self, weight: Weight, matrix: Matrix) -> None:
         step = max(1, READ_BYTES // (matrix.inputs * weight.dtype.itemsize * PIECE)) * PIECE

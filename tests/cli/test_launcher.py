@@ -63,6 +63,8 @@ def assert_refused(done, cause):
         (["--model", "./nowhere"], "the model folder './nowhere' does not exist"),
         (["--nats-url", "http://x:y"], "nats://HOST:PORT"),
         (["--device", "npu"], "finds no such device"),
+        (["--quantize", "int2"], "--quantize cannot be 'int2'"),
+        (["--quantize", "int8", "--kernels", "reference"], "--quantize needs the native CPU kernels"),
         (["--thread", "2"], "unrecognized arguments"),
     ],
 )

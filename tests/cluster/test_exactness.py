@@ -3,7 +3,7 @@
 import pytest
 import torch
 from checkpoints import SMOL
-from processes import cluster, generate_together
+from processes import cluster, generate_together, own_cache
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from midspan import Client
@@ -27,9 +27,9 @@ TEXTS = [
 QUESTIONS = [
     "What is 2 + 2?",
     "Write a haiku about rain.",
-    "Say hello.",
+    "What is the capital of France?",
     "Translate 'good morning' into German.",
-    "List three primary colours.",
+    "Answer in one word: what colour is grass?",
     "Why do ships float?",
     "Fix the grammar: he go to school yesterday.",
 ]
@@ -78,15 +78,27 @@ def test_greedy_float32_equals_transformers_alone_and_batched(references, tokeni
         assert many.choices == one.choices
 
 
-@pytest.mark.parametrize("settings", [{}, {"dtype": "float16"}, {"kernels": "reference", "dtype": "float32"}], ids=str)
-def test_other_modes_agree_wherever_the_choice_is_clear(references, settings):
-    with cluster(SMOL, **settings) as running:
+@pytest.mark.parametrize(
+    ("settings", "clear_margin"),
+    [
+        ({}, 0.2),
+        ({"dtype": "float16"}, 0.2),
+        ({"kernels": "reference", "dtype": "float32"}, 0.2),
+        ({"quantize": "int8", "kv_cache_dtype": "int8"}, 0.7),
+    ],
+    ids=str,
+)
+def test_other_modes_agree_wherever_the_choice_is_clear(references, settings, clear_margin, tmp_path):
+    with cluster(SMOL, cache_dir=own_cache(tmp_path), **settings) as running:
         requests = [prompt | {"max_tokens": 8, "temperature": 0} for prompt in PROMPTS]
         replies = generate_together(running.settings.broker_url, requests)
+    compared = 0
     for reply, (_, expected, top) in zip(replies, references, strict=True):
         margins = (top.values[:, 0] - top.values[:, 1]).tolist()
-        clear = next((position for position, margin in enumerate(margins[:8]) if margin < 0.2), 8)
+        clear = next((position for position, margin in enumerate(margins[:8]) if margin < clear_margin), 8)
         assert reply.choices[0].token_ids[:clear] == expected[:clear]
+        compared += clear
+    assert compared >= 8
 
 
 @pytest.mark.parametrize(

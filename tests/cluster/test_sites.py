@@ -5,10 +5,12 @@ import json
 import os
 import shutil
 import subprocess
+from pathlib import Path
 
+import psutil
 import pytest
 from checkpoints import save_tiny
-from processes import MIDSPAN, Services, eventually, midspan
+from processes import MIDSPAN, Services, cluster, eventually, midspan, own_cache
 from servers import http_server
 
 from midspan import Client
@@ -57,6 +59,20 @@ def test_each_service_downloads_only_its_own_files_and_then_starts_offline(tmp_p
     assert shards["edge"] - shards["cloud"] and shards["cloud"] - shards["edge"]
     assert downloads["cloud"] - shards["cloud"] == {"config.json", "model.safetensors.index.json"}
     assert serve(endpoint) == online
+
+
+def test_each_side_converts_only_its_own_layers_once_and_maps_them(tiny, tmp_path, capfd):
+    cache, answers = own_cache(tmp_path), []
+    for converts in (True, False):
+        with cluster(tiny, quantize="int4", cache_dir=cache) as running, Client(running.settings.broker_url) as client:
+            answers.append(client.generate("Hello", max_tokens=5, temperature=0).text)
+            assert ("converting" in capfd.readouterr().err) == converts
+            for role, worker in client.status()["workers"].items():
+                if psutil.LINUX:
+                    maps = [one.path for one in psutil.Process(worker["pid"]).memory_maps() if str(cache) in one.path]
+                    assert len(maps) == {"edge": 2, "cloud": 1}[role]
+                    assert sum(Path(path).stat().st_size - 4096 for path in maps) == worker["weight_bytes"]
+    assert answers[0] == answers[1] and len(list((cache / "weights").iterdir())) == 3
 
 
 def test_a_model_that_the_hub_lacks_is_named(tmp_path):

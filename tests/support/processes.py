@@ -20,6 +20,13 @@ from midspan.shared.settings import Settings
 MIDSPAN = [sys.executable, "-P", "-m", "midspan"]
 
 
+def own_cache(folder):
+    """A fresh cache for weights that still has the broker, so that it is not fetched again."""
+    (folder / "bin").mkdir()
+    (folder / "bin" / "nats-server").symlink_to(find_nats_server(Settings().cache_dir))
+    return folder
+
+
 def cluster(model, **settings):
     return Cluster(Settings(**{"model": str(model), "nats_port": free_port(), "device": "cpu"} | settings))
 
@@ -55,7 +62,7 @@ def generate_together(url, requests):
 
 def midspan(*arguments, **environment):
     command = [*MIDSPAN, *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=120, env=os.environ | environment)
+    return subprocess.run(command, capture_output=True, text=True, timeout=300, env=os.environ | environment)
 
 
 class Services(contextlib.ExitStack):

@@ -7,6 +7,7 @@ from itertools import count
 import torch
 
 from midspan.kernels.batch import Span, blocks_for
+from midspan.kernels.native.backend import NativeBackend
 from midspan.kernels.ops import Attention, Embed, GatedMlp, Linear, Logits, Norm, Rotary
 
 _names = count()
@@ -85,6 +86,13 @@ def run_steps(backend, ops, sequences, steps):
             for index, rows in zip(members, out.split(sizes), strict=True):
                 outputs[index].append(rows)
     return [torch.cat(rows) for rows in outputs]
+
+
+def held_values(engine, format, matrix):
+    """What a matrix holds once quantised, read back as the rows of an embedding."""
+    backend = NativeBackend(engine, torch.float32, format)
+    backend.weights.load([replace(mlp(1, 1), gate=matrix)])
+    return run_op(backend, Embed(matrix), list(range(matrix.weight.shape[0])))
 
 
 def with_weights(op, change):

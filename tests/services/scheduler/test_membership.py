@@ -9,7 +9,7 @@ IDENTITY = Identity("org/model", "abc", "cfg", "1,1", "float32", 256)
 
 
 def beat(instance, identity=IDENTITY, **state):
-    return Heartbeat(PROTOCOL, instance, identity, WorkerStatus("native", 1, 1, 1), 10 * instance, **state)
+    return Heartbeat(PROTOCOL, instance, identity, WorkerStatus("native", 1, "none", 1, 1, 1), 10 * instance, **state)
 
 
 @pytest.fixture

@@ -1,0 +1,162 @@
+"""Quantised weights: what they hold, how they multiply, and their cache on disk."""
+
+import errno
+import hashlib
+import os
+from dataclasses import replace
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from random_ops import Held, attention, held_values, linear, mlp, norm, run_op, run_steps, with_weights
+
+from midspan.kernels.native import library, weight_cache
+from midspan.kernels.native.backend import NativeBackend
+from midspan.kernels.native.library import Format
+from midspan.kernels.ops import Linear, Logits
+from midspan.kernels.reference import ReferenceBackend
+
+formats = st.sampled_from([Format.INT8, Format.INT4])
+sizes = st.integers(1, 70) | st.sampled_from([32, 64, 255, 300, 577])
+row_counts = st.integers(1, 30) | st.sampled_from([257, 300])
+REFERENCE = ReferenceBackend(torch.device("cpu"), torch.float32)
+
+
+def relative_error(actual, expected):
+    return float((actual - expected).norm() / expected.norm())
+
+
+@settings(max_examples=30)
+@given(formats, sizes, sizes, st.sampled_from([torch.float32, torch.bfloat16, torch.float16]))
+def test_weights_are_no_further_off_than_with_plain_rounding(engine, format, outputs, inputs, dtype):
+    torch.manual_seed(0)
+    matrix, top = linear(outputs, inputs, dtype), 127 if format == Format.INT8 else 7
+    exact = matrix.weight.tensor.float()
+    rounded = []
+    for group in exact.split(32, dim=1):
+        scale = (group.abs().amax(1, keepdim=True) / top).half().float()
+        rounded.append((group / scale).round() * scale)
+    error = relative_error(held_values(engine, format, matrix), exact)
+    assert error <= relative_error(torch.cat(rounded, 1), exact) + 5e-4
+
+
+@settings(max_examples=30)
+@given(formats, sizes, sizes, st.booleans(), row_counts)
+def test_products_match_the_reference_on_the_same_weights(engine, format, width, inner, bias, rows):
+    """Only the activations' rounding to 8 bits is left between the two."""
+    torch.manual_seed(0)
+    op, hidden = mlp(width, inner, torch.bfloat16, bias), torch.randn(rows, width)
+    expected = run_op(REFERENCE, with_weights(op, lambda matrix: held_values(engine, format, matrix)), hidden)
+    actual = run_op(NativeBackend(engine, torch.float32, format), op, hidden)
+    assert (actual - expected).abs().max() <= 0.03 * (1 + (expected - hidden).abs().max())
+    assert relative_error(actual, expected) < 0.015
+
+
+@pytest.mark.parametrize("format", [Format.INT8, Format.INT4])
+def test_attention_matches_the_reference_on_the_same_weights(engine, format):
+    torch.manual_seed(0)
+    op, sequences, steps = attention(70, 2, 3, 34), [torch.randn(41, 70)], [[39], [1], [1]]
+    same = with_weights(op, lambda matrix: held_values(engine, format, matrix))
+    (actual,) = run_steps(NativeBackend(engine, torch.float32, format), [op], sequences, steps)
+    assert relative_error(actual, run_steps(REFERENCE, [same], sequences, steps)[0]) < 0.01
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_the_largest_levels_do_not_overflow(engine, sign):
+    op = Logits(replace(norm(64), weight=Held(torch.ones(64))), Linear(Held(sign * torch.ones(3, 64))))
+    logits = run_op(NativeBackend(engine, torch.float32, Format.INT8), op, torch.tensor([[1.0], [-1.0]]).repeat(1, 64))
+    torch.testing.assert_close(logits, sign * torch.tensor([[64.0], [-64.0]]).repeat(1, 3), rtol=1e-3, atol=0)
+
+
+def test_an_outlier_spoils_only_its_own_group(engine):
+    torch.manual_seed(0)
+    op, hidden = Logits(norm(96), linear(40, 96)), torch.randn(3, 96)
+    hidden[:, 5], op.table.weight.tensor[:, :32] = 5000, 0
+    actual = run_op(NativeBackend(engine, torch.float32, Format.INT8), op, hidden)
+    assert relative_error(actual, run_op(REFERENCE, op, hidden)) < 0.015
+
+
+def patterned_mlp():
+    """The same on every machine and with every version of torch."""
+    op = mlp(40, 70)
+    for seed, matrix in enumerate((op.gate, op.up, op.down)):
+        steps = torch.arange(2800) + seed
+        matrix.weight.tensor = ((steps * steps * 31 % 1009 - 504) / 1024).view(matrix.weight.shape)
+    return op
+
+
+@pytest.mark.parametrize(("format", "digest"), [(Format.INT8, "150f331ed84bb84a"), (Format.INT4, "a2141a4cc001e22b")])
+def test_every_instruction_set_writes_the_bytes_of_format_1(engine, tmp_path, format, digest):
+    NativeBackend(engine, torch.float32, format, cache=tmp_path).compile([patterned_mlp()])
+    (file,) = tmp_path.iterdir()
+    content = file.read_bytes()
+    assert content.startswith(b"midspan weights\n\1\0\0\0")
+    assert hashlib.sha256(content).hexdigest()[:16] == digest
+
+
+@pytest.fixture
+def start(tmp_path):
+    """Loads one op as a worker would. Returns its output, and whether the checkpoint was read for it."""
+    torch.manual_seed(0)
+    op, hidden, engine = mlp(40, 70), torch.randn(2, 40), library.Engine(library.load(), 1)
+
+    def start(format=Format.INT4, cache=tmp_path):
+        reads = op.up.weight.reads
+        output = run_op(NativeBackend(engine, torch.float32, format, cache=cache), op, hidden)
+        return output.tolist(), op.up.weight.reads > reads
+
+    start.op = op
+    return start
+
+
+def test_weights_are_converted_once_for_each_format(start, tmp_path):
+    four, eight = start(cache=None)[0], start(Format.INT8, cache=None)[0]
+    assert [start(), start(Format.INT8), start(), start(Format.INT8)] == [
+        (four, True),
+        (eight, True),
+        (four, False),
+        (eight, False),
+    ]
+    assert four != eight and len(list(tmp_path.iterdir())) == 2
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda content: b"",
+        lambda content: content[:20],
+        lambda content: content[:-1],
+        lambda content: content + b"\0",
+        lambda content: content[:5000] + bytes([content[5000] ^ 1]) + content[5001:],
+        lambda content: content[:16] + bytes([weight_cache.VERSION + 1]) + content[17:],
+    ],
+)
+def test_a_damaged_file_or_another_version_is_rebuilt(start, tmp_path, damage):
+    expected, _ = start()
+    (file,) = tmp_path.iterdir()
+    file.write_bytes(damage(file.read_bytes()))
+    assert [start(), start()] == [(expected, True), (expected, False)]
+
+
+def test_a_changed_checkpoint_replaces_its_file(start, tmp_path):
+    before, _ = start()
+    start.op.up.weight.tensor *= 2
+    start.op.up.weight.version = "2"
+    assert start() == start(cache=None) and start()[0] != before and len(list(tmp_path.iterdir())) == 1
+
+
+def test_a_full_disk_costs_only_the_cache_and_leaves_no_file(start, tmp_path, monkeypatch, caplog):
+    def full(_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(os, "fsync", full)
+    assert start() == start(cache=None)
+    assert "No space left" in caplog.text and not list(tmp_path.iterdir())
+
+
+def test_what_a_killed_writer_left_is_cleared(start, tmp_path):
+    start()
+    (file,) = tmp_path.iterdir()
+    file.rename(file.with_suffix(".1.partial"))
+    assert start()[1] and list(tmp_path.iterdir()) == [file]
