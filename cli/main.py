@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, get_args, get_origin
 
 from midspan.cli.answer import print_answer
+from midspan.cli.bench import add_bench_flags, print_bench
 from midspan.shared.errors import MidspanError
 
 if TYPE_CHECKING:
@@ -22,6 +23,7 @@ COMMANDS = {
     "up": "start a local cluster and keep it running",
     "demo": "start a local cluster, stream one answer and stop",
     "generate": "stream an answer from a running cluster",
+    "bench": "start a local cluster and measure it, beside peers if asked",
     "scheduler": "run the scheduler",
     "edge": "run the edge",
     "cloud": "run the cloud",
@@ -60,6 +62,8 @@ def _parser() -> argparse.ArgumentParser:
         )
         command.add_argument("--config", type=Path, metavar="FILE", help="a TOML file of settings")
         _add_settings(command, ("nats_url", "nats_port") if name == "generate" else None)
+        if name == "bench":
+            add_bench_flags(command)
         if name == "generate":
             command.add_argument("prompt", help="the user's message")
             command.add_argument("--raw", action="store_true", help="continue the text, without the chat template")
@@ -93,6 +97,9 @@ def _run(arguments: dict[str, Any]) -> None:
             _up(settings)
         case "demo":
             _demo(settings)
+        case "bench":
+            _interrupt_once()
+            print_bench(settings, arguments)
         case "generate":
             options = {name: value for name, value in arguments.items() if name in (*SAMPLING_FLAGS, "stop")}
             if "raw" not in arguments:

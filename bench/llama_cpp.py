@@ -1,0 +1,139 @@
+"""llama.cpp as a contender, from a folder of its binaries: in one process, over RPC, and as llama-server."""
+
+import contextlib
+import json
+import socket
+import subprocess
+import tempfile
+import time
+import urllib.request
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from midspan.bench.cases import SHORT_PROMPT, Case, Sample
+from midspan.cli.cluster import free_port
+from midspan.shared.errors import MidspanError
+
+FLASH_ATTENTION = ("-fa on", "-fa off")
+START_SECONDS = 300
+
+# A proxy named in the environment must not come between us and a server on loopback.
+_open = urllib.request.build_opener(urllib.request.ProxyHandler({})).open
+
+
+@dataclass(frozen=True)
+class Install:
+    folder: Path
+    gguf: Path
+    threads: int
+
+    def program(self, *names: str) -> Path:
+        for name in names:
+            if (path := self.folder / name).is_file():
+                return path.absolute()
+        raise MidspanError(f"--llama-cpp {self.folder} has no {names[0]}")
+
+    def output(self, name: str, *flags: object) -> str:
+        command = [self.program(name), "-m", self.gguf, "-t", self.threads, *flags]
+        done = subprocess.run(list(map(str, command)), capture_output=True, text=True, errors="replace")
+        if done.returncode:
+            raise MidspanError(f"{name} failed: {done.stderr.strip()[-500:]}")
+        return done.stdout
+
+
+def _serve(stack: contextlib.ExitStack, probe: Callable[[], Any], program: Path, *flags: object) -> None:
+    """Starts a server that ends with `stack`, and waits until `probe` can open a connection to it."""
+    log = stack.enter_context(tempfile.TemporaryFile("w+", errors="replace"))  # noqa: SIM115
+    process = subprocess.Popen([program, *map(str, flags)], stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+    stack.callback(process.wait)
+    stack.callback(process.kill)
+    deadline = time.monotonic() + START_SECONDS
+    while process.poll() is None and time.monotonic() < deadline:
+        with contextlib.suppress(OSError), probe():
+            return
+        time.sleep(0.1)
+    log.seek(0)
+    raise MidspanError(f"{program.name} did not start: {log.read().strip()[-500:]}")
+
+
+class LlamaBench:
+    """Its own timing, which leaves out sampling and any API. Each run starts the program anew."""
+
+    def __init__(self, install: Install) -> None:
+        install.program("llama-bench")
+        self._install = install
+        self._flags: list[object] = []
+
+    def variants(self, case: Case) -> Sequence[str]:
+        # A long context would be computed again for every run; llama-server keeps it.
+        short_decode = case.kind == "decode" and case.prompt_tokens <= SHORT_PROMPT
+        return FLASH_ATTENTION if short_decode or case.kind == "prefill" else []
+
+    def run(self, case: Case, variant: str) -> Sample:
+        prompt, new = (case.prompt_tokens, 0) if case.kind == "prefill" else (0, case.new_tokens)
+        flags = "-p", prompt, "-n", new, "-r", 1, "-o", "json", *variant.split(), *self._flags
+        (result,) = json.loads(self._install.output("llama-bench", *flags))
+        return Sample(result["avg_ts"])
+
+
+class LlamaRpc(LlamaBench):
+    """The same, with the layers on an RPC server on loopback."""
+
+    def __init__(self, install: Install, stack: contextlib.ExitStack) -> None:
+        super().__init__(install)
+        port, program = free_port(), install.program("ggml-rpc-server", "rpc-server")
+        flags = "-H", "127.0.0.1", "-p", port, "-t", install.threads
+        _serve(stack, lambda: socket.create_connection(("127.0.0.1", port)), program, *flags)
+        self._flags = ["--rpc", f"127.0.0.1:{port}", "-ngl", 999]
+
+
+class LlamaServer:
+    """A server for each variant, with a slot for each stream and no more context than the case needs."""
+
+    def __init__(self, install: Install, stack: contextlib.ExitStack, vocabulary: int) -> None:
+        self._program = install.program("llama-server")
+        self._install = install
+        self._vocabulary = vocabulary
+        self._servers = stack.enter_context(contextlib.ExitStack())
+        self._urls: dict[tuple[Case, str], str] = {}
+
+    def variants(self, case: Case) -> Sequence[str]:
+        long_decode = case.kind == "decode" and case.prompt_tokens > SHORT_PROMPT
+        return FLASH_ATTENTION if long_decode or case.kind == "streams" else []
+
+    def run(self, case: Case, variant: str) -> Sample:
+        url, count = self._urls.get((case, variant)) or self._start(case, variant), case.new_tokens
+
+        def complete(prompt: list[int]) -> dict[str, float]:
+            body = {"prompt": prompt, "n_predict": count, "temperature": 0, "top_k": 1, "samplers": ["top_k"]}
+            body |= {"ignore_eos": True, "cache_prompt": case.kind == "decode"}
+            try:
+                with _open(f"{url}/completion", json.dumps(body).encode()) as response:
+                    timings: dict[str, float] = json.load(response)["timings"]
+            except OSError as error:
+                raise MidspanError(f"llama-server failed on {case.name}: {error}") from None
+            if timings["predicted_n"] != count:
+                raise MidspanError(f"llama-server gave {timings['predicted_n']} tokens in place of {count}")
+            return timings
+
+        prompts, began = case.prompts(self._vocabulary), time.perf_counter()
+        with ThreadPoolExecutor(case.streams) as threads:
+            first, *_ = threads.map(complete, prompts)
+        # Its own clock for a decode, which starts at the first token as ours does.
+        seconds = first["predicted_ms"] / 1000 if case.kind == "decode" else time.perf_counter() - began
+        return Sample(case.rate(0, seconds))
+
+    def _start(self, case: Case, variant: str) -> str:
+        if any(other != case for other, _ in self._urls):
+            self._servers.close()
+            self._urls.clear()
+        install, port = self._install, free_port()
+        url = self._urls[case, variant] = f"http://127.0.0.1:{port}"
+        context = case.streams * (case.prompt_tokens + case.new_tokens + 32)
+        flags = "-m", install.gguf, "-t", install.threads, "-c", context, "-np", case.streams, "--cache-ram", 0
+        address = "--host", "127.0.0.1", "--port", port
+        _serve(self._servers, lambda: _open(f"{url}/health"), self._program, *flags, *address, *variant.split())
+        return url

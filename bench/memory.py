@@ -1,0 +1,72 @@
+"""Each worker's peak memory, against its weights and KV."""
+
+import json
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any, cast
+
+import psutil
+import torch
+from msgspec import Struct
+from safetensors.torch import save_file
+
+from midspan.bench.own import private_cluster
+from midspan.cli.cluster import Cluster
+from midspan.shared.client import Client
+from midspan.shared.deployment import Deployment
+from midspan.shared.models.llama import Llama
+from midspan.shared.weights import Weights
+
+
+class Memory(Struct):
+    """In bytes. `ratio` is the peak above the bare runtime, over weights and KV."""
+
+    peak: int
+    bare_runtime: int
+    weights: int
+    kv: int
+    ratio: float
+
+
+def measure_memory(cluster: Cluster, deployment: Deployment, kv_tokens: int) -> dict[str, Memory]:
+    """`kv_tokens` is the most that the cluster has held. The bare runtime is the same cluster on a speck of a model."""
+    with tempfile.TemporaryDirectory() as folder:
+        _write_speck(Path(folder), deployment)
+        changes = {"model": folder, "edge_layers": (1, 1), "quantize": "none", "kv_cache_tokens": 64}
+        with private_cluster(cluster.settings, **changes) as bare, Client(bare.settings.broker_url) as client:
+            client.generate(prompt_token_ids=[0, 0], max_tokens=2)
+            runtimes = {role: _peak(worker["pid"]) - worker["weight_bytes"] for role, worker in _workers(bare).items()}
+    memory = {}
+    for role, worker in _workers(cluster).items():
+        peak, weights, kv = _peak(worker["pid"]), worker["weight_bytes"], worker["kv_bytes_per_token"] * kv_tokens
+        memory[role] = Memory(peak, runtimes[role], weights, kv, (peak - runtimes[role]) / (weights + kv))
+    return memory
+
+
+def _workers(cluster: Cluster) -> dict[str, dict[str, Any]]:
+    with Client(cluster.settings.broker_url) as client:
+        return dict(sorted(client.status()["workers"].items()))
+
+
+def _peak(pid: int) -> int:
+    """Since the process began, so loading counts. Only Linux keeps that figure; elsewhere, the size now."""
+    if psutil.LINUX:
+        return 1024 * int(Path(f"/proc/{pid}/status").read_text().partition("VmHWM:")[2].split()[0])
+    return int(psutil.Process(pid).memory_info().rss)
+
+
+def _write_speck(folder: Path, deployment: Deployment) -> None:
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "head_dim": 32, "num_hidden_layers": 3}
+    sizes |= {"num_attention_heads": 1, "num_key_value_heads": 1}
+    (folder / "config.json").write_text(json.dumps(deployment.checkpoint.config | sizes))
+    shutil.copy(deployment.checkpoint.file("tokenizer.json"), folder / "tokenizer.json")
+    tensors: dict[str, torch.Tensor] = {}
+
+    def make(name: str, *shape: int) -> torch.Tensor:
+        return tensors.setdefault(name, torch.ones(shape, dtype=torch.bfloat16))
+
+    speck = Deployment(deployment.settings.model_copy(update={"model": str(folder), "unsplit": True}))
+    model = Llama(speck.config, cast(Weights, make))
+    model.embed(), model.layers(speck.head), model.logits()
+    save_file(tensors, folder / "model.safetensors")

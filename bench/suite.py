@@ -1,0 +1,109 @@
+"""`midspan bench`: starts a cluster and its peers, races them on each case, and gathers the report."""
+
+import contextlib
+import platform
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from midspan.bench.cases import Case, Contender
+from midspan.bench.divergence import measure_divergence
+from midspan.bench.llama_cpp import Install, LlamaBench, LlamaRpc, LlamaServer
+from midspan.bench.memory import measure_memory
+from midspan.bench.own import Midspan, private_cluster
+from midspan.bench.report import Figure, Machine, Report
+from midspan.bench.roofs import Roofs
+from midspan.bench.rounds import race
+from midspan.bench.transformers_peer import Transformers
+from midspan.kernels.batch import BLOCK_TOKENS, blocks_for
+from midspan.kernels.native import library
+from midspan.shared.client import Client
+from midspan.shared.deployment import Deployment
+from midspan.shared.errors import MidspanError
+from midspan.shared.machine import usable_cores
+
+PEERS = ("unsplit", "transformers", "llama.cpp", "llama-rpc", "llama-server")
+
+
+@dataclass
+class Suite:
+    deployment: Deployment
+    cases: Sequence[Case]
+    peers: Sequence[str]
+    runs: int
+    llama_cpp: Path | None
+    gguf: Path | None
+
+    def __post_init__(self) -> None:
+        self._settings, context = self.deployment.settings, self.deployment.config.max_position_embeddings
+        self._threads = self._settings.threads or usable_cores()
+        for peer in set(self.peers) - set(PEERS):
+            raise MidspanError(f"--peers has {peer!r}; the peers are {', '.join(PEERS)}")
+        for case in self.cases:
+            if case.prompt_tokens + case.new_tokens > context:
+                raise MidspanError(f"{case.name} does not fit in the model's context of {context} tokens")
+            if case.streams > self._settings.max_running:
+                raise MidspanError(f"{case.name} needs --max-running {case.streams}")
+
+    def run(self) -> Report:
+        deployment, settings = self.deployment, self._settings
+        with contextlib.ExitStack() as stack:
+            peers = {name: self._peer(name, stack) for name in self.peers}
+            cluster = stack.enter_context(private_cluster(settings))
+            with Client(cluster.settings.broker_url) as client:
+                workers = client.status()["workers"]
+            report = Report(
+                model=settings.model,
+                dtype=deployment.dtype,
+                quantize=settings.quantize,
+                split=deployment.identity().split,
+                backend=workers["edge"]["backend"],
+                machine=Machine(_cpu_name(), self._threads),
+            )
+            contenders = {"midspan": Midspan(cluster, deployment.config.vocab_size), **peers}
+            # The roofs are the CPU's, and it takes the native library to find them.
+            roofs = Roofs(library.Engine(library.load(), self._threads)) if "native" in report.backend else None
+            bandwidths = []
+            for case in (case for case in self.cases if case.kind != "kl"):
+                results = race(case, contenders | ({"roofs": roofs} if roofs else {}), self.runs)
+                roof = results.pop("roofs", None)
+                figures = report.cases[case.name] = {name: Figure.of(series) for name, series in results.items()}
+                if roof:
+                    context = case.prompt_tokens + case.new_tokens // 2
+                    read = sum(w["step_bytes"] + w["kv_bytes_per_token"] * context for w in workers.values())
+                    figures["midspan"].roofline_share = read * figures["midspan"].median / roof.median
+                    bandwidths.append(roof.median)
+            if roofs:
+                report.machine.memory_bytes_per_second = statistics.median(bandwidths or [roofs.bandwidth()])
+                report.machine.float32_flops = roofs.flops()
+            blocks = max(case.streams * blocks_for(case.prompt_tokens + case.new_tokens - 1) for case in self.cases)
+            report.memory = measure_memory(cluster, deployment, blocks * BLOCK_TOKENS)
+        if any(case.kind == "kl" for case in self.cases):
+            report.kl_divergence = measure_divergence(deployment, self._install() if "llama.cpp" in peers else None)
+        return report
+
+    def _peer(self, name: str, stack: contextlib.ExitStack) -> Contender:
+        vocabulary = self.deployment.config.vocab_size
+        if name == "unsplit":
+            return Midspan(stack.enter_context(private_cluster(self._settings, unsplit=True)), vocabulary)
+        if name == "transformers":
+            return Transformers(self._settings, self._threads)
+        if name == "llama-server":
+            return LlamaServer(self._install(), stack, vocabulary)
+        return LlamaRpc(self._install(), stack) if name == "llama-rpc" else LlamaBench(self._install())
+
+    def _install(self) -> Install:
+        if not self.llama_cpp or not self.gguf:
+            raise MidspanError("llama.cpp's peers need --llama-cpp FOLDER and --gguf FILE")
+        if not self.gguf.is_file():
+            raise MidspanError(f"--gguf {self.gguf} is not a file")
+        return Install(self.llama_cpp, self.gguf, self._threads)
+
+
+def _cpu_name() -> str:
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/cpuinfo").read_text().splitlines():
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()

@@ -1,0 +1,38 @@
+"""The flags and the output of `midspan bench`."""
+
+import argparse
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from midspan.bench.cases import DEFAULT_CASES, parse_cases
+from midspan.shared.errors import MidspanError
+
+if TYPE_CHECKING:
+    from midspan.shared.settings import Settings
+
+
+def add_bench_flags(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("--json", action="store_true", default=False, help="print JSON in place of the table")
+    add("--cases", default=DEFAULT_CASES, help="of decode, decode:N, prefill:N, streams:N, start, kl (%(default)s)")
+    add("--peers", default="", help="of unsplit, transformers, llama.cpp, llama-rpc, llama-server (none)")
+    add("--runs", type=int, default=5, metavar="N", help="counted runs of each case (%(default)s)")
+    add("--new-tokens", type=int, default=64, metavar="N", help="the tokens that a stream generates (%(default)s)")
+    add("--llama-cpp", type=Path, default=None, metavar="FOLDER", help="llama.cpp's binaries")
+    add("--gguf", type=Path, default=None, metavar="FILE", help="the same model, for llama.cpp")
+
+
+def print_bench(settings: "Settings", flags: dict[str, Any]) -> None:
+    if flags["runs"] < 1 or flags["new_tokens"] < 2:
+        raise MidspanError("--runs must be at least 1, and --new-tokens at least 2")
+    cases = parse_cases(flags["cases"], flags["new_tokens"])
+    peers = list(dict.fromkeys(flags["peers"].replace(",", " ").split()))
+
+    from midspan.bench.report import as_table
+    from midspan.bench.suite import Suite
+    from midspan.shared.deployment import Deployment
+
+    report = Suite(Deployment(settings), cases, peers, flags["runs"], flags["llama_cpp"], flags["gguf"]).run()
+    print(msgspec.json.format(msgspec.json.encode(report)).decode() if flags["json"] else as_table(report))

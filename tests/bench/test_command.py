@@ -1,0 +1,71 @@
+"""`midspan bench` on a tiny model. What it says of speed is not tested, only that its figures hang together."""
+
+import json
+import statistics
+
+import msgspec
+import pytest
+from processes import midspan, own_cache
+
+from midspan.bench.report import Report, as_table
+
+CASES = "decode", "decode:100", "prefill:70", "streams:3", "start"
+
+
+@pytest.fixture(scope="module")
+def report(tiny, tmp_path_factory):
+    flags = "--cases", ",".join([*CASES, "kl"]), "--peers", "unsplit,transformers", "--runs", 2, "--new-tokens", 6
+    cache = own_cache(tmp_path_factory.mktemp("cache"))
+    done = midspan("bench", "--model", tiny, "--quantize", "int8", "--cache-dir", cache, "--json", *flags)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+def test_every_contender_has_its_runs_and_their_median(report):
+    assert tuple(report["cases"]) == CASES
+    for case, figures in report["cases"].items():
+        assert set(figures) == {"midspan", "unsplit"} | (set() if case == "start" else {"transformers"})
+        for figure in figures.values():
+            assert len(figure["runs"]) == 2 and figure["median"] == statistics.median(figure["runs"]) > 0
+    prefill = report["cases"]["prefill:70"]["midspan"]
+    assert prefill["first_token_ms"]["p99"] == pytest.approx(70_000 / min(prefill["runs"]))
+
+
+def test_the_roofline_counts_the_weights_and_kv_that_a_token_reads(report):
+    decode = report["cases"]["decode:100"]["midspan"]
+    # Sizes are padded to pieces of 32, and a piece of 32 x 32 weights takes 1,088 bytes.
+    weights = 1088 * (4 * (4 + 2 + 2 + 4 + 3 * 6) + 1536 * 2)
+    read = weights + 103 * 4 * 2 * 2 * 32 * 4
+    roof = report["machine"]["memory_bytes_per_second"]
+    assert decode["roofline_share"] == pytest.approx(read * decode["median"] / roof, rel=0.5)
+    assert sum(side["weights"] for side in report["memory"].values()) == weights + 1088 * 1536 * 2
+    assert report["memory"]["cloud"]["kv"] == 192 * 2 * 2 * 2 * 32 * 4
+
+
+def test_int8_diverges_a_little(report):
+    assert 1e-6 < report["kl_divergence"]["midspan"] < 0.02
+
+
+def test_the_table_says_what_the_json_does(report):
+    table = as_table(msgspec.convert(report, Report))
+    figures = report["cases"]["streams:3"]
+    (row,) = [line.split() for line in table.splitlines() if line.split()[:2] == ["streams:3", "unsplit"]]
+    assert row[2] == f"{figures['unsplit']['median']:.1f}"
+    assert row[6] == f"{figures['midspan']['median'] / figures['unsplit']['median']:.2f}"
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--cases", "prefill"], "--cases has 'prefill'"),
+        (["--cases", "decode:40000"], "context of 32768"),
+        (["--cases", "streams:65"], "--max-running 65"),
+        (["--runs", "0"], "--runs must be at least 1"),
+        (["--peers", "petals"], "--peers has 'petals'"),
+        (["--peers", "llama.cpp"], "need --llama-cpp"),
+        (["--peers", "llama-server", "--llama-cpp", "nowhere", "--gguf", __file__], "has no llama-server"),
+    ],
+)
+def test_a_bad_flag_is_named(tiny, flags, cause):
+    done = midspan("bench", "--model", tiny, *flags)
+    assert done.returncode == 2 and cause in done.stderr and "Traceback" not in done.stderr
