@@ -12,6 +12,8 @@ struct IntegerCell {
     int32_t correction;
 };
 
+// A Group holds one vector of outputs' weights for a group of inputs, and meets a cell in STEPS steps.
+
 INLINE Bits load_quad(const uint8_t* from, int quad) { return load<Bits>(from + quad * PIECE * 4); }
 
 #if defined(MIDSPAN_BYTE_DOT)
@@ -19,20 +21,19 @@ INLINE Bits load_quad(const uint8_t* from, int quad) { return load<Bits>(from + 
 // Four products of bytes a lane, summed into 32 bits by one instruction.
 struct Quads {
     using Level = int8_t;
-    Bits quads[8];
+    static constexpr int STEPS = 8;
+    Bits quads[STEPS];
 
-    INLINE Ints dot(const IntegerCell<Level>& cell) const {
-        Ints sum = cell.correction + Ints{};
-        UNROLL for (int at = 0; at < 8; ++at) sum = dot_bytes(sum, quads[at], splat_bits(cell.levels + 4 * at));
-        return sum;
-    }
+    static INLINE Ints start(int32_t correction) { return correction + Ints{}; }
+    INLINE Ints add(Ints sum, int step, Bits inputs) const { return dot_bytes(sum, quads[step], inputs); }
+    static INLINE Ints finish(Ints sum, int32_t) { return sum; }
 };
 
 struct Int8Group : Quads {
     static constexpr Format FORMAT = INT8;
     static constexpr int ZERO = BYTE_DOT_IS_SIGNED ? 0 : 128;
 
-    INLINE explicit Int8Group(const uint8_t* from) {
+    INLINE void unpack(const uint8_t* from) {
         UNROLL for (int at = 0; at < 8; ++at) quads[at] = load_quad(from, at) ^ (BYTE_DOT_IS_SIGNED ? 0x80808080 : 0);
     }
 };
@@ -42,13 +43,12 @@ struct Int8Group : Quads {
 // For nibbles only: sixteen of their products with bytes still fit in 16 bits.
 struct Quads {
     using Level = int8_t;
-    Bits quads[8];
+    static constexpr int STEPS = 8;
+    Bits quads[STEPS];
 
-    INLINE Ints dot(const IntegerCell<Level>& cell) const {
-        Words sum{};
-        UNROLL for (int at = 0; at < 8; ++at) sum += dot_byte_pairs(quads[at], splat_bits(cell.levels + 4 * at));
-        return dot_word_pairs(sum, 1 + Words{}) + cell.correction;
-    }
+    static INLINE Words start(int32_t) { return Words{}; }
+    INLINE Words add(Words sum, int step, Bits inputs) const { return pinned(sum + dot_byte_pairs(quads[step], inputs)); }
+    static INLINE Ints finish(Words sum, int32_t correction) { return dot_word_pairs(sum, 1 + Words{}) + correction; }
 };
 
 // Products of two full bytes would saturate. Avoiding that costs as much as widening to 16 bits, which
@@ -56,21 +56,19 @@ struct Quads {
 struct Int8Group {
     using Level = int16_t;
     static constexpr Format FORMAT = INT8;
-    static constexpr int ZERO = 128;
-    Words pairs[16];  // inputs 0 and 2 of each quad, then 1 and 3
+    static constexpr int ZERO = 128, STEPS = 16;
+    Words pairs[STEPS];  // inputs 0 and 2 of each quad, then 1 and 3
 
-    INLINE explicit Int8Group(const uint8_t* from) {
+    INLINE void unpack(const uint8_t* from) {
         UNROLL for (int at = 0; at < 8; ++at) {
             pairs[2 * at] = Words(load_quad(from, at)) & 255;
             pairs[2 * at + 1] = Words(load_quad(from, at)) >> 8;
         }
     }
 
-    INLINE Ints dot(const IntegerCell<Level>& cell) const {
-        Ints sum = cell.correction + Ints{};
-        UNROLL for (int at = 0; at < 16; ++at) sum += dot_word_pairs(pairs[at], Words(splat_bits(cell.levels + 2 * at)));
-        return sum;
-    }
+    static INLINE Ints start(int32_t correction) { return correction + Ints{}; }
+    INLINE Ints add(Ints sum, int step, Bits inputs) const { return pinned(sum + dot_word_pairs(pairs[step], Words(inputs))); }
+    static INLINE Ints finish(Ints sum, int32_t) { return sum; }
 };
 
 #endif
@@ -79,7 +77,7 @@ struct Int4Group : Quads {
     static constexpr Format FORMAT = INT4;
     static constexpr int ZERO = 8;
 
-    INLINE explicit Int4Group(const uint8_t* from) {
+    INLINE void unpack(const uint8_t* from) {
         UNROLL for (int at = 0; at < 4; ++at) {
             quads[at] = load_quad(from, at) & 0x0f0f0f0f;
             quads[at + 4] = load_quad(from, at) >> 4 & 0x0f0f0f0f;
@@ -114,26 +112,56 @@ void quantize_cell(const float* values, uint8_t* to) {
     cell.correction = int32_t(uint32_t(sum_of(total)) * uint32_t(-Group::ZERO));
 }
 
+// Several sums are under way at once, since each step must wait for the one before it.
+template <int ROWS, int VECTORS, class Group>
+INLINE void meet_rows(const Group (&groups)[VECTORS], const Floats (&scales)[VECTORS],
+                      const IntegerCell<typename Group::Level>* cells, float* sums) {
+    decltype(Group::start(0)) dots[ROWS][VECTORS];
+    UNROLL for (int row = 0; row < ROWS; ++row)
+        UNROLL for (int at = 0; at < VECTORS; ++at) dots[row][at] = Group::start(cells[row].correction);
+    UNROLL for (int step = 0; step < Group::STEPS; ++step) {
+        UNROLL for (int row = 0; row < ROWS; ++row) {
+            const Bits inputs = splat_bits(cells[row].levels + step * PIECE / Group::STEPS);
+            UNROLL for (int at = 0; at < VECTORS; ++at) dots[row][at] = groups[at].add(dots[row][at], step, inputs);
+        }
+    }
+    UNROLL for (int row = 0; row < ROWS; ++row) {
+        const float scale = cells[row].scale;
+        const int32_t correction = cells[row].correction;
+        UNROLL for (int at = 0; at < VECTORS; ++at) {
+            float* sum = sums + row * PIECE + at * LANES;
+            store(sum, fused(to_floats(Group::finish(dots[row][at], correction)), scales[at] * scale, load<Floats>(sum)));
+        }
+    }
+}
+
 template <class Group>
 void multiply_integers(const Tile& tile) {
     using Cell = IntegerCell<typename Group::Level>;
-    constexpr int RECORD = record_bytes(Group::FORMAT), SHARE = divide_up(RECORD / 64, PIECE / LANES);
+    // Half of the registers hold weights.
+    constexpr int VECTORS = greater(1, REGISTERS / 2 / Group::STEPS), ROWS = 4;
+    constexpr int RECORD = record_bytes(Group::FORMAT), SHARE = divide_up(RECORD / 64, PIECE / LANES / VECTORS);
+    const ptrdiff_t ahead = tile.ahead;
     const int rows = tile.rows;
-    float* const sums = tile.sums;
     if (!tile.resume)
-        for (int at = 0; at < rows * PIECE; at += LANES) store(sums + at, Floats{});
+        for (int at = 0; at < rows * PIECE; at += LANES) store(tile.sums + at, Floats{});
     const uint8_t *record = tile.weights, *inputs = tile.inputs;
     for (int left = tile.depth; left > 0; left -= PIECE, record += RECORD, inputs += tile.group_stride) {
         const Cell* cells = reinterpret_cast<const Cell*>(inputs);
-        UNROLL for (int output = 0; output < PIECE; output += LANES) {
-            UNROLL for (int line = output / LANES * SHARE; line < (output / LANES + 1) * SHARE; ++line)
-                if (line < RECORD / 64) prefetch(record + tile.ahead + line * 64);
-            const Group group(record + PIECE * 2 + output * 4);
-            const Floats scales = load_float16(record + output * 2);
-            for (int row = 0; row < rows; ++row) {
-                float* sum = sums + row * PIECE + output;
-                store(sum, fused(to_floats(group.dot(cells[row])), scales * cells[row].scale, load<Floats>(sum)));
+        UNROLL for (int part = 0; part < PIECE / LANES / VECTORS; ++part) {
+            UNROLL for (int line = part * SHARE; line < (part + 1) * SHARE; ++line)
+                if (line < RECORD / 64) prefetch(record + ahead + line * 64);
+            const int output = part * VECTORS * LANES;
+            Group groups[VECTORS];
+            Floats scales[VECTORS];
+            UNROLL for (int at = 0; at < VECTORS; ++at) {
+                groups[at].unpack(record + PIECE * 2 + (output + at * LANES) * 4);
+                scales[at] = load_float16(record + (output + at * LANES) * 2);
             }
+            float* const sums = tile.sums + output;
+            int row = 0;
+            for (; row + ROWS <= rows; row += ROWS) meet_rows<ROWS>(groups, scales, cells + row, sums + row * PIECE);
+            for (; row < rows; ++row) meet_rows<1>(groups, scales, cells + row, sums + row * PIECE);
         }
     }
 }

@@ -21,6 +21,15 @@ INLINE T load(const void* from) {
 template <class T>
 INLINE void store(void* to, T value) { memcpy(to, &value, sizeof value); }
 
+// Stops the compiler from regrouping a chain of integer sums, which it does until the registers spill.
+template <class T>
+INLINE T pinned(T x) {
+#if defined(__x86_64__)
+    asm("" : "+v"(x));
+#endif
+    return x;
+}
+
 #include MIDSPAN_SIMD
 
 template <class T>

@@ -1,5 +1,5 @@
 // AVX2 with FMA and F16C.
-constexpr int TILE_ROWS = 6, TILE_SUMS = 12;
+constexpr int REGISTERS = 16, TILE_ROWS = 6, TILE_SUMS = 12;
 
 INLINE Floats fused(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE Floats load_float16(const void* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }

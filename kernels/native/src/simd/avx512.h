@@ -1,5 +1,5 @@
 // AVX-512, with VNNI and BF16 where the flags of this compilation allow them.
-constexpr int TILE_ROWS = 12, TILE_SUMS = 24;
+constexpr int REGISTERS = 32, TILE_ROWS = 12, TILE_SUMS = 24;
 
 INLINE Floats fused(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE Floats load_float16(const void* from) { return _mm512_cvtph_ps(load<__m256i>(from)); }

@@ -1,5 +1,5 @@
 // 64-bit ARM with the dot product extension.
-constexpr int TILE_ROWS = 5, TILE_SUMS = 20;
+constexpr int REGISTERS = 32, TILE_ROWS = 5, TILE_SUMS = 20;
 
 INLINE Floats fused(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
 INLINE Floats load_float16(const void* from) { return vcvt_f32_f16(load<float16x4_t>(from)); }

@@ -1,5 +1,5 @@
 // Any other CPU: whatever the compiler makes of four-lane vectors.
-constexpr int TILE_ROWS = 4, TILE_SUMS = 8;
+constexpr int REGISTERS = 16, TILE_ROWS = 4, TILE_SUMS = 8;
 
 INLINE Floats fused(Floats a, Floats b, Floats c) { return a * b + c; }
 
