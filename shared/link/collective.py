@@ -35,7 +35,7 @@ class CollectiveLink:
         self._senders: list[_Sender] = []
         self._receivers: list[_Receiver] = []
         for channel in CHANNELS:
-            by_sender = [groups.open(f"{channel}/{sender}") for sender in (0, 1)]
+            by_sender = [groups.open(channel, sender) for sender in (0, 1)]
             self._senders.append(_Sender(_Pipe(groups, by_sender[groups.rank], shape, timeout)))
             self._receivers.append(_Receiver(_Pipe(groups, by_sender[1 - groups.rank], shape, timeout), channel))
         for receiver in self._receivers:

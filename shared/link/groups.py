@@ -35,6 +35,7 @@ class Groups:
     def __init__(self, store: Rendezvous, rank: int, device: torch.device, broker: str, host: str | None) -> None:
         self._store = store
         self.rank = rank
+        self._gloo_devices: dict[int, Any] = {}
         own = End(socket.gethostbyname(host) if host and ":" not in host else host or route_to(broker), *_card(device))
         store.set(f"end/{rank}", msgspec.msgpack.encode(own))
         peer = msgspec.msgpack.decode(store.get(f"end/{1 - rank}"), type=End)
@@ -44,11 +45,15 @@ class Groups:
         # gloo takes a short message into a longer buffer; the others need its size beforehand.
         self.receives_ahead = self.collectives == "gloo"
 
-    def open(self, name: str) -> Any:
+    def open(self, channel: int, sender: int) -> Any:
+        name = f"{channel}/{sender}"
         store = PrefixStore(name, self._store)
         if self.collectives == "gloo":
             options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
-            options._devices = [dist.ProcessGroupGloo.create_device(hostname=self.address)]
+            # Each device has a thread that wakes a hundred times a second, so a channel's directions share one.
+            if channel not in self._gloo_devices:
+                self._gloo_devices[channel] = dist.ProcessGroupGloo.create_device(hostname=self.address)
+            options._devices = [self._gloo_devices[channel]]
             options._threads = 1
             options._timeout = timedelta(seconds=MEETING_SECONDS)
             return dist.ProcessGroupGloo(store, self.rank, 2, options)
