@@ -29,9 +29,17 @@ int main() {
     const int queries = heads * head_dim, keys = kv_heads * head_dim;
     const int64_t block_bytes = kv_heads * midspan_cache_head_bytes(cached, head_dim);
     const Op ops[] = {
-        {ATTENTION, 1e-5f, take<float>(width),
+        {ATTENTION,
+         1e-5f,
+         take<float>(width),
          {matrix(queries, width), matrix(keys, width), matrix(keys, width), matrix(width, queries)},
-         heads, kv_heads, head_dim, 0, take<float>(head_dim / 2), *take<float>(1), new uint8_t[BLOCKS * block_bytes]},
+         heads,
+         kv_heads,
+         head_dim,
+         0,
+         take<float>(head_dim / 2),
+         *take<float>(1),
+         new uint8_t[BLOCKS * block_bytes]},
         {GATED_MLP, 1e-5f, take<float>(width), {matrix(inner, width), matrix(inner, width), matrix(width, inner)}},
         {LOGITS, 1e-5f, take<float>(width), {matrix(vocabulary, width)}},
     };
@@ -43,7 +51,8 @@ int main() {
         std::vector<float> logits(rows * vocabulary);
         std::vector<Draw> draws;
         for (int row = 0; row < rows; ++row) draws.push_back({uint64_t(start++), 0.8f, 0.9f, 20});
-        if (midspan_run(engine, &program, span.data(), 1, rows, take<float>(rows * width), logits.data()) != rows) abort();
+        if (midspan_run(engine, &program, span.data(), 1, rows, take<float>(rows * width), logits.data()) != rows)
+            abort();
         midspan_sample(engine, logits.data(), vocabulary, draws.data(), rows, tokens.data());
         for (int row = 0; row < rows; ++row) {
             const float token = float(tokens[row]);

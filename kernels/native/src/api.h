@@ -87,8 +87,7 @@ void midspan_pack(Engine* engine, const Matrix* matrix, const void* source, Form
 int midspan_run(Engine* engine, const Program* program, const int32_t* spans, int span_count, int rows,
                 const void* input, void* output);
 // Writes a token for each row, or -1 for a row that holds NaN or has no finite maximum.
-int midspan_sample(Engine* engine, const float* logits, int vocabulary, const Draw* draws, int rows,
-                   int32_t* tokens);
+int midspan_sample(Engine* engine, const float* logits, int vocabulary, const Draw* draws, int rows, int32_t* tokens);
 
 // The machine's two roofs, for benchmarks: read `bytes` once; do multiply-adds and return how many.
 float midspan_read_memory(Engine* engine, const uint8_t* memory, size_t bytes, int streams);

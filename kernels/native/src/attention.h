@@ -38,7 +38,8 @@ struct Attender {
 
     float* place(float* rows, int query) const {
         const size_t row = bundle.span->row + token(query);
-        return rows + row * padded(op.heads * op.head_dim) + (head * sharing + (bundle.first + query) % sharing) * op.head_dim;
+        return rows + row * padded(op.heads * op.head_dim) +
+               (head * sharing + (bundle.first + query) % sharing) * op.head_dim;
     }
 
     void gather(float* rows, float* cells) const {
@@ -56,7 +57,7 @@ struct Attender {
         const bool scaled = pass.program.cache_format == INT8;
         Floats peaks = splat(-INFINITY), totals{};
         for (int block = 0; block < block_count; ++block) {
-            UNROLL for (int at = 0; at < PIECE; at += LANES) {
+        UNROLL for (int at = 0; at < PIECE; at += LANES) {
                 float* cell = scores + block * count * PIECE + at;
                 Floats score = load<Floats>(cell);
                 if (scaled) score *= load<Floats>(cache.key_scales(blocks[block]) + at);

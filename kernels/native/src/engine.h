@@ -12,7 +12,9 @@ public:
 
     // Growing loses the contents. Throws std::bad_alloc.
     template <class T>
-    T* reserve(size_t count) { return static_cast<T*>(reserve_bytes(count * sizeof(T))); }
+    T* reserve(size_t count) {
+        return static_cast<T*>(reserve_bytes(count * sizeof(T)));
+    }
 
 private:
     void* reserve_bytes(size_t bytes);

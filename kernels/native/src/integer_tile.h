@@ -14,7 +14,9 @@ struct IntegerCell {
 
 // A Group holds one vector of outputs' weights for a group of inputs, and meets a cell in STEPS steps.
 
-INLINE Bits load_quad(const uint8_t* from, int quad) { return load<Bits>(from + quad * PIECE * 4); }
+INLINE Bits load_quad(const uint8_t* from, int quad) {
+    return load<Bits>(from + quad * PIECE * 4);
+}
 
 #if defined(MIDSPAN_BYTE_DOT)
 

@@ -15,7 +15,9 @@ struct CachedHead {
           half_bytes(padded(op.head_dim) * PIECE * element_bytes) {}
 
     uint8_t* keys(int block) const { return base + block * block_bytes; }
-    uint8_t* values(int block, int strip) const { return keys(block) + half_bytes + strip * PIECE * PIECE * element_bytes; }
+    uint8_t* values(int block, int strip) const {
+        return keys(block) + half_bytes + strip * PIECE * PIECE * element_bytes;
+    }
     float* key_scales(int block) const { return reinterpret_cast<float*>(keys(block) + 2 * half_bytes); }
     float* value_scales(int block) const { return key_scales(block) + PIECE; }
 };
@@ -38,7 +40,8 @@ inline void compute_turns(Pass& pass, const Op& op) {
     }
 }
 
-INLINE void rotate(const float* __restrict head, const float* __restrict turn, int head_dim, float scale, float* __restrict to) {
+INLINE void rotate(const float* __restrict head, const float* __restrict turn, int head_dim, float scale,
+                   float* __restrict to) {
     const int half = head_dim / 2;
     for (int at = 0; at < half; ++at) {
         to[at] = (head[at] * turn[at] - head[half + at] * turn[half + at]) * scale;
@@ -52,25 +55,31 @@ inline void encode_head(const float* head, int count, Format format, uint8_t* to
     Floats peaks{};
     for (int at = 0; at < count; at += LANES) peaks = greater(peaks, magnitude(load<Floats>(head + at)));
     const float peak = max_of(peaks), inverse = peak > 1e-30f ? 127 / peak : 0;
-    for (int at = 0; at < count; at += LANES) store_narrowed<int8_t>(to + at, to_ints(nearest(load<Floats>(head + at) * inverse)));
+    for (int at = 0; at < count; at += LANES)
+        store_narrowed<int8_t>(to + at, to_ints(nearest(load<Floats>(head + at) * inverse)));
     *scale = peak / 127;
 }
 
 template <class Element>
-void write_token(const CachedHead& cache, Format format, int head_dim, int block, int slot, const float* key, const float* value) {
+void write_token(const CachedHead& cache, Format format, int head_dim, int block, int slot, const float* key,
+                 const float* value) {
     alignas(64) uint8_t encoded[MOST_HEAD_DIM * sizeof(Element)];
     encode_head(key, padded(head_dim), format, encoded, cache.key_scales(block) + slot);
     uint8_t* column = cache.keys(block) + slot * sizeof(Element);
-    for (int at = 0; at < head_dim; ++at) store(column + at * PIECE * sizeof(Element), load<Element>(encoded + at * sizeof(Element)));
+    for (int at = 0; at < head_dim; ++at)
+        store(column + at * PIECE * sizeof(Element), load<Element>(encoded + at * sizeof(Element)));
     encode_head(value, padded(head_dim), format, encoded, cache.value_scales(block) + slot);
     constexpr size_t LINE = PIECE * sizeof(Element);
-    for (int strip = 0; strip < pieces(head_dim); ++strip) memcpy(cache.values(block, strip) + slot * LINE, encoded + strip * LINE, LINE);
+    for (int strip = 0; strip < pieces(head_dim); ++strip)
+        memcpy(cache.values(block, strip) + slot * LINE, encoded + strip * LINE, LINE);
 }
 
 // `keys` and `values` are [rows][padded width of all KV heads].
 inline void write_cache(Pass& pass, const Op& op, const float* keys, const float* values) {
     const Format format = pass.program.cache_format;
-    const auto write = format == F32 ? write_token<uint32_t> : format == F16 ? write_token<uint16_t> : write_token<uint8_t>;
+    const auto write = format == F32   ? write_token<uint32_t>
+                       : format == F16 ? write_token<uint16_t>
+                                       : write_token<uint8_t>;
     pass.engine.pool.run(op.kv_heads * pass.span_count, [&](int task, int) {
         const int head = task / pass.span_count;
         const Span& span = pass.spans[task % pass.span_count];

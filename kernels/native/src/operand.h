@@ -22,11 +22,16 @@ constexpr Method integer_method() {
 
 inline Method method_for(Format format, [[maybe_unused]] bool exact) {
     switch (format) {
-        case INT8: return integer_method<Int8Group>();
-        case INT4: return integer_method<Int4Group>();
-        case F16: return float_method<Float16Reader>();
-        case F32: return float_method<Float32Reader>();
-        case BF16: break;
+        case INT8:
+            return integer_method<Int8Group>();
+        case INT4:
+            return integer_method<Int4Group>();
+        case F16:
+            return float_method<Float16Reader>();
+        case F32:
+            return float_method<Float32Reader>();
+        case BF16:
+            break;
     }
 #if defined(MIDSPAN_BFLOAT16_DOT)
     if (!exact) return float_method<Bfloat16DotReader>();
@@ -74,11 +79,12 @@ inline Operand normed_operand(Pass& pass, const Op& op) {
     for_rows(pass, [&](int row) {
         const float* hidden = pass.hidden + size_t(row) * padded(width);
         Floats squares{};
-        for (int at = 0; at < padded(width); at += LANES) squares = fused(load<Floats>(hidden + at), load<Floats>(hidden + at), squares);
+        for (int at = 0; at < padded(width); at += LANES)
+            squares = fused(load<Floats>(hidden + at), load<Floats>(hidden + at), squares);
         const float scale = 1 / sqrtf(sum_of(squares) / width + op.epsilon);
         for (int group = 0; group < pieces(width); ++group) {
             alignas(64) float values[PIECE];
-            UNROLL for (int at = 0; at < PIECE; at += LANES)
+    UNROLL for (int at = 0; at < PIECE; at += LANES)
                 store(values + at, load<Floats>(hidden + group * PIECE + at) * scale * load<Floats>(op.norm + group * PIECE + at));
             operand.method.write_cell(values, operand.cell(group, row));
         }

@@ -54,11 +54,13 @@ inline void quantize_record(const float (&values)[PIECE][PIECE], Format format, 
 
 // Moves elements of type T from [output][input] to [input][output], with zeros past the edges.
 template <class T>
-void transpose_record(const uint8_t* source, size_t stride, int outputs, size_t bytes, uint8_t* record, size_t record_size) {
+void transpose_record(const uint8_t* source, size_t stride, int outputs, size_t bytes, uint8_t* record,
+                      size_t record_size) {
     if (outputs < PIECE || bytes * PIECE < record_size) memset(record, 0, record_size);
     for (int output = 0; output < outputs; ++output, source += stride) {
         size_t at = 0;
-        for (; at + sizeof(T) <= bytes; at += sizeof(T)) store(record + at * PIECE + output * sizeof(T), load<T>(source + at));
+        for (; at + sizeof(T) <= bytes; at += sizeof(T))
+            store(record + at * PIECE + output * sizeof(T), load<T>(source + at));
         if (at < bytes) memcpy(record + at * PIECE + output * sizeof(T), source + at, bytes - at);
     }
 }

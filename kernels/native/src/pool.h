@@ -14,9 +14,8 @@ public:
     // the others'. So a thread that lost its core holds up one task at most.
     template <class Work>
     void run(int tasks, const Work& work) {
-        dispatch(tasks, &work, [](const void* context, int task, int thread) {
-            (*static_cast<const Work*>(context))(task, thread);
-        });
+        dispatch(tasks, &work,
+                 [](const void* context, int task, int thread) { (*static_cast<const Work*>(context))(task, thread); });
     }
 
     const int threads;

@@ -9,7 +9,8 @@ inline void keep_sampled_rows(Pass& pass) {
         const Span span = pass.spans[index];
         if (!span.sampled) continue;
         const int dropped = span.count - span.sampled;
-        memmove(pass.hidden + rows * stride, pass.hidden + (span.row + dropped) * stride, span.sampled * stride * sizeof(float));
+        memmove(pass.hidden + rows * stride, pass.hidden + (span.row + dropped) * stride,
+                span.sampled * stride * sizeof(float));
         pass.spans[spans++] = {rows, span.start + dropped, span.sampled, span.sampled, span.blocks};
         rows += span.sampled;
     }
@@ -21,11 +22,14 @@ inline void keep_sampled_rows(Pass& pass) {
 inline void run_attention(Pass& pass, const Op& op) {
     const size_t query_width = padded(op.matrices[0].outputs), kv_width = padded(op.matrices[1].outputs);
     float* queries = pass.engine.wide.reserve<float>(pass.rows * (query_width + 2 * kv_width));
-    float* const targets[] = {queries, queries + pass.rows * query_width, queries + pass.rows * (query_width + kv_width)};
+    float* const targets[] = {queries, queries + pass.rows * query_width,
+                              queries + pass.rows * (query_width + kv_width)};
     const auto project_range = [&](int first, int end) {
-        project(pass, normed_operand(pass, op), op.matrices + first, end - first, [&](int which, int row, int output, const float* sums) {
-            memcpy(targets[first + which] + row * (first + which ? kv_width : query_width) + output, sums, PIECE * sizeof(float));
-        });
+        project(pass, normed_operand(pass, op), op.matrices + first, end - first,
+                [&](int which, int row, int output, const float* sums) {
+                    memcpy(targets[first + which] + row * (first + which ? kv_width : query_width) + output, sums,
+                           PIECE * sizeof(float));
+                });
         compute_turns(pass, op);
     };
     int sampled = 0;
@@ -45,7 +49,8 @@ inline void run_attention(Pass& pass, const Op& op) {
 
 inline void run_gated_mlp(Pass& pass, const Op& op) {
     const Matrix& down = op.matrices[2];
-    project_into_residual(pass, project_gated(pass, normed_operand(pass, op), op.matrices[0], op.matrices[1], down), down);
+    project_into_residual(pass, project_gated(pass, normed_operand(pass, op), op.matrices[0], op.matrices[1], down),
+                          down);
 }
 
 inline void run_logits(Pass& pass, const Op& op, float* logits) {
@@ -60,7 +65,8 @@ void run(Pass& pass, const void* input, void* output) {
     const size_t stride = padded(program.width), wire_stride = program.width * (program.wire_format == F32 ? 4 : 2);
     for_rows(pass, [&](int row) {
         float* hidden = pass.hidden + row * stride;
-        if (program.ops[0].kind == EMBED) return unpack_row(program.ops[0].matrices[0], static_cast<const int32_t*>(input)[row], hidden);
+        if (program.ops[0].kind == EMBED)
+            return unpack_row(program.ops[0].matrices[0], static_cast<const int32_t*>(input)[row], hidden);
         widen(static_cast<const uint8_t*>(input) + row * wire_stride, program.wire_format, program.width, hidden);
     });
     for (const Op* op = program.ops; op < program.ops + program.op_count && pass.rows; ++op) {
@@ -69,6 +75,7 @@ void run(Pass& pass, const void* input, void* output) {
         if (op->kind == LOGITS) return run_logits(pass, *op, static_cast<float*>(output));
     }
     for_rows(pass, [&](int row) {
-        narrow(pass.hidden + row * stride, program.width, program.wire_format, static_cast<uint8_t*>(output) + row * wire_stride);
+        narrow(pass.hidden + row * stride, program.width, program.wire_format,
+               static_cast<uint8_t*>(output) + row * wire_stride);
     });
 }

@@ -22,28 +22,32 @@ struct Blocking {
     }
 
     bool streams() const { return all_rows <= 4; }
-    int tasks(const Matrix& matrix) const { return divide_up(all_rows, rows) * divide_up(pieces(matrix.outputs), strips); }
+    int tasks(const Matrix& matrix) const {
+        return divide_up(all_rows, rows) * divide_up(pieces(matrix.outputs), strips);
+    }
 
     Patch patch(const Matrix& matrix, int task) const {
         const int across = divide_up(pieces(matrix.outputs), strips);
         const int first_row = task / across * rows, first_strip = task % across * strips;
-        return {first_row, lesser(rows, all_rows - first_row), first_strip, lesser(strips, pieces(matrix.outputs) - first_strip)};
+        return {first_row, lesser(rows, all_rows - first_row), first_strip,
+                lesser(strips, pieces(matrix.outputs) - first_strip)};
     }
 };
 
-inline void multiply_patch(const Matrix& matrix, const Operand& operand, const Blocking& blocking, const Patch& patch, float* sums) {
+inline void multiply_patch(const Matrix& matrix, const Operand& operand, const Blocking& blocking, const Patch& patch,
+                           float* sums) {
     constexpr int STREAM_AHEAD = 4096, BLOCK_GROUPS = 8;
     const int groups = pieces(matrix.inputs), step = blocking.streams() ? groups : BLOCK_GROUPS;
     for (int group = 0; group < groups; group += step) {
         for (int strip = 0; strip < patch.strips; ++strip) {
             const uint8_t* weights = record_at(matrix, patch.first_strip + strip, group);
-            const uint8_t* next = blocking.streams()        ? weights + STREAM_AHEAD
+            const uint8_t* next = blocking.streams()         ? weights + STREAM_AHEAD
                                   : strip + 1 < patch.strips ? record_at(matrix, patch.first_strip + strip + 1, group)
                                   : group + step < groups    ? record_at(matrix, patch.first_strip, group + step)
                                                              : record_at(matrix, patch.first_strip + patch.strips, 0);
             operand.method.multiply({weights, operand.cell(group, patch.first_row), operand.group_stride,
-                                     lesser(step, groups - group) * PIECE, patch.rows, sums + strip * patch.rows * PIECE,
-                                     group > 0, next - weights});
+                                     lesser(step, groups - group) * PIECE, patch.rows,
+                                     sums + strip * patch.rows * PIECE, group > 0, next - weights});
         }
     }
     if (!matrix.bias) return;
@@ -69,14 +73,15 @@ void project(Pass& pass, const Operand& operand, const Matrix* matrices, int cou
         multiply_patch(matrices[which], operand, blocking, patch, sums);
         for (int row = 0; row < patch.rows; ++row)
             for (int strip = 0; strip < patch.strips; ++strip)
-                finish(which, patch.first_row + row, (patch.first_strip + strip) * PIECE, sums + (strip * patch.rows + row) * PIECE);
+                finish(which, patch.first_row + row, (patch.first_strip + strip) * PIECE,
+                       sums + (strip * patch.rows + row) * PIECE);
     });
 }
 
 inline void project_into_residual(Pass& pass, const Operand& operand, const Matrix& matrix) {
     project(pass, operand, &matrix, 1, [&](int, int row, int output, const float* sums) {
         float* hidden = pass.hidden + size_t(row) * padded(matrix.outputs) + output;
-        UNROLL for (int at = 0; at < PIECE; at += LANES) store(hidden + at, load<Floats>(hidden + at) + load<Floats>(sums + at));
+    UNROLL for (int at = 0; at < PIECE; at += LANES) store(hidden + at, load<Floats>(hidden + at) + load<Floats>(sums + at));
     });
 }
 

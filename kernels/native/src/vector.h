@@ -19,7 +19,9 @@ INLINE T load(const void* from) {
 }
 
 template <class T>
-INLINE void store(void* to, T value) { memcpy(to, &value, sizeof value); }
+INLINE void store(void* to, T value) {
+    memcpy(to, &value, sizeof value);
+}
 
 // Stops the compiler from regrouping a chain of integer sums, which it does until the registers spill.
 template <class T>
@@ -33,9 +35,13 @@ INLINE T pinned(T x) {
 #include MIDSPAN_SIMD
 
 template <class T>
-constexpr INLINE T lesser(T a, T b) { return a < b ? a : b; }
+constexpr INLINE T lesser(T a, T b) {
+    return a < b ? a : b;
+}
 template <class T>
-constexpr INLINE T greater(T a, T b) { return a > b ? a : b; }
+constexpr INLINE T greater(T a, T b) {
+    return a > b ? a : b;
+}
 constexpr int divide_up(int count, int size) { return (count + size - 1) / size; }
 
 INLINE Floats splat(float value) { return value - Floats{}; }
@@ -46,7 +52,9 @@ INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
 INLINE Ints to_ints(Floats x) { return __builtin_convertvector(x, Ints); }
 
 // To the nearest whole number, for magnitudes under 2^22: the sum has no bits left for a fraction.
-INLINE Floats nearest(Floats x) { return (x + 12582912.0f) - 12582912.0f; }
+INLINE Floats nearest(Floats x) {
+    return (x + 12582912.0f) - 12582912.0f;
+}
 
 INLINE Ints lane_numbers() {
     Ints numbers{};
