@@ -13,6 +13,7 @@ struct IntegerCell {
 };
 
 // A Group holds one vector of outputs' weights for a group of inputs, and meets a cell in STEPS steps.
+// VECTORS of them are at hand at once, in at most half of the registers.
 
 INLINE Bits load_quad(const uint8_t* from, int quad) {
     return load<Bits>(from + quad * PIECE * 4);
@@ -23,7 +24,7 @@ INLINE Bits load_quad(const uint8_t* from, int quad) {
 // Four products of bytes a lane, summed into 32 bits by one instruction.
 struct Quads {
     using Level = int8_t;
-    static constexpr int STEPS = 8;
+    static constexpr int STEPS = 8, VECTORS = REGISTERS / 2 / STEPS;
     Bits quads[STEPS];
 
     static INLINE Ints start(int32_t correction) { return correction + Ints{}; }
@@ -45,7 +46,7 @@ struct Int8Group : Quads {
 // For nibbles only: sixteen of their products with bytes still fit in 16 bits.
 struct Quads {
     using Level = int8_t;
-    static constexpr int STEPS = 8;
+    static constexpr int STEPS = 8, VECTORS = REGISTERS / 2 / STEPS;
     Bits quads[STEPS];
 
     static INLINE Words start(int32_t) { return Words{}; }
@@ -58,18 +59,17 @@ struct Quads {
 struct Int8Group {
     using Level = int16_t;
     static constexpr Format FORMAT = INT8;
-    static constexpr int ZERO = 128, STEPS = 16;
-    Words pairs[STEPS];  // inputs 0 and 2 of each quad, then 1 and 3
+    static constexpr int ZERO = 128, STEPS = 16, VECTORS = 2;
+    const uint8_t* quads;  // widened step by step, since a whole group would fill the registers
 
-    INLINE void unpack(const uint8_t* from) {
-        UNROLL for (int at = 0; at < 8; ++at) {
-            pairs[2 * at] = Words(load_quad(from, at)) & 255;
-            pairs[2 * at + 1] = Words(load_quad(from, at)) >> 8;
-        }
-    }
+    INLINE void unpack(const uint8_t* from) { quads = from; }
 
     static INLINE Ints start(int32_t correction) { return correction + Ints{}; }
-    INLINE Ints add(Ints sum, int step, Bits inputs) const { return pinned(sum + dot_word_pairs(pairs[step], Words(inputs))); }
+    // Inputs 0 and 2 of each quad, then 1 and 3.
+    INLINE Ints add(Ints sum, int step, Bits inputs) const {
+        const Words quad = Words(load_quad(quads, step / 2));
+        return pinned(sum + dot_word_pairs(step % 2 ? quad >> 8 : quad & 255, Words(inputs)));
+    }
     static INLINE Ints finish(Ints sum, int32_t) { return sum; }
 };
 
@@ -140,8 +140,7 @@ INLINE void meet_rows(const Group (&groups)[VECTORS], const Floats (&scales)[VEC
 template <class Group>
 void multiply_integers(const Tile& tile) {
     using Cell = IntegerCell<typename Group::Level>;
-    // Half of the registers hold weights.
-    constexpr int VECTORS = greater(1, REGISTERS / 2 / Group::STEPS), ROWS = 4;
+    constexpr int VECTORS = Group::VECTORS, ROWS = 4;
     constexpr int RECORD = record_bytes(Group::FORMAT), SHARE = divide_up(RECORD / 64, PIECE / LANES / VECTORS);
     const ptrdiff_t ahead = tile.ahead;
     const int rows = tile.rows;
