@@ -115,8 +115,19 @@ def multiplied(ops: Sequence[Op]) -> Iterator[Linear]:
     return (linear for op in ops if not isinstance(op, Embed) for linear in linears(op))
 
 
+def ops_of(ops: Sequence[Op], layers: range | None) -> range:
+    """The ops that make up some of a stage's layers. A layer starts with its attention."""
+    if layers is None:
+        return range(len(ops))
+    borders = [0, *[index for index, op in enumerate(ops) if isinstance(op, Attention)][1:], len(ops)]
+    return range(borders[layers.start], borders[layers.stop])
+
+
 class Program(Protocol):
     """Ops with their weights loaded, and the KV cache of their attention."""
+
+    @property
+    def layers(self) -> int: ...
 
     @property
     def block_bytes(self) -> int:
@@ -128,12 +139,20 @@ class Program(Protocol):
 
     def allocate(self, blocks: int) -> None: ...
 
-    def run(self, batch: Batch, inputs: Sequence[int] | torch.Tensor, out: torch.Tensor) -> int:
+    def block(self, number: int) -> list[torch.Tensor]:
+        """A block's KV, as flat views of bytes."""
+
+    def run(
+        self, batch: Batch, inputs: Sequence[int] | torch.Tensor, out: torch.Tensor, layers: range | None = None
+    ) -> int:
         """Write rows to the front of `out`, and return how many.
 
         `inputs` are token ids if the first op is Embed, else [rows, width] in the back end's dtype. `out` is
         float32 if the last op is Logits, else in that dtype. Tensors are contiguous. A batch that does not
         match the inputs or the cache raises ValueError.
+
+        With `layers`, only that slice runs. Between slices, rows have the back end's `carry_dtype`, so that
+        slicing changes no result, and `out` may be `inputs`.
         """
 
 
@@ -145,6 +164,10 @@ class Backend(Protocol):
     @property
     def dtype(self) -> torch.dtype:
         """Of the hidden states that enter and leave a program."""
+
+    @property
+    def carry_dtype(self) -> torch.dtype:
+        """Of the hidden states within a program."""
 
     @property
     def weight_bytes(self) -> int:

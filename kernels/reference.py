@@ -19,6 +19,7 @@ from midspan.kernels.ops import (
     Weight,
     linears,
     multiplied,
+    ops_of,
 )
 
 
@@ -26,7 +27,7 @@ class ReferenceBackend:
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.name = f"torch ({device.type})"
         self.device = device
-        self.dtype = dtype
+        self.dtype = self.carry_dtype = dtype
         self.tensors: dict[str, torch.Tensor] = {}
 
     @property
@@ -51,6 +52,7 @@ class ReferenceProgram:
         self._backend = backend
         self._ops = ops
         self._layers = {index: op for index, op in enumerate(ops) if isinstance(op, Attention)}
+        self.layers = len(self._layers)
         numbers = sum(2 * op.kv_heads * op.head_dim for op in self._layers.values())
         self.block_bytes = BLOCK_TOKENS * numbers * backend.dtype.itemsize
         self.step_bytes = sum(backend.tensors[linear.weight.name].nbytes for linear in multiplied(ops))
@@ -64,12 +66,18 @@ class ReferenceProgram:
             for index, op in self._layers.items()
         }
 
-    def run(self, batch: Batch, inputs: Sequence[int] | torch.Tensor, out: torch.Tensor) -> int:
+    def block(self, number: int) -> list[torch.Tensor]:
+        slots = slice(number * BLOCK_TOKENS, (number + 1) * BLOCK_TOKENS)
+        return [half[slots].view(-1).view(torch.uint8) for cache in self._caches.values() for half in cache]
+
+    def run(
+        self, batch: Batch, inputs: Sequence[int] | torch.Tensor, out: torch.Tensor, layers: range | None = None
+    ) -> int:
         if self._layers:
             self._check(batch, len(inputs))
         hidden = torch.as_tensor(inputs, device=self._backend.device)
-        for index, op in enumerate(self._ops):
-            match op:
+        for index in ops_of(self._ops, layers):
+            match op := self._ops[index]:
                 case Embed():
                     if not 0 <= hidden.min() <= hidden.max() < op.table.weight.shape[0]:
                         raise ValueError("a token id is outside the vocabulary")

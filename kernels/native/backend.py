@@ -4,9 +4,11 @@ Weights keep their stored precision unless they are quantised, and sums are floa
 hidden states at a program's two ends, and whether the KV cache has 32 bits or 16.
 """
 
+import ctypes
 from array import array
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -15,8 +17,8 @@ from midspan.kernels.draw import Draw
 from midspan.kernels.native import library
 from midspan.kernels.native.library import Engine, Format, checked
 from midspan.kernels.native.packing import FORMATS, PackedWeights
-from midspan.kernels.native.pages import Pages
-from midspan.kernels.ops import Attention, Embed, GatedMlp, Logits, Op, linears, multiplied
+from midspan.kernels.native.pages import HUGE_PAGE, Pages
+from midspan.kernels.ops import Attention, Embed, GatedMlp, Logits, Op, linears, multiplied, ops_of
 
 _KINDS = (Embed, Attention, GatedMlp, Logits)
 
@@ -33,6 +35,7 @@ class NativeBackend:
         self.name = f"native ({engine.instruction_set})"
         self.device = torch.device("cpu")
         self.dtype = dtype
+        self.carry_dtype = torch.float32
         self.engine = engine
         self.weights = PackedWeights(engine, quantize, cache)
         self.kv_format = Format.INT8 if int8_kv else Format.FLOAT32 if dtype == torch.float32 else Format.FLOAT16
@@ -55,23 +58,30 @@ class NativeBackend:
         return tokens.tolist()
 
 
+class _Slice(NamedTuple):
+    """Consecutive ops, and what they take and give."""
+
+    program: library.Program
+    narrows: bool
+    input_dtype: torch.dtype | None
+    """None for token ids."""
+    output_dtype: torch.dtype
+    output_width: int
+
+
 class NativeProgram:
     def __init__(self, backend: NativeBackend, ops: Sequence[Op]) -> None:
         self._backend = backend
+        self._sources = ops
         self._ops = (library.Op * len(ops))(*map(self._describe, ops))
-        self._width = width = self._ops[0].matrices[0].inputs
-        self._embeds = isinstance(ops[0], Embed)
-        self._narrows = any(op.narrow for op in self._ops)
-        last = ops[-1]
-        self._output = (
-            (torch.float32, last.table.weight.shape[0]) if isinstance(last, Logits) else (backend.dtype, width)
-        )
+        self._width = self._ops[0].matrices[0].inputs
+        self._blocks = 0
+        self._slices: dict[range | None, _Slice] = {}
         head_bytes = backend.engine.library.midspan_cache_head_bytes
         self._layer_bytes = [op.kv_heads * head_bytes(backend.kv_format, op.head_dim) for op in self._ops]
+        self.layers = sum(isinstance(op, Attention) for op in ops)
         self.block_bytes: int = sum(self._layer_bytes)
         self.step_bytes = sum(backend.weights.size(backend.weights.matrix(linear)) for linear in multiplied(ops))
-        exact, wire = backend.dtype == torch.float32, FORMATS[backend.dtype]
-        self._program = library.Program(self._ops, len(ops), width, 0, exact, self.block_bytes, backend.kv_format, wire)
 
     def _describe(self, op: Op) -> library.Op:
         weights = self._backend.weights
@@ -90,33 +100,53 @@ class NativeProgram:
 
     def allocate(self, blocks: int) -> None:
         # A block's layers lie together, so that only the blocks in use take memory.
-        self._cache = Pages(blocks * self.block_bytes)
+        self._cache = Pages(blocks * self.block_bytes, huge=self.block_bytes >= HUGE_PAGE // 8)
         address = self._cache.address
         for op, size in zip(self._ops, self._layer_bytes, strict=True):
             op.cache = address
             address += size
-        self._program.blocks = blocks
+        self._blocks = blocks
+        self._slices.clear()
 
-    def run(self, batch: Batch, inputs: Sequence[int] | torch.Tensor, out: torch.Tensor) -> int:
+    def block(self, number: int) -> list[torch.Tensor]:
+        size = self.block_bytes
+        return [torch.frombuffer(self._cache.view, dtype=torch.uint8, offset=number * size, count=size)] if size else []
+
+    def _slice(self, layers: range | None) -> _Slice:
+        backend, chosen = self._backend, ops_of(self._sources, layers)
+        first, last = self._sources[chosen[0]], self._sources[chosen[-1]]
+        taken = backend.carry_dtype if chosen.start else backend.dtype
+        given = backend.carry_dtype if chosen.stop < len(self._ops) or isinstance(last, Logits) else backend.dtype
+        program = library.Program(
+            *(ctypes.pointer(self._ops[chosen.start]), len(chosen), self._width, self._blocks),
+            *(backend.dtype == torch.float32, self.block_bytes, backend.kv_format, FORMATS[taken], FORMATS[given]),
+        )
+        narrows = any(self._ops[index].narrow for index in chosen)
+        width = last.table.weight.shape[0] if isinstance(last, Logits) else self._width
+        return _Slice(program, narrows, None if isinstance(first, Embed) else taken, given, width)
+
+    def run(
+        self, batch: Batch, inputs: Sequence[int] | torch.Tensor, out: torch.Tensor, layers: range | None = None
+    ) -> int:
+        part = self._slices.get(layers) or self._slices.setdefault(layers, self._slice(layers))
         words = array("i")
         sampled = 0
         for span in batch:
             words.extend((span.start, span.rows, span.sampled, len(span.blocks)))
             words.extend(span.blocks)
             sampled += span.sampled
-        if self._embeds:
+        if part.input_dtype is None:
             tokens = array("i", inputs)
             source, rows = tokens.buffer_info()
         else:
             assert isinstance(inputs, torch.Tensor)
             source, rows = inputs.data_ptr(), inputs.shape[0]
-            _require(inputs, self._backend.dtype, rows, self._width)
-        dtype, width = self._output
-        _require(out, dtype, min(sampled, rows) if self._narrows else rows, width)
+            _require(inputs, part.input_dtype, rows, self._width)
+        _require(out, part.output_dtype, min(sampled, rows) if part.narrows else rows, part.output_width)
         engine = self._backend.engine
         spans = words.buffer_info()[0]
         return checked(
-            engine.library.midspan_run(engine.handle, self._program, spans, len(batch), rows, source, out.data_ptr())
+            engine.library.midspan_run(engine.handle, part.program, spans, len(batch), rows, source, out.data_ptr())
         )
 
 

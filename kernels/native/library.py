@@ -50,7 +50,8 @@ class Program(ctypes.Structure):
         ("exact", c_int32),
         ("block_bytes", c_int64),
         ("cache_format", c_int32),
-        ("wire_format", c_int32),
+        ("input_format", c_int32),
+        ("output_format", c_int32),
     )
 
 

@@ -43,7 +43,7 @@ int main() {
         {GATED_MLP, 1e-5f, take<float>(width), {matrix(inner, width), matrix(inner, width), matrix(width, inner)}},
         {LOGITS, 1e-5f, take<float>(width), {matrix(vocabulary, width)}},
     };
-    const Program program{ops, 3, width, BLOCKS, 1, block_bytes, cached, F32};
+    const Program program{ops, 3, width, BLOCKS, 1, block_bytes, cached, F32, F32};
     for (int step = 0, start = 0; step < steps; ++step) {
         const int rows = *take<int32_t>(1);
         std::vector<int32_t> span{start, rows, rows, BLOCKS}, tokens(rows);

@@ -50,7 +50,7 @@ struct Program {
     int32_t op_count, width, blocks;
     int32_t exact;  // never round activations to bfloat16
     int64_t block_bytes;
-    Format cache_format, wire_format;
+    Format cache_format, input_format, output_format;
 };
 
 struct Draw {

@@ -62,12 +62,14 @@ inline void run_logits(Pass& pass, const Op& op, float* logits) {
 
 void run(Pass& pass, const void* input, void* output) {
     const Program& program = pass.program;
-    const size_t stride = padded(program.width), wire_stride = program.width * (program.wire_format == F32 ? 4 : 2);
+    const size_t stride = padded(program.width);
+    const auto offset = [&](int row, Format format) { return size_t(row) * program.width * (format == F32 ? 4 : 2); };
     for_rows(pass, [&](int row) {
         float* hidden = pass.hidden + row * stride;
         if (program.ops[0].kind == EMBED)
             return unpack_row(program.ops[0].matrices[0], static_cast<const int32_t*>(input)[row], hidden);
-        widen(static_cast<const uint8_t*>(input) + row * wire_stride, program.wire_format, program.width, hidden);
+        widen(static_cast<const uint8_t*>(input) + offset(row, program.input_format), program.input_format,
+              program.width, hidden);
     });
     for (const Op* op = program.ops; op < program.ops + program.op_count && pass.rows; ++op) {
         if (op->kind == ATTENTION) run_attention(pass, *op);
@@ -75,7 +77,7 @@ void run(Pass& pass, const void* input, void* output) {
         if (op->kind == LOGITS) return run_logits(pass, *op, static_cast<float*>(output));
     }
     for_rows(pass, [&](int row) {
-        narrow(pass.hidden + row * stride, program.width, program.wire_format,
-               static_cast<uint8_t*>(output) + row * wire_stride);
+        narrow(pass.hidden + row * stride, program.width, program.output_format,
+               static_cast<uint8_t*>(output) + offset(row, program.output_format));
     });
 }

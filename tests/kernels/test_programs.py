@@ -1,0 +1,55 @@
+"""Slices of a program and blocks of its cache, on both back ends."""
+
+from array import array
+from itertools import pairwise
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from random_ops import attention, mlp, run
+
+from midspan.kernels.batch import Span
+from midspan.kernels.native import library
+from midspan.kernels.native.backend import NativeBackend
+from midspan.kernels.reference import ReferenceBackend
+
+WIDTH, LAYERS = 40, 4
+
+
+@pytest.fixture(scope="module", params=["native", "reference"])
+def backend(request):
+    if request.param == "native":
+        return NativeBackend(library.Engine(library.load(), 2), torch.bfloat16)
+    return ReferenceBackend(torch.device("cpu"), torch.bfloat16)
+
+
+def stage(backend, narrow=False):
+    torch.manual_seed(0)
+    layers = [(attention(WIDTH, 2, 2, 10, narrow=narrow and at == LAYERS - 1), mlp(WIDTH, 50)) for at in range(LAYERS)]
+    program = backend.compile([op for layer in layers for op in layer])
+    program.allocate(4)
+    return program
+
+
+@settings(max_examples=20)
+@given(st.sets(st.integers(1, LAYERS - 1)), st.integers(1, 64), st.booleans())
+def test_slicing_changes_no_bit(backend, cuts, rows, narrow):
+    program, batch = stage(backend, narrow), [Span(0, rows, 1, array("i", [3, 1]))]
+    hidden = torch.randn(rows, WIDTH).bfloat16()
+    whole = run(backend, program, batch, hidden, WIDTH)
+    carry, out = (torch.empty(rows, WIDTH, dtype=dtype) for dtype in (backend.carry_dtype, backend.dtype))
+    for first, end in pairwise([0, *sorted(cuts), LAYERS]):
+        count = program.run(batch, carry if first else hidden, out if end == LAYERS else carry, range(first, end))
+    assert torch.equal(out[:count].float(), whole)
+
+
+def test_a_block_copied_to_another_place_holds_the_same_context(backend):
+    program, hidden = stage(backend), torch.randn(33, WIDTH).bfloat16()
+    run(backend, program, [Span(0, 32, 0, array("i", [2]))], hidden[:32], WIDTH)
+    expected = run(backend, program, [Span(32, 1, 1, array("i", [2, 0]))], hidden[32:], WIDTH)
+    assert sum(map(len, program.block(2))) == program.block_bytes
+    for source, target in zip(program.block(2), program.block(3), strict=True):
+        target.copy_(source)
+        source.zero_()
+    assert torch.equal(run(backend, program, [Span(32, 1, 1, array("i", [3, 0]))], hidden[32:], WIDTH), expected)
