@@ -8,9 +8,10 @@ from typing import Literal, Protocol, cast
 
 from midspan.shared.errors import MidspanError
 
-Kind = Literal["decode", "prefill", "streams", "start", "kl"]
+Kind = Literal["decode", "prefill", "streams", "start", "kl", "prefix", "mixed", "overlap", "planning"]
 
 DEFAULT_CASES = "decode,prefill:512,streams:1,streams:4,streams:16"
+FORMS = "decode[:N[xS]], prefill:N[xS], streams:S, start, kl, prefix:N, mixed:N, overlap:N, planning:S"
 SHORT_PROMPT = 4
 STREAM_PROMPT = 32
 
@@ -32,26 +33,27 @@ class Case:
 
     def rate(self, first_token_seconds: float, total_seconds: float) -> float:
         if self.kind == "prefill":
-            return self.prompt_tokens / first_token_seconds
+            return self.streams * self.prompt_tokens / total_seconds
         if self.kind == "decode":
-            return (self.new_tokens - 1) / (total_seconds - first_token_seconds)
+            return self.streams * (self.new_tokens - 1) / (total_seconds - first_token_seconds)
         return self.streams * self.new_tokens / total_seconds
 
 
 def parse_cases(text: str, new_tokens: int) -> list[Case]:
     cases = []
     for name in dict.fromkeys(word.strip() for word in text.split(",")):
-        if not re.fullmatch(r"decode|start|kl|(decode|prefill|streams):[1-9][0-9]{0,8}", name):
-            raise MidspanError(f"--cases has {name!r}; a case is decode, decode:N, prefill:N, streams:N, start or kl")
-        kind, _, size = name.partition(":")
-        if kind == "decode":
-            cases.append(Case(name, "decode", int(size or SHORT_PROMPT), new_tokens))
-        elif kind == "prefill":
-            cases.append(Case(name, "prefill", int(size), 1))
-        elif kind == "streams":
-            cases.append(Case(name, "streams", STREAM_PROMPT, new_tokens, int(size)))
+        size = "[1-9][0-9]{0,8}"
+        forms = f"decode|start|kl|(decode|prefill):{size}(x{size})?|(streams|prefix|mixed|overlap|planning):{size}"
+        if not re.fullmatch(forms, name):
+            raise MidspanError(f"--cases has {name!r}; a case is one of {FORMS}")
+        kind, sizes = cast(Kind, name.partition(":")[0]), [int(number) for number in re.findall(size, name)]
+        if kind in ("start", "kl"):
+            cases.append(Case(name, kind))
+        elif kind in ("streams", "planning"):
+            cases.append(Case(name, kind, STREAM_PROMPT, new_tokens, *sizes))
         else:
-            cases.append(Case(name, cast(Kind, kind)))
+            prompt_tokens, *streams = sizes or [SHORT_PROMPT]
+            cases.append(Case(name, kind, prompt_tokens, new_tokens if kind == "decode" else 1, *streams))
     return cases
 
 
@@ -62,6 +64,8 @@ class Sample:
     value: float
     first_token_ms: list[float] = field(default_factory=list)
     inter_token_ms: list[float] = field(default_factory=list)
+    overhead_ms: float | None = None
+    """Of a lone stream: a token's time beyond compute, the emulated round trip and, for a prefill, the transfer."""
 
 
 class Contender(Protocol):

@@ -52,6 +52,7 @@ def _log_probabilities(deployment: Deployment, chunks: list[list[int]], changes:
         [*model.layers(deployment.tail), model.logits()],
     ]
     compute = Compute(deployment, [ops for ops in stages if ops])
+    compute.allocate()
     rows, backend = CHUNK_TOKENS - 1, compute.backend
     batch = [Span(0, rows, SCORED, array("i", range(blocks_for(rows))))]
     logits = torch.empty(len(chunks), SCORED, config.vocab_size, device=backend.device)

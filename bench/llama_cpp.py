@@ -15,6 +15,7 @@ from typing import Any
 
 from midspan.bench.cases import SHORT_PROMPT, Case, Sample
 from midspan.cli.cluster import free_port
+from midspan.cli.relay import Wire
 from midspan.shared.errors import MidspanError
 
 FLASH_ATTENTION = ("-fa on", "-fa off")
@@ -70,7 +71,7 @@ class LlamaBench:
     def variants(self, case: Case) -> Sequence[str]:
         # A long context would be computed again for every run; llama-server keeps it.
         short_decode = case.kind == "decode" and case.prompt_tokens <= SHORT_PROMPT
-        return FLASH_ATTENTION if short_decode or case.kind == "prefill" else []
+        return FLASH_ATTENTION if case.streams == 1 and (short_decode or case.kind == "prefill") else []
 
     def run(self, case: Case, variant: str) -> Sample:
         prompt, new = (case.prompt_tokens, 0) if case.kind == "prefill" else (0, case.new_tokens)
@@ -80,13 +81,17 @@ class LlamaBench:
 
 
 class LlamaRpc(LlamaBench):
-    """The same, with the layers on an RPC server on loopback."""
+    """The same, with the layers on an RPC server on loopback, behind the same relay as ours if there is a `wire`."""
 
-    def __init__(self, install: Install, stack: contextlib.ExitStack) -> None:
+    def __init__(self, install: Install, stack: contextlib.ExitStack, wire: Wire | None) -> None:
         super().__init__(install)
         port, program = free_port(), install.program("ggml-rpc-server", "rpc-server")
         flags = "-H", "127.0.0.1", "-p", port, "-t", install.threads
         _serve(stack, lambda: socket.create_connection(("127.0.0.1", port)), program, *flags)
+        if wire:
+            python, *relay = wire.command(front := free_port(), port)
+            _serve(stack, lambda: socket.create_connection(("127.0.0.1", front)), Path(python), *relay)
+            port = front
         self._flags = ["--rpc", f"127.0.0.1:{port}", "-ngl", 999]
 
 
@@ -101,7 +106,7 @@ class LlamaServer:
         self._urls: dict[tuple[Case, str], str] = {}
 
     def variants(self, case: Case) -> Sequence[str]:
-        long_decode = case.kind == "decode" and case.prompt_tokens > SHORT_PROMPT
+        long_decode = case.kind == "decode" and case.streams == 1 and case.prompt_tokens > SHORT_PROMPT
         return FLASH_ATTENTION if long_decode or case.kind == "streams" else []
 
     def run(self, case: Case, variant: str) -> Sample:

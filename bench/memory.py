@@ -13,6 +13,7 @@ from safetensors.torch import save_file
 
 from midspan.bench.own import private_cluster
 from midspan.cli.cluster import Cluster
+from midspan.cli.relay import NO_WIRE
 from midspan.shared.client import Client
 from midspan.shared.deployment import Deployment
 from midspan.shared.models.llama import Llama
@@ -29,15 +30,21 @@ class Memory(Struct):
     ratio: float
 
 
-def measure_memory(cluster: Cluster, deployment: Deployment, kv_tokens: int) -> dict[str, Memory]:
-    """`kv_tokens` is the most that the cluster has held. The bare runtime is the same cluster on a speck of a model."""
+def measure_memory(cluster: Cluster, deployment: Deployment) -> dict[str, Memory]:
+    """The bare runtime is the same cluster on a speck of a model."""
     with tempfile.TemporaryDirectory() as folder:
         _write_speck(Path(folder), deployment)
         changes = {"model": folder, "edge_layers": (1, 1), "quantize": "none", "kv_cache_tokens": 64}
-        with private_cluster(cluster.settings, **changes) as bare, Client(bare.settings.broker_url) as client:
+        # Its own warm-up must add nothing to it.
+        changes |= {"step_tokens": 1, "chunk_tokens": None, "max_running": 1, "kv_spill_tokens": 0}
+        with (
+            private_cluster(cluster.settings, **changes, **NO_WIRE) as bare,
+            Client(bare.settings.broker_url) as client,
+        ):
             client.generate(prompt_token_ids=[0, 0], max_tokens=2)
             runtimes = {role: _peak(worker["pid"]) - worker["weight_bytes"] for role, worker in _workers(bare).items()}
-    memory = {}
+    with Client(cluster.settings.broker_url) as client:
+        kv_tokens, memory = client.status()["kv_touched_tokens"], {}
     for role, worker in _workers(cluster).items():
         peak, weights, kv = _peak(worker["pid"]), worker["weight_bytes"], worker["kv_bytes_per_token"] * kv_tokens
         memory[role] = Memory(peak, runtimes[role], weights, kv, (peak - runtimes[role]) / (weights + kv))

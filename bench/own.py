@@ -2,24 +2,30 @@
 
 import asyncio
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence, Set
 from itertools import pairwise
+
+import torch
 
 from midspan.bench.cases import Case, Sample
 from midspan.cli.cluster import Cluster, free_port
 from midspan.shared.client import AsyncClient
+from midspan.shared.deployment import Deployment
 from midspan.shared.errors import MidspanError
+from midspan.shared.jobs import Stats
 from midspan.shared.settings import Settings
 
 
-def private_cluster(settings: Settings, **changes: object) -> Cluster:
-    return Cluster(settings.model_copy(update={"nats_url": None, "nats_port": free_port()} | changes))
+def private_cluster(settings: Settings, cores: Mapping[str, Set[int]] = {}, /, **changes: object) -> Cluster:
+    return Cluster(settings.model_copy(update={"nats_url": None, "nats_port": free_port()} | changes), cores)
 
 
 class Midspan:
-    def __init__(self, cluster: Cluster, vocabulary: int) -> None:
+    def __init__(self, cluster: Cluster, deployment: Deployment) -> None:
         self._settings = cluster.settings
-        self._vocabulary = vocabulary
+        self._vocabulary = deployment.config.vocab_size
+        self._row_bits: int = 8 * deployment.config.hidden_size * getattr(torch, deployment.dtype).itemsize
+        self._stats = Stats()
 
     def variants(self, case: Case) -> Sequence[str]:
         return [""]
@@ -34,14 +40,25 @@ class Midspan:
             case.rate(min(times[0] for times in streams), max(times[-1] for times in streams)),
             [times[0] * 1000 for times in streams],
             [(later - earlier) * 1000 for times in streams for earlier, later in pairwise(times)],
+            self._overhead_ms(case, 1000 * streams[0][-1]) if case.streams == 1 else None,
         )
+
+    def _overhead_ms(self, case: Case, total_ms: float) -> float:
+        settings, stats = self._settings, self._stats
+        crossings = 2 if settings.edge_layers[1] else 1
+        bits = crossings * case.prompt_tokens * self._row_bits if case.kind == "prefill" else 0
+        transfer_ms = bits / 1000 / settings.bandwidth_mbit if settings.bandwidth_mbit else 0
+        return (total_ms - stats.edge_ms - stats.cloud_ms - transfer_ms) / case.new_tokens - settings.rtt_ms
 
     async def _stream_all(self, case: Case) -> list[list[float]]:
         """For each stream, the seconds from the start to each of its tokens."""
 
         async def stream(prompt: list[int]) -> list[float]:
             deltas = client.stream(prompt_token_ids=prompt, max_tokens=case.new_tokens, temperature=0, ignore_eos=True)
-            times = [time.perf_counter() - began async for delta in deltas for _ in delta.choices[0].token_ids]
+            times: list[float] = []
+            async for delta in deltas:
+                times += [time.perf_counter() - began] * len(delta.choices[0].token_ids)
+                self._stats = delta.stats or self._stats
             if len(times) != case.new_tokens:
                 raise MidspanError(f"{case.name} does not fit in the model's context or the KV cache")
             return times

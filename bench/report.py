@@ -1,6 +1,7 @@
 """A benchmark's results, as data and as a table."""
 
 import math
+import statistics
 from collections.abc import Iterator, Sequence
 
 from msgspec import Struct
@@ -18,15 +19,18 @@ class Figure(Struct, omit_defaults=True):
     first_token_ms: dict[str, float] = {}
     inter_token_ms: dict[str, float] = {}
     roofline_share: float | None = None
+    overhead_ms: float | None = None
 
     @classmethod
     def of(cls, series: Series) -> "Figure":
+        overheads = [sample.overhead_ms for sample in series.samples if sample.overhead_ms is not None]
         return cls(
             series.median,
             [sample.value for sample in series.samples],
             series.variant,
             percentiles([time for sample in series.samples for time in sample.first_token_ms]),
             percentiles([time for sample in series.samples for time in sample.inter_token_ms]),
+            overhead_ms=statistics.median(overheads) if overheads else None,
         )
 
 
@@ -45,7 +49,11 @@ class Report(Struct, kw_only=True):
     split: str
     backend: str
     machine: Machine
+    rtt_ms: float = 0.0
+    jitter_ms: float = 0.0
+    bandwidth_mbit: float | None = None
     cases: dict[str, dict[str, Figure]] = {}
+    scenarios: dict[str, dict[str, Figure]] = {}
     memory: dict[str, Memory] = {}
     kl_divergence: dict[str, float] = {}
 
@@ -65,7 +73,13 @@ def as_table(report: Report) -> str:
     if machine.memory_bytes_per_second and machine.float32_flops:
         lines[-1] += f", reads {machine.memory_bytes_per_second / 1e9:.1f} GB/s"
         lines[-1] += f", peaks at {machine.float32_flops / 1e9:.0f} GFLOP/s in float32"
-    lines += ["", *_columns(list(_speed_rows(report))), ""]
+    if report.rtt_ms or report.jitter_ms or report.bandwidth_mbit:
+        lines.append(f"emulated link: {report.rtt_ms:g} ms, jitter {report.jitter_ms:g} ms")
+        lines[-1] += f", {report.bandwidth_mbit:g} Mbit/s" if report.bandwidth_mbit else ""
+    lines += ["", *_columns(list(_speed_rows(report))), ""] if report.cases else [""]
+    for case, figures in report.scenarios.items():
+        for name, one in figures.items():
+            lines.append(f"{case} {name}: {one.median:.2f} ({min(one.runs):.2f} to {max(one.runs):.2f})")
     for role, memory in report.memory.items():
         lines.append(
             f"{role}: peak {memory.peak / 1e6:.0f} MB = bare runtime {memory.bare_runtime / 1e6:.0f} MB"
@@ -78,7 +92,7 @@ def as_table(report: Report) -> str:
 def _speed_rows(report: Report) -> Iterator[list[str]]:
     yield [
         *("case", "contender", "tokens/s", "least to most", "ours / it", "roofline"),
-        *("first token ms p50/90/99", "between tokens"),
+        *("first token ms p50/90/99", "between tokens", "overhead ms"),
     ]
     for case, figures in report.cases.items():
         for name, figure in figures.items():
@@ -91,6 +105,7 @@ def _speed_rows(report: Report) -> Iterator[list[str]]:
                 "" if name == "midspan" else f"{ratio:.2f}",
                 f"{figure.roofline_share:.0%}" if figure.roofline_share else "",
                 *("/".join(f"{ms:.0f}" for ms in t.values()) for t in (figure.first_token_ms, figure.inter_token_ms)),
+                "" if figure.overhead_ms is None else f"{figure.overhead_ms:.1f}",
             ]
 
 

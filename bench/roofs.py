@@ -23,7 +23,7 @@ class Roofs:
         ctypes.memset(self._memory.address, 1, self._bytes)
 
     def variants(self, case: Case) -> Sequence[str]:
-        return [""] if case.kind == "decode" else []
+        return [""] if case.kind == "decode" and case.streams == 1 else []
 
     def run(self, case: Case, variant: str) -> Sample:
         return Sample(self.bandwidth())

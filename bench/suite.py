@@ -1,11 +1,11 @@
 """`midspan bench`: starts a cluster and its peers, races them on each case, and gathers the report."""
 
 import contextlib
-import platform
 import statistics
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from midspan.bench.cases import Case, Contender
 from midspan.bench.divergence import measure_divergence
@@ -15,13 +15,14 @@ from midspan.bench.own import Midspan, private_cluster
 from midspan.bench.report import Figure, Machine, Report
 from midspan.bench.roofs import Roofs
 from midspan.bench.rounds import race
+from midspan.bench.scenarios import SCENARIOS
 from midspan.bench.transformers_peer import Transformers
-from midspan.kernels.batch import BLOCK_TOKENS, blocks_for
+from midspan.cli.relay import NO_WIRE, Wire
 from midspan.kernels.native import library
 from midspan.shared.client import Client
 from midspan.shared.deployment import Deployment
 from midspan.shared.errors import MidspanError
-from midspan.shared.machine import usable_cores
+from midspan.shared.machine import cpu_name, usable_cores
 
 PEERS = ("unsplit", "transformers", "llama.cpp", "llama-rpc", "llama-server")
 
@@ -59,39 +60,53 @@ class Suite:
                 quantize=settings.quantize,
                 split=deployment.identity().split,
                 backend=workers["edge"]["backend"],
-                machine=Machine(_cpu_name(), self._threads),
+                machine=Machine(cpu_name(), self._threads),
+                rtt_ms=settings.rtt_ms,
+                jitter_ms=settings.jitter_ms,
+                bandwidth_mbit=settings.bandwidth_mbit,
             )
-            contenders = {"midspan": Midspan(cluster, deployment.config.vocab_size), **peers}
-            # The roofs are the CPU's, and it takes the native library to find them.
-            roofs = Roofs(library.Engine(library.load(), self._threads)) if "native" in report.backend else None
-            bandwidths = []
-            for case in (case for case in self.cases if case.kind != "kl"):
-                results = race(case, contenders | ({"roofs": roofs} if roofs else {}), self.runs)
-                roof = results.pop("roofs", None)
-                figures = report.cases[case.name] = {name: Figure.of(series) for name, series in results.items()}
-                if roof:
-                    context = case.prompt_tokens + case.new_tokens // 2
-                    read = sum(w["step_bytes"] + w["kv_bytes_per_token"] * context for w in workers.values())
-                    figures["midspan"].roofline_share = read * figures["midspan"].median / roof.median
-                    bandwidths.append(roof.median)
-            if roofs:
-                report.machine.memory_bytes_per_second = statistics.median(bandwidths or [roofs.bandwidth()])
-                report.machine.float32_flops = roofs.flops()
-            blocks = max(case.streams * blocks_for(case.prompt_tokens + case.new_tokens - 1) for case in self.cases)
-            report.memory = measure_memory(cluster, deployment, blocks * BLOCK_TOKENS)
+            if races := [case for case in self.cases if case.kind not in ("kl", *SCENARIOS)]:
+                self._race(races, {"midspan": Midspan(cluster, deployment), **peers}, workers.values(), report)
+                report.memory = measure_memory(cluster, deployment)
+        for case in (case for case in self.cases if case.kind in SCENARIOS):
+            with SCENARIOS[case.kind](case, deployment) as scenario:
+                runs = [scenario() for _ in range(self.runs)]
+            series = {name: [run[name] for run in runs] for name in runs[0]}
+            report.scenarios[case.name] = {name: Figure(statistics.median(one), one) for name, one in series.items()}
         if any(case.kind == "kl" for case in self.cases):
             report.kl_divergence = measure_divergence(deployment, self._install() if "llama.cpp" in peers else None)
         return report
 
+    def _race(
+        self, cases: Sequence[Case], contenders: dict[str, Contender], workers: Collection[Any], report: Report
+    ) -> None:
+        # The roofs are the CPU's, and it takes the native library to find them.
+        roofs = Roofs(library.Engine(library.load(), self._threads)) if "native" in report.backend else None
+        bandwidths = []
+        for case in cases:
+            results = race(case, contenders | ({"roofs": roofs} if roofs else {}), self.runs)
+            roof = results.pop("roofs", None)
+            figures = report.cases[case.name] = {name: Figure.of(series) for name, series in results.items()}
+            if roof:
+                context = case.prompt_tokens + case.new_tokens // 2
+                read = sum(worker["step_bytes"] + worker["kv_bytes_per_token"] * context for worker in workers)
+                figures["midspan"].roofline_share = read * figures["midspan"].median / roof.median
+                bandwidths.append(roof.median)
+        if roofs:
+            report.machine.memory_bytes_per_second = statistics.median(bandwidths or [roofs.bandwidth()])
+            report.machine.float32_flops = roofs.flops()
+
     def _peer(self, name: str, stack: contextlib.ExitStack) -> Contender:
-        vocabulary = self.deployment.config.vocab_size
+        settings = self._settings
         if name == "unsplit":
-            return Midspan(stack.enter_context(private_cluster(self._settings, unsplit=True)), vocabulary)
+            return Midspan(stack.enter_context(private_cluster(settings, unsplit=True, **NO_WIRE)), self.deployment)
         if name == "transformers":
-            return Transformers(self._settings, self._threads)
+            return Transformers(settings, self._threads)
         if name == "llama-server":
-            return LlamaServer(self._install(), stack, vocabulary)
-        return LlamaRpc(self._install(), stack) if name == "llama-rpc" else LlamaBench(self._install())
+            return LlamaServer(self._install(), stack, self.deployment.config.vocab_size)
+        if name == "llama-rpc":
+            return LlamaRpc(self._install(), stack, Wire.of(settings) if settings.emulates_link else None)
+        return LlamaBench(self._install())
 
     def _install(self) -> Install:
         if not self.llama_cpp or not self.gguf:
@@ -99,11 +114,3 @@ class Suite:
         if not self.gguf.is_file():
             raise MidspanError(f"--gguf {self.gguf} is not a file")
         return Install(self.llama_cpp, self.gguf, self._threads)
-
-
-def _cpu_name() -> str:
-    with contextlib.suppress(OSError):
-        for line in Path("/proc/cpuinfo").read_text().splitlines():
-            if line.startswith("model name"):
-                return line.partition(":")[2].strip()
-    return platform.processor() or platform.machine()

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from midspan.bench.cases import DEFAULT_CASES, parse_cases
+from midspan.bench.cases import DEFAULT_CASES, FORMS, parse_cases
 from midspan.shared.errors import MidspanError
 
 if TYPE_CHECKING:
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 def add_bench_flags(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
     add("--json", action="store_true", default=False, help="print JSON in place of the table")
-    add("--cases", default=DEFAULT_CASES, help="of decode, decode:N, prefill:N, streams:N, start, kl (%(default)s)")
+    add("--cases", default=DEFAULT_CASES, help=f"of {FORMS} (%(default)s)")
     add("--peers", default="", help="of unsplit, transformers, llama.cpp, llama-rpc, llama-server (none)")
     add("--runs", type=int, default=5, metavar="N", help="counted runs of each case (%(default)s)")
     add("--new-tokens", type=int, default=64, metavar="N", help="the tokens that a stream generates (%(default)s)")
@@ -34,5 +34,7 @@ def print_bench(settings: "Settings", flags: dict[str, Any]) -> None:
     from midspan.bench.suite import Suite
     from midspan.shared.deployment import Deployment
 
+    if "prefix_cache" not in settings.model_fields_set:
+        settings = settings.model_copy(update={"prefix_cache": False})
     report = Suite(Deployment(settings), cases, peers, flags["runs"], flags["llama_cpp"], flags["gguf"]).run()
     print(msgspec.json.format(msgspec.json.encode(report)).decode() if flags["json"] else as_table(report))

@@ -9,10 +9,12 @@ import socket
 import subprocess
 import sys
 import time
+from collections.abc import Mapping, Set
 from functools import partial
 from typing import Self
 
 from midspan.cli.nats_server import find_nats_server
+from midspan.cli.relay import NO_WIRE, Wire
 from midspan.shared.client import Client
 from midspan.shared.deployment import Deployment
 from midspan.shared.errors import MidspanError
@@ -22,6 +24,8 @@ log = logging.getLogger(__name__)
 
 STOP_SECONDS = 5.0
 RESTART_SECONDS = 1.0
+# gloo picks the end that dials by comparing addresses. The relay changes ports, so the hosts must differ.
+EDGE_HOST, CLOUD_HOST = "127.0.0.1", "127.0.0.2"
 TEXT_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
@@ -39,8 +43,10 @@ def free_port() -> int:
 class Cluster:
     """Use it from a thread that outlives it: on Linux, its processes end when that thread does."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, cores: Mapping[str, Set[int]] = {}) -> None:
         self.settings = settings
+        self._cores = cores
+        self._changes: dict[str, dict[str, object]] = {}
         self.processes: dict[str, subprocess.Popen[bytes]] = {}
         self._commands: dict[str, list[str]] = {}
         self._started: dict[str, float] = {}
@@ -59,6 +65,9 @@ class Cluster:
 
     def _launch(self) -> None:
         settings = self.settings
+        if settings.emulates_link and (settings.nats_url or settings.unsplit):
+            flag = "--nats-url" if settings.nats_url else "--unsplit"
+            raise MidspanError(f"--rtt-ms, --jitter-ms and --bandwidth-mbit cannot be used with {flag}")
         if not settings.nats_url:
             try:
                 socket.create_server(("127.0.0.1", settings.nats_port)).close()
@@ -76,6 +85,11 @@ class Cluster:
         if not settings.nats_url:
             server = str(find_nats_server(settings.cache_dir))
             self._commands["nats-server"] = [server, "-a", "127.0.0.1", "-p", str(settings.nats_port), "-l", os.devnull]
+        if settings.emulates_link:
+            port = free_port()
+            self._commands["relay"] = Wire.of(settings).command(port, settings.nats_port, nats=True)
+            self._changes["edge"] = {"link_host": EDGE_HOST}
+            self._changes["cloud"] = {"link_host": CLOUD_HOST, "nats_port": port}
         for service in ("edge", "scheduler") if settings.unsplit else ("cloud", "edge", "scheduler"):
             self._commands[service] = [sys.executable, "-P", "-m", "midspan", service]
         for name in self._commands:
@@ -83,15 +97,20 @@ class Cluster:
 
     def _start(self, name: str) -> None:
         self._started[name] = time.monotonic()
+        # The services get every setting from here, and know nothing of the relay.
+        changes = NO_WIRE | self._changes.get(name, {})
+        inherited = {key: value for key, value in os.environ.items() if not key.upper().startswith("MIDSPAN_")}
         self.processes[name] = subprocess.Popen(
             self._commands[name],
-            env=os.environ | self.settings.as_environment(),
+            env=inherited | self.settings.model_copy(update=changes).as_environment(),
             stdin=subprocess.DEVNULL,
             # Ctrl-C reaches the launcher alone, which stops them in order.
             start_new_session=True,
             # PR_SET_PDEATHSIG: they end even if the launcher is killed.
             preexec_fn=partial(ctypes.CDLL(None).prctl, 1, int(signal.SIGKILL)) if sys.platform == "linux" else None,
         )
+        if name in self._cores:
+            os.sched_setaffinity(self.processes[name].pid, self._cores[name])
 
     def _wait_until_ready(self) -> None:
         with Client(self.settings.broker_url) as client:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, get_args, get_origin
 
 from midspan.cli.answer import print_answer
 from midspan.cli.bench import add_bench_flags, print_bench
+from midspan.cli.plan import add_plan_flags, print_plan
 from midspan.shared.errors import MidspanError
 
 if TYPE_CHECKING:
@@ -24,6 +25,7 @@ COMMANDS = {
     "demo": "start a local cluster, stream one answer and stop",
     "generate": "stream an answer from a running cluster",
     "bench": "start a local cluster and measure it, beside peers if asked",
+    "plan": "simulate a model on given hardware and a given link, and say what to expect",
     "scheduler": "run the scheduler",
     "edge": "run the edge",
     "cloud": "run the cloud",
@@ -64,6 +66,8 @@ def _parser() -> argparse.ArgumentParser:
         _add_settings(command, ("nats_url", "nats_port") if name == "generate" else None)
         if name == "bench":
             add_bench_flags(command)
+        if name == "plan":
+            add_plan_flags(command)
         if name == "generate":
             command.add_argument("prompt", help="the user's message")
             command.add_argument("--raw", action="store_true", help="continue the text, without the chat template")
@@ -100,6 +104,8 @@ def _run(arguments: dict[str, Any]) -> None:
         case "bench":
             _interrupt_once()
             print_bench(settings, arguments)
+        case "plan":
+            print_plan(settings, arguments)
         case "generate":
             options = {name: value for name, value in arguments.items() if name in (*SAMPLING_FLAGS, "stop")}
             if "raw" not in arguments:

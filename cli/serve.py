@@ -41,6 +41,8 @@ def _create(name: str, deployment: Deployment, tracer: Tracer) -> Service:
 
 
 def serve(name: str, settings: Settings) -> NoReturn:
+    if settings.emulates_link:
+        raise MidspanError("--rtt-ms, --jitter-ms and --bandwidth-mbit need a local cluster: use `midspan up`")
     # OpenMP's threads would spin after a stage, on the cores that the other site's stage needs.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")

@@ -175,5 +175,8 @@ class Backend(Protocol):
 
     def compile(self, ops: Sequence[Op]) -> Program: ...
 
+    def wait(self) -> None:
+        """Returns once the device has done all that it was given."""
+
     def sample(self, logits: torch.Tensor, draws: Sequence[Draw]) -> list[int]:
         """A token for each draw, from the first rows of `logits`."""

@@ -43,6 +43,10 @@ class ReferenceBackend:
                     self.tensors[weight.name] = weight.read().to(self.device, self.dtype, copy=True)
         return ReferenceProgram(self, ops)
 
+    def wait(self) -> None:
+        if self.device.type != "cpu":
+            getattr(torch, self.device.type).current_stream(self.device).synchronize()
+
     def sample(self, logits: torch.Tensor, draws: Sequence[Draw]) -> list[int]:
         return [_sample(row, draw) for row, draw in zip(logits[: len(draws)].cpu(), draws, strict=True)]
 

@@ -90,6 +90,11 @@ class Bus:
 
         await self.listen(subject, decoded)
 
+    async def catch_up(self) -> None:
+        """Lets messages that have reached the socket reach their handlers, which takes several turns of the loop."""
+        for _ in range(4):
+            await asyncio.sleep(0)
+
     async def watch(self) -> None:
         """Never returns: raises what a handler raised."""
         await self._crash

@@ -32,6 +32,9 @@ class Request(Struct, forbid_unknown_fields=True):
     seed: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
     stop: StopString | Annotated[list[StopString], Meta(max_length=32)] | None = None
     ignore_eos: bool | None = None
+    n: Annotated[int, Meta(ge=1, le=128)] | None = None
+    priority: Annotated[int, Meta(ge=-1000, le=1000)] | None = None
+    cache_salt: Annotated[str, Meta(min_length=1, max_length=1024)] | None = None
     stream: bool | None = None
 
 
@@ -48,6 +51,9 @@ class Options(TypedDict, total=False):
     seed: int | None
     stop: str | list[str] | None
     ignore_eos: bool | None
+    n: int | None
+    priority: int | None
+    cache_salt: str | None
 
 
 class Choice(Struct):
@@ -110,6 +116,12 @@ class StatusRequest(Struct, forbid_unknown_fields=True):
     id: JobId | None = None
 
 
+class StageStatus(Struct):
+    weight_bytes: int
+    kv_bytes_per_token: int
+    working_bytes: int
+
+
 class WorkerStatus(Struct):
     backend: str
     pid: int
@@ -117,6 +129,40 @@ class WorkerStatus(Struct):
     weight_bytes: int
     step_bytes: int
     kv_bytes_per_token: int
+    resident_bytes: int = 0
+    free_bytes: int = 0
+    short_of_memory: bool = False
+    stages: dict[str, StageStatus] = {}
+
+
+class StageTimes(Struct):
+    decode_ms: float
+    """For one row."""
+    prefill_ms: float
+    """For a full step at the start of a prompt."""
+
+
+class Measured(Struct):
+    stages: dict[str, StageTimes]
+    rtt_ms: float | None
+    bandwidth_mbit: float | None
+    shared_cores: bool
+    arrival_gap_ms: float | None
+
+
+class Chosen(Struct):
+    """The latest choices."""
+
+    chunk_tokens: int
+    cloud_slices: int
+    prefill_batches: int
+    decode_batches: int
+    spill: bool
+
+
+class PipelineStatus(Struct):
+    measured: Measured
+    chosen: Chosen
 
 
 class Status(Struct, kw_only=True):
@@ -129,7 +175,13 @@ class Status(Struct, kw_only=True):
     context_tokens: int
     kv_cache_tokens: int
     kv_free_tokens: int
+    kv_cached_tokens: int
+    kv_touched_tokens: int
+    kv_spilled_tokens: int
+    restored_tokens: int
+    preemptions: int
     running: int
     waiting: int
+    pipeline: PipelineStatus | None
     workers: dict[str, WorkerStatus]
     has_job: bool | None = None

@@ -1,7 +1,10 @@
 """The cores and memory that this process may use, within its container's limits."""
 
+import contextlib
+import hashlib
 import math
 import os
+import platform
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,8 +14,26 @@ CGROUPS = Path("/sys/fs/cgroup")
 MEMBERSHIP = Path("/proc/self/cgroup")
 
 
+def cpu_name() -> str:
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/cpuinfo").read_text().splitlines():
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()
+
+
+def machine_id() -> str:
+    """The same for all the processes and containers under one running kernel."""
+    boot = Path("/proc/sys/kernel/random/boot_id")
+    return hashlib.sha256((boot.read_text() if boot.exists() else platform.node()).encode()).hexdigest()[:16]
+
+
+def allowed_cores() -> set[int]:
+    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
+
+
 def usable_cores(root: Path = CGROUPS, membership: Path = MEMBERSHIP) -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = len(allowed_cores())
     # A core's second hardware thread shares its multipliers and its path to memory.
     cores = min(cores, psutil.cpu_count(logical=False) or cores)
     for group in _groups(root, membership, "cpu"):
@@ -26,9 +47,17 @@ def free_memory(root: Path = CGROUPS, membership: Path = MEMBERSHIP) -> int:
     free: int = psutil.virtual_memory().available
     for group in _groups(root, membership, "memory"):
         if limit := _numbers(group / "memory.max") or _numbers(group / "memory.limit_in_bytes"):
-            # The group's own count includes cached files, which give way.
-            free = min(free, limit[0] - psutil.Process().memory_info().rss)
+            free = min(free, limit[0] - max(_held_by(group), psutil.Process().memory_info().rss))
     return max(free, 0)
+
+
+def _held_by(group: Path) -> int:
+    """Leaves out cached files, which give way, unless they are mapped as weights are."""
+    try:
+        counts = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
+        return sum(int(counts.get(name, 0)) for name in ("anon", "file_mapped", "total_rss", "total_mapped_file"))
+    except (OSError, ValueError):
+        return 0
 
 
 def _groups(root: Path, membership: Path, controller: str) -> Iterator[Path]:

@@ -9,11 +9,11 @@ from typing import Annotated, Literal, TypeAlias
 
 from msgspec import Meta, Struct
 
-from midspan.shared.jobs import WorkerStatus
+from midspan.shared.jobs import PipelineStatus, WorkerStatus
 
 PROTOCOL = 1
 DECODE, PREFILL = CHANNELS = (0, 1)
-FRAMES_IN_FLIGHT = 2
+FRAMES_IN_FLIGHT = 32
 """The most that a channel carries before the first is answered."""
 HEARTBEAT_SECONDS = 0.5
 
@@ -67,9 +67,12 @@ class Heartbeat(Greeting):
     worker: WorkerStatus | None = None
     """None while the weights load."""
     kv_blocks: Count = 0
+    spill_blocks: Count = 0
     epoch: int = 0
     linked: bool = False
     fault: str | None = None
+    pipeline: PipelineStatus | None = None
+    """From an edge that is linked."""
 
 
 class Refusal(Struct, tag=True):
@@ -99,6 +102,7 @@ class Sampling(Struct, frozen=True):
     top_k: int
     top_p: float
     seed: int
+    choice: int = 0
 
 
 class Admission(Struct):
@@ -107,6 +111,18 @@ class Admission(Struct):
     max_length: int
     stop_token_ids: list[int]
     sampling: Sampling
+    cached: int = 0
+    """How many of them its blocks already hold."""
+    rank: float = 0.0
+    """The lowest is prefilled first."""
+
+
+class Move(Struct, array_like=True):
+    """Copy a block to a slot of the second tier, or back. Both sites do so, in order, before the block is used."""
+
+    block: Count
+    slot: Count
+    restore: bool
 
 
 class Plan(Struct, tag=True):
@@ -121,6 +137,7 @@ class Plan(Struct, tag=True):
     blocks: list[int]
     tokens: list[int] = []
     admission: Admission | None = None
+    moves: list[Move] = []
 
 
 class Clean(Struct, tag=True):
@@ -147,12 +164,15 @@ class Announcement(Struct, tag=True):
     channel: Annotated[int, Meta(ge=0, lt=len(CHANNELS))]
     number: int
     extents: list[Extent]
+    slices: Annotated[int, Meta(ge=1)] = 1
+    moves: list[Move] = []
 
 
 class Edit(Struct, array_like=True):
-    """Keep this many of a sequence's tokens, and append these."""
+    """Keep this many of a sequence's tokens, and append these. Every layer has the KV of the first `written`."""
 
     handle: int
+    written: int
     keep: int
     tokens: list[int]
     end: Literal["stop", "length", "broken"] | None = None

@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
 
-from pydantic import Field, NonNegativeInt, ValidationError, field_validator
+from pydantic import Field, NonNegativeInt, ValidationError, ValidationInfo, field_validator
 from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, SettingsConfigDict
 
 from midspan.shared.errors import MidspanError
+from midspan.shared.messages import FRAMES_IN_FLIGHT
 from midspan.shared.text import decode_text
 
 
@@ -42,6 +43,18 @@ class Settings(BaseSettings):
     step_tokens: int = Field(256, ge=1, le=8192, description="the most tokens in one step")
     max_running: int = Field(64, ge=1, le=4096, description="the most requests that run at once")
     max_waiting: int = Field(1024, ge=1, description="the most requests in the queue")
+    prefix_cache: bool = Field(True, description="keep prompts' KV, and reuse it for the same beginning (on)")
+    kv_spill_tokens: int = Field(0, ge=0, le=2**30, description="the capacity of a second tier for evicted KV")
+    kv_spill_dir: Path | None = Field(None, description="a folder for the second tier (host memory)")
+    memory_reserve_mb: int = Field(256, ge=0, le=2**30, description="admit nothing while less memory than this is free")
+    overlap: bool = Field(True, description="keep several steps in flight; --no-overlap runs one at a time (on)")
+    chunk_tokens: int | None = Field(None, ge=1, le=8192, description="the tokens in a prefill step (measured)")
+    cloud_slices: int | None = Field(None, ge=1, le=1024, description="the slices of a prefill step (measured)")
+    prefill_batches: int | None = Field(None, ge=1, le=FRAMES_IN_FLIGHT, description="in flight at once (measured)")
+    decode_batches: int | None = Field(None, ge=1, le=FRAMES_IN_FLIGHT, description="in flight at once (measured)")
+    rtt_ms: float = Field(0, ge=0, le=1000, description="emulate a link with this round-trip time")
+    jitter_ms: float = Field(0, ge=0, le=1000, description="let its round-trip time vary by up to this much")
+    bandwidth_mbit: float | None = Field(None, ge=0.1, le=1e6, description="limit each direction of it (no limit)")
     nats_port: int = Field(4222, ge=1, le=65535, description="the broker's port on 127.0.0.1")
     nats_url: str | None = Field(None, description="a broker elsewhere; `up` then starts none")
     link_host: str | None = Field(None, description="this worker's address for the link (from the route to its peer)")
@@ -64,10 +77,21 @@ class Settings(BaseSettings):
             raise ValueError("must start with http:// or https://")
         return value
 
-    @field_validator("cache_dir")
+    @field_validator("cache_dir", "kv_spill_dir")
     @classmethod
-    def _expand_home(cls, value: Path) -> Path:
-        return value.expanduser()
+    def _expand_home(cls, value: Path | None) -> Path | None:
+        return value and value.expanduser()
+
+    @field_validator("chunk_tokens")
+    @classmethod
+    def _within_a_step(cls, value: int | None, info: ValidationInfo) -> int | None:
+        if value and value > info.data.get("step_tokens", value):
+            raise ValueError(f"must not exceed --step-tokens, {info.data['step_tokens']}")
+        return value
+
+    @property
+    def emulates_link(self) -> bool:
+        return bool(self.rtt_ms or self.jitter_ms or self.bandwidth_mbit)
 
     @property
     def broker_url(self) -> str:

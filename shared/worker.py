@@ -8,24 +8,28 @@ import asyncio
 import logging
 import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
+from msgspec import msgpack
 from msgspec.structs import replace
 
 from midspan.kernels.ops import Op
 from midspan.shared.background import in_background
 from midspan.shared.bus import Bus, broker_address
-from midspan.shared.compute import Compute
+from midspan.shared.costs import LinkCosts, SiteCosts
 from midspan.shared.deployment import Deployment
 from midspan.shared.errors import MidspanError
+from midspan.shared.jobs import PipelineStatus
 from midspan.shared.link.collective import CollectiveLink, brief
 from midspan.shared.link.frames import Arrival, FrameShape, Link
 from midspan.shared.link.groups import Groups
 from midspan.shared.link.loopback import LoopbackLink
+from midspan.shared.link.probe import Probe
 from midspan.shared.link.rendezvous import Rendezvous
 from midspan.shared.messages import HEARTBEAT_SECONDS, PROTOCOL, Connect, Heartbeat, LinkKey, Refusal, Role, Subjects
 from midspan.shared.models.llama import Llama
+from midspan.shared.site import Site
 from midspan.shared.telemetry import Headers, Tracer
 from midspan.shared.weights import Weights
 
@@ -33,6 +37,15 @@ log = logging.getLogger(__name__)
 
 # How torch reports a dead link, and how kernels and sessions report a message that makes no sense.
 FAULTS = (RuntimeError, ValueError, OverflowError, OSError, MemoryError)
+
+
+class Crossing(NamedTuple):
+    """A link, and what the edge learnt in building it."""
+
+    link: Link
+    shape: FrameShape
+    costs: LinkCosts = LinkCosts()
+    cloud: SiteCosts | None = None
 
 
 class Session(Protocol):
@@ -44,6 +57,9 @@ class Session(Protocol):
 
     async def work(self) -> bool:
         """Run one stage. False if none was ready."""
+
+    def describe(self) -> PipelineStatus | None:
+        """Called from the heartbeats' thread too."""
 
 
 class Worker(ABC):
@@ -60,10 +76,10 @@ class Worker(ABC):
         self._stores: dict[int, Rendezvous] = {}
 
     @abstractmethod
-    def stages(self, model: Llama) -> Sequence[Sequence[Op]]: ...
+    def stages(self, model: Llama) -> Mapping[str, Sequence[Op]]: ...
 
     @abstractmethod
-    def open_session(self, link: Link, epoch: int) -> Session: ...
+    def open_session(self, crossing: Crossing, epoch: int) -> Session: ...
 
     async def serve(self) -> None:
         self._loop = asyncio.get_running_loop()
@@ -84,23 +100,27 @@ class Worker(ABC):
         await bus.connect(self.deployment.settings.broker_url)
         while True:
             if bus.connection.is_connected:
-                bus.send(self.subjects.heartbeats(self.role), self._state)
+                bus.send(self.subjects.heartbeats(self.role), self._reading())
                 await bus.flush()
             await asyncio.sleep(HEARTBEAT_SECONDS)
 
+    def _reading(self) -> Heartbeat:
+        state, session = self._state, self._session
+        return replace(state, worker=state.worker and self.site.status(), pipeline=session and session.describe())
+
     def _report(self, **changes: Any) -> None:
         self._state = replace(self._state, **changes)
-        self._send_soon(self.subjects.heartbeats(self.role), self._state)
+        self._send_soon(self.subjects.heartbeats(self.role), self._reading())
 
     def _send_soon(self, subject: str, message: Heartbeat | LinkKey) -> None:
         self.bus.send(subject, message)
         self._stirred.set()
 
-    async def _work(self, stages: Sequence[Sequence[Op]]) -> None:
-        self.compute = await in_background(lambda: Compute(self.deployment, stages))
-        status = self.compute.status
+    async def _work(self, stages: Mapping[str, Sequence[Op]]) -> None:
+        self.site = site = await in_background(lambda: Site(self.deployment, stages))
+        status = site.status()
         log.info("loaded %.0f MB of weights on %s", status.weight_bytes / 1e6, status.backend)
-        self._report(worker=status, kv_blocks=self.compute.kv_blocks)
+        self._report(worker=status, kv_blocks=site.compute.kv_blocks, spill_blocks=site.spill.slots)
         while True:
             self._stirred.clear()
             epoch = self._state.epoch
@@ -149,32 +169,44 @@ class Worker(ABC):
             return
         store = self._store(epoch)
 
-        def linked(building: asyncio.Future[Link]) -> None:
+        def linked(building: asyncio.Future[Crossing]) -> None:
             if error := building.exception():
                 self._fault(f"the link could not be built: {brief(error)}", epoch)
             elif epoch != self._state.epoch or self._state.fault:
-                building.result().close()
+                building.result().link.close()
             else:
-                self._link = building.result()
-                self._session = self.open_session(self._link, epoch)
+                self._link = building.result().link
+                self._session = self.open_session(building.result(), epoch)
                 self._report(linked=True)
 
         in_background(lambda: self._build_link(store, epoch)).add_done_callback(linked)
 
-    def _build_link(self, store: Rendezvous, epoch: int) -> Link:
-        settings, backend = self.deployment.settings, self.compute.backend
+    def _build_link(self, store: Rendezvous, epoch: int) -> Crossing:
+        settings, backend = self.deployment.settings, self.site.compute.backend
         shape = FrameShape(settings.step_tokens, self.deployment.config.hidden_size, backend.dtype)
         if not self.deployment.middle:
-            return LoopbackLink(shape, backend.device, lambda arrival: self._arrive(arrival, epoch))
+            return Crossing(LoopbackLink(shape, backend.device, lambda arrival: self._arrive(arrival, epoch)), shape)
 
         def on_loop(handle: Callable[[Any, int], None]) -> Callable[[Any], Any]:
             return lambda event: self._loop.call_soon_threadsafe(handle, event, epoch)
 
         broker, _ = broker_address(settings.broker_url)
         groups = Groups(store, int(self.role == "cloud"), backend.device, broker, settings.link_host)
-        link = CollectiveLink(groups, shape, settings.link_timeout, on_loop(self._arrive), on_loop(self._fault))
+        link = CollectiveLink(groups, shape, settings.link_timeout)
+        try:
+            if self.role == "cloud":
+                store.set("costs", msgpack.encode(self.site.costs))
+                Probe(link, store).echo(shape)
+                crossing = Crossing(link, shape)
+            else:
+                costs = Probe(link, store).measure(shape)
+                crossing = Crossing(link, shape, costs, msgpack.decode(store.get("costs"), type=SiteCosts))
+        except FAULTS:
+            link.close()
+            raise
+        link.on_arrival, link.on_fault = on_loop(self._arrive), on_loop(self._fault)
         log.info("linked over %s from %s", groups.collectives, groups.address)
-        return link
+        return crossing
 
     def _arrive(self, arrival: Arrival, epoch: int) -> None:
         if self._session and epoch == self._state.epoch:

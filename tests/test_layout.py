@@ -14,6 +14,7 @@ MAY_IMPORT = {
     "services/edge": ["services.edge", "shared", "kernels"],
     "services/cloud": ["services.cloud", "shared", "kernels"],
     "services/scheduler": ["services.scheduler", "shared", "kernels.batch"],
+    "simulator": ["simulator", "services", "shared", "kernels"],
 }
 
 
@@ -46,7 +47,7 @@ def test_a_part_loads_no_more_than_it_needs(module, absent):
 
 
 def test_nothing_is_installed_under_a_bare_name():
-    names = ["shared", "services", "kernels", "cli", "bench", "midspan"]
+    names = ["shared", "services", "kernels", "cli", "bench", "simulator", "midspan"]
     code = f"from importlib.util import find_spec; [print(s.origin) for s in map(find_spec, {names}) if s]"
     found = subprocess.check_output([sys.executable, "-P", "-c", code], text=True).splitlines()
     # transformers brings a package of its own called kernels.

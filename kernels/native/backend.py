@@ -48,6 +48,9 @@ class NativeBackend:
         self.weights.load(ops)
         return NativeProgram(self, ops)
 
+    def wait(self) -> None:
+        """A run is over when it returns."""
+
     def sample(self, logits: torch.Tensor, draws: Sequence[Draw]) -> list[int]:
         rows, vocabulary = len(draws), logits.shape[1]
         _require(logits, torch.float32, rows, vocabulary)

@@ -1,29 +1,41 @@
-"""Which announced frame the cloud runs next. A state machine with no I/O and no tensors."""
+"""Which slice of which frame the cloud runs next. A state machine with no I/O and no tensors."""
 
 from array import array
 from collections import deque
-from typing import Generic, NamedTuple, TypeVar
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from midspan.kernels.batch import Span
-from midspan.shared.messages import CHANNELS, Announcement
+from midspan.shared.messages import CHANNELS, DECODE, PREFILL, Announcement
 from midspan.shared.telemetry import Headers
 
-Payload = TypeVar("Payload")
 
-
-class Task(NamedTuple):
+@dataclass(slots=True)
+class Task:
+    channel: int
     batch: list[Span]
+    slices: int
     trace: Headers | None
+    done: int = 0
 
 
-class Backlog(Generic[Payload]):
-    def __init__(self, step_tokens: int, kv_blocks: int) -> None:
+class Slice(NamedTuple):
+    task: Task
+    layers: range
+    last: bool
+
+
+class Backlog:
+    def __init__(self, step_tokens: int, kv_blocks: int, layers: int) -> None:
         self._step_tokens = step_tokens
         self._kv_blocks = kv_blocks
+        self._layers = layers
         self.tables: dict[int, array[int]] = {}
         self._numbers = [0 for _ in CHANNELS]
-        self._announced: list[deque[Task]] = [deque() for _ in CHANNELS]
-        self._arrived: list[deque[Payload]] = [deque() for _ in CHANNELS]
+        self.announced: list[deque[Task]] = [deque() for _ in CHANNELS]
+        self._arrived: list[deque[Task]] = [deque() for _ in CHANNELS]
+        self._owed: int | None = None
+        """Decodes to run before the next prefill slice. None until they have been counted."""
 
     def announce(self, announcement: Announcement, trace: Headers | None = None) -> int:
         """Returns the rows of the frame that is now due. Raises ValueError if it cannot be run."""
@@ -40,18 +52,31 @@ class Backlog(Generic[Payload]):
             if max(len(table), len(self.tables)) > self._kv_blocks:
                 raise ValueError("more blocks were announced than the KV cache has")
             batch.append(Span(extent.start, extent.rows, extent.sampled, table))
-        self._announced[channel].append(Task(batch, trace))
+        slices = min(announcement.slices, self._layers) if channel == PREFILL else 1
+        self.announced[channel].append(Task(channel, batch, slices, trace))
         return rows
 
     def clean(self, handle: int) -> None:
         self.tables.pop(handle, None)
 
-    def arrive(self, channel: int, payload: Payload) -> None:
-        self._arrived[channel].append(payload)
+    def arrive(self, channel: int) -> None:
+        self._arrived[channel].append(self.announced[channel].popleft())
 
-    def next(self) -> tuple[Task, Payload] | None:
-        """Decodes go first. The edge keeps one in flight at most, so prefills run between them."""
-        for channel in CHANNELS:
-            if self._arrived[channel]:
-                return self._announced[channel].popleft(), self._arrived[channel].popleft()
-        return None
+    def next(self) -> Slice | None:
+        """The decodes that are waiting, then one slice of the oldest prefill, and so on by turns."""
+        decodes, prefills = self._arrived
+        if self._owed is None or not prefills:
+            self._owed = len(decodes)
+        if self._owed:
+            self._owed = self._owed - 1 if prefills else None
+            return self._cut(DECODE)
+        self._owed = None
+        return self._cut(PREFILL) if prefills else None
+
+    def _cut(self, channel: int) -> Slice:
+        task = self._arrived[channel][0]
+        layers = range(self._layers * task.done // task.slices, self._layers * (task.done + 1) // task.slices)
+        task.done += 1
+        if last := task.done == task.slices:
+            self._arrived[channel].popleft()
+        return Slice(task, layers, last)

@@ -1,51 +1,88 @@
-"""The cloud's shell: runs the middle layers on each frame and sends it back."""
+"""The cloud's shell: runs the middle layers on each frame, a slice at a time, and sends it back."""
 
+import asyncio
+import contextlib
 import time
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Mapping, Sequence
+
+import torch
 
 from midspan.kernels.ops import Op
 from midspan.services.cloud.backlog import Backlog
-from midspan.shared.link.frames import Arrival, Link
-from midspan.shared.messages import Announcement, Clean, ToCloud
+from midspan.shared.link.frames import Arrival
+from midspan.shared.messages import CHANNELS, DECODE, Announcement, Clean, ToCloud
 from midspan.shared.models.llama import Llama
 from midspan.shared.telemetry import Headers
-from midspan.shared.worker import Worker
+from midspan.shared.worker import Crossing, Worker
+
+HANDOVER_SECONDS = 0.002
+"""Enough for the link's thread to hand over a frame that is already here."""
 
 
 class Cloud(Worker):
     role = "cloud"
     inbox = ToCloud
 
-    def stages(self, model: Llama) -> Sequence[Sequence[Op]]:
-        return [model.layers(self.deployment.middle)]
+    def stages(self, model: Llama) -> Mapping[str, Sequence[Op]]:
+        return {"middle": model.layers(self.deployment.middle)}
 
-    def open_session(self, link: Link, epoch: int) -> "CloudSession":
-        return CloudSession(self, link)
+    def open_session(self, crossing: Crossing, epoch: int) -> "CloudSession":
+        return CloudSession(self, crossing)
 
 
 class CloudSession:
-    def __init__(self, cloud: Cloud, link: Link) -> None:
-        self._tracer = cloud.tracer
-        self._link = link
-        (self._middle,) = cloud.compute.stages
-        self._backlog = Backlog[Arrival](cloud.deployment.settings.step_tokens, cloud.compute.kv_blocks)
+    def __init__(self, cloud: Cloud, crossing: Crossing) -> None:
+        self._cloud = cloud
+        self._link, shape, compute = crossing.link, crossing.shape, cloud.site.compute
+        self._backend, (self._middle,) = compute.backend, compute.stages
+        self._backlog = Backlog(shape.rows, compute.kv_blocks, self._middle.layers)
+        self._arrivals: list[deque[Arrival]] = [deque() for _ in CHANNELS]
+        self._decode_arrived = asyncio.Event()
+        self._busy_ns = [0 for _ in CHANNELS]
+        self._carry = torch.empty(shape.rows, shape.width, dtype=self._backend.carry_dtype, device=self._backend.device)
 
     def receive(self, message: Announcement | Clean, headers: Headers | None) -> None:
         if isinstance(message, Announcement):
             self._link.expect(message.channel, self._backlog.announce(message, headers))
+            self._cloud.site.spill.apply(message.moves)
         else:
             self._backlog.clean(message.handle)
 
     def arrive(self, arrival: Arrival) -> None:
-        self._backlog.arrive(arrival.channel, arrival)
+        self._arrivals[arrival.channel].append(arrival)
+        self._backlog.arrive(arrival.channel)
+        if arrival.channel == DECODE:
+            self._decode_arrived.set()
+
+    def describe(self) -> None:
+        """Only the edge has choices to tell of."""
 
     async def work(self) -> bool:
         if not (ready := self._backlog.next()):
             return False
-        task, arrival = ready
-        trace = self._tracer.start("middle", task.trace)
-        rows = self._middle.run(task.batch, arrival.hidden, self._link.outbox(arrival.channel))
-        self._link.send(arrival.channel, rows, time.perf_counter_ns() - arrival.time_ns)
-        self._link.release(arrival.channel)
-        trace.end({"midspan.sequences": len(task.batch)})
+        (task, layers, last), link, channel = ready, self._link, ready.task.channel
+        arrival = self._arrivals[channel][0]
+        began, trace = time.perf_counter_ns(), self._cloud.tracer.start("middle", task.trace)
+        inputs = self._carry[: len(arrival.hidden)] if layers.start else arrival.hidden
+        rows = self._middle.run(task.batch, inputs, link.outbox(channel) if last else self._carry, layers)
+        self._backend.wait()
+        now = time.perf_counter_ns()
+        self._busy_ns[channel] += now - began
+        if last:
+            link.send(channel, rows, now - arrival.time_ns, self._busy_ns[channel])
+            link.release(channel)
+            self._arrivals[channel].popleft()
+            self._busy_ns[channel] = 0
+        trace.end({"midspan.sequences": len(task.batch), "midspan.layers": len(layers)})
+        if channel != DECODE:
+            await self._notice_decodes()
         return True
+
+    async def _notice_decodes(self) -> None:
+        """One that came during the slice would otherwise sit out the next ones too."""
+        await self._cloud.bus.catch_up()
+        if self._backlog.announced[DECODE]:
+            self._decode_arrived.clear()
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._decode_arrived.wait(), HANDOVER_SECONDS)

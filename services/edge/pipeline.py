@@ -1,124 +1,138 @@
 """Which stage the edge runs next, and on which rows. A state machine with no I/O and no tensors."""
 
 from array import array
+from bisect import insort
 from collections import deque
 from dataclasses import dataclass, field
 
 from midspan.kernels.batch import Span
 from midspan.kernels.draw import BROKEN, Draw, draw_key
-from midspan.shared.messages import CHANNELS, DECODE, FRAMES_IN_FLIGHT, PREFILL, Admission, Edit, Extent, Plan
+from midspan.services.edge.pace import Pace
+from midspan.shared.costs import Load
+from midspan.shared.messages import CHANNELS, DECODE, PREFILL, Admission, Announcement, Edit, Extent, Move, Plan
+from midspan.shared.settings import Settings
 from midspan.shared.telemetry import Headers
 
-# A second decode step in flight would split the batch, and both halves would read all the weights.
-MOST_IN_FLIGHT = {DECODE: 1, PREFILL: FRAMES_IN_FLIGHT}
 
-
-@dataclass(slots=True)
+@dataclass(eq=False, slots=True)
 class Sequence:
     handle: int
     admission: Admission
     trace: Headers | None
+    computed: int
+    """Tokens that the head stage has seen. A step lets it catch up with `tokens`."""
     tokens: list[int] = field(default_factory=list)
     blocks: "array[int]" = field(default_factory=lambda: array("i"))
     limit: int = 0
-    computed: int = 0
-    """Tokens that the head stage has seen. A step lets it catch up with `tokens`."""
     announced_blocks: int = 0
     in_flight: int = 0
+    queue: int | None = None
+    """The channel for which it waits."""
     ended: bool = False
 
     @property
     def pending(self) -> int:
-        return 0 if self.ended else min(len(self.tokens), self.limit) - self.computed
-
-    @property
-    def channel(self) -> int:
-        # Channels can overtake each other, so a sequence changes over only with nothing in flight.
-        return DECODE if not self.in_flight and self.computed + 1 >= self.admission.known else PREFILL
+        return min(len(self.tokens), self.limit) - self.computed
 
 
 @dataclass(slots=True)
 class Step:
-    channel: int
+    announcement: Announcement
     sequences: list[Sequence] = field(default_factory=list)
     tokens: list[int] = field(default_factory=list)
     batch: list[Span] = field(default_factory=list)
-    extents: list[Extent] = field(default_factory=list)
-    draws: list[Draw] = field(default_factory=list)
+    returned: bool = False
+    """The cloud has answered, so the tail stage is what is left."""
+
+    @property
+    def channel(self) -> int:
+        return self.announcement.channel
+
+    def draws(self) -> list[Draw]:
+        draws = []
+        for sequence, span in zip(self.sequences, self.batch, strict=True):
+            if span.sampled:
+                how = sequence.admission.sampling
+                key = draw_key(how.seed, how.choice, span.start + span.rows) if how.temperature else 0
+                draws.append(Draw(key, how.temperature, how.top_p, how.top_k))
+        return draws
 
 
 class Pipeline:
-    def __init__(self, step_tokens: int) -> None:
-        self._step_tokens = step_tokens
-        self._sequences: dict[int, Sequence] = {}
-        self._in_flight: list[deque[Step]] = [deque() for _ in CHANNELS]
-        self._last_channel = PREFILL
+    def __init__(self, epoch: int, settings: Settings, pace: Pace) -> None:
+        self._epoch = epoch
+        self._step_tokens, self._overlap = settings.step_tokens, settings.overlap
+        self._pace = pace
+        self.sequences: dict[int, Sequence] = {}
+        self.in_flight: list[deque[Step]] = [deque() for _ in CHANNELS]
+        self._decoding: set[Sequence] = set()
+        self._decode_queue: deque[Sequence] = deque()
+        self._prefill_queue: list[Sequence] = []
+        self._prefill_batches = 1
+        self._overtaken = 0
+        """Decode stages that have run while a prefill stage was ready."""
+        self._numbers = [0 for _ in CHANNELS]
+        self._moves: list[Move] = []
         self._released: list[int] = []
 
-    def plan(self, plan: Plan, trace: Headers | None = None) -> None:
-        if plan.admission:
-            self._sequences[plan.handle] = Sequence(plan.handle, plan.admission, trace)
+    # Events.
+
+    def plan(self, plan: Plan, now: float, trace: Headers | None = None) -> None:
+        self._moves += plan.moves
+        if admission := plan.admission:
+            self.sequences[plan.handle] = Sequence(plan.handle, admission, trace, admission.cached)
+            self._pace.note_arrival(admission.known - admission.cached, now)
         # A plan may cross with the news that its sequence has ended.
-        if sequence := self._sequences.get(plan.handle):
+        if sequence := self.sequences.get(plan.handle):
             sequence.tokens += plan.tokens
             sequence.blocks.extend(plan.blocks)
             sequence.limit = plan.limit
+            self._place(sequence)
 
     def clean(self, handle: int) -> None:
-        if sequence := self._sequences.get(handle):
-            sequence.ended = True
-            self._release_if_idle(sequence)
+        if sequence := self.sequences.get(handle):
+            if sequence.queue is not None:
+                (self._decode_queue if sequence.queue == DECODE else self._prefill_queue).remove(sequence)
+            sequence.ended, sequence.queue = True, None
+            self._place(sequence)
+
+    def arrive(self, channel: int) -> None:
+        next(step for step in self.in_flight[channel] if not step.returned).returned = True
+
+    def finish(self, channel: int, sampled: list[int]) -> list[Edit]:
+        """Ends the channel's oldest step, given a token for each of its draws."""
+        step, tokens, edits = self.in_flight[channel].popleft(), iter(sampled), []
+        for sequence, span in zip(step.sequences, step.batch, strict=True):
+            sequence.in_flight -= 1
+            token = next(tokens) if span.sampled else None
+            if not sequence.ended:
+                edits.append(self._append(sequence, span.start + span.rows, token))
+            self._place(sequence)
+        return edits
 
     def take_released(self) -> list[int]:
         """Sequences that have ended and have nothing in flight, so that no site will write their blocks again."""
         released, self._released = self._released, []
         return released
 
-    def start(self) -> Step | None:
-        """The next head stage. The channels take turns, so that neither starves the other."""
-        for channel in (DECODE, PREFILL) if self._last_channel == PREFILL else (PREFILL, DECODE):
-            if len(self._in_flight[channel]) < MOST_IN_FLIGHT[channel] and (step := self._gather(channel)):
-                self._in_flight[channel].append(step)
-                self._last_channel = channel
-                return step
-        return None
+    def _place(self, sequence: Sequence) -> None:
+        if sequence.ended:
+            self._decoding.discard(sequence)
+            if not sequence.in_flight:
+                del self.sequences[sequence.handle]
+                self._released.append(sequence.handle)
+        elif sequence.queue is None and sequence.pending > 0:
+            # Channels can overtake each other, so a sequence changes over only with nothing in flight.
+            if sequence.in_flight or sequence.computed + 1 < sequence.admission.known:
+                sequence.queue = PREFILL
+                insort(self._prefill_queue, sequence, key=lambda waiting: waiting.admission.rank)
+            else:
+                sequence.queue = DECODE
+                self._decode_queue.append(sequence)
+                self._decoding.add(sequence)
 
-    def oldest(self, channel: int) -> Step:
-        return self._in_flight[channel][0]
-
-    def finish(self, channel: int, sampled: list[int]) -> list[Edit]:
-        """Ends the channel's oldest step, given a token for each of its draws."""
-        step, tokens, edits = self._in_flight[channel].popleft(), iter(sampled), []
-        for sequence, span in zip(step.sequences, step.batch, strict=True):
-            sequence.in_flight -= 1
-            token = next(tokens) if span.sampled else None
-            if not sequence.ended:
-                edits.append(self._append(sequence, token))
-            self._release_if_idle(sequence)
-        return edits
-
-    def _gather(self, channel: int) -> Step | None:
-        step = Step(channel)
-        for sequence in self._sequences.values():
-            rows = min(sequence.pending, self._step_tokens - len(step.tokens))
-            if rows <= 0 or sequence.channel != channel:
-                continue
-            start, end = sequence.computed, sequence.computed + rows
-            sampled = int(end >= sequence.admission.known)
-            step.sequences.append(sequence)
-            step.tokens += sequence.tokens[start:end]
-            step.batch.append(Span(start, rows, sampled, sequence.blocks))
-            new_blocks = sequence.blocks[sequence.announced_blocks :].tolist()
-            step.extents.append(Extent(sequence.handle, start, rows, sampled, new_blocks))
-            if sampled:
-                how = sequence.admission.sampling
-                step.draws.append(Draw(draw_key(how.seed, 0, end), how.temperature, how.top_p, how.top_k))
-            sequence.computed, sequence.announced_blocks = end, len(sequence.blocks)
-            sequence.in_flight += 1
-        return step if step.sequences else None
-
-    def _append(self, sequence: Sequence, token: int | None) -> Edit:
-        edit = Edit(sequence.handle, max(len(sequence.tokens), sequence.admission.known), [])
+    def _append(self, sequence: Sequence, written: int, token: int | None) -> Edit:
+        edit = Edit(sequence.handle, written, max(len(sequence.tokens), sequence.admission.known), [])
         if token == BROKEN:
             edit.end = "broken"
         elif token is not None:
@@ -131,7 +145,71 @@ class Pipeline:
         sequence.ended = edit.end is not None
         return edit
 
-    def _release_if_idle(self, sequence: Sequence) -> None:
-        if sequence.ended and not sequence.in_flight:
-            del self._sequences[sequence.handle]
-            self._released.append(sequence.handle)
+    # The next stage.
+
+    def next(self) -> Step | None:
+        """The step whose head or tail is most urgent.
+
+        Decodes go before prefills, but for one round of them at most. Heads go before tails, to feed the link.
+        """
+        decode_head, prefill_head = self._may_start(DECODE), self._may_start(PREFILL)
+        decodes, prefills = self.in_flight
+        decode = decode_head or bool(decodes and decodes[0].returned)
+        prefill = prefill_head or bool(prefills and prefills[0].returned)
+        if decode and not (prefill and self._overtaken >= 2 * self._pace.chosen.decode_batches):
+            self._overtaken += prefill
+            return self._start_decode() if decode_head else decodes[0]
+        if prefill:
+            self._overtaken = 0
+            return self._start_prefill() if prefill_head else prefills[0]
+        return None
+
+    def _may_start(self, channel: int) -> bool:
+        if not self._overlap and any(self.in_flight):
+            return False
+        if channel == PREFILL:
+            return bool(self._prefill_queue) and len(self.in_flight[PREFILL]) < self._prefill_batches
+        return bool(self._decode_queue) and len(self.in_flight[DECODE]) < self._decode_batches()
+
+    def _decode_batches(self) -> int:
+        return self._pace.decode_batches(len(self._decoding), bool(self._prefill_queue or self.in_flight[PREFILL]))
+
+    def _start_decode(self) -> Step:
+        share = min(-(-len(self._decoding) // self._decode_batches()), self._step_tokens, len(self._decode_queue))
+        step = self._open(DECODE)
+        for _ in range(share):
+            self._add(step, sequence := self._decode_queue.popleft(), 1)
+            sequence.queue = None
+        return step
+
+    def _start_prefill(self) -> Step:
+        queue, pace, streams = self._prefill_queue, self._pace, len(self._decoding)
+        step, pending = self._open(PREFILL), sum(sequence.pending for sequence in queue)
+        room = pace.chunk_tokens(queue[0].computed, pending, streams)
+        while queue and room:
+            self._add(step, sequence := queue[0], rows := min(sequence.pending, room))
+            room -= rows
+            if not sequence.pending:
+                queue.pop(0).queue = None
+        load = Load.of(step.batch)
+        step.announcement.slices = pace.cloud_slices(load, streams)
+        self._prefill_batches = pace.prefill_batches(load)
+        return step
+
+    def _open(self, channel: int) -> Step:
+        step = Step(Announcement(self._epoch, channel, self._numbers[channel], [], moves=self._moves))
+        self._numbers[channel] += 1
+        self._moves = []
+        self.in_flight[channel].append(step)
+        return step
+
+    def _add(self, step: Step, sequence: Sequence, rows: int) -> None:
+        start, end, blocks = sequence.computed, sequence.computed + rows, sequence.blocks
+        sampled = int(end >= sequence.admission.known)
+        step.sequences.append(sequence)
+        step.tokens += sequence.tokens[start:end]
+        step.batch.append(Span(start, rows, sampled, blocks))
+        new_blocks = blocks[sequence.announced_blocks :].tolist()
+        step.announcement.extents.append(Extent(sequence.handle, start, rows, sampled, new_blocks))
+        sequence.computed, sequence.announced_blocks = end, len(blocks)
+        sequence.in_flight += 1

@@ -1,5 +1,6 @@
 """The jobs in hand: hands their sequences to the planner, and turns the edge's results into replies."""
 
+import time
 from dataclasses import dataclass, field
 
 import msgspec
@@ -25,14 +26,25 @@ class Docket:
     by_id: dict[str, Job] = field(default_factory=dict)
     results: int = 0
     _by_sequence: dict[Sequence, Job] = field(default_factory=dict)
+    _unfinished: int = 0
+
+    @property
+    def waiting(self) -> int:
+        """Choices that are not running, those of prompts still to be tokenized included."""
+        return self._unfinished - len(self.planner.running)
 
     def holds(self, job: Job) -> bool:
         return self.by_id.get(job.id) is job
 
+    def accept(self, job: Job) -> None:
+        self.by_id[job.id] = job
+        self._unfinished += job.unfinished
+
     def submit(self, job: Job, sequence: Sequence) -> None:
-        job.prepare(sequence, self.tokenizer)
-        self._by_sequence[sequence] = job
-        self.planner.submit(sequence)
+        choices = [sequence, *map(sequence.fork, range(1, job.unfinished))]
+        job.prepare(choices, self.tokenizer)
+        self._by_sequence |= dict.fromkeys(choices, job)
+        self.planner.submit(choices, time.monotonic())
         self.plan()
 
     def apply(self, result: Result) -> None:
@@ -40,7 +52,11 @@ class Docket:
         for edit in result.edits:
             if sequence := self.planner.edit(edit):
                 job = self._by_sequence[sequence]
-                if reply := job.advance(edit, result, self.split):
+                reply = job.advance(sequence, edit, result, self.split)
+                if sequence not in job.open_answers:
+                    self._unfinished -= 1
+                    self._drop(sequence)
+                if reply:
                     self.reply(job, reply)
         for handle in result.released:
             self.planner.release(handle)
@@ -51,7 +67,7 @@ class Docket:
             headers = None
             if isinstance(message, Plan) and message.admission:
                 job = self._by_sequence[sequence]
-                job.planned()
+                job.planned(sequence)
                 headers = job.trace.headers
             self.bus.send(self.subjects.to("edge"), message, headers)
 
@@ -65,9 +81,13 @@ class Docket:
         if reply.finished:
             job.end_trace(reply)
             del self.by_id[job.id]
-            if job.sequence:
-                del self._by_sequence[job.sequence]
-                self.planner.remove(job.sequence)
+            self._unfinished -= job.unfinished
+            for sequence in reversed(job.open_answers):
+                self._drop(sequence)
+
+    def _drop(self, sequence: Sequence) -> None:
+        del self._by_sequence[sequence]
+        self.planner.remove(sequence)
 
     def fail_all(self, error: MidspanError) -> None:
         for job in list(self.by_id.values()):

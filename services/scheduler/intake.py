@@ -1,5 +1,6 @@
 """Turns a request into a sequence: template, tokens, limits and the checkpoint's defaults."""
 
+import hashlib
 import secrets
 from typing import Annotated
 
@@ -35,6 +36,7 @@ class Intake:
     def __init__(self, deployment: Deployment) -> None:
         checkpoint = deployment.checkpoint
         self._config = deployment.config
+        self._prefix_cache = deployment.settings.prefix_cache
         self._template = ChatTemplate(checkpoint)
         checkpoint.file("tokenizer.json")
         text = checkpoint.text("tokenizer.json")
@@ -90,4 +92,11 @@ class Intake:
         )
         eos = [defaults.eos_token_id] if isinstance(defaults.eos_token_id, int) else defaults.eos_token_id
         max_length = min(context, kv_tokens, len(tokens) + (request.max_tokens or context))
-        return Sequence(tokens, max_length, [] if request.ignore_eos else eos, sampling)
+        stops = [] if request.ignore_eos else eos
+        return Sequence(tokens, max_length, stops, sampling, self._salt(request), request.priority or 0)
+
+    def _salt(self, request: Request) -> bytes | None:
+        if self._prefix_cache:
+            return hashlib.sha256((request.cache_salt or "").encode()).digest()
+        # Its own choices still share the prompt.
+        return secrets.token_bytes(32) if (request.n or 1) > 1 else None

@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass
 
+from midspan.shared.jobs import PipelineStatus
 from midspan.shared.messages import Connect, Heartbeat, Identity, Role
 
 SILENCE_SECONDS = 4.0
-LINKING_SECONDS = 30.0
+LINKING_SECONDS = 60.0
 RETRY_SECONDS = 1.0
 
 
@@ -36,6 +37,7 @@ class Membership:
         self.roles: tuple[Role, ...] = ("edge",) if identity.split == "unsplit" else ("edge", "cloud")
         self.members: dict[Role, Member] = {}
         self.epoch = first_epoch
+        self.pipeline: PipelineStatus | None = None
         self._began: float | None = None
         """When this epoch's link was ordered. None between epochs."""
         self._not_before = 0.0
@@ -49,6 +51,19 @@ class Membership:
     @property
     def kv_blocks(self) -> int:
         return min(member.heartbeat.kv_blocks for member in self.members.values())
+
+    @property
+    def spill_blocks(self) -> int:
+        """0 unless the edge has found that bringing a block back beats computing it again."""
+        pays = self.pipeline and self.pipeline.chosen.spill
+        return min(member.heartbeat.spill_blocks for member in self.members.values()) if pays else 0
+
+    @property
+    def shortage(self) -> str | None:
+        for role, member in self.members.items():
+            if (worker := member.heartbeat.worker) and worker.short_of_memory:
+                return f"the {role} is short of memory, with {worker.free_bytes >> 20} MiB free"
+        return None
 
     @property
     def problem(self) -> str | None:
@@ -80,6 +95,7 @@ class Membership:
             member.heartbeat = heartbeat
         if self._began is not None and heartbeat.epoch == self.epoch:
             member.linked |= heartbeat.linked
+            self.pipeline = heartbeat.pipeline or self.pipeline
             if heartbeat.fault:
                 return self.fault(f"the {role} reported: {heartbeat.fault}", now)
         return None

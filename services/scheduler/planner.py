@@ -1,16 +1,23 @@
-"""The scheduler's core: the queue, the KV blocks and the plans. A state machine with no I/O and no text."""
+"""The scheduler's core: the queue, and the plans that give sequences room. A state machine with no I/O and no text."""
 
-from collections import deque
+from bisect import bisect_left, insort
 from dataclasses import dataclass, field
 from itertools import count
+from operator import attrgetter
+from typing import TypeAlias
+
+from msgspec.structs import replace
 
 from midspan.kernels.batch import BLOCK_TOKENS, blocks_for
+from midspan.services.scheduler.blocks import BlockPool, chained
 from midspan.shared.messages import Admission, Clean, Edit, Plan, Sampling
 
 LOOKAHEAD_TOKENS = 16
 """A sequence gets its next block this many tokens early, so that the plan is there before the edge needs it."""
 PLAN_TOKENS = 32768
 """A longer prompt is shared over several plans, to stay under the broker's payload limit."""
+PRIORITY_SECONDS = 10.0
+"""A level of priority is worth this much waiting, so that no request waits for ever."""
 
 
 @dataclass(eq=False, slots=True)
@@ -21,9 +28,25 @@ class Sequence:
     max_length: int
     stop_token_ids: list[int]
     sampling: Sampling
+    salt: bytes | None = None
+    """Only sequences with the same salt share blocks. None shares with none."""
+    priority: int = 0
+    urgency: tuple[float, int] = (0.0, 0)
+    """The greatest is admitted first and preempted last."""
     handle: int | None = None
     """Set while it runs. Each admission has a new one, so word of an earlier run is never mistaken for this one."""
     blocks: list[int] = field(default_factory=list)
+    hashes: list[bytes] = field(default_factory=list)
+    published: int = 0
+    cached_tokens: int | None = None
+    """What the prefix cache held at its first admission."""
+    followers: list["Sequence"] = field(default_factory=list)
+    """Other choices for the same prompt, which wait until its blocks are there to share."""
+    ended: bool = False
+
+    def fork(self, choice: int) -> "Sequence":
+        sampling = replace(self.sampling, choice=choice)
+        return Sequence(list(self.tokens), self.max_length, self.stop_token_ids, sampling, self.salt, self.priority)
 
     @property
     def wanted_blocks(self) -> int:
@@ -31,94 +54,152 @@ class Sequence:
         return blocks_for(min(len(self.tokens) + LOOKAHEAD_TOKENS, self.max_length - 1)) - len(self.blocks)
 
     @property
-    def stalled(self) -> bool:
-        return len(self.tokens) > len(self.blocks) * BLOCK_TOKENS
+    def shareable_blocks(self) -> int:
+        """The last token is always computed, for its logits, and so is the rest of its block."""
+        return 0 if self.salt is None else (len(self.tokens) - 1) // BLOCK_TOKENS
+
+    def hash_up_to(self, blocks: int) -> None:
+        for first in range(len(self.hashes) * BLOCK_TOKENS, blocks * BLOCK_TOKENS, BLOCK_TOKENS):
+            parent = self.hashes[-1] if self.hashes else self.salt or b""
+            self.hashes.append(chained(parent, self.tokens[first : first + BLOCK_TOKENS]))
+
+
+Orders: TypeAlias = list[tuple[Sequence, Plan | Clean]]
+_urgency = attrgetter("urgency")
 
 
 class Planner:
-    def __init__(self, epoch: int, kv_blocks: int, max_running: int) -> None:
+    def __init__(self, epoch: int, pool: BlockPool, max_running: int) -> None:
         self.epoch = epoch
-        self.kv_blocks = kv_blocks
-        self.waiting: deque[Sequence] = deque()
+        self.pool = pool
+        self.waiting: list[Sequence] = []
+        """The most urgent is last."""
         self.running: dict[int, Sequence] = {}
+        self.draining: dict[int, list[int]] = {}
+        self.preemptions = 0
         self._max_running = max_running
-        self._handles = count()
-        # Freed blocks go out again first, so that memory is touched only as far as it is needed.
-        self._freed: list[int] = []
-        self._untouched = 0
-        self._draining: dict[int, list[int]] = {}
-        self._cleans: list[tuple[Sequence, Plan | Clean]] = []
+        self._handles, self._serials = count(), count()
+        self._hungry: set[Sequence] = set()
+        self._may_admit = False
+        """Something has changed since the queue's first was last found not to fit."""
+        self._cleans: Orders = []
 
-    @property
-    def free_blocks(self) -> int:
-        return len(self._freed) + self.kv_blocks - self._untouched
-
-    def submit(self, sequence: Sequence) -> None:
-        assert len(sequence.tokens) < sequence.max_length <= self.kv_blocks * BLOCK_TOKENS + 1
-        self.waiting.append(sequence)
+    def submit(self, choices: list[Sequence], now: float) -> None:
+        """One request's sequences, which have the same prompt."""
+        leader = choices[0]
+        assert len(leader.tokens) < leader.max_length <= self.pool.capacity * BLOCK_TOKENS + 1
+        for sequence in choices:
+            sequence.urgency = -(now + sequence.priority * PRIORITY_SECONDS), -next(self._serials)
+        leader.followers = choices[1:]
+        self._queue(leader)
+        if not leader.shareable_blocks:
+            self._call_followers(leader)
 
     def remove(self, sequence: Sequence) -> None:
+        sequence.ended = self._may_admit = True
+        self._call_followers(sequence)
         if sequence.handle is not None:
-            self._cleans.append((sequence, Clean(self.epoch, sequence.handle)))
-            self._retire(sequence)
-        elif sequence in self.waiting:
-            self.waiting.remove(sequence)
+            self._clean(sequence)
+        else:
+            at = bisect_left(self.waiting, sequence.urgency, key=_urgency)
+            if self.waiting[at : at + 1] == [sequence]:
+                del self.waiting[at]
 
     def edit(self, edit: Edit) -> Sequence | None:
         """Returns the sequence, or None for an edit that was overtaken by a cancel or a preemption."""
-        if sequence := self.running.get(edit.handle):
-            sequence.tokens[edit.keep :] = edit.tokens
-            if edit.end:
-                self._retire(sequence)
+        if not (sequence := self.running.get(edit.handle)):
+            return None
+        sequence.tokens[edit.keep :] = edit.tokens
+        if edit.written // BLOCK_TOKENS > sequence.published and sequence.salt is not None:
+            self._publish(sequence, edit.written // BLOCK_TOKENS)
+        if edit.end:
+            sequence.ended = True
+            self._retire(sequence)
+        elif len(sequence.tokens) + LOOKAHEAD_TOKENS > len(sequence.blocks) * BLOCK_TOKENS:
+            self._hungry.add(sequence)
         return sequence
 
     def release(self, handle: int) -> None:
-        self._freed += reversed(self._draining.pop(handle, []))
+        self.pool.release(self.draining.pop(handle, []))
+        self._may_admit = True
 
-    def schedule(self) -> list[tuple[Sequence, Plan | Clean]]:
-        """What to tell the edge now. Older sequences come first for blocks, and the youngest is preempted."""
-        plans: list[tuple[Sequence, Plan | Clean]] = []
-        short = False
-        for handle, sequence in list(self.running.items()):
-            if sequence.handle is None or (wanted := sequence.wanted_blocks) <= 0:
-                continue
-            if blocks := self._grant(sequence, min(wanted, self.free_blocks)):
-                plans.append((sequence, Plan(self.epoch, handle, len(sequence.blocks) * BLOCK_TOKENS, blocks)))
-            short |= len(blocks) < wanted
-            if sequence.stalled and not self._draining:
-                youngest = next(reversed(self.running.values()))
-                self.remove(youngest)
-                self.waiting.appendleft(youngest)
-        while self.waiting and not short and len(self.running) < self._max_running:
-            if self.waiting[0].wanted_blocks > self.free_blocks:
-                break
-            sequence = self.waiting.popleft()
-            plans += [(sequence, plan) for plan in self._admit(sequence)]
+    def be_frugal(self, frugal: bool) -> None:
+        self._may_admit |= frugal != self.pool.frugal
+        self.pool.frugal = frugal
+
+    def schedule(self) -> Orders:
+        """What to tell the edge now. Running sequences come first for blocks, and the least urgent is preempted."""
+        plans: Orders = []
+        for sequence in sorted(self._hungry, key=_urgency, reverse=True):
+            if sequence.handle is not None:
+                plans += self._feed(sequence, sequence.handle)
+        while self._may_admit and self.waiting and not self._hungry and len(self.running) < self._max_running:
+            plans += (admission := self._admit(self.waiting[-1]))
+            self._may_admit = bool(admission)
         plans, self._cleans = plans + self._cleans, []
         return plans
 
-    def _admit(self, sequence: Sequence) -> list[Plan]:
+    def _feed(self, sequence: Sequence, handle: int) -> Orders:
+        blocks = self.pool.take(min(sequence.wanted_blocks, self.pool.free))
+        sequence.blocks += blocks
+        limit = len(sequence.blocks) * BLOCK_TOKENS
+        if sequence.wanted_blocks <= 0:
+            self._hungry.remove(sequence)
+        elif len(sequence.tokens) > limit and not self.draining:
+            self._clean(victim := min(self.running.values(), key=_urgency))
+            self._queue(victim)
+            self.preemptions += 1
+        return [(sequence, Plan(self.epoch, handle, limit, blocks, moves=self.pool.take_moves()))] if blocks else []
+
+    def _admit(self, sequence: Sequence) -> Orders:
+        sequence.hash_up_to(shareable := sequence.shareable_blocks)
+        if not (claim := self.pool.claim(sequence.hashes[:shareable], sequence.wanted_blocks)):
+            return []
+        self.waiting.pop()
+        sequence.blocks, sequence.published = claim
         sequence.handle = handle = next(self._handles)
         self.running[handle] = sequence
-        blocks, tokens = self._grant(sequence, sequence.wanted_blocks), sequence.tokens
+        tokens, cached = sequence.tokens, sequence.published * BLOCK_TOKENS
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = cached
         plans = [
-            Plan(self.epoch, handle, len(blocks) * BLOCK_TOKENS, [], tokens[first : first + PLAN_TOKENS])
+            Plan(self.epoch, handle, len(sequence.blocks) * BLOCK_TOKENS, [], tokens[first : first + PLAN_TOKENS])
             for first in range(0, len(tokens), PLAN_TOKENS)
         ]
-        plans[0].blocks = blocks
-        plans[0].admission = Admission(len(tokens), sequence.max_length, sequence.stop_token_ids, sequence.sampling)
-        return plans
+        plans[0].blocks, plans[0].moves = list(sequence.blocks), self.pool.take_moves()
+        plans[0].admission = Admission(
+            len(tokens), sequence.max_length, sequence.stop_token_ids, sequence.sampling, cached, -sequence.urgency[0]
+        )
+        self._publish(sequence, sequence.published)
+        return [(sequence, plan) for plan in plans]
 
-    def _grant(self, sequence: Sequence, wanted: int) -> list[int]:
-        blocks = [self._freed.pop() for _ in range(min(wanted, len(self._freed)))]
-        first, self._untouched = self._untouched, self._untouched + wanted - len(blocks)
-        blocks += range(first, self._untouched)
-        sequence.blocks += blocks
-        return blocks
+    def _publish(self, sequence: Sequence, blocks: int) -> None:
+        sequence.hash_up_to(blocks)
+        for index in range(sequence.published, blocks):
+            self.pool.publish(sequence.blocks[index], sequence.hashes[index])
+        sequence.published, self._may_admit = blocks, True
+        if sequence.followers and blocks >= sequence.followers[0].shareable_blocks:
+            self._call_followers(sequence)
+
+    def _call_followers(self, leader: Sequence) -> None:
+        for follower in leader.followers:
+            if not follower.ended:
+                self._queue(follower)
+        leader.followers = []
+
+    def _queue(self, sequence: Sequence) -> None:
+        insort(self.waiting, sequence, key=_urgency)
+        self._may_admit = True
+
+    def _clean(self, sequence: Sequence) -> None:
+        assert sequence.handle is not None
+        self._cleans.append((sequence, Clean(self.epoch, sequence.handle)))
+        self._retire(sequence)
 
     def _retire(self, sequence: Sequence) -> None:
         """Its blocks stay out of use until the edge says that no frame in flight can write them."""
         assert sequence.handle is not None
         del self.running[sequence.handle]
-        self._draining[sequence.handle] = sequence.blocks
-        sequence.handle, sequence.blocks = None, []
+        self.draining[sequence.handle] = sequence.blocks
+        self._hungry.discard(sequence)
+        sequence.handle, sequence.blocks, self._may_admit = None, [], True

@@ -14,6 +14,7 @@ import nats
 from nats.aio.msg import Msg
 
 from midspan.kernels.batch import BLOCK_TOKENS
+from midspan.services.scheduler.blocks import BlockPool
 from midspan.services.scheduler.docket import Docket
 from midspan.services.scheduler.intake import Intake
 from midspan.services.scheduler.job import Job
@@ -100,10 +101,15 @@ class Scheduler:
             for role in membership.roles:
                 self._bus.send(self._subjects.to(role), connect)
         if membership.ready and not self._docket:
-            planner = Planner(membership.epoch, membership.kv_blocks, self._settings.max_running)
+            pool = BlockPool(membership.kv_blocks, membership.spill_blocks)
+            planner = Planner(membership.epoch, pool, self._settings.max_running)
             split = not self._settings.unsplit
             self._docket = Docket(self._bus, self._subjects, planner, self._intake.tokenizer, split)
-            log.info("serving %s with room for %d tokens", self._settings.model, planner.kv_blocks * BLOCK_TOKENS)
+            log.info("serving %s with room for %d tokens", self._settings.model, pool.capacity * BLOCK_TOKENS)
+        if self._docket and bool(shortage := membership.shortage) != self._docket.planner.pool.frugal:
+            log.warning("%s", f"admitting nothing: {shortage}" if shortage else "there is memory again")
+            self._docket.planner.be_frugal(bool(shortage))
+            self._docket.plan()
 
     def _on_result(self, result: Result, _: Headers | None) -> None:
         if self._docket and result.epoch == self._docket.planner.epoch:
@@ -133,12 +139,14 @@ class Scheduler:
             raise MidspanError(f"the cluster is not ready: {self._membership.problem}", "unavailable")
         if request.id in docket.by_id:
             raise MidspanError(f"a job with the id {request.id!r} is already running", "duplicate_id")
-        if len(docket.by_id) - len(docket.planner.running) >= self._settings.max_waiting:
+        if shortage := self._membership.shortage:
+            raise MidspanError(shortage, "overloaded")
+        if docket.waiting >= self._settings.max_waiting:
             raise MidspanError(f"the queue is full, at {self._settings.max_waiting} requests", "overloaded")
         job = Job(
             request.id or uuid.uuid4().hex, request, message.reply, self._tracer.start("generate", message.headers)
         )
-        docket.by_id[job.id] = job
+        docket.accept(job)
         if len(message.data) > INLINE_REQUEST_BYTES:
             self._tokenizing.put_nowait(job)
         else:
@@ -166,7 +174,7 @@ class Scheduler:
         try:
             if isinstance(tokens, MidspanError):
                 raise tokens
-            docket.submit(job, self._intake.sequence(job.request, tokens, docket.planner.kv_blocks * BLOCK_TOKENS))
+            docket.submit(job, self._intake.sequence(job.request, tokens, docket.planner.pool.capacity * BLOCK_TOKENS))
         except MidspanError as error:
             docket.reply(job, job.fail(error))
 
@@ -180,19 +188,26 @@ class Scheduler:
     def _status(self, request: jobs.StatusRequest, _: Msg) -> jobs.Status:
         deployment, members = self._deployment, self._membership.members
         held = self._docket.by_id if self._docket else {}
-        planner = self._docket.planner if self._docket else Planner(0, 0, 0)
+        planner = self._docket.planner if self._docket else Planner(0, BlockPool(0), 0)
+        pool = planner.pool
         return jobs.Status(
             ready=self._docket is not None,
-            problem=self._membership.problem,
+            problem=self._membership.problem or self._membership.shortage,
             model=self._settings.model,
             revision=deployment.checkpoint.revision,
             dtype=deployment.dtype,
             edge_layers=None if self._settings.unsplit else self._settings.edge_layers,
             context_tokens=deployment.config.max_position_embeddings,
-            kv_cache_tokens=planner.kv_blocks * BLOCK_TOKENS,
-            kv_free_tokens=planner.free_blocks * BLOCK_TOKENS,
+            kv_cache_tokens=pool.capacity * BLOCK_TOKENS,
+            kv_free_tokens=pool.free * BLOCK_TOKENS,
+            kv_cached_tokens=len(pool.idle) * BLOCK_TOKENS,
+            kv_touched_tokens=pool.touched * BLOCK_TOKENS,
+            kv_spilled_tokens=len(pool.spilled) * BLOCK_TOKENS,
+            restored_tokens=pool.restored * BLOCK_TOKENS,
+            preemptions=planner.preemptions,
             running=len(planner.running),
-            waiting=len(held) - len(planner.running),
+            waiting=self._docket.waiting if self._docket else 0,
+            pipeline=self._membership.pipeline if self._docket else None,
             workers={role: member.heartbeat.worker for role, member in members.items() if member.heartbeat.worker},
             has_job=request.id in held if request.id else None,
         )

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from midspan.shared.link.frames import Arrival, Frame, FrameShape, Header
+from midspan.shared.link.frames import Arrival, Frame, FrameShape, Header, Spares
 from midspan.shared.link.groups import Groups
 from midspan.shared.messages import CHANNELS, FRAMES_IN_FLIGHT
 
@@ -24,14 +24,11 @@ RING = FRAMES_IN_FLIGHT + 1
 
 
 class CollectiveLink:
-    def __init__(
-        self,
-        groups: Groups,
-        shape: FrameShape,
-        timeout: float,
-        on_arrival: Callable[[Arrival], None],
-        on_fault: Callable[[str], None],
-    ) -> None:
+    on_arrival: Callable[[Arrival], None]
+    on_fault: Callable[[str], None]
+    """Both are called from the link's threads, and only while a frame is due."""
+
+    def __init__(self, groups: Groups, shape: FrameShape, timeout: float) -> None:
         self._senders: list[_Sender] = []
         self._receivers: list[_Receiver] = []
         for channel in CHANNELS:
@@ -39,19 +36,20 @@ class CollectiveLink:
             self._senders.append(_Sender(_Pipe(groups, by_sender[groups.rank], shape, timeout)))
             self._receivers.append(_Receiver(_Pipe(groups, by_sender[1 - groups.rank], shape, timeout), channel))
         for receiver in self._receivers:
-            threading.Thread(target=receiver.deliver, args=(on_arrival, on_fault), daemon=True).start()
+            threading.Thread(target=receiver.deliver, args=(self,), daemon=True).start()
 
     def outbox(self, channel: int) -> torch.Tensor:
-        return self._senders[channel].outbox()
+        return self._senders[channel].pipe.spares.peek().hidden
 
-    def send(self, channel: int, rows: int, held_ns: int = 0) -> None:
-        self._senders[channel].send(rows, held_ns)
+    def send(self, channel: int, rows: int, held_ns: int = 0, busy_ns: int = 0) -> None:
+        self._senders[channel].send(rows, self._receivers[channel].delivered, held_ns, busy_ns)
 
     def expect(self, channel: int, rows: int) -> None:
         self._receivers[channel].expect(rows)
 
     def release(self, channel: int) -> None:
         self._receivers[channel].release()
+        self._senders[channel].reclaim(self._receivers[channel].acknowledged)
 
     def close(self) -> None:
         for receiver in self._receivers:
@@ -67,7 +65,7 @@ class _Pipe:
     def __init__(self, groups: Groups, group: Any, shape: FrameShape, timeout: float) -> None:
         self.group = group
         self.peer = 1 - groups.rank
-        self.frames = [Frame(shape, groups.device) for _ in range(RING)]
+        self.spares = Spares(shape, groups.device)
         self.timeout = timedelta(seconds=timeout)
         self.receives_ahead = groups.receives_ahead
         self._gloo = groups.collectives == "gloo"
@@ -84,20 +82,23 @@ class _Pipe:
 class _Sender:
     def __init__(self, pipe: _Pipe) -> None:
         self.pipe = pipe
-        self._sending: deque[Any] = deque()
-        self._number = 0
+        self._sending: deque[tuple[Any, Frame]] = deque()
+        self._sent = 0
 
-    def outbox(self) -> torch.Tensor:
-        if len(self._sending) == RING:
-            # Over long ago, or more frames would be in flight than a channel allows.
-            self._sending.popleft().wait(self.pipe.timeout)
-        return self.pipe.frames[self._number % RING].hidden
+    def send(self, rows: int, received: int, held_ns: int, busy_ns: int) -> None:
+        if len(self._sending) > 2 * RING:
+            raise RuntimeError("the other end acknowledges no frames")
+        frame = self.pipe.spares.take()
+        frame.write_header(Header(self._sent, rows, received, held_ns, busy_ns))
+        self._sending.append((self.pipe.group.send([frame.sized(rows)[1]], self.pipe.peer, 0), frame))
+        self._sent += 1
 
-    def send(self, rows: int, held_ns: int) -> None:
-        frame = self.pipe.frames[self._number % RING]
-        frame.write_header(Header(self._number, rows, held_ns))
-        self._sending.append(self.pipe.group.send([frame.sized(rows)[1]], self.pipe.peer, 0))
-        self._number += 1
+    def reclaim(self, acknowledged: int) -> None:
+        """The other end has these frames, so waiting for their sends never blocks."""
+        while self._sending and self._sent - len(self._sending) < acknowledged:
+            work, frame = self._sending.popleft()
+            work.wait(self.pipe.timeout)
+            self.pipe.spares.give(frame)
 
 
 class _Receiver:
@@ -108,42 +109,43 @@ class _Receiver:
 
     def __init__(self, pipe: _Pipe, channel: int) -> None:
         self.pipe = pipe
-        self.due: SimpleQueue[tuple[Any, int, int] | None] = SimpleQueue()
+        self.due: SimpleQueue[tuple[Any, Frame, int] | None] = SimpleQueue()
+        self.delivered = self.acknowledged = 0
         self._channel = channel
-        self._posted: deque[Any] = deque()
-        self._expected = 0
-        self._released = 0
-        if pipe.receives_ahead:
-            self._posted.extend(self._post(frame.buffer) for frame in pipe.frames)
+        self._in_use: deque[Frame] = deque()
+        self._posted = deque(self._post() for _ in range(RING) if pipe.receives_ahead)
 
-    def _post(self, buffer: torch.Tensor) -> Any:
-        return self.pipe.group.recv([buffer], self.pipe.peer, 0)
+    def _post(self, rows: int | None = None) -> tuple[Any, Frame]:
+        frame = self.pipe.spares.take()
+        return self.pipe.group.recv([frame.buffer if rows is None else frame.sized(rows)[1]], self.pipe.peer, 0), frame
 
     def expect(self, rows: int) -> None:
-        if self._expected - self._released == RING:
+        if len(self._in_use) == RING:
             raise RuntimeError("too many frames are in flight")
-        frame = self.pipe.frames[self._expected % RING]
-        work = self._posted.popleft() if self.pipe.receives_ahead else self._post(frame.sized(rows)[1])
-        self.due.put((work, self._expected, rows))
-        self._expected += 1
+        work, frame = self._posted.popleft() if self.pipe.receives_ahead else self._post(rows)
+        self._in_use.append(frame)
+        self.due.put((work, frame, rows))
 
     def release(self) -> None:
+        self.pipe.spares.give(self._in_use.popleft())
         if self.pipe.receives_ahead:
-            self._posted.append(self._post(self.pipe.frames[self._released % RING].buffer))
-        self._released += 1
+            self._posted.append(self._post())
 
-    def deliver(self, on_arrival: Callable[[Arrival], None], on_fault: Callable[[str], None]) -> None:
+    def deliver(self, link: CollectiveLink) -> None:
         while due := self.due.get():
-            work, number, rows = due
-            frame = self.pipe.frames[number % RING]
+            work, frame, rows = due
+            hidden, number = frame.sized(rows)[0], self.delivered
             try:
                 work.wait(self.pipe.timeout)
             except RuntimeError as error:
-                return on_fault(f"the link broke: {brief(error)}")
+                return link.on_fault(f"the link broke: {brief(error)}")
             header = frame.read_header()
             if (header.number, header.rows) != (number, rows):
-                return on_fault(f"frame {header.number} has {header.rows} rows, but frame {number} of {rows} was due")
-            on_arrival(Arrival(self._channel, frame.sized(rows)[0], header.held_ns, time.perf_counter_ns()))
+                return link.on_fault(
+                    f"frame {header.number} has {header.rows} rows, but frame {number} of {rows} was due"
+                )
+            self.delivered, self.acknowledged = number + 1, header.received
+            link.on_arrival(Arrival(self._channel, hidden, time.perf_counter_ns(), header.held_ns, header.busy_ns))
         return None
 
 

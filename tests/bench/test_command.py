@@ -54,6 +54,24 @@ def test_the_table_says_what_the_json_does(report):
     assert row[6] == f"{figures['midspan']['median'] / figures['unsplit']['median']:.2f}"
 
 
+def test_the_scenarios_report_figures_that_hang_together(tiny):
+    cases = "decode,prefill:40x3,prefix:200,mixed:300,overlap:600,planning:8"
+    done = midspan("bench", "--model", tiny, "--cases", cases, "--rtt-ms", 5, "--runs", 1, "--new-tokens", 4, "--json")
+    assert done.returncode == 0, done.stderr
+    report = json.loads(done.stdout)
+    prefix, mixed, overlap, planning = (
+        {name: figure["median"] for name, figure in figures.items()} for figures in report["scenarios"].values()
+    )
+    assert report["cases"]["decode"]["midspan"]["overhead_ms"] > 0
+    assert prefix["speed_up"] == prefix["first_ms"] / prefix["repeated_ms"] and prefix["repeated_ms"] > 5
+    assert mixed["quiet_gap_ms"] > 5 and mixed["gap_ratio"] == pytest.approx(
+        mixed["p99_gap_ms"] / mixed["quiet_gap_ms"]
+    )
+    assert overlap["first_token_ms"] > overlap["transfer_ms"] > 0
+    assert planning["scheduler_ms_at_10000"] > 0 and planning["edge_ms_at_0"] > 0
+    assert "mixed:300 gap_ratio" in as_table(msgspec.convert(report, Report))
+
+
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [

@@ -35,7 +35,8 @@ def test_contenders_take_turns_each_in_its_fastest_variant_and_the_warm_up_is_no
 
 
 @pytest.mark.parametrize(
-    ("name", "rate"), [("decode:100", 10 / 2), ("prefill:512", 512 / 0.5), ("streams:4", 44 / 2.5)]
+    ("name", "rate"),
+    [("decode:100", 10 / 2), ("decode:4x3", 30 / 2), ("prefill:512x2", 1024 / 2.5), ("streams:4", 44 / 2.5)],
 )
 def test_a_rate_counts_only_the_tokens_of_its_own_time(name, rate):
     assert parse_cases(name, 11)[0].rate(0.5, 2.5) == rate

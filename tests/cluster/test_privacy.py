@@ -13,7 +13,7 @@ from servers import http_server, recording_relay
 from transformers import LlamaForCausalLM
 
 from midspan import Client
-from midspan.shared.messages import Announcement, Clean, Connect, LinkKey, ToCloud
+from midspan.shared.messages import Announcement, Clean, Connect, LinkKey, Move, ToCloud
 
 RECORDING_CLOUD = """
 import os
@@ -31,7 +31,7 @@ main()
 """
 TRACE_ID = "4bf92f3577b34da6a3ce929d0e0e4736"
 HEADERS = {"traceparent": f"00-{TRACE_ID}-00f067aa0ba902b7-01", "tracestate": "a=walrus", "baggage": "b=walrus"}
-COMMON = {"max_tokens": 6, "ignore_eos": True}
+COMMON = {"max_tokens": 6, "ignore_eos": True, "cache_salt": "narwhal"}
 REQUESTS = [
     {"id": "walrus", "prompt": "Secret merger with Zanzibar", "temperature": 0, "stop": "platypus"},
     {"id": "heron", "prompt": "Diagnosis: acute pancreatitis", "temperature": 0.731, "top_k": 4321, "seed": 987654321},
@@ -90,7 +90,18 @@ def seen(tiny, tmp_path_factory, tokenizer):
 
 def test_no_text_or_setting_is_in_what_the_cloud_receives_nor_in_spans_or_logs(seen):
     everything = b"".join([*seen["nats"], seen["frames"], *(body for _, body in seen["spans"]), seen["logs"].encode()])
-    words = [b"Secret", b"merger", b"Diagnosis", b"acute", b"platypus", b"walrus", b"heron", b"987654321", b"0.731"]
+    words = [
+        b"Secret",
+        b"merger",
+        b"Diagnosis",
+        b"acute",
+        b"platypus",
+        b"walrus",
+        b"heron",
+        b"narwhal",
+        b"987654321",
+        b"0.731",
+    ]
     numbers = [struct.pack(">d", 0.731), struct.pack("<d", 0.731), struct.pack(">I", 987654321)]
     assert not [secret for secret in words + numbers if secret in everything]
 
@@ -111,10 +122,11 @@ def test_control_messages_are_the_same_for_different_text_and_settings(seen):
 def test_the_link_carries_the_first_layers_output_and_nothing_else(seen, tiny):
     data, rows = seen["frames"], []
     while data:
-        number, count = struct.unpack_from("<qq", data)
-        assert number < 10 and data[16:64] == bytes(48)
-        rows.append(torch.frombuffer(bytearray(data[64 : 64 + count * 192]), dtype=torch.float32).view(count, 48))
-        data = data[64 + count * 192 :]
+        number, count, received = struct.unpack_from("<qqq", data)
+        assert received <= number < 20 and data[24:64] == bytes(40)
+        payload, data = data[64 : 64 + count * 192], data[64 + count * 192 :]
+        if any(payload):  # The link is measured with zeros.
+            rows.append(torch.frombuffer(bytearray(payload), dtype=torch.float32).view(count, 48))
     with torch.no_grad():
         inputs = torch.tensor(seen["sequences"])[:, :-1]
         expected = LlamaForCausalLM.from_pretrained(tiny)(inputs, output_hidden_states=True).hidden_states[1]
@@ -126,7 +138,7 @@ def test_the_clouds_message_types_have_no_room_for_more():
         return {(field.name, str(field.type)) for field in msgspec.structs.fields(kind)}
 
     extent = typing.get_args(typing.get_type_hints(Announcement)["extents"])[0]
-    names = {name for kind in (*typing.get_args(ToCloud), LinkKey, extent) for name, _ in fields(kind)}
+    names = {name for kind in (*typing.get_args(ToCloud), LinkKey, extent, Move) for name, _ in fields(kind)}
     # `reason` says why a worker is refused, and `key` and `value` are the collectives' addresses.
     setting_up = {"instance", "instances", "reason", "key", "value"}
     assert names == setting_up | {
@@ -139,6 +151,7 @@ def test_the_clouds_message_types_have_no_room_for_more():
         "rows",
         "sampled",
         "blocks",
+        *("slices", "moves", "block", "slot", "restore"),
     }
 
 

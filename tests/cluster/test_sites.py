@@ -113,3 +113,16 @@ def test_the_link_takes_the_route_to_the_peer_where_host_names_mean_nothing(tiny
         client = services.spawn(*premises, "generate", "Hello", "--max-tokens", 5, "--nats-url", services.url)
         assert client.wait(60) == 0 and "5 tokens" in client.log()
         assert "from 10.77.0.1" in edge.log() and "from 10.77.0.2" in cloud.log()
+
+
+def test_the_cloud_needs_only_the_span_subjects(tiny, tmp_path):
+    limited = '{user: cloud, password: b, permissions: {publish: "midspan.span.>", subscribe: "midspan.span.>"}}'
+    (config := tmp_path / "nats.conf").write_text(f"authorization {{users: [{{user: own, password: a}}, {limited}]}}")
+    with Services() as services:
+        broker = services.broker("-c", config)
+        own, rented = (services.url.replace("//", f"//{user}@") for user in ("own:a", "cloud:b"))
+        for name, url in (("scheduler", own), ("edge", own), ("cloud", rented)):
+            services.start(name, tiny, "--nats-url", url)
+        with Client(own) as client:
+            assert eventually(lambda: client.generate("Hello", max_tokens=3)).usage.completion_tokens == 3
+        assert "Violation" not in broker.log()

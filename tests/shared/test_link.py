@@ -11,7 +11,9 @@ from midspan.shared.link.collective import CollectiveLink
 from midspan.shared.link.frames import FrameShape
 from midspan.shared.link.groups import End, Groups, collectives_between
 from midspan.shared.link.rendezvous import Rendezvous
-from midspan.shared.messages import DECODE, PREFILL
+from midspan.shared.messages import DECODE, FRAMES_IN_FLIGHT, PREFILL
+
+WIDTH = 1001
 
 
 class Side:
@@ -19,10 +21,11 @@ class Side:
         groups = Groups(store, rank, torch.device("cpu"), "127.0.0.1", None)
         groups.receives_ahead = receives_ahead
         self.events = SimpleQueue()
-        self.link = CollectiveLink(groups, FrameShape(64, 5, torch.bfloat16), 1.0, self.events.put, self.events.put)
+        self.link = CollectiveLink(groups, FrameShape(64, WIDTH, torch.bfloat16), 1.0)
+        self.link.on_arrival = self.link.on_fault = self.events.put
 
     def send(self, channel, rows):
-        hidden = torch.randn(rows, 5).bfloat16()
+        hidden = torch.randn(rows, WIDTH).bfloat16()
         self.link.outbox(channel)[:rows] = hidden
         self.link.send(channel, rows, 123)
         return hidden
@@ -49,6 +52,14 @@ def test_frames_of_any_size_cross_in_order_both_ways(sides):
             arrival = receiver.receive(PREFILL, rows)
             assert torch.equal(arrival.hidden, sent) and arrival.held_ns == 123
             receiver.link.release(PREFILL)
+
+
+def test_a_full_window_of_frames_crosses_again_and_again(sides):
+    for _ in range(4):
+        for sender, receiver in (sides, sides[::-1]):
+            for sent in [sender.send(PREFILL, 64 - number) for number in range(FRAMES_IN_FLIGHT)]:
+                assert torch.equal(receiver.receive(PREFILL, len(sent)).hidden, sent)
+                receiver.link.release(PREFILL)
 
 
 def test_a_decode_does_not_wait_behind_a_prefill(sides):

@@ -55,6 +55,7 @@ def load(folder, **settings):
 
 def logits_of(compute):
     out = torch.empty(90, 101)
+    compute.allocate()
     compute.stages[0].run([Span(0, 90, 90, array("i", [2, 0, 1]))], TOKENS, out)
     return out
 

@@ -1,0 +1,69 @@
+"""The flags and the output of `midspan plan`."""
+
+import argparse
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from midspan.shared.errors import MidspanError
+
+if TYPE_CHECKING:
+    from midspan.shared.settings import Settings
+    from midspan.simulator.roofline import Hardware
+
+MOST_STREAMS, MOST_TOKENS = 4096, 2_000_000
+
+
+def add_plan_flags(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("--json", action="store_true", default=False, help="print JSON in place of the text")
+    for site in ("edge", "cloud"):
+        add(f"--{site}-hardware", default=None, metavar="GB/S,TFLOP/S", help="what it sustains (this machine's)")
+    add("--streams", type=int, default=1, metavar="N", help="requests that arrive at once (%(default)s)")
+    add("--prompt-tokens", type=int, default=512, metavar="N", help="of each request (%(default)s)")
+    add("--new-tokens", type=int, default=128, metavar="N", help="of each answer (%(default)s)")
+
+
+def _hardware(site: str, text: str | None) -> "Hardware | None":
+    from midspan.simulator.roofline import Hardware
+
+    if text is None:
+        return None
+    try:
+        bandwidth, flops = map(float, text.split(","))
+    except ValueError:
+        bandwidth = flops = 0.0
+    if not (1e-3 <= bandwidth <= 1e9 and 1e-6 <= flops <= 1e9):
+        raise MidspanError(f"--{site}-hardware cannot be {text!r}: give two positive numbers, GB/S,TFLOP/S")
+    return Hardware(bandwidth * 1e9, flops * 1e12, flops * 1e12)
+
+
+def print_plan(settings: "Settings", flags: dict[str, Any]) -> None:
+    streams, prompt_tokens, new_tokens = flags["streams"], flags["prompt_tokens"], flags["new_tokens"]
+    if not (1 <= streams <= MOST_STREAMS and prompt_tokens >= 1 and new_tokens >= 2):
+        raise MidspanError(
+            f"--streams must be 1 to {MOST_STREAMS}, --prompt-tokens at least 1, --new-tokens at least 2"
+        )
+    if streams * (prompt_tokens + new_tokens) > MOST_TOKENS:
+        raise MidspanError(f"the streams may have {MOST_TOKENS} tokens in all")
+    edge, cloud = (_hardware(site, flags[f"{site}_hardware"]) for site in ("edge", "cloud"))
+
+    from midspan.shared.deployment import Deployment
+    from midspan.simulator.forecast import Workload, forecast
+    from midspan.simulator.this_machine import measure_hardware
+
+    deployment, shared = Deployment(settings), not edge and not cloud
+    if not (edge and cloud):
+        here = edge if edge and settings.unsplit else measure_hardware(deployment)
+        edge, cloud = edge or here, cloud or here
+    result = forecast(deployment, Workload(streams, prompt_tokens, new_tokens), edge, cloud, shared)
+    if flags["json"]:
+        return print(msgspec.json.format(msgspec.json.encode(result)).decode())
+    print(f"Simulated: {settings.model}, {streams} x ({prompt_tokens} tokens in, {new_tokens} out)")
+    for name, site in result.sites.items():
+        print(
+            f"{name}: {site.gb_per_second:.0f} GB/s, {site.tflops:.3g} TFLOP/s; needs {site.memory_bytes / 1e9:.2f} GB"
+            f" (weights {site.weight_bytes / 1e9:.2f}, KV {site.kv_bytes / 1e9:.2f})"
+        )
+    print(f"first token after {result.first_token_ms:.0f} ms")
+    return print(f"{result.stream_tokens_per_second:.1f} tokens/s a stream, {result.tokens_per_second:.1f} in all")

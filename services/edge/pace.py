@@ -1,0 +1,178 @@
+"""Chooses chunk sizes, slice counts and batches in flight from the cost model, and keeps that model fresh."""
+
+import math
+import statistics
+from collections import deque
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from midspan.kernels.batch import BLOCK_TOKENS
+from midspan.shared.costs import LinkCosts, Load, Route, Trip
+from midspan.shared.jobs import Chosen, Measured, PipelineStatus, StageTimes
+from midspan.shared.messages import CHANNELS, DECODE, FRAMES_IN_FLIGHT, PREFILL
+from midspan.shared.settings import Settings
+
+LEAST_CHUNK = 16
+WORTHWHILE = 0.97
+"""A finer cut must promise at most this share of the time, since the model is not exact."""
+TOLERABLE_WASTE = 1.15
+"""No chunk is made so small, for the sake of other streams, that a token costs more than this times its least."""
+PAUSE_SHARE = 0.25
+"""A decode may wait for a prefill in three places, in each for this share of its quiet gap."""
+MOST_PREFILL_WEIGHT = 4.0
+DRIFT_RATE = 0.2
+
+
+class Observation(NamedTuple):
+    channel: int
+    load: Load
+    head: float
+    middle: float
+    tail: float
+    link: float
+    alone: bool
+    """No earlier frame of its channel was in flight to hold it up."""
+
+
+class Pace:
+    def __init__(self, route: Route, settings: Settings, restore: float = 0.0) -> None:
+        self._route = route
+        self._settings = settings
+        self._drift = [[1.0, 1.0, 1.0] for _ in CHANNELS]
+        self._rtts = deque([route.link.rtt], maxlen=9)
+        self._rates = deque([route.link.bytes_per_second], maxlen=9)
+        self._arrivals: deque[tuple[float, int]] = deque(maxlen=16)
+        self._arrival_gap: float | None = None
+        self._prefill_weight = 1.0
+        self._context = 0
+        self._decode_choices: dict[tuple[int, bool], int] = {}
+        most = settings.step_tokens
+        self._chunks = [most >> halvings for halvings in range(max(1, (most // LEAST_CHUNK).bit_length()))]
+        recompute = self._period(PREFILL, Load.chunk(most, 0)) * BLOCK_TOKENS / most
+        self.chosen = Chosen(most, 1, 1, 1, spill=bool(settings.kv_spill_tokens) and restore < recompute)
+
+    # What is known.
+
+    def _trip(self, channel: int, load: Load) -> Trip:
+        (head, up, middle, down, tail), drift = self._route.trip(load), self._drift[channel]
+        return Trip(head * drift[0], up, middle * drift[1], down, tail * drift[2])
+
+    def _period(self, channel: int, load: Load) -> float:
+        return self._route.period(self._trip(channel, load))
+
+    def observe(self, seen: Observation) -> None:
+        route, load = self._route, seen.load
+        fitted, drift = route.trip(load), self._drift[seen.channel]
+        pairs = (seen.head, fitted.head), (seen.middle, fitted.middle), (seen.tail, fitted.tail)
+        for stage, (actual, expected) in enumerate(pairs):
+            if expected > 0:
+                # One stall moves it only so far.
+                drift[stage] += DRIFT_RATE * (min(actual / expected, 2 * drift[stage]) - drift[stage])
+        if route.middle.layers:
+            transfer = fitted.up + fitted.down
+            if transfer <= route.link.rtt / 2:
+                self._rtts.append(max(0.0, seen.link - transfer))
+            elif seen.alone and seen.link > route.link.rtt:
+                self._rates.append(route.link.bytes_per_second * transfer / (seen.link - route.link.rtt))
+            self._route = route._replace(link=LinkCosts(statistics.median(self._rtts), statistics.median(self._rates)))
+        if seen.channel == DECODE:
+            self._context = load.reads // load.rows
+        self._decode_choices.clear()
+
+    def note_arrival(self, tokens: int, now: float) -> None:
+        """Prompts that arrive faster than half of the time can serve get a larger share of it."""
+        self._arrivals.append((now, tokens))
+        if len(self._arrivals) > 1:
+            self._arrival_gap = gap = (now - self._arrivals[0][0]) / (len(self._arrivals) - 1)
+            usual, most = statistics.median_low(tokens for _, tokens in self._arrivals), self._chunks[0]
+            work = self._period(PREFILL, Load.chunk(most, usual // 2)) * usual / most
+            self._prefill_weight = min(max(1.0, work / max(gap - work, 1e-9)), MOST_PREFILL_WEIGHT)
+
+    # What is chosen.
+
+    def decode_batches(self, streams: int, prefilling: bool) -> int:
+        """More batches fill the link, but each reads all the weights again."""
+        settings = self._settings
+        if not (best := settings.decode_batches if settings.overlap else 1):
+            key = streams, prefilling
+            best = self._decode_choices.get(key) or self._decode_choices.setdefault(key, self._best_batches(*key))
+        self.chosen.decode_batches = best
+        return best
+
+    def _best_batches(self, streams: int, prefilling: bool) -> int:
+        best, least = 1, math.inf
+        for batches in range(1, min(streams, FRAMES_IN_FLIGHT) + 1 if self._route.middle.layers else 0):
+            rows = min(-(-streams // batches), self._settings.step_tokens)
+            trip = self._trip(DECODE, Load.decode(rows, self._context))
+            # Prompts that wait take as much time again.
+            latency, busy = self._route.latency(trip), batches * self._route.period(trip) * (1 + prefilling)
+            if (gap := max(latency, busy) * max(1, streams / (rows * batches))) < WORTHWHILE * least:
+                best, least = batches, gap
+            if busy > latency:
+                break
+        return best
+
+    def _quiet_trip(self, streams: int) -> Trip:
+        return self._trip(DECODE, Load.decode(max(1, streams), self._context))
+
+    def chunk_tokens(self, start: int, pending: int, streams: int) -> int:
+        """The size of a chunk at position `start`, with `pending` tokens to prefill and `streams` decoding."""
+        if pinned := self._settings.chunk_tokens:
+            self.chosen.chunk_tokens = pinned
+            return pinned
+        route, layers = self._route, max(1, self._route.middle.layers)
+        # However the tokens are cut up, they attend to the same context.
+        context = start + min(pending, self._chunks[0]) // 2
+        sizes = {size: min(size, pending) for size in self._chunks}
+        trips = {size: self._trip(PREFILL, Load(rows, 0, context, rows * context)) for size, rows in sizes.items()}
+        # Smaller chunks fill the pipeline sooner; larger ones read the weights less often.
+        rows, least = self._chunks[0], math.inf
+        for size, trip in trips.items():
+            if (total := route.latency(trip) + max(0, pending / size - 1) * route.period(trip)) < WORTHWHILE * least:
+                rows, least = size, total
+        # A step's time stays about the same as attention's cost grows, and no stage keeps a decode waiting long.
+        longest = 1.5 * self._period(PREFILL, Load.chunk(rows, 0))
+        pause = PAUSE_SHARE * self._prefill_weight * route.latency(self._quiet_trip(streams)) if streams else math.inf
+        cheapest = min(route.period(trip) / sizes[size] for size, trip in trips.items())
+        while (half := rows // 2) in trips:
+            trip = trips[rows]
+            fits = route.period(trip) <= longest and max(trip.head, trip.middle / layers, trip.tail) <= pause
+            if fits or route.period(trips[half]) / sizes[half] > TOLERABLE_WASTE * cheapest:
+                break
+            rows = half
+        self.chosen.chunk_tokens = rows
+        return rows
+
+    def cloud_slices(self, load: Load, streams: int) -> int:
+        """The cloud gives decodes and slices a turn each, so a slice's length also sets the prefill's share."""
+        settings, route, quiet = self._settings, self._route, self._quiet_trip(streams)
+        pause = max(PAUSE_SHARE * route.latency(quiet), quiet.middle, 1e-6) * self._prefill_weight
+        wanted = settings.cloud_slices or (math.ceil(self._trip(PREFILL, load).middle / pause) * settings.overlap)
+        self.chosen.cloud_slices = max(1, min(wanted, route.middle.layers))
+        return self.chosen.cloud_slices
+
+    def prefill_batches(self, load: Load) -> int:
+        """Enough steps like this one to keep the busiest place busy, and one to spare."""
+        route, trip = self._route, self._trip(PREFILL, load)
+        enough = int(route.latency(trip) / route.period(trip) + 0.9) + 1 if route.middle.layers else 1
+        wanted = self._settings.prefill_batches or min(enough, FRAMES_IN_FLIGHT)
+        self.chosen.prefill_batches = wanted if self._settings.overlap else 1
+        return self.chosen.prefill_batches
+
+    def describe(self) -> PipelineStatus:
+        route, split = self._route, bool(self._route.middle.layers)
+        one, full = self._trip(DECODE, Load.decode(1, 0)), self._trip(PREFILL, Load.chunk(self._chunks[0], 0))
+        names = ("head", "middle", "tail") if split else ("head", "tail")
+        measured = Measured(
+            {name: StageTimes(_ms(getattr(one, name)), _ms(getattr(full, name))) for name in names},
+            rtt_ms=_ms(route.link.rtt) if split else None,
+            bandwidth_mbit=round(route.link.bytes_per_second * 8e-6, 2) if split else None,
+            shared_cores=route.shared,
+            arrival_gap_ms=self._arrival_gap and _ms(self._arrival_gap),
+        )
+        return PipelineStatus(measured, replace(self.chosen))
+
+
+def _ms(seconds: float) -> float:
+    return round(seconds * 1000, 3)

@@ -1,0 +1,106 @@
+"""The KV blocks of both sites: who uses them, which hold a known prefix, and which have moved to the second tier."""
+
+import hashlib
+from array import array
+from collections import OrderedDict
+from collections.abc import Sequence
+from itertools import takewhile
+
+from midspan.shared.messages import Move
+
+
+def chained(parent: bytes, tokens: Sequence[int]) -> bytes:
+    """Names a block by its tokens and all that came before. Hashes never leave the scheduler."""
+    return hashlib.blake2b(parent + array("i", tokens).tobytes(), digest_size=32).digest()
+
+
+class BlockPool:
+    def __init__(self, capacity: int, spill_slots: int = 0) -> None:
+        self.capacity = capacity
+        self.touched = 0
+        """Blocks from this number on have never been used, so they take no memory."""
+        self.frugal = False
+        """Memory is short: evict before touching a new block, and admit nothing that needs one."""
+        self.users: dict[int, int] = {}
+        self.blank: list[int] = []
+        self.idle: OrderedDict[int, None] = OrderedDict()
+        """Blocks with a hash and no user, the least recently used first."""
+        self.spilled: OrderedDict[bytes, int] = OrderedDict()
+        self.restored = 0
+        self._by_hash: dict[bytes, int] = {}
+        self._hashes: dict[int, bytes] = {}
+        self._slots, self._touched_slots = spill_slots, 0
+        self._blank_slots: list[int] = []
+        self._moves: list[Move] = []
+
+    @property
+    def free(self) -> int:
+        return self.capacity - len(self.users)
+
+    def claim(self, hashes: Sequence[bytes], count: int) -> tuple[list[int], int] | None:
+        """`count` blocks and how many at their front hold the prefix `hashes`, or None if there is no room."""
+        known = list(takewhile(lambda name: name in self._by_hash or name in self.spilled, hashes))
+        held = [self._by_hash[name] for name in known if name in self._by_hash]
+        room = self.free - (self.capacity - self.touched if self.frugal else 0)
+        if count - sum(block in self.users for block in held) > room:
+            return None
+        # All that was found is made safe before anything is evicted for the rest.
+        for block in held:
+            self.idle.pop(block, None)
+            self.users[block] = self.users.get(block, 0) + 1
+        for name, slot in [(name, self.spilled.pop(name)) for name in known if name in self.spilled]:
+            self._moves.append(Move(block := self._take(), slot, restore=True))
+            self._blank_slots.append(slot)
+            self.publish(block, name)
+            self.restored += 1
+        return [self._by_hash[name] for name in known] + self.take(count - len(known)), len(known)
+
+    def take(self, count: int) -> list[int]:
+        return [self._take() for _ in range(count)]
+
+    def publish(self, block: int, name: bytes) -> None:
+        """The block is full on both sites, and nothing will write it again."""
+        if name not in self._by_hash:
+            self._by_hash[name], self._hashes[block] = block, name
+            if name in self.spilled:
+                self._blank_slots.append(self.spilled.pop(name))
+
+    def release(self, blocks: Sequence[int]) -> None:
+        # The end of a prefix is evicted first, since it is useless without its beginning.
+        for block in reversed(blocks):
+            self.users[block] -= 1
+            if not self.users[block]:
+                del self.users[block]
+                if block in self._hashes:
+                    self.idle[block] = None
+                else:
+                    self.blank.append(block)
+
+    def take_moves(self) -> list[Move]:
+        """Both sites must make these before they use the blocks that were just given out."""
+        moves, self._moves = self._moves, []
+        return moves
+
+    def _take(self) -> int:
+        if self.blank:
+            block = self.blank.pop()
+        elif self.touched < self.capacity and not (self.frugal and self.idle):
+            block, self.touched = self.touched, self.touched + 1
+        else:
+            block, _ = self.idle.popitem(last=False)
+            self._evict(block)
+        self.users[block] = 1
+        return block
+
+    def _evict(self, block: int) -> None:
+        del self._by_hash[name := self._hashes.pop(block)]
+        if self._blank_slots:
+            slot = self._blank_slots.pop()
+        elif self._touched_slots < self._slots and not self.frugal:
+            slot, self._touched_slots = self._touched_slots, self._touched_slots + 1
+        elif self.spilled:
+            _, slot = self.spilled.popitem(last=False)
+        else:
+            return
+        self.spilled[name] = slot
+        self._moves.append(Move(block, slot, restore=False))

@@ -1,0 +1,76 @@
+"""A worker's resources from one epoch to the next: its stages, their costs, its KV cache and its second tier."""
+
+import logging
+import os
+from collections.abc import Mapping, Sequence
+
+import psutil
+
+from midspan.kernels.batch import BLOCK_TOKENS, blocks_for
+from midspan.kernels.ops import Op
+from midspan.shared.compute import Compute
+from midspan.shared.cost_cache import CostFile, turn
+from midspan.shared.costs import Processors, SiteCosts, StageCosts
+from midspan.shared.deployment import Deployment
+from midspan.shared.jobs import StageStatus, WorkerStatus
+from midspan.shared.machine import allowed_cores, cpu_name, free_memory, machine_id
+from midspan.shared.spill import Spill
+from midspan.shared.warm_up import fit
+
+log = logging.getLogger(__name__)
+
+
+class Site:
+    def __init__(self, deployment: Deployment, stages: Mapping[str, Sequence[Op]]) -> None:
+        self._settings = settings = deployment.settings
+        self._names = list(stages)
+        with turn(settings.cache_dir / "costs", alone=False):
+            self.compute = compute = Compute(deployment, list(stages.values()))
+        fitted = self._fitted(deployment)
+        self._working_bytes = sum(stage.working_bytes for stage in fitted)
+        compute.allocate(kept_back=self._working_bytes + self._reserve)
+        slots = blocks_for(settings.kv_spill_tokens)
+        self.spill = Spill(compute.stages, compute.kv_blocks, slots, settings.kv_spill_dir)
+        kind = compute.backend.device.type
+        cores, threads = (allowed_cores(), compute.threads) if kind == "cpu" else ({0}, 1)
+        processors = Processors(f"{machine_id()} {kind}", frozenset(cores), threads)
+        self.costs = SiteCosts(fitted, processors, self.spill.time_restore())
+
+    @property
+    def _reserve(self) -> int:
+        return self._settings.memory_reserve_mb << 20
+
+    def _fitted(self, deployment: Deployment) -> list[StageCosts]:
+        compute, settings = self.compute, self._settings
+        file = CostFile(
+            settings.cache_dir / "costs",
+            *(self._names, deployment.config.digest(), deployment.identity().split, deployment.dtype),
+            *(settings.quantize, settings.kv_cache_dtype, settings.step_tokens, settings.max_running),
+            *(cpu_name(), compute.device_name, compute.backend.name, compute.threads),
+        )
+        if not (stages := file.read()):
+            with turn(file.path.parent, alone=True):
+                log.info("timing the stages, once")
+                file.write(stages := [fit(compute, index) for index in range(len(self._names))])
+        return stages
+
+    def status(self) -> WorkerStatus:
+        """The memory watcher's reading, taken for each heartbeat. Safe to call from any thread."""
+        compute, free = self.compute, free_memory()
+        return WorkerStatus(
+            backend=compute.backend.name,
+            pid=os.getpid(),
+            quantize=self._settings.quantize,
+            weight_bytes=compute.backend.weight_bytes,
+            step_bytes=sum(stage.step_bytes for stage in compute.stages),
+            kv_bytes_per_token=sum(stage.block_bytes for stage in compute.stages) // BLOCK_TOKENS,
+            resident_bytes=psutil.Process().memory_info().rss,
+            free_bytes=free,
+            short_of_memory=free < self._working_bytes + self._reserve,
+            stages={
+                name: StageStatus(weights, stage.block_bytes // BLOCK_TOKENS, costs.working_bytes)
+                for name, weights, stage, costs in zip(
+                    self._names, compute.weight_bytes, compute.stages, self.costs.stages, strict=True
+                )
+            },
+        )

@@ -1,0 +1,46 @@
+"""The roofs that the kernels reach here, on made-up layers of a model's shapes."""
+
+import statistics
+import time
+from array import array
+
+import torch
+
+from midspan.kernels.batch import Span, blocks_for
+from midspan.kernels.ops import multiplied
+from midspan.shared.compute import open_backend
+from midspan.shared.deployment import Deployment
+from midspan.simulator.roofline import Hardware, Roofline, made_up_model, pair_flops, parameters
+
+ENOUGH_BYTES = 400 << 20
+"""Of weights, so that they come from memory and not from a cache."""
+ROWS, FAR_CONTEXT = 128, 4096
+SECONDS = 4.0
+
+
+def measure_hardware(deployment: Deployment) -> Hardware:
+    config, model, roofline = deployment.config, made_up_model(deployment), Roofline(deployment)
+    layer = model.layers(range(1))
+    # The model's last layer skips most of its work, so it is left out.
+    layers = max(1, min(config.num_hidden_layers - 1, ENOUGH_BYTES // roofline.weight_bytes(layer)))
+    ops = model.layers(range(layers))
+    backend = open_backend(deployment.settings, getattr(torch, deployment.dtype), cached=False)
+    stage = backend.compile(ops)
+    stage.allocate(1)
+    hidden = torch.ones(ROWS, config.hidden_size, dtype=backend.dtype, device=backend.device)
+    out, carry = torch.empty_like(hidden), torch.empty_like(hidden, dtype=backend.carry_dtype)
+
+    def seconds(rows: int, start: int, part: range | None) -> float:
+        batch = [Span(start, rows, rows, array("i", [0]) * blocks_for(start + rows))]
+        began = time.perf_counter()
+        stage.run(batch, hidden[:rows], carry if part and layers > 1 else out, part)
+        backend.wait()
+        return time.perf_counter() - began
+
+    rounds: list[tuple[float, float, float]] = []
+    while len(rounds) < 3 or sum(map(sum, rounds)) < SECONDS:
+        rounds.append((seconds(1, 0, None), seconds(ROWS, 0, range(1)), seconds(ROWS, FAR_CONTEXT, range(1))))
+    one, near, far = map(statistics.median, zip(*rounds, strict=True))
+    flops = 2 * ROWS * parameters(list(multiplied(layer))) / near
+    attention = pair_flops(layer) * ROWS * FAR_CONTEXT / max(far - near, 1e-9)
+    return Hardware(roofline.weight_bytes(ops) / one, flops, attention or flops)

@@ -1,0 +1,218 @@
+"""The three real cores, joined by events in virtual time. The same seed gives the same run."""
+
+import heapq
+import random
+from collections import deque
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import count
+
+from midspan.services.cloud.backlog import Backlog, Slice
+from midspan.services.edge.pace import Observation, Pace
+from midspan.services.edge.pipeline import Pipeline, Step
+from midspan.services.scheduler import planner
+from midspan.services.scheduler.blocks import BlockPool
+from midspan.shared.costs import Load, Route, Trip
+from midspan.shared.messages import CHANNELS, Announcement, Clean, Edit, Move, Plan, Role
+from midspan.shared.settings import Settings
+
+Action = Callable[[], object]
+LOCAL_SECONDS = 0.0003
+"""A message between the scheduler and the edge."""
+
+
+class Model:
+    """What the stages compute. This one computes nothing, which is enough to learn the times."""
+
+    def move(self, site: Role, moves: Sequence[Move]) -> None:
+        """Blocks go to the second tier or come back."""
+
+    def head(self, step: Step) -> None:
+        """The head stage runs."""
+
+    def middle(self, step: Step, part: Slice) -> None:
+        """`part` has the batch as the cloud knows it."""
+
+    def tail(self, step: Step) -> list[int]:
+        return [0 for span in step.batch if span.sampled]
+
+
+class _Worker:
+    """Like the real ones, it hears nothing while a stage runs."""
+
+    def __init__(self, work: Callable[[], tuple[float, Action] | None]) -> None:
+        self.work = work
+        self.inbox: deque[Action] = deque()
+        self.busy = False
+
+
+class World:
+    """With `chaos`, each stage and message takes up to that many times longer, and a message that many more ms."""
+
+    def __init__(
+        self, settings: Settings, route: Route, pool: BlockPool, model: Model, seed: int = 0, chaos: float = 0.0
+    ) -> None:
+        self.now = 0.0
+        self.planner = planner.Planner(1, pool, settings.max_running)
+        self.pace = Pace(route, settings)
+        self.pipeline = Pipeline(1, settings, self.pace)
+        self.backlog = Backlog(settings.step_tokens, pool.capacity, route.middle.layers)
+        self.token_times: dict[planner.Sequence, list[float]] = {}
+        self._route, self._model, self._jitter = route, model, settings.jitter_ms / 1000
+        self._chance, self._chaos = random.Random(seed), chaos
+        self._events: list[tuple[float, int, Action]] = []
+        self._serials = count()
+        self._free_at: dict[object, float] = {}
+        self._edge, self._cloud = _Worker(self._edge_stage), _Worker(self._cloud_stage)
+        self._frames: list[deque[Step]] = [deque() for _ in CHANNELS]
+        """Those that the cloud has and has not answered."""
+        self._unclaimed = [0 for _ in CHANNELS]
+
+    # What a caller does.
+
+    def at(self, moment: float, action: Action) -> None:
+        heapq.heappush(self._events, (moment, next(self._serials), action))
+
+    def submit(self, choices: list[planner.Sequence]) -> None:
+        self.token_times |= {sequence: [] for sequence in choices}
+        self.planner.submit(choices, self.now)
+        self.schedule()
+
+    def cancel(self, sequence: planner.Sequence) -> None:
+        self.planner.remove(sequence)
+        self.schedule()
+
+    def advance(self) -> bool:
+        """One event. False when nothing more will happen."""
+        if not self._events:
+            return False
+        self.now, _, action = heapq.heappop(self._events)
+        action()
+        return True
+
+    # Time.
+
+    def _stretched(self, seconds: float) -> float:
+        return seconds * (1 + self._chaos * self._chance.random() ** 4)
+
+    def _occupy(self, resource: object, seconds: float) -> float:
+        self._free_at[resource] = end = max(self.now, self._free_at.get(resource, 0.0)) + seconds
+        return end
+
+    def _send(self, lane: str, action: Action, far: bool = False, transfer: float = 0.0) -> None:
+        """A lane keeps its own order, and no other's."""
+        across = max(0.0, self._route.link.rtt + self._jitter * self._chance.uniform(-1, 1)) / 2
+        due = self._occupy((lane, "wire"), transfer) + self._stretched(across if far else LOCAL_SECONDS)
+        due += self._stretched(0.001) - 0.001
+        self._free_at[lane] = due = max(due, self._free_at.get(lane, 0.0))
+        self.at(due, action)
+
+    def _tell(self, worker: _Worker, action: Action) -> None:
+        worker.inbox.append(action)
+        self._stir(worker)
+
+    def _stir(self, worker: _Worker) -> None:
+        if worker.busy:
+            return
+        while worker.inbox:
+            worker.inbox.popleft()()
+        if stage := worker.work():
+            seconds, finish = stage
+
+            def done() -> None:
+                finish()
+                worker.busy = False
+                self._stir(worker)
+
+            worker.busy = True
+            self.at(self._occupy("cores" if self._route.shared else worker, self._stretched(seconds)), done)
+
+    def _trip(self, step: Step) -> Trip:
+        return self._route.trip(Load.of(step.batch))
+
+    # The scheduler.
+
+    def schedule(self) -> None:
+        for _, message in self.planner.schedule():
+            self._send("plans", partial(self._tell, self._edge, partial(self._hear_plan, message)))
+
+    def _hear_result(self, edits: list[Edit], released: list[int]) -> None:
+        for edit in edits:
+            if sequence := self.planner.edit(edit):
+                self.token_times[sequence] += [self.now] * len(edit.tokens)
+        for handle in released:
+            self.planner.release(handle)
+        self.schedule()
+
+    # The edge.
+
+    def _hear_plan(self, message: Plan | Clean) -> None:
+        if isinstance(message, Plan):
+            self._model.move("edge", message.moves)
+            self.pipeline.plan(message, self.now)
+        else:
+            self.pipeline.clean(message.handle)
+            self._report([])
+
+    def _report(self, edits: list[Edit]) -> None:
+        released = self.pipeline.take_released()
+        self._send("results", partial(self._hear_result, edits, released))
+        for handle in released:
+            self._send("control", partial(self._tell, self._cloud, partial(self.backlog.clean, handle)), far=True)
+
+    def _edge_stage(self) -> tuple[float, Action] | None:
+        if not (step := self.pipeline.next()):
+            return None
+        trip = self._trip(step)
+        if step.returned:
+            return trip.tail, partial(self._end_tail, step, trip)
+        if self._route.middle.layers:
+            hear = partial(self._hear_announcement, step.announcement)
+            self._send("control", partial(self._tell, self._cloud, hear), far=True)
+        return trip.head, partial(self._end_head, step, trip)
+
+    def _end_head(self, step: Step, trip: Trip) -> None:
+        self._model.head(step)
+        if self._route.middle.layers:
+            hear = partial(self._tell, self._cloud, partial(self._hear_frame, step))
+            self._send(f"up {step.channel}", hear, far=True, transfer=trip.up)
+        else:
+            self.pipeline.arrive(step.channel)
+
+    def _end_tail(self, step: Step, trip: Trip) -> None:
+        self._report(self.pipeline.finish(step.channel, self._model.tail(step)))
+        if self._chaos:
+            times = trip.head, trip.middle, trip.tail, self._route.link.rtt + trip.up + trip.down
+            head, middle, tail, link = map(self._stretched, times)
+            self.pace.observe(Observation(step.channel, Load.of(step.batch), head, middle, tail, link, True))
+
+    # The cloud.
+
+    def _hear_announcement(self, announcement: Announcement) -> None:
+        self.backlog.announce(announcement)
+        self._model.move("cloud", announcement.moves)
+        self._claim(announcement.channel)
+
+    def _hear_frame(self, step: Step) -> None:
+        self._frames[step.channel].append(step)
+        self._unclaimed[step.channel] += 1
+        self._claim(step.channel)
+
+    def _claim(self, channel: int) -> None:
+        """A frame counts as there once its announcement is too."""
+        if self._unclaimed[channel] and self.backlog.announced[channel]:
+            self._unclaimed[channel] -= 1
+            self.backlog.arrive(channel)
+
+    def _cloud_stage(self) -> tuple[float, Action] | None:
+        if not (part := self.backlog.next()):
+            return None
+        trip = self._trip(step := self._frames[part.task.channel][0])
+        return trip.middle * len(part.layers) / self._route.middle.layers, partial(self._end_slice, step, part, trip)
+
+    def _end_slice(self, step: Step, part: Slice, trip: Trip) -> None:
+        self._model.middle(step, part)
+        if part.last:
+            self._frames[step.channel].popleft()
+            hear = partial(self._tell, self._edge, partial(self.pipeline.arrive, step.channel))
+            self._send(f"down {step.channel}", hear, far=True, transfer=trip.down)

@@ -1,0 +1,57 @@
+import json
+import shutil
+
+import pytest
+from checkpoints import SMOL
+from processes import midspan
+
+from midspan.shared.checkpoint import Checkpoint
+
+IDEAL = "1e9,1e9"
+
+
+@pytest.fixture(scope="module")
+def config_only(tmp_path_factory):
+    shutil.copy(Checkpoint(SMOL).file("config.json"), folder := tmp_path_factory.mktemp("shapes"))
+    return folder
+
+
+def plan(model, *flags):
+    done = midspan("plan", "--model", model, "--json", *flags)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+def test_sizes_and_rates_follow_from_the_config_alone(config_only):
+    flags = "--edge-hardware", IDEAL, "--cloud-hardware", "1,1e9", "--rtt-ms", 100, "--prompt-tokens", 1
+    result = plan(config_only, *flags, "--new-tokens", 31)
+    layer = 2 * (2 * 576 * 576 + 2 * 576 * 192 + 3 * 576 * 1536)
+    assert result["simulated"] is True
+    assert result["sites"]["edge"]["weight_bytes"] == 2 * layer + 2 * 49152 * 576
+    assert result["sites"]["cloud"]["kv_bytes"] == 32 * 28 * 2 * 192 * 2
+    assert result["stream_tokens_per_second"] == pytest.approx(1 / (0.1 + 28 * layer / 1e9), rel=0.02)
+
+
+def test_a_narrow_link_bounds_the_first_token(config_only):
+    result = plan(config_only, "--edge-hardware", IDEAL, "--cloud-hardware", IDEAL, "--bandwidth-mbit", 1)
+    assert result["first_token_ms"] == pytest.approx(512 * 576 * 16 / 1000, rel=0.05)
+
+
+def test_without_hardware_it_measures_this_machine(tiny):
+    done = midspan("plan", "--model", tiny, "--unsplit", "--quantize", "int4", "--streams", 3)
+    assert done.returncode == 0 and "Simulated" in done.stdout and "cloud" not in done.stdout.partition("\n")[2]
+    assert all(word in done.stdout for word in ("edge:", "first token after", "tokens/s a stream"))
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--edge-hardware", "fast"], "--edge-hardware cannot be 'fast'"),
+        (["--cloud-hardware", "nan,1"], "--cloud-hardware cannot be"),
+        (["--streams", "0"], "--streams must be"),
+        (["--prompt-tokens", "9000", "--edge-hardware", IDEAL, "--unsplit"], "context holds 8192"),
+    ],
+)
+def test_a_bad_flag_is_named(config_only, flags, cause):
+    done = midspan("plan", "--model", config_only, *flags)
+    assert done.returncode == 2 and cause in done.stderr and "Traceback" not in done.stderr

@@ -1,0 +1,37 @@
+import pytest
+from trials import DEFAULTS, route
+
+from midspan.services.edge.pace import Observation, Pace
+from midspan.shared.costs import Load
+from midspan.shared.messages import DECODE, PREFILL
+
+
+def test_the_model_follows_a_machine_and_a_link_that_change():
+    way = route(rtt=0.01, bytes_per_second=1e7)
+    pace, small, large = Pace(way, DEFAULTS), Load.decode(1, 0), Load.chunk(256, 0)
+    before = pace.decode_batches(64, False)
+    for _ in range(40):
+        for channel, load in ((DECODE, small), (PREFILL, large)):
+            trip = way.trip(load)
+            link = 0.3 + 2 * load.rows * way.row_bytes / 2e6
+            pace.observe(Observation(channel, load, trip.head, 3 * trip.middle, trip.tail, link, alone=True))
+    measured = pace.describe().measured
+    assert (measured.rtt_ms, measured.bandwidth_mbit) == pytest.approx((300, 16), rel=0.01)
+    assert (measured.stages["head"].decode_ms, measured.stages["middle"].decode_ms) == pytest.approx((4, 36), rel=0.01)
+    assert before > 1 and pace.decode_batches(64, False) > 1
+
+
+def test_prompts_in_quick_succession_get_longer_slices():
+    def slices(gap):
+        pace = Pace(route(0.0001, layers=60), DEFAULTS)
+        for number in range(5):
+            pace.note_arrival(100, number * gap)
+        assert pace.describe().measured.arrival_gap_ms == pytest.approx(1000 * gap)
+        return pace.cloud_slices(Load.chunk(100, 0), 4)
+
+    assert slices(0.1) < slices(0.9) < slices(10) == slices(100)
+
+
+@pytest.mark.parametrize(("restore", "pays"), [(0.01, True), (0.5, False)])
+def test_the_second_tier_is_used_only_where_it_beats_computing(restore, pays):
+    assert Pace(route(), DEFAULTS.model_copy(update={"kv_spill_tokens": 64}), restore).chosen.spill == pays

@@ -1,0 +1,63 @@
+"""Replay a failure with `./test "tests/simulator/test_seeds.py::test_seed[N]"`."""
+
+import pytest
+from trials import trial
+
+from midspan.services.edge.pipeline import Pipeline
+from midspan.services.scheduler import planner
+from midspan.services.scheduler.blocks import BlockPool
+
+
+@pytest.fixture(autouse=True)
+def short_plans(monkeypatch):
+    monkeypatch.setattr(planner, "PLAN_TOKENS", 40)
+
+
+@pytest.mark.parametrize("seed", range(400))
+def test_seed(seed):
+    trial(seed)
+
+
+def test_a_seed_replays_exactly():
+    first, second = ([*trial(5)[0].token_times.values()] for _ in range(2))
+    assert first == second and any(first)
+
+
+def test_the_seeds_reach_preemption_prefix_hits_and_the_second_tier():
+    runs = [trial(seed) for seed in range(40)]
+    assert sum(world.planner.preemptions > 0 for world, _ in runs) >= 3
+    assert sum(world.planner.pool.restored > 0 for world, _ in runs) >= 3
+    assert sum(any(sequence.cached_tokens for sequence in sequences) for _, sequences in runs) >= 20
+
+
+def reuse_at_once(self, sequence, retire=planner.Planner._retire):
+    handle = sequence.handle
+    retire(self, sequence)
+    self.release(handle)
+
+
+def forget_the_moves(self, channel, open=Pipeline._open):
+    self._moves = []
+    return open(self, channel)
+
+
+def publish_early(self, sequence, blocks, publish=planner.Planner._publish):
+    publish(self, sequence, max(blocks, sequence.shareable_blocks))
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "fault"),
+    [
+        (planner.Planner, "_retire", reuse_at_once),
+        (planner.Planner, "_publish", publish_early),
+        (Pipeline, "_open", forget_the_moves),
+        (BlockPool, "release", lambda self, blocks, release=BlockPool.release: release(self, blocks[1:])),
+        (planner, "chained", lambda _, tokens, chained=planner.chained: chained(b"", tokens)),
+    ],
+    ids=["early-reuse", "early-publishing", "lost-moves", "leak", "unsalted-hash"],
+)
+def test_a_planted_fault_is_found(monkeypatch, owner, name, fault):
+    monkeypatch.setattr(owner, name, fault)
+    with pytest.raises((AssertionError, KeyError)):
+        for seed in range(100):
+            trial(seed)

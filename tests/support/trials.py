@@ -1,0 +1,147 @@
+"""A seeded run of the simulator that checks itself after every event.
+
+The model keeps each row's token in its KV slot, at every layer on both sites. A row must find exactly its own context
+there, so a block that was shared wrongly, reused early, restored late or left unwritten is seen at once.
+"""
+
+import random
+import zlib
+from collections import Counter
+from functools import partial
+
+from midspan.kernels.batch import BLOCK_TOKENS
+from midspan.services.scheduler.blocks import BlockPool
+from midspan.services.scheduler.planner import Sequence
+from midspan.shared.costs import LinkCosts, Route, StageCosts
+from midspan.shared.messages import FRAMES_IN_FLIGHT, Sampling
+from midspan.shared.settings import Settings
+from midspan.simulator.world import Model, World
+
+EOS, LAYERS = 0, 3
+DEFAULTS = Settings()
+
+
+def next_token(context, choice):
+    return zlib.crc32(bytes([choice, *context])) % 150
+
+
+def solo(sequence):
+    tokens = list(sequence.tokens)
+    while len(tokens) < sequence.max_length:
+        tokens.append(next_token(tokens, sequence.sampling.choice))
+        if tokens[-1] == EOS:
+            break
+    return tokens
+
+
+def route(row=0.001, rtt=0.0, bytes_per_second=1e9, shared=False, split=True, layers=LAYERS):
+    """Each stage is bound by memory up to four rows."""
+
+    def stage(layers):
+        return StageCosts(layers, [(1, 4 * row * layers), (4, 4 * row * layers)], [], 0, row * layers / 2000)
+
+    return Route(stage(1), stage(layers if split else 0), stage(1), LinkCosts(rtt, bytes_per_second), 2000, shared)
+
+
+class Remembering(Model):
+    def __init__(self):
+        self.blocks = {layer: {} for layer in ("head", "tail", *range(LAYERS))}
+        self.slots = {layer: {} for layer in self.blocks}
+        self.rows = 0
+
+    def move(self, site, moves):
+        for layer in ("head", "tail") if site == "edge" else range(LAYERS):
+            blocks, slots = self.blocks[layer], self.slots[layer]
+            for move in moves:
+                if move.restore:
+                    blocks[move.block] = slots[move.slot]
+                else:
+                    slots[move.slot] = blocks.get(move.block)
+
+    def run(self, layer, step, batch):
+        blocks, contexts = self.blocks[layer], []
+        for sequence, span in zip(step.sequences, batch, strict=True):
+            # The seed stands for the salt, so that a block of another salt is never right.
+            salt, end = sequence.admission.sampling.seed, span.start + span.rows
+            for first in range(0, end, BLOCK_TOKENS):
+                block, own = span.blocks[first // BLOCK_TOKENS], sequence.tokens[first : min(end, first + BLOCK_TOKENS)]
+                old = min(max(span.start - first, 0), BLOCK_TOKENS)
+                if old:
+                    held_salt, before, held = blocks[block]
+                    assert (held_salt, before, held[:old]) == (salt, sequence.tokens[:first], own[:old])
+                if old < len(own):
+                    blocks[block] = salt, sequence.tokens[:first], own
+            contexts += [(sequence.tokens[:end], sequence.admission.sampling.choice)] * span.sampled
+        return contexts
+
+    def head(self, step):
+        self.rows += len(step.tokens)
+        assert step.tokens == [
+            token
+            for sequence, span in zip(step.sequences, step.batch, strict=True)
+            for token in sequence.tokens[span.start : span.start + span.rows]
+        ]
+        self.run("head", step, step.batch)
+
+    def middle(self, step, part):
+        for layer in part.layers:
+            self.run(layer, step, part.task.batch)
+
+    def tail(self, step):
+        return [next_token(*context) for context in self.run("tail", step, step.batch)]
+
+
+def check(world, expected):
+    planner, pool = world.planner, world.planner.pool
+    tables = [sequence.blocks for sequence in planner.running.values()] + list(planner.draining.values())
+    assert Counter(block for table in tables for block in table) == pool.users
+    assert sorted([*pool.users, *pool.idle, *pool.blank]) == list(range(pool.touched)) and pool.touched <= pool.capacity
+    assert len(set(pool.spilled.values())) == len(pool.spilled)
+    for sequence in planner.running.values():
+        assert sequence.tokens == expected[sequence][: len(sequence.tokens)]
+    for steps in world.pipeline.in_flight:
+        assert len(steps) <= FRAMES_IN_FLIGHT
+        for span in (span for step in steps for span in step.batch):
+            written = span.blocks[span.start // BLOCK_TOKENS : (span.start + span.rows - 1) // BLOCK_TOKENS + 1]
+            assert all(pool.users.get(block) == 1 for block in written), "a block in flight is free or shared"
+
+
+def trial(seed):
+    """Returns the world once it has come to rest, and the sequences."""
+    chance = random.Random(seed)
+    pick = chance.choice
+    changes = {"step_tokens": pick([3, 16, 64]), "max_running": pick([1, 3, 16]), "overlap": chance.random() > 0.1}
+    changes |= {name: pick([None, None, 1, 3]) for name in ("cloud_slices", "prefill_batches", "decode_batches")}
+    settings = DEFAULTS.model_copy(update=changes | {"chunk_tokens": pick([None, None, 3]), "jitter_ms": pick([0, 20])})
+    pool = BlockPool(pick([4, 5, 8, 40]), pick([0, 1, 3, 20]))
+    way = route(
+        pick([1e-5, 1e-3]), pick([0, 0.002, 0.08]), pick([1e5, 1e9]), pick([True, False]), chance.random() > 0.1
+    )
+    world = World(settings, way, pool, Remembering(), seed, chaos=pick([0, 1, 20]))
+    stems = [[chance.randrange(150) for _ in range(100)] for _ in range(2)]
+    expected, cancelled, moment = {}, set(), 0.0
+    for _ in range(9):
+        prompt = pick(stems)[: pick([0, 31, 32, 64, 65, 100])] + [chance.randrange(150) for _ in range(pick([0, 1, 9]))]
+        prompt, salt = prompt or [7], pick([0, 0, 0, 1, None])
+        length = min(len(prompt) + pick([1, 5, 70]), pool.capacity * BLOCK_TOKENS)
+        first = Sequence(prompt, length, [EOS], Sampling(0, 0, 1, salt), None if salt is None else bytes([salt]))
+        first.priority = pick([0, 0, -1, 1])
+        choices = [first, *map(first.fork, range(1, pick([1, 1, 3])))]
+        expected |= {sequence: solo(sequence) for sequence in choices}
+        moment += pick([0, 0.01, 0.3, 5]) * chance.random()
+        world.at(moment, partial(world.submit, choices))
+        if chance.random() < 0.25:
+            cancelled.add(victim := pick(choices))
+            world.at(moment + pick([0, 0.05, 1]) * chance.random(), partial(world.cancel, victim))
+    for frugal in (True, False) if chance.random() < 0.2 else ():
+        moment = moment * chance.random() if frugal else moment + 3
+        world.at(moment, lambda frugal=frugal: (world.planner.be_frugal(frugal), world.schedule()))
+    events = 0
+    while world.advance():
+        check(world, expected)
+        events += 1
+        assert events < 300_000, "the cluster never came to rest"
+    for sequence, tokens in expected.items():
+        assert sequence.tokens == (tokens[: len(sequence.tokens)] if sequence in cancelled else tokens)
+    assert not (pool.users or world.planner.waiting or world.pipeline.sequences or world.backlog.tables)
+    return world, list(expected)
