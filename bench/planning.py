@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import random
 import time
 from collections.abc import Callable, Iterator
@@ -96,5 +97,6 @@ def planning(case: Case, deployment: Deployment) -> Iterator[Callable[[], dict[s
         whole = asyncio.run(_stream(deployment, cluster.settings.broker_url, case.streams, results))
         return figures | {"detokenize_and_publish_ms": whole - scheduler}
 
+    gc.freeze()  # As the services do, once their imports are done.
     with private_cluster(deployment.settings, **NO_WIRE) as cluster:
         yield run

@@ -2,12 +2,14 @@
 
 from array import array
 from collections.abc import Sequence
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
+
+from msgspec import Struct
 
 BLOCK_TOKENS = 32
 
 
-class Span(NamedTuple):
+class Span(Struct, frozen=True, gc=False):
     """Consecutive rows of one sequence from position `start`, of which the last `sampled` need logits."""
 
     start: int

@@ -40,11 +40,11 @@ class Load(NamedTuple):
     @classmethod
     def of(cls, batch: Batch) -> Self:
         rows = sampled = reads = pairs = 0
-        for start, count, wanted, _ in batch:
-            rows += count
-            sampled += wanted
-            reads += start + count
-            pairs += count * (start + count // 2)
+        for span in batch:
+            rows += span.rows
+            sampled += span.sampled
+            reads += span.start + span.rows
+            pairs += span.rows * (span.start + span.rows // 2)
         return cls(rows, sampled, reads, pairs)
 
     @classmethod

@@ -147,7 +147,7 @@ class Clean(Struct, tag=True):
     handle: int
 
 
-class Extent(Struct, array_like=True):
+class Extent(Struct, array_like=True, gc=False):
     """One sequence's rows in a frame. `blocks` extends its table."""
 
     handle: int
@@ -168,7 +168,7 @@ class Announcement(Struct, tag=True):
     moves: list[Move] = []
 
 
-class Edit(Struct, array_like=True):
+class Edit(Struct, array_like=True, gc=False):
     """Keep this many of a sequence's tokens, and append these. Every layer has the KV of the first `written`."""
 
     handle: int

@@ -209,7 +209,7 @@ class Pipeline:
         step.sequences.append(sequence)
         step.tokens += sequence.tokens[start:end]
         step.batch.append(Span(start, rows, sampled, blocks))
-        new_blocks = blocks[sequence.announced_blocks :].tolist()
+        new_blocks = blocks[sequence.announced_blocks :].tolist() if sequence.announced_blocks < len(blocks) else []
         step.announcement.extents.append(Extent(sequence.handle, start, rows, sampled, new_blocks))
         sequence.computed, sequence.announced_blocks = end, len(blocks)
         sequence.in_flight += 1

@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 
+from midspan.shared.link.congestion import keep_windows_open
 from midspan.shared.link.frames import Arrival, Frame, FrameShape, Header, Spares
 from midspan.shared.link.groups import Groups
 from midspan.shared.messages import CHANNELS, FRAMES_IN_FLIGHT
@@ -35,6 +36,7 @@ class CollectiveLink:
             by_sender = [groups.open(channel, sender) for sender in (0, 1)]
             self._senders.append(_Sender(_Pipe(groups, by_sender[groups.rank], shape, timeout)))
             self._receivers.append(_Receiver(_Pipe(groups, by_sender[1 - groups.rank], shape, timeout), channel))
+        keep_windows_open(groups.peer_address)
         for receiver in self._receivers:
             threading.Thread(target=receiver.deliver, args=(self,), daemon=True).start()
 

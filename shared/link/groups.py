@@ -40,6 +40,8 @@ class Groups:
         store.set(f"end/{rank}", msgspec.msgpack.encode(own))
         peer = msgspec.msgpack.decode(store.get(f"end/{1 - rank}"), type=End)
         self.address = own.address if host else address_for(peer.address, own.address)
+        store.set(f"address/{rank}", self.address)
+        self.peer_address = store.get(f"address/{1 - rank}").decode()
         self.collectives = collectives_between(own, peer)
         self.device = torch.device("cpu") if self.collectives == "gloo" else device
         # gloo takes a short message into a longer buffer; the others need its size beforehand.

@@ -34,7 +34,7 @@ def test_sizes_and_rates_follow_from_the_config_alone(config_only):
 
 def test_a_narrow_link_bounds_the_first_token(config_only):
     result = plan(config_only, "--edge-hardware", IDEAL, "--cloud-hardware", IDEAL, "--bandwidth-mbit", 1)
-    assert result["first_token_ms"] == pytest.approx(512 * 576 * 16 / 1000, rel=0.05)
+    assert 1 < result["first_token_ms"] / (512 * 576 * 16 / 1000) < 1.1
 
 
 def test_without_hardware_it_measures_this_machine(tiny):

@@ -97,6 +97,7 @@ def namespaces():
             ip("-n", name, "address", "add", f"10.77.0.{number}/24", "dev", "wan")
             for interface in ("lo", "wan"):
                 ip("-n", name, "link", "set", interface, "up")
+            ip("-n", name, "route", "change", "10.77.0.0/24", "dev", "wan", "congctl", "reno")
         yield {site: ["ip", "netns", "exec", name] for site, name in names.items()}
     finally:
         for name in names.values():
@@ -113,6 +114,9 @@ def test_the_link_takes_the_route_to_the_peer_where_host_names_mean_nothing(tiny
         client = services.spawn(*premises, "generate", "Hello", "--max-tokens", 5, "--nats-url", services.url)
         assert client.wait(60) == 0 and "5 tokens" in client.log()
         assert "from 10.77.0.1" in edge.log() and "from 10.77.0.2" in cloud.log()
+        for site, worker in (("edge", edge), ("cloud", cloud)):
+            sockets = subprocess.check_output([*namespaces[site], "ss", "-ti"], text=True)
+            assert sockets.count(" bbr ") >= 4 or "cannot use BBR" in worker.log()
 
 
 def test_the_cloud_needs_only_the_span_subjects(tiny, tmp_path):
