@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 import torch
 
 HEADER_BYTES = 64
-KEPT_BYTES = 64 << 10
+KEPT_BYTES = 16 << 10
 _HEADER = struct.Struct("<qqqqq")
 
 
