@@ -144,11 +144,15 @@ class Pace:
         self.chosen.chunk_tokens = rows
         return rows
 
-    def cloud_slices(self, load: Load, streams: int) -> int:
-        """The cloud gives decodes and slices a turn each, so a slice's length also sets the prefill's share."""
+    def cloud_slices(self, load: Load, streams: int, lone: bool = False) -> int:
+        """The cloud gives decodes and slices a turn each, so a slice's length also sets the prefill's share.
+
+        Each slice wakes the threads anew, which a `lone` sequence, holding no one up, is spared.
+        """
         settings, route, quiet = self._settings, self._route, self._quiet_trip(streams)
         pause = max(PAUSE_SHARE * route.latency(quiet), quiet.middle, 1e-6) * self._prefill_weight
-        wanted = settings.cloud_slices or (math.ceil(self._trip(PREFILL, load).middle / pause) * settings.overlap)
+        measured = 1 if lone or not settings.overlap else math.ceil(self._trip(PREFILL, load).middle / pause)
+        wanted = settings.cloud_slices or measured
         self.chosen.cloud_slices = max(1, min(wanted, route.middle.layers))
         return self.chosen.cloud_slices
 

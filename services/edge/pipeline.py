@@ -192,7 +192,7 @@ class Pipeline:
             if not sequence.pending:
                 queue.pop(0).queue = None
         load = Load.of(step.batch)
-        step.announcement.slices = pace.cloud_slices(load, streams)
+        step.announcement.slices = pace.cloud_slices(load, streams, lone=len(self.sequences) == 1)
         self._prefill_batches = pace.prefill_batches(load)
         return step
 

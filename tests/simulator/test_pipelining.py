@@ -72,6 +72,7 @@ def test_the_next_head_runs_before_this_tail_and_chunks_shrink_along_a_prompt():
     run(route(shared=True), [(0, request(8000, 1))], model := Recording())
     chunks = [rows for stage, _, rows, _ in model.stages if stage == "head"]
     assert [stage for stage, *_ in model.stages[:3]] == ["head", "head", "tail"]
+    assert {slices for stage, *_, slices in model.stages if stage == "head"} == {1}, "a lone prompt was sliced"
     assert chunks == sorted(chunks, reverse=True) and chunks[0] >= 4 * chunks[-2]
 
 
