@@ -9,9 +9,14 @@ INLINE uint8_t* record_at(const Matrix& matrix, int strip, int group) {
 
 // The scale for each lane's group. The largest weight goes to the negative end, which has one more
 // level; of several scales near that one, refitted by least squares, the one with least error wins.
+// An error in a large weight counts for more: clipping those costs the model most.
 inline Floats best_scale(const Floats (&weights)[PIECE], float zero) {
     Floats extreme{};
     for (Floats weight : weights) extreme = magnitude(weight) > magnitude(extreme) ? weight : extreme;
+    const Floats unit = magnitude(extreme) > 1e-30f ? 1 / extreme : Floats{};
+    Floats stakes[PIECE], mean{};
+    for (int at = 0; at < PIECE; ++at) mean += stakes[at] = (weights[at] * unit) * (weights[at] * unit);
+    for (Floats& stake : stakes) stake += mean * (1.0f / PIECE);
     Floats best{}, least = splat(INFINITY);
     for (int trial = -4; trial <= 4; ++trial) {
         const float end = zero + (zero > 8 ? trial - 4 : trial * 0.25f);
@@ -19,15 +24,15 @@ inline Floats best_scale(const Floats (&weights)[PIECE], float zero) {
         Floats levels[PIECE], cross{}, square{}, error{};
         for (int at = 0; at < PIECE; ++at) {
             levels[at] = clamp(nearest(weights[at] * inverse), -zero, zero - 1);
-            cross += weights[at] * levels[at];
-            square += levels[at] * levels[at];
+            cross += stakes[at] * weights[at] * levels[at];
+            square += stakes[at] * levels[at] * levels[at];
         }
         uint16_t halves[LANES];
         store_finite_float16(halves, cross / greater(square, splat(1)));
         const Floats scale = load_float16(halves);
         for (int at = 0; at < PIECE; ++at) {
             const Floats miss = weights[at] - levels[at] * scale;
-            error += miss * miss;
+            error += stakes[at] * miss * miss;
         }
         best = error < least ? scale : best;
         least = lesser(error, least);
