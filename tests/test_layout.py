@@ -3,6 +3,7 @@
 import ast
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -52,3 +53,9 @@ def test_nothing_is_installed_under_a_bare_name():
     found = subprocess.check_output([sys.executable, "-P", "-c", code], text=True).splitlines()
     # transformers brings a package of its own called kernels.
     assert [Path(file).parent.name for file in found if Path(file).parent.parent == ROOT] == ["midspan"]
+
+
+def test_a_user_cannot_get_a_major_version_that_the_tests_never_met():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = [need for name, needs in project["optional-dependencies"].items() if name != "dev" for need in needs]
+    assert not [need for need in project["dependencies"] + extras if "<" not in need and "midspan" not in need]

@@ -14,7 +14,7 @@ from itertools import pairwise
 
 from midspan import Client, MidspanError
 from midspan.cli.nats_server import find_nats_server
-from midspan.shared.settings import Settings
+from midspan.shared.settings import read_settings
 
 ADDRESSES = {"edge": "10.77.0.1", "cloud": "10.77.0.2"}
 RUNS, IDLE_SECONDS = 5, 3
@@ -67,7 +67,7 @@ def main(rtt_ms: str, loss_percent: str, *flags: str) -> None:
             ip("-n", names[site], "link", "set", "lo", "up")
             # Linux's usual default, whatever this machine's is.
             ip("-n", names[site], "route", "change", "10.77.0.0/24", "dev", site, "congctl", "cubic")
-        start("edge", find_nats_server(Settings().cache_dir), "-l", os.devnull)
+        start("edge", find_nats_server(read_settings({}).cache_dir), "-l", os.devnull)
         midspan, flags = (sys.executable, "-P", "-m", "midspan"), (*flags, "--no-prefix-cache", "--chunk-tokens", "256")
         start("edge", *midspan, "scheduler", *flags)
         start("edge", *midspan, "edge", *flags)
