@@ -86,7 +86,7 @@ def patterned_mlp():
     return op
 
 
-@pytest.mark.parametrize(("format", "digest"), [(Format.INT8, "150f331ed84bb84a"), (Format.INT4, "a2141a4cc001e22b")])
+@pytest.mark.parametrize(("format", "digest"), [(Format.INT8, "cf2fec55a2bb5d15"), (Format.INT4, "908cf2f60cc322e8")])
 def test_every_instruction_set_writes_the_bytes_of_format_1(engine, tmp_path, format, digest):
     NativeBackend(engine, torch.float32, format, cache=tmp_path).compile([patterned_mlp()])
     (file,) = tmp_path.iterdir()

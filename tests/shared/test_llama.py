@@ -119,7 +119,7 @@ def test_an_index_cannot_point_outside_its_folder(tmp_path):
 
 def test_a_kv_cache_larger_than_memory_is_refused(tmp_path):
     with pytest.raises(MidspanError, match="lower --kv-cache-tokens"):
-        load(save(tmp_path, head_dim=256, num_key_value_heads=4), kv_cache_tokens=2**30)
+        load(save(tmp_path, head_dim=256, num_key_value_heads=4), kv_cache_tokens=2**30).allocate()
 
 
 def test_without_the_native_library_the_reference_runs_and_says_so_once(tmp_path, monkeypatch, caplog):
@@ -127,5 +127,5 @@ def test_without_the_native_library_the_reference_runs_and_says_so_once(tmp_path
     monkeypatch.setattr(library.load, "__defaults__", (tmp_path / "absent.so",))
     compute = load(tmp_path)
     torch.testing.assert_close(logits_of(compute), native, atol=5e-4, rtol=1e-4)
-    assert compute.status.backend == "torch (cpu)"
+    assert compute.backend.name == "torch (cpu)"
     assert caplog.text.count("the native kernels were not built") == 1
