@@ -59,7 +59,8 @@ class _Trial:
     """Runs one stage on made-up rows. Every position maps to block 0, so that no KV memory is taken."""
 
     def __init__(self, compute: Compute, index: int) -> None:
-        self._backend, self._stage = backend, _ = compute.backend, compute.stages[index]
+        self._backend = backend = compute.backend
+        self._stage = compute.stages[index]
         self._embeds = isinstance(compute.ops[index][0], Embed)
         self.samples = isinstance(compute.ops[index][-1], Logits)
         config, rows = compute.deployment.config, compute.deployment.settings.step_tokens

@@ -156,13 +156,12 @@ class Pace:
         self.chosen.cloud_slices = max(1, min(wanted, route.middle.layers))
         return self.chosen.cloud_slices
 
-    def prefill_batches(self, load: Load) -> int:
+    def choose_prefill_batches(self, load: Load) -> None:
         """Enough steps like this one to keep the busiest place busy, and one to spare."""
         route, trip = self._route, self._trip(PREFILL, load)
         enough = int(route.latency(trip) / route.period(trip) + 0.9) + 1 if route.middle.layers else 1
         wanted = self._settings.prefill_batches or min(enough, FRAMES_IN_FLIGHT)
         self.chosen.prefill_batches = wanted if self._settings.overlap else 1
-        return self.chosen.prefill_batches
 
     def describe(self) -> PipelineStatus:
         route, split = self._route, bool(self._route.middle.layers)

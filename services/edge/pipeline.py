@@ -68,7 +68,6 @@ class Pipeline:
         self._decoding: set[Sequence] = set()
         self._decode_queue: deque[Sequence] = deque()
         self._prefill_queue: list[Sequence] = []
-        self._prefill_batches = 1
         self._overtaken = 0
         """Decode stages that have run while a prefill stage was ready."""
         self._numbers = [0 for _ in CHANNELS]
@@ -168,7 +167,7 @@ class Pipeline:
         if not self._overlap and any(self.in_flight):
             return False
         if channel == PREFILL:
-            return bool(self._prefill_queue) and len(self.in_flight[PREFILL]) < self._prefill_batches
+            return bool(self._prefill_queue) and len(self.in_flight[PREFILL]) < self._pace.chosen.prefill_batches
         return bool(self._decode_queue) and len(self.in_flight[DECODE]) < self._decode_batches()
 
     def _decode_batches(self) -> int:
@@ -193,7 +192,7 @@ class Pipeline:
                 queue.pop(0).queue = None
         load = Load.of(step.batch)
         step.announcement.slices = pace.cloud_slices(load, streams, lone=len(self.sequences) == 1)
-        self._prefill_batches = pace.prefill_batches(load)
+        pace.choose_prefill_batches(load)
         return step
 
     def _open(self, channel: int) -> Step:

@@ -83,7 +83,7 @@ class Job:
             self.unfinished -= 1
         if not self.request.stream:
             return None
-        return Reply(id=self.id, seq=next(self._deltas), finished=False, choices=[answer.take()])
+        return Reply(id=self.id, seq=self._seq(), finished=False, choices=[answer.take()])
 
     def finish(self, reason: FinishReason) -> Reply:
         """Ends the choices that are still open."""

@@ -57,7 +57,7 @@ struct Attender {
         const bool scaled = pass.program.cache_format == INT8;
         Floats peaks = splat(-INFINITY), totals{};
         for (int block = 0; block < block_count; ++block) {
-        UNROLL for (int at = 0; at < PIECE; at += LANES) {
+            UNROLL for (int at = 0; at < PIECE; at += LANES) {
                 float* cell = scores + block * count * PIECE + at;
                 Floats score = load<Floats>(cell);
                 if (scaled) score *= load<Floats>(cache.key_scales(blocks[block]) + at);

@@ -84,7 +84,7 @@ inline Operand normed_operand(Pass& pass, const Op& op) {
         const float scale = 1 / sqrtf(sum_of(squares) / width + op.epsilon);
         for (int group = 0; group < pieces(width); ++group) {
             alignas(64) float values[PIECE];
-    UNROLL for (int at = 0; at < PIECE; at += LANES)
+            UNROLL for (int at = 0; at < PIECE; at += LANES)
                 store(values + at, load<Floats>(hidden + group * PIECE + at) * scale * load<Floats>(op.norm + group * PIECE + at));
             operand.method.write_cell(values, operand.cell(group, row));
         }

@@ -81,7 +81,7 @@ void project(Pass& pass, const Operand& operand, const Matrix* matrices, int cou
 inline void project_into_residual(Pass& pass, const Operand& operand, const Matrix& matrix) {
     project(pass, operand, &matrix, 1, [&](int, int row, int output, const float* sums) {
         float* hidden = pass.hidden + size_t(row) * padded(matrix.outputs) + output;
-    UNROLL for (int at = 0; at < PIECE; at += LANES) store(hidden + at, load<Floats>(hidden + at) + load<Floats>(sums + at));
+        UNROLL for (int at = 0; at < PIECE; at += LANES) store(hidden + at, load<Floats>(hidden + at) + load<Floats>(sums + at));
     });
 }
 

@@ -11,7 +11,7 @@ float read_memory(Engine& engine, const uint8_t* memory, size_t bytes, int strea
         for (size_t offset = 0; offset < length; offset += RUN) {
             for (int stream = 0; stream < streams; ++stream) {
                 const uint8_t* run = memory + (size_t(task) * streams + stream) * length + offset;
-    UNROLL for (size_t line = 0; line < RUN; line += 64) prefetch(run + line + 4096);
+                UNROLL for (size_t line = 0; line < RUN; line += 64) prefetch(run + line + 4096);
                 UNROLL for (size_t at = 0; at < RUN; at += sizeof(Bits)) seen ^= load<Bits>(run + at);
             }
         }

@@ -17,7 +17,7 @@ template <bool BY_WEIGHT>
 float measure_from(const float* weights, int count, float cutoff) {
     Floats sums[PIECE / LANES] = {}, total{};
     for (int piece = 0; piece < count; piece += PIECE) {
-    UNROLL for (int at = 0; at < PIECE / LANES; ++at) {
+        UNROLL for (int at = 0; at < PIECE / LANES; ++at) {
             const Floats weight = load<Floats>(weights + piece + at * LANES);
             sums[at] += weight >= cutoff ? (BY_WEIGHT ? weight : splat(1)) : Floats{};
         }
