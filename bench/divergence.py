@@ -46,11 +46,7 @@ def _log_probabilities(deployment: Deployment, chunks: list[list[int]], changes:
     """Through the same stages as a cluster's, so that the wire's rounding counts."""
     deployment = Deployment(deployment.settings.model_copy(update=changes | {"kv_cache_tokens": CHUNK_TOKENS}))
     config, model = deployment.config, Llama(deployment.config, Weights(deployment.checkpoint))
-    stages = [
-        [model.embed(), *model.layers(deployment.head)],
-        model.layers(deployment.middle),
-        [*model.layers(deployment.tail), model.logits()],
-    ]
+    stages = model.head(deployment.head), model.layers(deployment.middle), model.tail(deployment.tail)
     compute = Compute(deployment, [ops for ops in stages if ops])
     compute.allocate()
     rows, backend = CHUNK_TOKENS - 1, compute.backend

@@ -5,8 +5,6 @@ import time
 from collections.abc import Mapping, Sequence, Set
 from itertools import pairwise
 
-import torch
-
 from midspan.bench.cases import Case, Sample
 from midspan.cli.cluster import Cluster, free_port
 from midspan.shared.client import AsyncClient
@@ -24,7 +22,7 @@ class Midspan:
     def __init__(self, cluster: Cluster, deployment: Deployment) -> None:
         self._settings = cluster.settings
         self._vocabulary = deployment.config.vocab_size
-        self._row_bits: int = 8 * deployment.config.hidden_size * getattr(torch, deployment.dtype).itemsize
+        self._row_bits = 8 * deployment.row_bytes
         self._stats = Stats()
 
     def variants(self, case: Case) -> Sequence[str]:

@@ -8,8 +8,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import count, pairwise
 
-import torch
-
 from midspan.bench.cases import STREAM_PROMPT, Case
 from midspan.bench.own import private_cluster
 from midspan.bench.planning import planning
@@ -102,7 +100,7 @@ def overlap(case: Case, deployment: Deployment) -> Iterator[Run]:
     (prompt,), half = case.prompts(config.vocab_size), config.num_hidden_layers // 2
     pinned = {"edge": {cores[0]}, "cloud": {cores[-1]}}
     halves = {"edge_layers": (half // 2, half - half // 2), "threads": 1, "prefix_cache": False, "unsplit": False}
-    megabits = len(prompt) * config.hidden_size * getattr(torch, deployment.dtype).itemsize * 8e-6
+    megabits = len(prompt) * deployment.row_bytes * 8e-6
 
     def compute_ms() -> float:
         """With nothing else running, in the largest chunks."""

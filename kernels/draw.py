@@ -18,6 +18,7 @@ class Draw(NamedTuple):
     temperature: float = 0.0
     top_p: float = 1.0
     top_k: int = 0
+    min_p: float = 0.0
 
 
 def draw_key(seed: int, choice: int, position: int) -> int:

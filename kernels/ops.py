@@ -1,7 +1,7 @@
 """The interface of every back end. A model is a list of fused ops, which a back end compiles into a program."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol, TypeAlias
 
 import torch
@@ -123,6 +123,24 @@ def ops_of(ops: Sequence[Op], layers: range | None) -> range:
     return range(borders[layers.start], borders[layers.stop])
 
 
+@dataclass(slots=True)
+class Taps:
+    """What a run gives besides its rows."""
+
+    states: torch.Tensor | None = None
+    """float32 [rows, width], for the normed hidden states that Logits multiplies."""
+    laps: list[int] = field(default_factory=list)
+    """The nanoseconds that the embedding, each layer and the logits took, of those that ran."""
+
+    def note_ends(self, ops: Sequence[Op], ends: Sequence[int]) -> None:
+        """`ends` has each op's end, from the start of the run."""
+        self.laps = []
+        for op, began, ended in zip(ops, [0, *ends], ends, strict=False):
+            if isinstance(op, Embed | Attention | Logits) or not self.laps:
+                self.laps.append(0)
+            self.laps[-1] += ended - began
+
+
 class Program(Protocol):
     """Ops with their weights loaded, and the KV cache of their attention."""
 
@@ -143,7 +161,12 @@ class Program(Protocol):
         """A block's KV, as flat views of bytes."""
 
     def run(
-        self, batch: Batch, inputs: Sequence[int] | torch.Tensor, out: torch.Tensor, layers: range | None = None
+        self,
+        batch: Batch,
+        inputs: Sequence[int] | torch.Tensor,
+        out: torch.Tensor,
+        layers: range | None = None,
+        taps: Taps | None = None,
     ) -> int:
         """Write rows to the front of `out`, and return how many.
 

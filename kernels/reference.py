@@ -1,6 +1,8 @@
 """Every op in plain torch: the definition that other back ends are tested against, and the fallback."""
 
+import time
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch.nn import functional
@@ -16,6 +18,7 @@ from midspan.kernels.ops import (
     Norm,
     Op,
     Rotary,
+    Taps,
     Weight,
     linears,
     multiplied,
@@ -75,12 +78,18 @@ class ReferenceProgram:
         return [half[slots].view(-1).view(torch.uint8) for cache in self._caches.values() for half in cache]
 
     def run(
-        self, batch: Batch, inputs: Sequence[int] | torch.Tensor, out: torch.Tensor, layers: range | None = None
+        self,
+        batch: Batch,
+        inputs: Sequence[int] | torch.Tensor,
+        out: torch.Tensor,
+        layers: range | None = None,
+        taps: Taps | None = None,
     ) -> int:
         if self._layers:
             self._check(batch, len(inputs))
+        stopwatch, chosen = taps and _Stopwatch(self._backend.device), ops_of(self._ops, layers)
         hidden = torch.as_tensor(inputs, device=self._backend.device)
-        for index in ops_of(self._ops, layers):
+        for index in chosen:
             match op := self._ops[index]:
                 case Embed():
                     if not 0 <= hidden.min() <= hidden.max() < op.table.weight.shape[0]:
@@ -93,8 +102,15 @@ class ReferenceProgram:
                     gated = functional.silu(self._linear(op.gate, normed)) * self._linear(op.up, normed)
                     hidden = hidden + self._linear(op.down, gated)
                 case Logits():
-                    hidden = self._linear(op.table, self._norm(op.norm, hidden))
+                    normed = self._norm(op.norm, hidden)
+                    if taps and taps.states is not None:
+                        taps.states[: len(normed)] = normed
+                    hidden = self._linear(op.table, normed)
+            if stopwatch:
+                stopwatch.mark()
         out[: len(hidden)] = hidden
+        if taps and stopwatch:
+            taps.note_ends(self._ops[chosen.start : chosen.stop], stopwatch.read())
         return len(hidden)
 
     def _check(self, batch: Batch, rows: int) -> None:
@@ -153,6 +169,29 @@ class ReferenceProgram:
         return torch.cat(residuals) + self._linear(op.output, torch.cat(attended)), spans
 
 
+class _Stopwatch:
+    """An accelerator runs behind the host, so there the marks are events in its own stream."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._event = None if device.type == "cpu" else getattr(torch, device.type).Event
+        self._marks: list[Any] = []
+        self.mark()
+
+    def mark(self) -> None:
+        if self._event:
+            self._marks.append(event := self._event(enable_timing=True))
+            event.record()
+        else:
+            self._marks.append(time.perf_counter_ns())
+
+    def read(self) -> list[int]:
+        first, *later = self._marks
+        if not self._event:
+            return [mark - first for mark in later]
+        later[-1].synchronize()
+        return [round(1e6 * first.elapsed_time(mark)) for mark in later]
+
+
 def _rotate(rotary: Rotary, heads: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
     angles = positions[:, None, None].float() * torch.tensor(rotary.frequencies, device=heads.device)
     cos, sin = angles.cos() * rotary.scale, angles.sin() * rotary.scale
@@ -178,5 +217,6 @@ def _sample(logits: torch.Tensor, draw: Draw) -> int:
         ordered = weights.sort(descending=True).values
         mass = ordered.cumsum(0)
         weights[weights < ordered[torch.searchsorted(mass, draw.top_p * mass[-1])]] = 0
+    weights[weights < draw.min_p] = 0
     noise = _scramble(_scramble(torch.arange(len(logits)) + (draw.key & 0xFFFFFFFF) & 0xFFFFFFFF) ^ draw.key >> 32)
     return int((weights / -torch.log1p((noise.double() + 0.5) / -(2**32))).argmax())

@@ -24,6 +24,11 @@ class Deployment:
             )
         self.head, self.middle, self.tail = range(first), range(first, layers - last), range(layers - last, layers)
 
+    @property
+    def row_bytes(self) -> int:
+        """Of one token's hidden state on the link."""
+        return self.config.hidden_size * (4 if self.dtype == "float32" else 2)
+
     def identity(self, shards: Iterable[str] = ()) -> Identity:
         return Identity(
             model=self.checkpoint.model,

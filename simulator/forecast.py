@@ -3,7 +3,6 @@
 import statistics
 from typing import NamedTuple
 
-import torch
 from msgspec import Struct
 
 from midspan.kernels.batch import BLOCK_TOKENS, blocks_for
@@ -63,13 +62,12 @@ def forecast(deployment: Deployment, workload: Workload, edge: Hardware, cloud: 
         if length > limit:
             raise MidspanError(f"a prompt and its answer have {length} tokens, and {name} holds {limit}")
     model, roofline = made_up_model(deployment), Roofline(deployment)
-    head, tail = [model.embed(), *model.layers(deployment.head)], [*model.layers(deployment.tail), model.logits()]
-    middle = model.layers(deployment.middle)
+    head, middle, tail = model.head(deployment.head), model.layers(deployment.middle), model.tail(deployment.tail)
     link = LinkCosts(settings.rtt_ms / 1000 + CROSSING_SECONDS, (settings.bandwidth_mbit or float("inf")) * 1e6 / 8)
     route = Route(
         *(roofline.costs(head, edge), roofline.costs(middle, cloud), roofline.costs(tail, edge)),
         link if middle else LinkCosts(),
-        config.hidden_size * getattr(torch, deployment.dtype).itemsize,
+        deployment.row_bytes,
         shared,
     )
     world = World(settings, route, BlockPool(blocks), Model())

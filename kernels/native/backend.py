@@ -18,7 +18,7 @@ from midspan.kernels.native import library
 from midspan.kernels.native.library import Engine, Format, checked
 from midspan.kernels.native.packing import FORMATS, PackedWeights
 from midspan.kernels.native.pages import HUGE_PAGE, Pages
-from midspan.kernels.ops import Attention, Embed, GatedMlp, Logits, Op, linears, multiplied, ops_of
+from midspan.kernels.ops import Attention, Embed, GatedMlp, Logits, Op, Taps, linears, multiplied, ops_of
 
 _KINDS = (Embed, Attention, GatedMlp, Logits)
 
@@ -65,6 +65,7 @@ class _Slice(NamedTuple):
     """Consecutive ops, and what they take and give."""
 
     program: library.Program
+    sources: Sequence[Op]
     narrows: bool
     input_dtype: torch.dtype | None
     """None for token ids."""
@@ -126,10 +127,16 @@ class NativeProgram:
         )
         narrows = any(self._ops[index].narrow for index in chosen)
         width = last.table.weight.shape[0] if isinstance(last, Logits) else self._width
-        return _Slice(program, narrows, None if isinstance(first, Embed) else taken, given, width)
+        sources = self._sources[chosen.start : chosen.stop]
+        return _Slice(program, sources, narrows, None if isinstance(first, Embed) else taken, given, width)
 
     def run(
-        self, batch: Batch, inputs: Sequence[int] | torch.Tensor, out: torch.Tensor, layers: range | None = None
+        self,
+        batch: Batch,
+        inputs: Sequence[int] | torch.Tensor,
+        out: torch.Tensor,
+        layers: range | None = None,
+        taps: Taps | None = None,
     ) -> int:
         part = self._slices.get(layers) or self._slices.setdefault(layers, self._slice(layers))
         words = array("i")
@@ -145,12 +152,19 @@ class NativeProgram:
             assert isinstance(inputs, torch.Tensor)
             source, rows = inputs.data_ptr(), inputs.shape[0]
             _require(inputs, part.input_dtype, rows, self._width)
-        _require(out, part.output_dtype, min(sampled, rows) if part.narrows else rows, part.output_width)
+        kept = min(sampled, rows) if part.narrows else rows
+        _require(out, part.output_dtype, kept, part.output_width)
         engine = self._backend.engine
-        spans = words.buffer_info()[0]
-        return checked(
-            engine.library.midspan_run(engine.handle, part.program, spans, len(batch), rows, source, out.data_ptr())
-        )
+        arguments = engine.handle, part.program, words.buffer_info()[0], len(batch), rows, source, out.data_ptr()
+        if not taps:
+            return checked(engine.library.midspan_run(*arguments, None, None))
+        ends, states = (ctypes.c_int64 * len(part.sources))(), None
+        if taps.states is not None:
+            _require(taps.states, torch.float32, kept, self._width)
+            states = taps.states.data_ptr()
+        written = checked(engine.library.midspan_run(*arguments, ends, states))
+        taps.note_ends(part.sources, list(ends))
+        return written
 
 
 def _require(tensor: torch.Tensor, dtype: torch.dtype, rows: int, width: int) -> None:

@@ -56,7 +56,7 @@ class Program(ctypes.Structure):
 
 
 class Draw(ctypes.Structure):
-    _fields_ = (("key", c_uint64), ("temperature", c_float), ("top_p", c_float), ("top_k", c_int32))
+    _fields_ = (("key", c_uint64), ("temperature", c_float), ("top_p", c_float), ("top_k", c_int32), ("min_p", c_float))
 
 
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
@@ -66,7 +66,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "matrix_bytes": (c_size_t, c_int32, c_int, c_int),
     "cache_head_bytes": (c_size_t, c_int32, c_int),
     "pack": (None, c_void_p, POINTER(Matrix), c_void_p, c_int32, c_int, c_int),
-    "run": (c_int, c_void_p, POINTER(Program), c_void_p, c_int, c_int, c_void_p, c_void_p),
+    "run": (c_int, c_void_p, POINTER(Program), c_void_p, c_int, c_int, c_void_p, c_void_p, c_void_p, c_void_p),
     "sample": (c_int, c_void_p, c_void_p, c_int, POINTER(Draw), c_int, c_void_p),
     "read_memory": (c_float, c_void_p, c_void_p, c_size_t, c_int),
     "multiply_add": (c_double, c_void_p, c_int),

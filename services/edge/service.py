@@ -29,8 +29,7 @@ class Edge(Worker):
     inbox = ToEdge
 
     def stages(self, model: Llama) -> Mapping[str, Sequence[Op]]:
-        head, tail = model.layers(self.deployment.head), model.layers(self.deployment.tail)
-        return {"head": [model.embed(), *head], "tail": [*tail, model.logits()]}
+        return {"head": model.head(self.deployment.head), "tail": model.tail(self.deployment.tail)}
 
     def open_session(self, crossing: Crossing, epoch: int) -> "EdgeSession":
         own, cloud = self.site.costs, crossing.cloud

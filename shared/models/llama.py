@@ -25,6 +25,12 @@ class Llama:
         table = TOKEN_TABLE if config.tie_word_embeddings else "lm_head"
         return Logits(self._norm("model.norm"), self._linear(table, config.vocab_size, config.hidden_size))
 
+    def head(self, layers: range) -> list[Op]:
+        return [self.embed(), *self.layers(layers)]
+
+    def tail(self, layers: range) -> list[Op]:
+        return [*self.layers(layers), self.logits()]
+
     def _attention(self, index: int) -> Op:
         config, name = self._config, f"model.layers.{index}.self_attn"
         width, bias = config.hidden_size, config.attention_bias

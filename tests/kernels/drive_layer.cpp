@@ -50,9 +50,9 @@ int main() {
         for (int block = BLOCKS; block--;) span.push_back(block);
         std::vector<float> logits(rows * vocabulary);
         std::vector<Draw> draws;
-        for (int row = 0; row < rows; ++row) draws.push_back({uint64_t(start++), 0.8f, 0.9f, 20});
-        if (midspan_run(engine, &program, span.data(), 1, rows, take<float>(rows * width), logits.data()) != rows)
-            abort();
+        for (int row = 0; row < rows; ++row) draws.push_back({uint64_t(start++), 0.8f, 0.9f, 20, 0});
+        const float* input = take<float>(rows * width);
+        if (midspan_run(engine, &program, span.data(), 1, rows, input, logits.data(), nullptr, nullptr) != rows) abort();
         midspan_sample(engine, logits.data(), vocabulary, draws.data(), rows, tokens.data());
         for (int row = 0; row < rows; ++row) {
             const float token = float(tokens[row]);

@@ -1,5 +1,6 @@
 """Slices of a program and blocks of its cache, on both back ends."""
 
+import time
 from array import array
 from itertools import pairwise
 
@@ -7,11 +8,12 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from random_ops import attention, mlp, run
+from random_ops import attention, linear, mlp, norm, run
 
 from midspan.kernels.batch import Span
 from midspan.kernels.native import library
 from midspan.kernels.native.backend import NativeBackend
+from midspan.kernels.ops import Embed, Logits, Taps
 from midspan.kernels.reference import ReferenceBackend
 
 WIDTH, LAYERS = 40, 4
@@ -42,6 +44,23 @@ def test_slicing_changes_no_bit(backend, cuts, rows, narrow):
     for first, end in pairwise([0, *sorted(cuts), LAYERS]):
         count = program.run(batch, carry if first else hidden, out if end == LAYERS else carry, range(first, end))
     assert torch.equal(out[:count].float(), whole)
+
+
+@pytest.mark.parametrize("sampled", [0, 3])
+def test_taps_give_each_layers_own_time_and_the_states_behind_the_logits(backend, sampled):
+    torch.manual_seed(0)
+    layers = [(attention(WIDTH, 2, 2, 10, narrow=at == 2), mlp(WIDTH, 40_000 if at == 1 else 8)) for at in range(3)]
+    table = linear(50, WIDTH)
+    program = backend.compile([Embed(table), *(op for layer in layers for op in layer), Logits(norm(WIDTH), table)])
+    program.allocate(2)
+    batch, out, runs = [Span(0, 64, sampled, array("i", [0, 1]))], torch.empty(3, 50), []
+    for _ in range(5):
+        taps, began = Taps(torch.empty(3, WIDTH)), time.perf_counter_ns()
+        assert program.run(batch, [7] * 64, out, taps=taps) == sampled
+        assert len(taps.laps) == 5 and min(taps.laps) >= 0 and sum(taps.laps) <= time.perf_counter_ns() - began
+        runs.append(taps.laps)
+    assert torch.tensor(runs).amin(0).argmax() == 2, "the layer with 5,000 times the work"
+    torch.testing.assert_close(taps.states[:sampled] @ table.weight.tensor.T, out[:sampled], atol=0.05, rtol=0.05)
 
 
 def test_a_block_copied_to_another_place_holds_the_same_context(backend):

@@ -2,7 +2,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from midspan.kernels.draw import BROKEN, Draw, draw_key
 from midspan.kernels.native.backend import NativeBackend
@@ -15,6 +15,7 @@ draws = st.builds(
     st.sampled_from([0.0, 1e-5, 0.3, 1.0, 5.0]),
     st.sampled_from([1e-9, 0.31, 0.9, 1.0]),
     st.sampled_from([0, 1, 2, 40, 5000]),
+    st.sampled_from([0.0, 0.05, 1.0]),
 )
 
 
@@ -25,15 +26,16 @@ def test_native_draws_equal_the_reference(engine, vocabulary, batch, seed):
 
 
 @pytest.mark.parametrize(
-    ("temperature", "top_p", "top_k"), [(1.0, 1.0, 0), (0.6, 1.0, 5), (1.5, 0.8, 0), (2.0, 0.7, 9)]
+    ("temperature", "top_p", "top_k", "min_p"),
+    [(1.0, 1.0, 0, 0), (0.6, 1.0, 5, 0), (1.5, 0.8, 0, 0), (2.0, 0.7, 9, 0), (0.8, 1.0, 0, 0.2), (1.3, 0.9, 15, 0.4)],
 )
-def test_draws_follow_the_distribution_that_transformers_defines(engine, temperature, top_p, top_k):
+def test_draws_follow_the_distribution_that_transformers_defines(engine, temperature, top_p, top_k, min_p):
     logits, trials = torch.randn(1, 20, generator=torch.Generator().manual_seed(1)), 20000
     warped = logits
     for warper in (TemperatureLogitsWarper(temperature), TopKLogitsWarper(top_k or 20), TopPLogitsWarper(top_p)):
         warped = warper(None, warped)
-    expected = warped.softmax(-1)[0] * trials
-    batch = [Draw(draw_key(7, 0, position), temperature, top_p, top_k) for position in range(trials)]
+    expected = MinPLogitsWarper(min_p)(None, warped).softmax(-1)[0] * trials
+    batch = [Draw(draw_key(7, 0, position), temperature, top_p, top_k, min_p) for position in range(trials)]
     tokens = NativeBackend(engine, torch.float32).sample(logits.repeat(trials, 1), batch)
     counts, possible = torch.bincount(torch.tensor(tokens), minlength=20), expected > 0
     assert not counts[~possible].any()

@@ -57,6 +57,7 @@ struct Draw {
     uint64_t key;
     float temperature, top_p;
     int32_t top_k;
+    float min_p;
 };
 
 enum Failure : int32_t { BAD_SPAN = -1, BAD_BLOCK = -2, BAD_TOKEN = -3, NO_MEMORY = -4 };
@@ -83,9 +84,10 @@ size_t midspan_cache_head_bytes(Format format, int head_dim);
 void midspan_pack(Engine* engine, const Matrix* matrix, const void* source, Format format, int first, int rows);
 
 // `spans` holds, for each: start, count, sampled rows, number of blocks, the blocks.
-// Returns the rows written, or a Failure.
+// Unless they are null, `ends` gets each op's end in nanoseconds from the call's start, and `states` the normed
+// rows that the logits come from. Returns the rows written, or a Failure.
 int midspan_run(Engine* engine, const Program* program, const int32_t* spans, int span_count, int rows,
-                const void* input, void* output);
+                const void* input, void* output, int64_t* ends, float* states);
 // Writes a token for each row, or -1 for a row that holds NaN or has no finite maximum.
 int midspan_sample(Engine* engine, const float* logits, int vocabulary, const Draw* draws, int rows, int32_t* tokens);
 

@@ -3,6 +3,7 @@
 
 #include <sys/mman.h>
 
+#include <chrono>
 #include <new>
 #include <vector>
 
@@ -71,6 +72,8 @@ int read_spans(const Program& program, const int32_t* words, Span* spans, int sp
 
 }  // namespace
 
+int64_t nanoseconds() { return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count(); }
+
 Buffer::Buffer() : memory(nullptr), capacity(0) {}
 
 Buffer::~Buffer() {
@@ -114,7 +117,8 @@ void midspan_pack(Engine* engine, const Matrix* matrix, const void* source, Form
 }
 
 int midspan_run(Engine* engine, const Program* program, const int32_t* words, int span_count, int rows,
-                const void* input, void* output) try {
+                const void* input, void* output, int64_t* ends, float* states) try {
+    const int64_t began = nanoseconds();
     Awake awake(engine);
     Span* spans = engine->spans.reserve<Span>(span_count);
     bool attends = false;
@@ -126,7 +130,7 @@ int midspan_run(Engine* engine, const Program* program, const int32_t* words, in
             if (static_cast<const uint32_t*>(input)[row] >= uint32_t(program->ops[0].matrices[0].outputs))
                 return BAD_TOKEN;
     float* hidden = engine->hidden.reserve<float>(size_t(rows) * padded(program->width));
-    Pass pass{*engine, *program, spans, span_count, rows, hidden, nullptr, nullptr};
+    Pass pass{*engine, *program, spans, span_count, rows, hidden, nullptr, nullptr, began, ends, states};
     engine->kernels.run(pass, input, output);
     return pass.rows;
 } catch (const std::bad_alloc&) {

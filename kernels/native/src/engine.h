@@ -37,7 +37,12 @@ struct Pass {
     float* hidden;            // [rows][padded width]: the residual stream
     const float* turned_for;  // the frequencies that `turns` was computed from
     float* turns;             // [rows][cosines, sines]
+    int64_t began;
+    int64_t* ends;  // [op], or null
+    float* states;  // [rows][width], or null
 };
+
+int64_t nanoseconds();
 
 struct Kernels {
     void (*pack)(Engine&, const Matrix&, const void*, Format, int, int);

@@ -73,7 +73,8 @@ inline Operand plain_operand(Pass& pass, const float* values, const Matrix& read
     return operand;
 }
 
-inline Operand normed_operand(Pass& pass, const Op& op) {
+// `copy`, if given, gets the normed rows as [rows][width].
+inline Operand normed_operand(Pass& pass, const Op& op, float* copy = nullptr) {
     const Operand operand(pass, op.matrices[0], pass.engine.operand);
     const int width = pass.program.width;
     for_rows(pass, [&](int row) {
@@ -87,6 +88,7 @@ inline Operand normed_operand(Pass& pass, const Op& op) {
             UNROLL for (int at = 0; at < PIECE; at += LANES)
                 store(values + at, load<Floats>(hidden + group * PIECE + at) * scale * load<Floats>(op.norm + group * PIECE + at));
             operand.method.write_cell(values, operand.cell(group, row));
+            if (copy) narrow(values, lesser(PIECE, width - group * PIECE), F32, copy + size_t(row) * width + group * PIECE);
         }
     });
     return operand;

@@ -55,7 +55,7 @@ inline void run_gated_mlp(Pass& pass, const Op& op) {
 
 inline void run_logits(Pass& pass, const Op& op, float* logits) {
     const int vocabulary = op.matrices[0].outputs;
-    project(pass, normed_operand(pass, op), op.matrices, 1, [&](int, int row, int output, const float* sums) {
+    project(pass, normed_operand(pass, op, pass.states), op.matrices, 1, [&](int, int row, int output, const float* sums) {
         memcpy(logits + size_t(row) * vocabulary + output, sums, lesser(PIECE, vocabulary - output) * sizeof(float));
     });
 }
@@ -71,10 +71,13 @@ void run(Pass& pass, const void* input, void* output) {
         widen(static_cast<const uint8_t*>(input) + offset(row, program.input_format), program.input_format,
               program.width, hidden);
     });
-    for (const Op* op = program.ops; op < program.ops + program.op_count && pass.rows; ++op) {
-        if (op->kind == ATTENTION) run_attention(pass, *op);
-        if (op->kind == GATED_MLP) run_gated_mlp(pass, *op);
-        if (op->kind == LOGITS) return run_logits(pass, *op, static_cast<float*>(output));
+    for (int index = 0; index < program.op_count; ++index) {
+        const Op& op = program.ops[index];
+        if (pass.rows && op.kind == ATTENTION) run_attention(pass, op);
+        if (pass.rows && op.kind == GATED_MLP) run_gated_mlp(pass, op);
+        if (pass.rows && op.kind == LOGITS) run_logits(pass, op, static_cast<float*>(output));
+        if (pass.ends) pass.ends[index] = nanoseconds() - pass.began;
+        if (op.kind == LOGITS) return;
     }
     for_rows(pass, [&](int row) {
         narrow(pass.hidden + row * stride, program.width, program.output_format,

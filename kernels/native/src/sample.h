@@ -1,4 +1,4 @@
-// Temperature, top-k and top-p sampling without sorting. kernels/draw.py defines the noise.
+// Temperature, top-k, top-p and min-p sampling without sorting. kernels/draw.py defines the noise.
 #pragma once
 
 // The largest cut-off at which the weights that reach it still measure `needed`. Positive floats are
@@ -58,6 +58,7 @@ inline int sample_row(const float* logits, int vocabulary, const Draw& draw, flo
         const float needed = greater(draw.top_p * measure_from<true>(weights, count, cutoff), 1.0f);
         cutoff = greater(cutoff, highest_cutoff(weights, count, needed, measure_from<true>));
     }
+    cutoff = greater(cutoff, draw.min_p);
 
     // A race: each token waits an exponential time, shortened by its weight. The wait is never less
     // than its uniform draw, which rules out nearly every token without taking a logarithm.
