@@ -1,8 +1,9 @@
 # One image for all the services. The kernels are built for every instruction set, so it runs on any CPU of its kind.
 FROM python:3.12.11-slim-bookworm AS build
 RUN apt-get update && apt-get install -y --no-install-recommends g++
-RUN python -m venv /opt/midspan \
-    && /opt/midspan/bin/pip install --no-deps torch==2.13.0+cpu --index-url https://download.pytorch.org/whl/cpu
+ARG TORCH=torch==2.13.0+cpu
+ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
+RUN python -m venv /opt/midspan && /opt/midspan/bin/pip install --no-deps "$TORCH" --index-url "$TORCH_INDEX"
 COPY . /source
 RUN /opt/midspan/bin/pip install "/source[all]"
 

@@ -14,9 +14,9 @@ from pathlib import Path
 from typing import Any
 
 from midspan.bench.cases import SHORT_PROMPT, Case, Sample
-from midspan.cli.cluster import free_port
 from midspan.cli.relay import Wire
 from midspan.shared.errors import MidspanError
+from midspan.shared.ports import free_port
 
 FLASH_ATTENTION = ("-fa on", "-fa off")
 START_SECONDS = 300

@@ -6,11 +6,12 @@ from collections.abc import Mapping, Sequence, Set
 from itertools import pairwise
 
 from midspan.bench.cases import Case, Sample
-from midspan.cli.cluster import Cluster, free_port
+from midspan.cli.cluster import Cluster
 from midspan.shared.client import AsyncClient
 from midspan.shared.deployment import Deployment
 from midspan.shared.errors import MidspanError
 from midspan.shared.jobs import Stats
+from midspan.shared.ports import free_port
 from midspan.shared.settings import Settings
 
 

@@ -12,17 +12,20 @@ from midspan.bench.own import private_cluster
 from midspan.cli.relay import NO_WIRE
 from midspan.services.edge.pace import Pace
 from midspan.services.edge.pipeline import Pipeline
+from midspan.services.scheduler.account import Account
 from midspan.services.scheduler.blocks import BlockPool
 from midspan.services.scheduler.docket import Docket
 from midspan.services.scheduler.intake import Intake
 from midspan.services.scheduler.job import Job
+from midspan.services.scheduler.outlet import Outlet
 from midspan.services.scheduler.planner import Orders, Planner, Sequence
+from midspan.services.scheduler.step_spans import StepSpans
 from midspan.shared.bus import Bus
 from midspan.shared.costs import LinkCosts, Route, StageCosts
 from midspan.shared.deployment import Deployment
 from midspan.shared.jobs import Request
-from midspan.shared.messages import DECODE, Plan, Result, Sampling, Subjects
-from midspan.shared.telemetry import Trace
+from midspan.shared.messages import DECODE, Plan, Result, Sampling, Subjects, Timing
+from midspan.shared.telemetry import Tracer
 
 STEPS = 128
 QUEUES = (0, 10_000)
@@ -56,7 +59,7 @@ def _plan(deployment: Deployment, running: int, waiting: int) -> tuple[float, fl
         gathered = time.perf_counter()
         assert step
         tokens = [chance.randrange(deployment.config.vocab_size) for span in step.batch if span.sampled]
-        results.append(Result(1, len(results), pipeline.finish(step.channel, tokens)))
+        results.append(Result(1, len(results), pipeline.finish(step.channel, tokens), [], Timing(*[0] * 11)))
         heard = time.perf_counter()
         for edit in results[-1].edits:
             planner.edit(edit)
@@ -72,9 +75,11 @@ async def _stream(deployment: Deployment, url: str, running: int, results: list[
     """The mean ms of the scheduler's whole work on a result, with every job streaming to a real broker."""
     await (bus := Bus()).connect(url)
     planner = Planner(1, BlockPool(16 * running), running)
-    docket = Docket(bus, Subjects("bench"), planner, Intake(deployment).tokenizer, split=True)
+    docket, intake = Docket(bus, Subjects("bench"), planner, StepSpans(Tracer(), deployment)), Intake(deployment)
+    request = Request(stream=True)
     for index, sequence in enumerate(_sequences(running)):
-        docket.accept(job := Job(str(index), Request(stream=True), bus.connection.new_inbox(), Trace()))
+        outlet, account = Outlet(bus, bus.connection.new_inbox(), True), Account(request, Tracer(), "", True, None)
+        docket.accept(job := Job(str(index), request, outlet, account, intake))
         docket.submit(job, sequence)
     times = []
     for result in results:

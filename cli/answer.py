@@ -1,25 +1,39 @@
 """Streams one answer to the terminal, and says where its time went."""
 
+import re
 import sys
+from collections.abc import Iterator
 from typing import Unpack
 
 from midspan.shared.client import Client
 from midspan.shared.jobs import Options, Reply
 
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def printed(client: Client, prompt: str | None, **options: Unpack[Options]) -> Iterator[Reply]:
+    """Each reply, once its text is on the screen. A terminal would obey a model's control characters."""
+    whole = (options.get("beam_width") or 1) > 1
+    for reply in [client.generate(prompt, **options)] if whole else client.stream(prompt, **options):
+        print(_CONTROLS.sub("", reply.text) if sys.stdout.isatty() else reply.text, end="", flush=True)
+        yield reply
+
 
 def print_answer(url: str, prompt: str | None, **options: Unpack[Options]) -> None:
     with Client(url) as client:
-        for reply in client.stream(prompt, **options):
-            print(reply.text, end="", flush=True)
-    print(flush=True)
-    print(summary(reply), file=sys.stderr)
+        for reply in printed(client, prompt, **options):
+            if reply.finished:
+                print(flush=True)
+                print(summary(reply), file=sys.stderr)
 
 
 def summary(reply: Reply) -> str:
     assert reply.usage and reply.stats
     tokens, stats = reply.usage.completion_tokens, reply.stats
-    speed = f"{(tokens - 1) * 1000 / (stats.total_ms - stats.first_token_ms):.1f} tokens/s, " if tokens > 1 else ""
+    decoding_ms = stats.total_ms - stats.first_token_ms
+    speed = f"{(tokens - 1) * 1000 / decoding_ms:.1f} tokens/s, " if tokens > 1 and decoding_ms > 0 else ""
     parts = {"edge": stats.edge_ms, "link": stats.link_ms, "cloud": stats.cloud_ms}
     parts["other"] = max(0.0, stats.total_ms - sum(parts.values()))
     shares = ", ".join(f"{name} {time:.0f} ms ({time / sum(parts.values()):.0%})" for name, time in parts.items())
-    return f"\n{tokens} tokens, {speed}first token after {stats.first_token_ms:.0f} ms\ntime: {shares}"
+    trace = f"\ntrace: {stats.trace_id}" if stats.trace_id else ""
+    return f"\n{tokens} tokens, {speed}first token after {stats.first_token_ms:.0f} ms\ntime: {shares}{trace}"

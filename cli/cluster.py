@@ -5,12 +5,12 @@ import ctypes
 import logging
 import os
 import signal
-import socket
 import subprocess
 import sys
 import time
 from collections.abc import Mapping, Set
 from functools import partial
+from http.client import HTTPConnection
 from typing import Self
 
 from midspan.cli.nats_server import find_nats_server
@@ -18,6 +18,7 @@ from midspan.cli.relay import NO_WIRE, Wire
 from midspan.shared.client import Client
 from midspan.shared.deployment import Deployment
 from midspan.shared.errors import MidspanError
+from midspan.shared.ports import free_port, listen
 from midspan.shared.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -35,16 +36,12 @@ TEXT_FILES = (
 )
 
 
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return int(server.getsockname()[1])
-
-
 class Cluster:
     """Use it from a thread that outlives it: on Linux, its processes end when that thread does."""
 
-    def __init__(self, settings: Settings, cores: Mapping[str, Set[int]] = {}) -> None:
+    def __init__(self, settings: Settings, cores: Mapping[str, Set[int]] = {}, gateway: bool = False) -> None:
         self.settings = settings
+        self._gateway = gateway
         self._cores = cores
         self._changes: dict[str, dict[str, object]] = {}
         self.processes: dict[str, subprocess.Popen[bytes]] = {}
@@ -69,13 +66,9 @@ class Cluster:
             flag = "--nats-url" if settings.nats_url else "--unsplit"
             raise MidspanError(f"--rtt-ms, --jitter-ms and --bandwidth-mbit cannot be used with {flag}")
         if not settings.nats_url:
-            try:
-                socket.create_server(("127.0.0.1", settings.nats_port)).close()
-            except OSError as error:
-                reason = os.strerror(error.errno or 0).lower()
-                raise MidspanError(
-                    f"cannot use port {settings.nats_port}: {reason}; choose another --nats-port"
-                ) from None
+            listen("127.0.0.1", settings.nats_port, "--nats-port").close()
+        if self._gateway:
+            listen(settings.http_host, settings.http_port, "--http-port").close()
         # Download once, here, where progress shows and a mistake is reported a single time.
         checkpoint = Deployment(settings).checkpoint
         for name in TEXT_FILES:
@@ -90,7 +83,7 @@ class Cluster:
             self._commands["relay"] = Wire.of(settings).command(port, settings.nats_port, nats=True)
             self._changes["edge"] = {"link_host": EDGE_HOST}
             self._changes["cloud"] = {"link_host": CLOUD_HOST, "nats_port": port}
-        for service in ("edge", "scheduler") if settings.unsplit else ("cloud", "edge", "scheduler"):
+        for service in ["gateway"] * self._gateway + ["cloud"] * (not settings.unsplit) + ["edge", "scheduler"]:
             self._commands[service] = [sys.executable, "-P", "-m", "midspan", service]
         for name in self._commands:
             self._start(name)
@@ -118,10 +111,15 @@ class Cluster:
                 for name, process in self.processes.items():
                     if process.poll() is not None:
                         raise MidspanError(f"the {name} stopped while starting, with status {process.returncode}")
-                with contextlib.suppress(MidspanError):
-                    if client.status()["ready"]:
+                with contextlib.suppress(MidspanError, OSError):
+                    if self._is_healthy() if self._gateway else client.status()["ready"]:
                         return
                 time.sleep(0.05)
+
+    def _is_healthy(self) -> bool:
+        with contextlib.closing(HTTPConnection(*self.settings.http_address, timeout=10)) as connection:
+            connection.request("GET", "/health")
+            return connection.getresponse().status == 200
 
     def restart_dead(self) -> None:
         for name, process in self.processes.items():

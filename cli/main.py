@@ -11,7 +11,10 @@ from typing import TYPE_CHECKING, Any, Literal, get_args, get_origin
 
 from midspan.cli.answer import print_answer
 from midspan.cli.bench import add_bench_flags, print_bench
+from midspan.cli.chat import chat
+from midspan.cli.generate import add_generate_flags, add_option_flags, generate
 from midspan.cli.plan import add_plan_flags, print_plan
+from midspan.cli.status import print_status
 from midspan.shared.errors import MidspanError
 
 if TYPE_CHECKING:
@@ -23,14 +26,17 @@ DEMO_QUESTION = "Why is the sky blue? Answer in a short paragraph."
 COMMANDS = {
     "up": "start a local cluster and keep it running",
     "demo": "start a local cluster, stream one answer and stop",
-    "generate": "stream an answer from a running cluster",
+    "generate": "stream an answer from a running cluster, or answer a file of requests",
+    "chat": "hold a conversation with a running cluster",
+    "status": "describe a running cluster",
     "bench": "start a local cluster and measure it, beside peers if asked",
     "plan": "simulate a model on given hardware and a given link, and say what to expect",
     "scheduler": "run the scheduler",
     "edge": "run the edge",
     "cloud": "run the cloud",
+    "gateway": "run the HTTP gateway",
 }
-SAMPLING_FLAGS = {"max_tokens": int, "temperature": float, "top_k": int, "top_p": float, "seed": int}
+CLIENTS = "generate", "chat", "status"
 
 
 def main() -> None:
@@ -63,17 +69,17 @@ def _parser() -> argparse.ArgumentParser:
             name, help=summary, description=summary, argument_default=argparse.SUPPRESS, allow_abbrev=False
         )
         command.add_argument("--config", type=Path, metavar="FILE", help="a TOML file of settings")
-        _add_settings(command, ("nats_url", "nats_port") if name == "generate" else None)
+        _add_settings(command, ("nats_url", "nats_port") if name in CLIENTS else None)
         if name == "bench":
             add_bench_flags(command)
         if name == "plan":
             add_plan_flags(command)
         if name == "generate":
-            command.add_argument("prompt", help="the user's message")
-            command.add_argument("--raw", action="store_true", help="continue the text, without the chat template")
-            command.add_argument("--stop", action="append", metavar="TEXT", help="may be given several times")
-            for option, kind in SAMPLING_FLAGS.items():
-                command.add_argument(f"--{option.replace('_', '-')}", type=kind, metavar="N")
+            add_generate_flags(command)
+        if name == "chat":
+            add_option_flags(command)
+        if name == "status":
+            command.add_argument("--json", action="store_true", default=False, help="print JSON")
     return parser
 
 
@@ -107,10 +113,11 @@ def _run(arguments: dict[str, Any]) -> None:
         case "plan":
             print_plan(settings, arguments)
         case "generate":
-            options = {name: value for name, value in arguments.items() if name in (*SAMPLING_FLAGS, "stop")}
-            if "raw" not in arguments:
-                options["messages"] = [{"role": "user", "content": arguments["prompt"]}]
-            print_answer(settings.broker_url, arguments["prompt"] if "raw" in arguments else None, **options)
+            sys.exit(generate(settings.broker_url, arguments))
+        case "chat":
+            chat(settings.broker_url, arguments)
+        case "status":
+            sys.exit(print_status(settings.broker_url, arguments["json"]))
         case service:
             from midspan.cli.serve import serve
 
@@ -137,8 +144,10 @@ def _up(settings: "Settings") -> None:
 
     _interrupt_once()
     try:
-        with Cluster(settings) as cluster:
-            log.info("ready on %s:%d; Ctrl-C stops it", *broker_address(settings.broker_url))
+        with Cluster(settings, gateway=True) as cluster:
+            log.info(
+                "ready on %s and NATS %s:%d; Ctrl-C stops it", settings.http_url, *broker_address(settings.broker_url)
+            )
             while True:
                 time.sleep(0.2)
                 cluster.restart_dead()
@@ -147,7 +156,8 @@ def _up(settings: "Settings") -> None:
 
 
 def _demo(settings: "Settings") -> None:
-    from midspan.cli.cluster import Cluster, free_port
+    from midspan.cli.cluster import Cluster
+    from midspan.shared.ports import free_port
 
     _interrupt_once()
     if "nats_port" not in settings.model_fields_set:

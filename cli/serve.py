@@ -23,8 +23,13 @@ class Service(Protocol):
     async def serve(self) -> None: ...
 
 
-def _create(name: str, deployment: Deployment, tracer: Tracer) -> Service:
+def _create(name: str, settings: Settings, tracer: Tracer) -> Service:
     """Imports only the one service: the scheduler needs no torch, and the cloud no tokenizer."""
+    if name == "gateway":
+        from midspan.services.gateway.service import Gateway
+
+        return Gateway(settings, tracer)
+    deployment = Deployment(settings)
     if name == "scheduler":
         from midspan.services.scheduler.service import Scheduler
 
@@ -32,12 +37,12 @@ def _create(name: str, deployment: Deployment, tracer: Tracer) -> Service:
     if name == "edge":
         from midspan.services.edge.service import Edge
 
-        return Edge(deployment, tracer)
+        return Edge(deployment)
     if not deployment.middle:
         raise MidspanError("--unsplit leaves the cloud nothing to run")
     from midspan.services.cloud.service import Cloud
 
-    return Cloud(deployment, tracer)
+    return Cloud(deployment)
 
 
 def serve(name: str, settings: Settings) -> NoReturn:
@@ -48,8 +53,8 @@ def serve(name: str, settings: Settings) -> NoReturn:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # Imports make a million objects that never die. Walking them slows the start, and later stalls a step.
     gc.disable()
-    tracer = Tracer(name, settings.otlp_endpoint)
-    service = _create(name, Deployment(settings), tracer)
+    tracer = Tracer.of(settings.otlp_endpoint) if name in ("gateway", "scheduler") else Tracer()
+    service = _create(name, settings, tracer)
     gc.freeze()
     gc.enable()
     uvloop.run(_run(service, tracer))

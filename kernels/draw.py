@@ -21,6 +21,9 @@ class Draw(NamedTuple):
     min_p: float = 0.0
 
 
+GREEDY = Draw()
+
+
 def draw_key(seed: int, choice: int, position: int) -> int:
     key = 0
     for part in (seed, choice, position):

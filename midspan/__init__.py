@@ -2,6 +2,6 @@
 
 from midspan.shared.client import AsyncClient, Client
 from midspan.shared.errors import MidspanError
-from midspan.shared.jobs import Choice, Reply, Stats, Usage
+from midspan.shared.jobs import Choice, Logprob, Reply, Stats, Step, Usage
 
-__all__ = ["AsyncClient", "Choice", "Client", "MidspanError", "Reply", "Stats", "Usage"]
+__all__ = ["AsyncClient", "Choice", "Client", "Logprob", "MidspanError", "Reply", "Stats", "Step", "Usage"]

@@ -13,9 +13,12 @@ from nats.aio.client import Client as Connection
 from nats.aio.msg import Msg
 
 from midspan.shared.errors import MidspanError
-from midspan.shared.telemetry import Headers
+from midspan.shared.parts import Headers, Joiner, cut
 
 log = logging.getLogger(__name__)
+
+PENDING_BYTES = 512 << 20
+"""What may wait for one handler: a few steps' logits for many streams."""
 
 
 def broker_address(url: str) -> tuple[str, int]:
@@ -65,28 +68,43 @@ class Bus:
         if self._on_loss:
             self._on_loss(reason)
 
+    async def _run(self, handle: Callable[..., None], *arguments: Any) -> None:
+        try:
+            handle(*arguments)
+            await self.flush()
+        except Exception as error:
+            # nats-py would log it and carry on, with the service's state half changed.
+            if not self._crash.done():
+                self._crash.set_exception(error)
+
+    def later(self, seconds: float, handle: Callable[[], None]) -> asyncio.Task[None]:
+        """Keep the task for as long as it should wait."""
+
+        async def wait() -> None:
+            await asyncio.sleep(seconds)
+            await asyncio.shield(self._run(handle))
+
+        return asyncio.create_task(wait())
+
     async def listen(self, subject: str, handle: Callable[[Msg], None]) -> None:
         async def deliver(message: Msg) -> None:
-            try:
-                handle(message)
-                await self.flush()
-            except Exception as error:
-                # nats-py would log it and carry on, with the service's state half changed.
-                if not self._crash.done():
-                    self._crash.set_exception(error)
+            await self._run(handle, message)
 
-        await self.connection.subscribe(subject, cb=deliver)
+        await self.connection.subscribe(subject, cb=deliver, pending_bytes_limit=PENDING_BYTES)
 
-    async def subscribe(self, subject: str, kind: Any, handle: Callable[[Any, Headers | None], None]) -> None:
-        decode = msgspec.msgpack.Decoder(kind).decode
+    async def subscribe(self, subject: str, kind: Any, handle: Callable[[Any], None], in_parts: bool = False) -> None:
+        """Only a sender on the premises may send a message `in_parts`, since that has no bound on its size."""
+        decode, joiner = msgspec.msgpack.Decoder(kind).decode, Joiner()
 
         def decoded(message: Msg) -> None:
             try:
-                content = decode(message.data)
-            except (msgspec.DecodeError, UnicodeDecodeError) as error:
+                if (payload := joiner.add(message.data, message.headers) if in_parts else message.data) is None:
+                    return
+                content = decode(payload)
+            except (msgspec.DecodeError, ValueError) as error:
                 log.warning("ignored an unreadable message on %s: %r", subject, str(error)[:200])
             else:
-                handle(content, message.headers)
+                handle(content)
 
         await self.listen(subject, decoded)
 
@@ -100,7 +118,10 @@ class Bus:
         await self._crash
 
     def send(self, subject: str, message: msgspec.Struct | bytes, headers: Headers | None = None) -> None:
-        self._outbox.append((subject, message if isinstance(message, bytes) else self._encode(message), headers))
+        if isinstance(message, bytes):
+            self._outbox.append((subject, message, headers))
+        else:
+            self._outbox += [(subject, *part) for part in cut(self._encode(message), self.connection.max_payload)]
 
     async def flush(self) -> None:
         """Hands the outbox to the client, which writes it at the event loop's next turn."""

@@ -12,20 +12,17 @@ from typing import Any, Self, TypeVar, Unpack
 import msgspec
 import nats
 from nats.aio.client import Client as Connection
-from nats.aio.msg import Msg
 
 from midspan.shared import jobs
 from midspan.shared.bus import broker_address
 from midspan.shared.errors import MidspanError
+from midspan.shared.inbox import ANSWER_SECONDS, Inbox
 from midspan.shared.jobs import Options, Reply
+from midspan.shared.telemetry import Context
 
 T = TypeVar("T")
 
-QUIET_SECONDS = 2.0
-"""After this long without a reply, a client asks whether the scheduler still has its job."""
-ANSWER_SECONDS = 5.0
-
-_decode_reply = msgspec.json.Decoder(Reply).decode
+TRACEPARENT_BYTES = 96
 
 
 class AsyncClient:
@@ -97,49 +94,37 @@ class AsyncClient:
         return answer
 
     async def _replies(self, request: dict[str, Any]) -> AsyncGenerator[Reply, None]:
-        request["id"] = id = request.get("id") or uuid.uuid4().hex
+        request["id"] = id = uuid.uuid4().hex if request.get("id") is None else request["id"]
+        parent = Context.parse(request.pop("traceparent", None))
         connection = await self._connect()
         try:
-            payload = msgspec.json.encode(request)
-        except (TypeError, ValueError) as error:
+            payload = msgspec.json.encode(request | {"ack": True})
+        except (TypeError, ValueError, RecursionError) as error:
             raise MidspanError(f"the request cannot be written as JSON: {error}", "invalid_request") from None
-        if len(payload) > connection.max_payload:
-            message = f"the request takes {len(payload)} bytes and the broker carries {connection.max_payload}"
+        if (size := len(payload) + (TRACEPARENT_BYTES if parent else 0)) > connection.max_payload:
+            message = f"the request takes {size} bytes and the broker carries {connection.max_payload}"
             raise MidspanError(message, "prompt_too_long")
-        inbox: asyncio.Queue[Msg] = asyncio.Queue()
-        subscription = await connection.subscribe(connection.new_inbox(), cb=inbox.put)
-        finished, due = False, 0
+        inbox, subscription, finished = Inbox(connection, id), None, False
         try:
-            await connection.publish(jobs.GENERATE, payload, reply=subscription.subject)
+            subscription = await connection.subscribe(connection.new_inbox(), cb=inbox.put)
+            headers = parent and {"traceparent": parent.traceparent}
+            await connection.publish(jobs.GENERATE, payload, reply=subscription.subject, headers=headers)
             while not finished:
-                reply = await self._next(inbox, id)
+                reply = await inbox.next()
                 finished = reply.finished
                 if reply.error:
                     raise MidspanError(reply.error.message, reply.error.code)
-                if reply.seq not in (None, due):
-                    raise MidspanError(f"delta {due} of the stream was lost", "unavailable")
-                due += 1
                 yield reply
+        except nats.errors.Error as error:
+            silent = isinstance(error, nats.errors.TimeoutError | nats.errors.NoRespondersError)
+            message = "the scheduler does not answer" if silent else "the connection to NATS was lost"
+            raise MidspanError(message, "unavailable") from None
         finally:
             with contextlib.suppress(nats.errors.Error):
-                await subscription.unsubscribe()
                 if not finished:
                     await connection.publish(jobs.CANCEL, msgspec.json.encode({"id": id}))
-
-    async def _next(self, inbox: asyncio.Queue[Msg], id: str) -> Reply:
-        held = True
-        while True:
-            try:
-                async with asyncio.timeout(QUIET_SECONDS if held else 0.2):
-                    message = await inbox.get()
-            except TimeoutError:
-                if not held:
-                    raise MidspanError("the scheduler restarted and lost the job", "unavailable") from None
-                held = (await self._ask(jobs.STATUS, {"id": id}))["has_job"]
-                continue
-            if not message.data:  # The broker's word that nobody listens.
-                raise MidspanError("no scheduler is running on this broker", "unavailable")
-            return _decode_reply(message.data)
+                if subscription:
+                    await subscription.unsubscribe()
 
 
 class Client:

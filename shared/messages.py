@@ -40,6 +40,10 @@ class Subjects:
     def results(self) -> str:
         return f"midspan.site.{self.site}.result"
 
+    @property
+    def cloud_times(self) -> str:
+        return f"midspan.span.{self.site}.times"
+
 
 class Identity(Struct, frozen=True):
     """What all the services of a cluster must agree on."""
@@ -97,12 +101,53 @@ class LinkKey(Struct):
     value: bytes
 
 
+class Penalties(Struct, frozen=True):
+    """What changes a row of logits before the draw."""
+
+    presence: float = 0.0
+    frequency: float = 0.0
+    repetition: float = 1.0
+    bias: dict[int, float] = {}
+    min_tokens: int = 0
+
+
 class Sampling(Struct, frozen=True):
     temperature: float
     top_k: int
     top_p: float
     seed: int
     choice: int = 0
+    min_p: float = 0.0
+    penalties: Penalties | None = None
+
+
+class Readout(Struct, frozen=True):
+    """What to read from a row of logits, besides its token's logprob."""
+
+    top: int = 0
+    logits: bool = False
+    selected: list[int] | None = None
+    probs: bool = False
+    states: bool = False
+    candidates: int = 0
+
+
+class Candidate(Struct, array_like=True, gc=False):
+    token: int
+    logprob: float
+    score: float
+    """The logprob with the penalties applied to it."""
+
+
+class Reading(Struct, omit_defaults=True, gc=False):
+    """The bytes are float32."""
+
+    logprob: float
+    top: list[tuple[int, float]] = []
+    logits: bytes = b""
+    probs: bytes = b""
+    states: bytes = b""
+    candidates: list[Candidate] = []
 
 
 class Admission(Struct):
@@ -115,14 +160,21 @@ class Admission(Struct):
     """How many of them its blocks already hold."""
     rank: float = 0.0
     """The lowest is prefilled first."""
+    prompt: int = 0
+    """How many of its tokens are the prompt."""
+    readout: Readout | None = None
+    unscored: int = 0
+    """How many of the prompt's last tokens need a reading, with `prompt_top` alternatives each."""
+    prompt_top: int = 0
+    traced: bool = False
 
 
 class Move(Struct, array_like=True):
-    """Copy a block to a slot of the second tier, or back. Both sites do so, in order, before the block is used."""
+    """A block to a slot of the second tier, back, or to another block. Both sites do so, in order, before its use."""
 
-    block: Count
-    slot: Count
-    restore: bool
+    way: Literal["spill", "restore", "copy"]
+    source: Count
+    target: Count
 
 
 class Plan(Struct, tag=True):
@@ -166,6 +218,22 @@ class Announcement(Struct, tag=True):
     extents: list[Extent]
     slices: Annotated[int, Meta(ge=1)] = 1
     moves: list[Move] = []
+    timed: bool = False
+
+
+class SliceTimes(Struct, array_like=True):
+    began: int
+    ended: int
+    laps: list[int]
+
+
+class CloudTimes(Struct):
+    """A timed frame's slices, in ns since the cloud received it. Its clock may say anything, so that is never sent."""
+
+    epoch: int
+    channel: int
+    number: int
+    slices: list[SliceTimes]
 
 
 class Edit(Struct, array_like=True, gc=False):
@@ -176,6 +244,36 @@ class Edit(Struct, array_like=True, gc=False):
     keep: int
     tokens: list[int]
     end: Literal["stop", "length", "broken"] | None = None
+    readings: list[Reading] | None = None
+    """One for each of `tokens`."""
+    scores: list[Reading] | None = None
+    """Of the prompt's next tokens."""
+
+
+class Timing(Struct, array_like=True, gc=False):
+    """One step. `began` is on the edge's wall clock, and the marks that follow it are ns from then."""
+
+    rows: int
+    cloud_busy: int
+    began: int
+    sent: int
+    received: int
+    answered: int
+    returned: int
+    resumed: int
+    computed: int
+    sampled: int
+    verified: int
+
+
+class Laps(Struct):
+    """The edge's part of a timed step, and the sequences whose traces it goes in."""
+
+    channel: int
+    number: int
+    handles: list[int]
+    head: list[int]
+    tail: list[int]
 
 
 class Result(Struct):
@@ -185,9 +283,8 @@ class Result(Struct):
     number: int
     edits: list[Edit] = []
     released: list[int] = []
-    edge_ms: float = 0.0
-    link_ms: float = 0.0
-    cloud_ms: float = 0.0
+    timing: Timing | None = None
+    laps: Laps | None = None
 
 
 ToEdge: TypeAlias = Refusal | Connect | Plan | Clean

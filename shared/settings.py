@@ -57,9 +57,17 @@ class Settings(BaseSettings):
     bandwidth_mbit: float | None = Field(None, ge=0.1, le=1e6, description="limit each direction of it (no limit)")
     nats_port: int = Field(4222, ge=1, le=65535, description="the broker's port on 127.0.0.1")
     nats_url: str | None = Field(None, description="a broker elsewhere; `up` then starts none")
+    http_port: int = Field(8000, ge=1, le=65535, description="the gateway's port")
+    http_host: str = Field("127.0.0.1", description="the gateway's address")
+    api_key: str | None = Field(None, pattern=r"^[!-~]+$", description="what HTTP clients must present (none)")
+    max_body_mb: int = Field(8, ge=1, le=1024, description="the largest HTTP request")
+    served_model_name: str | None = Field(None, description="NAME,...: what HTTP clients may call the model too")
+    request_timeout: float = Field(600, gt=0, le=604800, description="seconds for a job that is not acknowledged")
+    reader_timeout: float = Field(30, ge=3, le=86400, description="seconds of silence after which a reader's job ends")
     link_host: str | None = Field(None, description="this worker's address for the link (from the route to its peer)")
     link_timeout: float = Field(600, gt=0, le=86400, description="seconds to wait for a frame that is due")
     otlp_endpoint: str | None = Field(None, description="where spans go, over OTLP/HTTP")
+    jaeger_url: str = Field("http://127.0.0.1:16686", description="where the web page's links to traces lead")
     cache_dir: Path = Field(default_factory=_default_cache, description="for Midspan's own files (~/.cache/midspan)")
 
     @field_validator("edge_layers", mode="before")
@@ -70,7 +78,7 @@ class Settings(BaseSettings):
             raise ValueError("must be two numbers, FIRST,LAST")
         return parts
 
-    @field_validator("otlp_endpoint")
+    @field_validator("otlp_endpoint", "jaeger_url")
     @classmethod
     def _http_url(cls, value: str | None) -> str | None:
         if value is not None and urlsplit(value).scheme not in ("http", "https"):
@@ -97,6 +105,16 @@ class Settings(BaseSettings):
     def broker_url(self) -> str:
         return self.nats_url or f"nats://127.0.0.1:{self.nats_port}"
 
+    @property
+    def http_address(self) -> tuple[str, int]:
+        """Where the gateway is reached from its own machine."""
+        return {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.http_host, self.http_host), self.http_port
+
+    @property
+    def http_url(self) -> str:
+        host, port = self.http_address
+        return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
     def as_environment(self) -> dict[str, str]:
         """For a child process. Unlike flags, variables keep a broker's password out of the process list."""
         values = self.model_dump(exclude_none=True) | {"edge_layers": "{},{}".format(*self.edge_layers)}
@@ -110,6 +128,8 @@ def read_settings(flags: Mapping[str, Any], file: Path | None = None) -> Setting
     except ValidationError as error:
         problem = error.errors()[0]
         flag, reason = str(problem["loc"][0]).replace("_", "-"), problem["msg"].removeprefix("Value error, ")
+        if flag == "api-key":
+            raise MidspanError("--api-key must be printable ASCII, with no spaces") from None
         raise MidspanError(f"--{flag} cannot be {problem['input']!r}: {reason[0].lower()}{reason[1:]}") from None
 
 

@@ -1,4 +1,4 @@
-"""A worker's second tier: numbered slots for KV blocks, in host memory or in a file that has no name."""
+"""Moves a worker's KV blocks: to each other, and to a second tier of slots in host memory or in a file with no name."""
 
 import mmap
 import os
@@ -40,22 +40,29 @@ class Spill:
 
     def apply(self, moves: Iterable[Move]) -> None:
         for move in moves:
-            if move.block >= self._kv_blocks or move.slot >= self.slots:
+            block, other = (move.target, move.source) if move.way == "restore" else (move.source, move.target)
+            if block >= self._kv_blocks or other >= (self._kv_blocks if move.way == "copy" else self.slots):
                 raise ValueError("a block was moved to or from a place that does not exist")
-            if self._slot_bytes:
-                self._move(move)
+            if move.way == "copy":
+                for source, target in zip(self._parts(block), self._parts(other), strict=True):
+                    target.copy_(source)
+            elif self._slot_bytes:
+                self._swap(block, other, restore=move.way == "restore")
 
-    def _move(self, move: Move) -> None:
-        size, offset = self._slot_bytes, move.slot * self._slot_bytes
+    def _parts(self, block: int) -> list[torch.Tensor]:
+        return [part for stage in self._stages for part in stage.block(block)]
+
+    def _swap(self, block: int, number: int, restore: bool) -> None:
+        size, offset = self._slot_bytes, number * self._slot_bytes
         slot = self._memory if self._file else self._memory[offset : offset + size]
-        if self._file and move.restore:
+        if self._file and restore:
             self._file.seek(offset)
             self._file.readinto(slot)
-        parts = [part for stage in self._stages for part in stage.block(move.block)]
+        parts = self._parts(block)
         pieces = torch.frombuffer(slot, dtype=torch.uint8).split([len(part) for part in parts])
         for part, piece in zip(parts, pieces, strict=True):
-            part.copy_(piece) if move.restore else piece.copy_(part)
-        if self._file and not move.restore:
+            part.copy_(piece) if restore else piece.copy_(part)
+        if self._file and not restore:
             self._file.seek(offset)
             self._file.write(slot)
 
@@ -63,12 +70,12 @@ class Spill:
         """Seconds for one block, from the disk itself. Overwrites block 0 and slot 0."""
         times = []
         for _ in range(3 if self.slots else 0):
-            self.apply([Move(0, 0, restore=False)])
+            self.apply([Move("spill", 0, 0)])
             if self._file and hasattr(os, "posix_fadvise"):
                 self._file.flush()
                 os.fsync(self._file.fileno())
                 os.posix_fadvise(self._file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
             began = time.perf_counter()
-            self.apply([Move(0, 0, restore=True)])
+            self.apply([Move("restore", 0, 0)])
             times.append(time.perf_counter() - began)
         return min(times, default=0.0)

@@ -1,70 +1,89 @@
-"""OpenTelemetry spans, with their context carried in NATS headers. With no endpoint it all costs nothing."""
+"""OpenTelemetry spans, recorded after the fact from times that are already known.
 
+Only the gateway and the scheduler have a tracer. The workers send their times to the scheduler, so no stage ever
+waits for a span, and the cloud needs no way to the collector.
+"""
+
+import os
+import random
+import re
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple, Self, TypeAlias
 
 if TYPE_CHECKING:
-    from opentelemetry.trace import Span
+    from midspan.shared.collector import Collector
 
-Headers = dict[str, str]
-
-
-class Trace:
-    """An open span, or nothing when tracing is off."""
-
-    def __init__(self, span: "Span | None" = None, headers: Headers | None = None) -> None:
-        self._span = span
-        self.headers = headers
-
-    def end(self, attributes: Mapping[str, int | str] = {}, error: str | None = None) -> None:
-        if self._span:
-            from opentelemetry.trace import StatusCode
-
-            self._span.set_attributes(attributes)
-            if error:
-                self._span.set_status(StatusCode.ERROR, error)
-            self._span.end()
+Attributes: TypeAlias = Mapping[str, int | float | str | Sequence[str]]
+_TRACEPARENT = re.compile(r"(?!ff)[0-9a-f]{2}-([0-9a-f]{32})-([0-9a-f]{16})-([0-9a-f]{2})(-.*)?")
 
 
-_OFF = Trace()
+class Context(NamedTuple):
+    """Names one span. A caller's tracestate and baggage are free text, and are not kept."""
+
+    trace_id: int
+    span_id: int
+    sampled: bool = True
+
+    @classmethod
+    def parse(cls, traceparent: object) -> Self | None:
+        """A header that is not valid starts a new trace, as the W3C asks."""
+        if not (found := _TRACEPARENT.fullmatch(str(traceparent).strip())):
+            return None
+        trace_id, span_id, flags = (int(part, 16) for part in found.groups()[:3])
+        return cls(trace_id, span_id, bool(flags & 1)) if trace_id and span_id else None
+
+    @property
+    def traceparent(self) -> str:
+        return f"00-{self.trace_id:032x}-{self.span_id:016x}-{self.sampled:02x}"
+
+    def child(self) -> "Context":
+        return Context(self.trace_id, random.getrandbits(64) or 1, self.sampled)
+
+
+class Span(NamedTuple):
+    service: str
+    name: str
+    context: Context
+    parent: Context | None
+    began: int
+    ended: int
+    attributes: Attributes | None = None
+    links: Sequence[Context] = ()
+    error: str | None = None
+    serves: bool = False
+    """It stands for a whole request to its service."""
 
 
 class Tracer:
-    def __init__(self, service: str, endpoint: str | None) -> None:
-        self._provider = None
-        if endpoint:
-            from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
-            from opentelemetry.sdk.resources import Resource
-            from opentelemetry.sdk.trace import TracerProvider
-            from opentelemetry.sdk.trace.export import BatchSpanProcessor
+    def __init__(self, collector: "Collector | None" = None) -> None:
+        self._collector = collector
 
-            url = endpoint.rstrip("/").removesuffix("/v1/traces") + "/v1/traces"
-            resource = Resource.create({"service.name": f"midspan-{service}"})
-            self._provider = TracerProvider(resource=resource, shutdown_on_exit=False)
-            self._provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter(url, timeout=2)))
-            self._tracer = self._provider.get_tracer("midspan")
+    @classmethod
+    def of(cls, endpoint: str | None) -> Self:
+        """With no endpoint, here or in OTEL_* variables, it does nothing and loads nothing."""
+        variable = os.environ.get
+        named = endpoint or variable("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT") or variable("OTEL_EXPORTER_OTLP_ENDPOINT")
+        if (
+            not named
+            or variable("OTEL_SDK_DISABLED", "").lower() == "true"
+            or variable("OTEL_TRACES_EXPORTER") == "none"
+        ):
+            return cls()
+        from midspan.shared.collector import Collector
 
-    def start(self, name: str, parent: Headers | None, others: Sequence[Headers | None] = ()) -> Trace:
-        """`others` are further requests that the span works for."""
-        if not self._provider:
-            return _OFF
-        from opentelemetry.trace import Link, get_current_span, set_span_in_context
-        from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+        return cls(Collector(endpoint))
 
-        propagator = TraceContextTextMapPropagator()
-        links = [
-            Link(get_current_span(propagator.extract(_ids(other))).get_span_context()) for other in others if other
-        ]
-        span = self._tracer.start_span(name, propagator.extract(_ids(parent)), links=links)
-        headers: Headers = {}
-        propagator.inject(headers, set_span_in_context(span))
-        return Trace(span, headers)
+    def begin(self, parent: Context | None) -> Context | None:
+        """The context of a request's first span here. None when tracing is off, or the collector is down."""
+        if not self._collector or not self._collector.reachable:
+            return None
+        trace_id = parent.trace_id if parent else random.getrandbits(128) or 1
+        return Context(trace_id, 0, self._collector.samples(trace_id, parent)).child()
+
+    def record(self, span: Span) -> None:
+        if self._collector and span.context.sampled:
+            self._collector.send(span)
 
     def close(self) -> None:
-        if self._provider:
-            self._provider.shutdown()
-
-
-def _ids(headers: Headers | None) -> Headers:
-    """A caller's tracestate and baggage are free text, which must not travel on to the cloud."""
-    return {key.lower(): value for key, value in (headers or {}).items() if key.lower() == "traceparent"}
+        if self._collector:
+            self._collector.close()

@@ -30,7 +30,6 @@ from midspan.shared.link.rendezvous import Rendezvous
 from midspan.shared.messages import HEARTBEAT_SECONDS, PROTOCOL, Connect, Heartbeat, LinkKey, Refusal, Role, Subjects
 from midspan.shared.models.llama import Llama
 from midspan.shared.site import Site
-from midspan.shared.telemetry import Headers, Tracer
 from midspan.shared.weights import Weights
 
 log = logging.getLogger(__name__)
@@ -51,7 +50,7 @@ class Crossing(NamedTuple):
 class Session(Protocol):
     """A worker's state within one epoch. A fault throws it away whole."""
 
-    def receive(self, message: Any, headers: Headers | None) -> None: ...
+    def receive(self, message: Any) -> None: ...
 
     def arrive(self, arrival: Arrival) -> None: ...
 
@@ -67,9 +66,8 @@ class Worker(ABC):
     inbox: Any
     """The union of the messages that this worker accepts."""
 
-    def __init__(self, deployment: Deployment, tracer: Tracer) -> None:
+    def __init__(self, deployment: Deployment) -> None:
         self.deployment = deployment
-        self.tracer = tracer
         self.subjects = Subjects()
         self._link: Link | None = None
         self._session: Session | None = None
@@ -132,7 +130,7 @@ class Worker(ABC):
             await self.bus.flush()
             await (asyncio.sleep(0) if worked else self._stirred.wait())
 
-    def _receive(self, message: Any, headers: Headers | None) -> None:
+    def _receive(self, message: Any) -> None:
         if isinstance(message, Refusal):
             if message.instance == self._state.instance:
                 raise MidspanError(f"the scheduler refused this {self.role}: {message.reason}")
@@ -141,7 +139,7 @@ class Worker(ABC):
                 self._connect(message)
         elif self._session and message.epoch == self._state.epoch:
             try:
-                self._session.receive(message, headers)
+                self._session.receive(message)
             except FAULTS as error:
                 self._fault(brief(error))
             self._stirred.set()
@@ -158,7 +156,7 @@ class Worker(ABC):
             self._stores = {kept: self._stores[kept] for kept in recent} | {epoch: Rendezvous(publish)}
         return self._stores[epoch]
 
-    def _learn_key(self, message: LinkKey, _: Headers | None) -> None:
+    def _learn_key(self, message: LinkKey) -> None:
         if message.epoch >= self._state.epoch:
             self._store(message.epoch).learn(message.key, message.value)
 

@@ -139,7 +139,7 @@ class World:
     def _hear_result(self, edits: list[Edit], released: list[int]) -> None:
         for edit in edits:
             if sequence := self.planner.edit(edit):
-                self.token_times[sequence] += [self.now] * len(edit.tokens)
+                self.token_times.setdefault(sequence, []).extend([self.now] * len(edit.tokens))
         for handle in released:
             self.planner.release(handle)
         self.schedule()

@@ -13,7 +13,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 # A developer's own settings must not point a test at a real cluster.
-for name in [name for name in os.environ if name.startswith(("MIDSPAN_", "OTEL_"))]:
+for name in [name for name in os.environ if name.startswith(("MIDSPAN_", "OTEL_", "OPENAI_", "ANTHROPIC_"))]:
     del os.environ[name]
 
 

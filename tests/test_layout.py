@@ -14,6 +14,7 @@ MAY_IMPORT = {
     "shared": ["shared", "kernels"],
     "services/edge": ["services.edge", "shared", "kernels"],
     "services/cloud": ["services.cloud", "shared", "kernels"],
+    "services/gateway": ["services.gateway", "shared"],
     "services/scheduler": ["services.scheduler", "shared", "kernels.batch"],
     "simulator": ["simulator", "services", "shared", "kernels"],
 }
@@ -38,7 +39,8 @@ def test_a_folder_imports_only_what_it_may(folder):
     [
         ("midspan", ["torch", "numpy", "tokenizers", "pydantic"]),
         ("midspan.services.scheduler.service", ["torch", "transformers"]),
-        ("midspan.services.cloud.service", ["tokenizers", "transformers"]),
+        ("midspan.services.cloud.service", ["tokenizers", "transformers", "starlette", "opentelemetry"]),
+        ("midspan.services.gateway.service", ["torch", "tokenizers"]),
         ("midspan.services.edge.service", ["transformers"]),
     ],
 )

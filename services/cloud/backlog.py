@@ -2,21 +2,22 @@
 
 from array import array
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from midspan.kernels.batch import Span
-from midspan.shared.messages import CHANNELS, DECODE, PREFILL, Announcement
-from midspan.shared.telemetry import Headers
+from midspan.shared.messages import CHANNELS, DECODE, PREFILL, Announcement, SliceTimes
 
 
 @dataclass(slots=True)
 class Task:
     channel: int
+    number: int
     batch: list[Span]
     slices: int
-    trace: Headers | None
+    timed: bool
     done: int = 0
+    times: list[SliceTimes] = field(default_factory=list)
 
 
 class Slice(NamedTuple):
@@ -37,7 +38,7 @@ class Backlog:
         self._owed: int | None = None
         """Decodes to run before the next prefill slice. None until they have been counted."""
 
-    def announce(self, announcement: Announcement, trace: Headers | None = None) -> int:
+    def announce(self, announcement: Announcement) -> int:
         """Returns the rows of the frame that is now due. Raises ValueError if it cannot be run."""
         channel, rows = announcement.channel, sum(extent.rows for extent in announcement.extents)
         if announcement.number != self._numbers[channel]:
@@ -53,7 +54,7 @@ class Backlog:
                 raise ValueError("more blocks were announced than the KV cache has")
             batch.append(Span(extent.start, extent.rows, extent.sampled, table))
         slices = min(announcement.slices, self._layers) if channel == PREFILL else 1
-        self.announced[channel].append(Task(channel, batch, slices, trace))
+        self.announced[channel].append(Task(channel, announcement.number, batch, slices, announcement.timed))
         return rows
 
     def clean(self, handle: int) -> None:

@@ -8,12 +8,11 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
-from midspan.kernels.ops import Op
+from midspan.kernels.ops import Op, Taps
 from midspan.services.cloud.backlog import Backlog
 from midspan.shared.link.frames import Arrival
-from midspan.shared.messages import CHANNELS, DECODE, Announcement, Clean, ToCloud
+from midspan.shared.messages import CHANNELS, DECODE, Announcement, Clean, CloudTimes, SliceTimes, ToCloud
 from midspan.shared.models.llama import Llama
-from midspan.shared.telemetry import Headers
 from midspan.shared.worker import Crossing, Worker
 
 HANDOVER_SECONDS = 0.002
@@ -28,23 +27,23 @@ class Cloud(Worker):
         return {"middle": model.layers(self.deployment.middle)}
 
     def open_session(self, crossing: Crossing, epoch: int) -> "CloudSession":
-        return CloudSession(self, crossing)
+        return CloudSession(self, crossing, epoch)
 
 
 class CloudSession:
-    def __init__(self, cloud: Cloud, crossing: Crossing) -> None:
+    def __init__(self, cloud: Cloud, crossing: Crossing, epoch: int) -> None:
         self._cloud = cloud
+        self._epoch = epoch
         self._link, shape, compute = crossing.link, crossing.shape, cloud.site.compute
         self._backend, (self._middle,) = compute.backend, compute.stages
         self._backlog = Backlog(shape.rows, compute.kv_blocks, self._middle.layers)
         self._arrivals: list[deque[Arrival]] = [deque() for _ in CHANNELS]
         self._decode_arrived = asyncio.Event()
-        self._busy_ns = [0 for _ in CHANNELS]
         self._carry = torch.empty(shape.rows, shape.width, dtype=self._backend.carry_dtype, device=self._backend.device)
 
-    def receive(self, message: Announcement | Clean, headers: Headers | None) -> None:
+    def receive(self, message: Announcement | Clean) -> None:
         if isinstance(message, Announcement):
-            self._link.expect(message.channel, self._backlog.announce(message, headers))
+            self._link.expect(message.channel, self._backlog.announce(message))
             self._cloud.site.spill.apply(message.moves)
         else:
             self._backlog.clean(message.handle)
@@ -63,18 +62,19 @@ class CloudSession:
             return False
         (task, layers, last), link, channel = ready, self._link, ready.task.channel
         arrival = self._arrivals[channel][0]
-        began, trace = time.perf_counter_ns(), self._cloud.tracer.start("middle", task.trace)
+        began, taps = time.perf_counter_ns() - arrival.time_ns, Taps() if task.timed else None
         inputs = self._carry[: len(arrival.hidden)] if layers.start else arrival.hidden
-        rows = self._middle.run(task.batch, inputs, link.outbox(channel) if last else self._carry, layers)
+        rows = self._middle.run(task.batch, inputs, link.outbox(channel) if last else self._carry, layers, taps)
         self._backend.wait()
-        now = time.perf_counter_ns()
-        self._busy_ns[channel] += now - began
+        held = time.perf_counter_ns() - arrival.time_ns
+        task.times.append(SliceTimes(began, held, taps.laps if taps else []))
         if last:
-            link.send(channel, rows, now - arrival.time_ns, self._busy_ns[channel])
+            link.send(channel, rows, held, sum(one.ended - one.began for one in task.times))
             link.release(channel)
             self._arrivals[channel].popleft()
-            self._busy_ns[channel] = 0
-        trace.end({"midspan.sequences": len(task.batch), "midspan.layers": len(layers)})
+            if task.timed:
+                times = CloudTimes(self._epoch, channel, task.number, task.times)
+                self._cloud.bus.send(self._cloud.subjects.cloud_times, times)
         if channel != DECODE:
             await self._notice_decodes()
         return True

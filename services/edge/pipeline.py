@@ -6,19 +6,17 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from midspan.kernels.batch import Span
-from midspan.kernels.draw import BROKEN, Draw, draw_key
+from midspan.kernels.draw import BROKEN, GREEDY, Draw, draw_key
 from midspan.services.edge.pace import Pace
 from midspan.shared.costs import Load
 from midspan.shared.messages import CHANNELS, DECODE, PREFILL, Admission, Announcement, Edit, Extent, Move, Plan
 from midspan.shared.settings import Settings
-from midspan.shared.telemetry import Headers
 
 
 @dataclass(eq=False, slots=True)
 class Sequence:
     handle: int
     admission: Admission
-    trace: Headers | None
     computed: int
     """Tokens that the head stage has seen. A step lets it catch up with `tokens`."""
     tokens: list[int] = field(default_factory=list)
@@ -32,7 +30,21 @@ class Sequence:
 
     @property
     def pending(self) -> int:
-        return min(len(self.tokens), self.limit) - self.computed
+        return min(len(self.tokens), self.limit) - self.computed if len(self.tokens) >= self.admission.known else 0
+
+    def shows(self, span: Span) -> bool:
+        """Whether this step goes in its trace: those at 0, 1, 8, 64 and so on chunks or tokens from the start."""
+        admission, end = self.admission, span.start + span.rows
+        if end >= admission.prompt:
+            return end == admission.prompt or _holds_mark(span.start + 1 - admission.prompt, span.rows)
+        return span.start == admission.cached or _holds_mark((span.start - admission.cached) // span.rows, 1)
+
+
+def _holds_mark(first: int, count: int) -> bool:
+    mark = 1
+    while mark < first:
+        mark *= 8
+    return mark < first + count
 
 
 @dataclass(slots=True)
@@ -43,18 +55,23 @@ class Step:
     batch: list[Span] = field(default_factory=list)
     returned: bool = False
     """The cloud has answered, so the tail stage is what is left."""
+    traced: list[int] = field(default_factory=list)
 
     @property
     def channel(self) -> int:
         return self.announcement.channel
 
     def draws(self) -> list[Draw]:
+        """One for each row of logits. A row that only scores the prompt is drawn from to see that it is finite."""
         draws = []
         for sequence, span in zip(self.sequences, self.batch, strict=True):
-            if span.sampled:
-                how = sequence.admission.sampling
-                key = draw_key(how.seed, how.choice, span.start + span.rows) if how.temperature else 0
-                draws.append(Draw(key, how.temperature, how.top_p, how.top_k))
+            how, end = sequence.admission.sampling, span.start + span.rows
+            for position in range(end + 1 - span.sampled, end + 1):
+                if how.temperature and position >= sequence.admission.known:
+                    key = draw_key(how.seed, how.choice, position)
+                    draws.append(Draw(key, how.temperature, how.top_p, how.top_k, how.min_p))
+                else:
+                    draws.append(GREEDY)
         return draws
 
 
@@ -76,11 +93,12 @@ class Pipeline:
 
     # Events.
 
-    def plan(self, plan: Plan, now: float, trace: Headers | None = None) -> None:
+    def plan(self, plan: Plan, now: float) -> None:
         self._moves += plan.moves
         if admission := plan.admission:
-            self.sequences[plan.handle] = Sequence(plan.handle, admission, trace, admission.cached)
-            self._pace.note_arrival(admission.known - admission.cached, now)
+            self.sequences[plan.handle] = Sequence(plan.handle, admission, admission.cached)
+            if admission.known - admission.cached > 1:
+                self._pace.note_arrival(admission.known - admission.cached, now)
         # A plan may cross with the news that its sequence has ended.
         if sequence := self.sequences.get(plan.handle):
             sequence.tokens += plan.tokens
@@ -100,12 +118,12 @@ class Pipeline:
 
     def finish(self, channel: int, sampled: list[int]) -> list[Edit]:
         """Ends the channel's oldest step, given a token for each of its draws."""
-        step, tokens, edits = self.in_flight[channel].popleft(), iter(sampled), []
+        step, row, edits = self.in_flight[channel].popleft(), 0, []
         for sequence, span in zip(step.sequences, step.batch, strict=True):
             sequence.in_flight -= 1
-            token = next(tokens) if span.sampled else None
             if not sequence.ended:
-                edits.append(self._append(sequence, span.start + span.rows, token))
+                edits.append(self._append(sequence, span.start + span.rows, sampled[row : row + span.sampled]))
+            row += span.sampled
             self._place(sequence)
         return edits
 
@@ -130,12 +148,12 @@ class Pipeline:
                 self._decode_queue.append(sequence)
                 self._decoding.add(sequence)
 
-    def _append(self, sequence: Sequence, written: int, token: int | None) -> Edit:
+    def _append(self, sequence: Sequence, written: int, drawn: list[int]) -> Edit:
         edit = Edit(sequence.handle, written, max(len(sequence.tokens), sequence.admission.known), [])
-        if token == BROKEN:
+        if BROKEN in drawn:
             edit.end = "broken"
-        elif token is not None:
-            edit.tokens.append(token)
+        elif written >= sequence.admission.known:
+            edit.tokens.append(token := drawn[-1])
             sequence.tokens.append(token)
             if token in sequence.admission.stop_token_ids:
                 edit.end = "stop"
@@ -204,10 +222,14 @@ class Pipeline:
 
     def _add(self, step: Step, sequence: Sequence, rows: int) -> None:
         start, end, blocks = sequence.computed, sequence.computed + rows, sequence.blocks
-        sampled = int(end >= sequence.admission.known)
+        admission = sequence.admission
+        sampled = max(0, min(rows, end + 1 + admission.unscored - admission.known))
         step.sequences.append(sequence)
         step.tokens += sequence.tokens[start:end]
-        step.batch.append(Span(start, rows, sampled, blocks))
+        step.batch.append(span := Span(start, rows, sampled, blocks))
+        if admission.traced and sequence.shows(span):
+            step.traced.append(sequence.handle)
+            step.announcement.timed = True
         new_blocks = blocks[sequence.announced_blocks :].tolist() if sequence.announced_blocks < len(blocks) else []
         step.announcement.extents.append(Extent(sequence.handle, start, rows, sampled, new_blocks))
         sequence.computed, sequence.announced_blocks = end, len(blocks)

@@ -7,17 +7,15 @@ from collections.abc import Mapping, Sequence
 from itertools import count
 from typing import NamedTuple
 
-import torch
-
-from midspan.kernels.ops import Op
+from midspan.kernels.ops import Op, Taps
 from midspan.services.edge.pace import Observation, Pace
 from midspan.services.edge.pipeline import Pipeline, Step
+from midspan.services.edge.sampler import Sampler
 from midspan.shared.costs import Load, Route, StageCosts
 from midspan.shared.jobs import PipelineStatus
 from midspan.shared.link.frames import Arrival
-from midspan.shared.messages import CHANNELS, PREFILL, Clean, Plan, Result, ToEdge
+from midspan.shared.messages import CHANNELS, PREFILL, Clean, Laps, Plan, Result, Timing, ToEdge
 from midspan.shared.models.llama import Llama
-from midspan.shared.telemetry import Headers, Trace
 from midspan.shared.worker import Crossing, Worker
 
 OBSERVE_EVERY = 8
@@ -41,9 +39,10 @@ class Edge(Worker):
 
 
 class Departure(NamedTuple):
-    trace: Trace
-    head_ns: int
-    time_ns: int
+    wall: int
+    began: int
+    sent: int
+    taps: Taps | None
     alone: bool
 
 
@@ -56,17 +55,16 @@ class EdgeSession:
         self._backend = edge.site.compute.backend
         self._head, self._tail = edge.site.compute.stages
         self._split = bool(edge.deployment.middle)
-        settings, vocabulary = edge.deployment.settings, edge.deployment.config.vocab_size
-        self._pipeline = Pipeline(epoch, settings, pace)
-        self._logits = torch.empty(settings.step_tokens, vocabulary, dtype=torch.float32, device=self._backend.device)
+        self._pipeline = Pipeline(epoch, edge.deployment.settings, pace)
+        self._sampler = Sampler(self._backend, edge.deployment)
         self._departures: list[deque[Departure]] = [deque() for _ in CHANNELS]
         self._arrivals: list[deque[Arrival]] = [deque() for _ in CHANNELS]
         self._result_numbers = count()
 
-    def receive(self, message: Plan | Clean, headers: Headers | None) -> None:
+    def receive(self, message: Plan | Clean) -> None:
         if isinstance(message, Plan):
             self._edge.site.spill.apply(message.moves)
-            self._pipeline.plan(message, time.monotonic(), headers)
+            self._pipeline.plan(message, time.monotonic())
         else:
             self._pipeline.clean(message.handle)
             if released := self._pipeline.take_released():
@@ -90,46 +88,54 @@ class EdgeSession:
 
     async def _run_head(self, step: Step) -> None:
         edge, link, channel = self._edge, self._link, step.channel
-        trace = edge.tracer.start("step", step.sequences[0].trace, [other.trace for other in step.sequences[1:]])
         if self._split:
             # Sent first, so that it passes through the broker while the head stage runs.
-            edge.bus.send(edge.subjects.to("cloud"), step.announcement, trace.headers)
+            edge.bus.send(edge.subjects.to("cloud"), step.announcement)
             await edge.bus.flush()
             await asyncio.sleep(0)
-        began, span = time.perf_counter_ns(), edge.tracer.start("head", trace.headers)
-        rows = self._head.run(step.batch, step.tokens, link.outbox(channel))
+        wall, began, taps = time.time_ns(), time.perf_counter_ns(), Taps() if step.traced else None
+        rows = self._head.run(step.batch, step.tokens, link.outbox(channel), taps=taps)
         self._backend.wait()
-        span.end()
-        now, departures = time.perf_counter_ns(), self._departures[channel]
-        departures.append(Departure(trace, now - began, now, alone=not departures))
+        departures = self._departures[channel]
+        departures.append(Departure(wall, began, time.perf_counter_ns(), taps, alone=not departures))
         link.send(channel, rows)
         link.expect(channel, rows if edge.deployment.tail else sum(one.sampled for one in step.batch))
 
     def _run_tail(self, step: Step) -> None:
-        edge, channel = self._edge, step.channel
+        channel, clock = step.channel, time.perf_counter_ns
         arrival, departure = self._arrivals[channel].popleft(), self._departures[channel].popleft()
-        began, span = time.perf_counter_ns(), edge.tracer.start("tail", departure.trace.headers)
-        self._tail.run(step.batch, arrival.hidden, self._logits)
-        tokens = self._backend.sample(self._logits, step.draws())
-        span.end()
-        departure.trace.end({"midspan.rows": len(step.tokens), "midspan.sequences": len(step.sequences)})
-        tail_ns = time.perf_counter_ns() - began
-        link_ns = max(0, arrival.time_ns - departure.time_ns - arrival.held_ns) if self._split else 0
-        self._report(
-            Result(
-                self._epoch,
-                next(self._result_numbers),
-                self._pipeline.finish(channel, tokens),
-                self._pipeline.take_released(),
-                edge_ms=(departure.head_ns + tail_ns) / 1e6,
-                link_ms=link_ns / 1e6,
-                cloud_ms=arrival.busy_ns / 1e6,
-            )
-        )
+        marks = [clock()]
+        logits, taps = self._sampler.buffers(step)
+        self._tail.run(step.batch, arrival.hidden, logits, taps=taps)
+        marks.append(clock())
+        tokens = self._sampler.sample(step, logits)
+        marks.append(clock())
+        edits = self._pipeline.finish(channel, tokens)
+        self._sampler.read(step, logits, taps, edits)
+        marks.append(clock())
+        timing = self._timing(step, departure, arrival, marks)
+        result = Result(self._epoch, next(self._result_numbers), edits, self._pipeline.take_released(), timing)
+        if departure.taps and taps:
+            result.laps = Laps(channel, step.announcement.number, step.traced, departure.taps.laps, taps.laps)
+        self._report(result)
         self._link.release(channel)
         if channel == PREFILL or step.announcement.number % OBSERVE_EVERY == 0:
-            head, middle, tail, link = (ns / 1e9 for ns in (departure.head_ns, arrival.busy_ns, tail_ns, link_ns))
+            crossing = timing.received - timing.sent + timing.returned - timing.answered
+            head, middle, tail, link = (
+                ns / 1e9 for ns in (timing.sent, arrival.busy_ns, marks[-1] - marks[0], crossing)
+            )
             self._pace.observe(Observation(channel, Load.of(step.batch), head, middle, tail, link, departure.alone))
+
+    def _timing(self, step: Step, departure: Departure, arrival: Arrival, marks: list[int]) -> Timing:
+        """The cloud says only how long it held the frame. That is placed between the two crossings, taken as equal."""
+        sent = departure.sent - departure.began
+        returned = arrival.time_ns - departure.began if self._split else sent
+        crossing = max(0, returned - sent - arrival.held_ns) // 2
+        return Timing(
+            *(len(step.tokens), arrival.busy_ns, departure.wall),
+            *(sent, sent + crossing, returned - crossing, returned),
+            *(mark - departure.began for mark in marks),
+        )
 
     def _report(self, result: Result) -> None:
         edge = self._edge

@@ -49,7 +49,7 @@ class BlockPool:
             self.idle.pop(block, None)
             self.users[block] = self.users.get(block, 0) + 1
         for name, slot in [(name, self.spilled.pop(name)) for name in known if name in self.spilled]:
-            self._moves.append(Move(block := self._take(), slot, restore=True))
+            self._moves.append(Move("restore", slot, block := self._take()))
             self._blank_slots.append(slot)
             self.publish(block, name)
             self.restored += 1
@@ -59,11 +59,24 @@ class BlockPool:
         return [self._take() for _ in range(count)]
 
     def publish(self, block: int, name: bytes) -> None:
-        """The block is full on both sites, and nothing will write it again."""
+        """Both sites have written the block, and nothing will write it again."""
         if name not in self._by_hash:
             self._by_hash[name], self._hashes[block] = block, name
             if name in self.spilled:
                 self._blank_slots.append(self.spilled.pop(name))
+
+    def copy(self, name: bytes, target: int) -> bool:
+        """Fills a block from the one of this name, if that is still here."""
+        if name in self._by_hash:
+            self._moves.append(Move("copy", self._by_hash[name], target))
+        return name in self._by_hash
+
+    def forget(self, name: bytes) -> None:
+        if (block := self._by_hash.pop(name, None)) is not None:
+            del self._hashes[block]
+            if block in self.idle:
+                del self.idle[block]
+                self.blank.append(block)
 
     def release(self, blocks: Sequence[int]) -> None:
         # The end of a prefix is evicted first, since it is useless without its beginning.
@@ -103,4 +116,4 @@ class BlockPool:
         else:
             return
         self.spilled[name] = slot
-        self._moves.append(Move(block, slot, restore=False))
+        self._moves.append(Move("spill", block, slot))

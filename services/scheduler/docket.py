@@ -3,15 +3,13 @@
 import time
 from dataclasses import dataclass, field
 
-import msgspec
-from tokenizers import Tokenizer
-
 from midspan.services.scheduler.job import Job
 from midspan.services.scheduler.planner import Planner, Sequence
+from midspan.services.scheduler.step_spans import StepSpans
 from midspan.shared.bus import Bus
 from midspan.shared.errors import MidspanError
 from midspan.shared.jobs import Reply
-from midspan.shared.messages import Plan, Result, Subjects
+from midspan.shared.messages import Edit, Plan, Result, Subjects
 
 
 @dataclass
@@ -21,74 +19,102 @@ class Docket:
     bus: Bus
     subjects: Subjects
     planner: Planner
-    tokenizer: Tokenizer
-    split: bool
+    spans: StepSpans
     by_id: dict[str, Job] = field(default_factory=dict)
     results: int = 0
     _by_sequence: dict[Sequence, Job] = field(default_factory=dict)
-    _unfinished: int = 0
+    _untokenized: dict[Job, int] = field(default_factory=dict)
 
     @property
     def waiting(self) -> int:
         """Choices that are not running, those of prompts still to be tokenized included."""
-        return self._unfinished - len(self.planner.running)
+        return len(self._by_sequence) - len(self.planner.running) + sum(self._untokenized.values())
 
     def holds(self, job: Job) -> bool:
         return self.by_id.get(job.id) is job
 
     def accept(self, job: Job) -> None:
         self.by_id[job.id] = job
-        self._unfinished += job.unfinished
+        self._untokenized[job] = job.request.n or 1
 
-    def submit(self, job: Job, sequence: Sequence) -> None:
-        choices = [sequence, *map(sequence.fork, range(1, job.unfinished))]
-        job.prepare(choices, self.tokenizer)
-        self._by_sequence |= dict.fromkeys(choices, job)
-        self.planner.submit(choices, time.monotonic())
+    def submit(self, job: Job, first: Sequence) -> None:
+        del self._untokenized[job]
+        job.prepare(first)
+        self._by_sequence |= dict.fromkeys(job.sequences, job)
+        self.planner.submit(list(job.sequences), time.monotonic())
         self.plan()
 
     def apply(self, result: Result) -> None:
         self.results += 1
+        began = time.time_ns()
+        riders: dict[int, Job] = {}
         for edit in result.edits:
             if sequence := self.planner.edit(edit):
-                job = self._by_sequence[sequence]
-                reply = job.advance(sequence, edit, result, self.split)
-                if sequence not in job.open_answers:
-                    self._unfinished -= 1
-                    self._drop(sequence)
-                if reply:
-                    self.reply(job, reply)
+                riders[edit.handle] = job = self._by_sequence[sequence]
+                job.account.rode(result, bool(edit.tokens))
+                self._advance(job, sequence, edit)
+        for job in dict.fromkeys(riders.values()):
+            if self.holds(job) and (reply := job.news()):
+                self._reply(job, reply)
         for handle in result.released:
             self.planner.release(handle)
         self.plan()
+        if (laps := result.laps) and result.timing:
+            shown = [riders[handle].account for handle in laps.handles if handle in riders]
+            for account in shown:
+                account.record("postprocess", began)
+            contexts = [job.account.context for job in dict.fromkeys(riders.values()) if job.account.context]
+            own = [account.context for account in shown if account.context]
+            self.spans.hear_edge(result.epoch, result.timing, laps, own, contexts)
+
+    def _advance(self, job: Job, sequence: Sequence, edit: Edit) -> None:
+        try:
+            branching = job.advance(sequence, edit)
+        except MidspanError as error:
+            return self.fail(job, error)
+        if sequence not in job.sequences:
+            self._drop(job, sequence)
+        if branching:
+            self._by_sequence |= dict.fromkeys(branching[0], job)
+            self.planner.branch(*branching)
+        return None
 
     def plan(self) -> None:
         for sequence, message in self.planner.schedule():
-            headers = None
             if isinstance(message, Plan) and message.admission:
-                job = self._by_sequence[sequence]
-                job.planned(sequence)
-                headers = job.trace.headers
-            self.bus.send(self.subjects.to("edge"), message, headers)
+                self._by_sequence[sequence].account.planned(sequence)
+            self.bus.send(self.subjects.to("edge"), message)
 
-    def reply(self, job: Job, reply: Reply) -> None:
-        payload, limit = msgspec.json.encode(reply), self.bus.connection.max_payload
-        if len(payload) > limit:
-            message = f"the answer takes {len(payload)} bytes and the broker carries {limit}; ask for a stream"
-            reply = job.fail(MidspanError(message, "reply_too_large"))
-            payload = msgspec.json.encode(reply)
-        self.bus.send(job.inbox, payload)
-        if reply.finished:
-            job.end_trace(reply)
-            del self.by_id[job.id]
-            self._unfinished -= job.unfinished
-            for sequence in reversed(job.open_answers):
-                self._drop(sequence)
+    def cancel(self, job: Job) -> None:
+        self._drop_all(job)
+        self._reply(job, job.finish())
 
-    def _drop(self, sequence: Sequence) -> None:
-        del self._by_sequence[sequence]
-        self.planner.remove(sequence)
+    def fail(self, job: Job, error: MidspanError) -> None:
+        self._drop_all(job)
+        self._reply(job, job.fail(error))
 
     def fail_all(self, error: MidspanError) -> None:
         for job in list(self.by_id.values()):
-            self.reply(job, job.fail(error))
+            self.fail(job, error)
+
+    def _reply(self, job: Job, reply: Reply) -> None:
+        try:
+            job.outlet.send(reply)
+        except MidspanError as error:
+            return self.fail(job, error)
+        if reply.finished:
+            job.account.close(reply)
+            del self.by_id[job.id]
+            if job.alarm:
+                job.alarm.cancel()
+        return None
+
+    def _drop_all(self, job: Job) -> None:
+        self._untokenized.pop(job, None)
+        while job.sequences:
+            self._drop(job, job.sequences.popitem()[0])
+
+    def _drop(self, job: Job, sequence: Sequence) -> None:
+        del self._by_sequence[sequence]
+        self.planner.remove(sequence)
+        job.account.retired(sequence)

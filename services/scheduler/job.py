@@ -1,111 +1,150 @@
 """One request from admission to its last reply."""
 
-import time
-from dataclasses import dataclass
+import asyncio
+import math
+import statistics
 from itertools import count
 
-from tokenizers import Tokenizer
-
+from midspan.services.scheduler.account import Account
+from midspan.services.scheduler.answer import Answer, encoded
+from midspan.services.scheduler.beams import Search
+from midspan.services.scheduler.intake import Intake
+from midspan.services.scheduler.outlet import Outlet
 from midspan.services.scheduler.planner import Sequence
 from midspan.services.scheduler.transcript import Transcript
 from midspan.shared.errors import MidspanError
-from midspan.shared.jobs import Choice, Failure, FinishReason, Reply, Request, Stats, Usage
-from midspan.shared.messages import Edit, Result
-from midspan.shared.telemetry import Trace
+from midspan.shared.jobs import Choice, Failure, Logprob, Reply, Request
+from midspan.shared.messages import Edit, Reading
 
-
-@dataclass(slots=True)
-class Answer:
-    """One of a job's choices, as it grows."""
-
-    index: int
-    transcript: Transcript
-    reason: FinishReason | None = None
-
-    def close(self, reason: FinishReason) -> None:
-        self.transcript.close()
-        self.reason = "stop" if self.transcript.stopped else reason
-
-    def take(self) -> Choice:
-        return Choice(self.index, *self.transcript.take(), self.reason)
+LARGEST_EXPONENT = 700.0
 
 
 class Job:
-    def __init__(self, id: str, request: Request, inbox: str, trace: Trace) -> None:
+    def __init__(self, id: str, request: Request, outlet: Outlet, account: Account, intake: Intake) -> None:
         self.id = id
         self.request = request
-        self.inbox = inbox
-        self.trace = trace
-        self.open_answers: dict[Sequence, Answer] = {}
-        """Empty until the prompt is tokenized."""
-        self.unfinished = request.n or 1
-        self._answers: dict[Sequence, Answer] = {}
-        self._usage = Usage(0, 0)
-        self._stats = Stats()
-        self._last_step = -1
-        self._arrived = time.perf_counter()
+        self.outlet = outlet
+        self.account = account
+        self.alarm: asyncio.Task[None] | None = None
+        self.sequences: dict[Sequence, Answer | None] = {}
+        """Those that are running or waiting. A beam has no answer of its own."""
+        self._intake = intake
+        self._prompt: list[int] = []
+        self._answers: list[Answer] = []
+        self._search: Search | None = None
+        self._fresh: dict[Answer, None] = {}
+        """The answers with something that has not been sent."""
+        self._unscored = 0
+        self._loss: list[float] = []
+        self._prompt_logprobs: list[Logprob] = []
         self._deltas = count()
 
-    def _elapsed_ms(self) -> float:
-        return (time.perf_counter() - self._arrived) * 1000
+    def prepare(self, first: Sequence) -> None:
+        request = self.request
+        self._prompt, self._unscored = list(first.tokens), first.unscored
+        self._stop_token_ids, penalties = first.stop_token_ids, first.sampling.penalties
+        self._min_tokens = penalties.min_tokens if penalties else 0
+        first.traced = self.account.context is not None
+        self.account.tokenized(len(self._prompt))
+        if request.beam_width and request.beam_width > 1:
+            length_penalty = self._intake.options.length_penalty(request)
+            self._search = Search(first, self._transcript(), request.beam_width, length_penalty)
+            self.sequences = {first: None}
+        else:
+            choices = [first, *map(first.fork, range(1, request.n or 1))]
+            self.sequences = {sequence: self._add_answer() for sequence in choices}
 
-    def prepare(self, choices: list[Sequence], tokenizer: Tokenizer) -> None:
-        stops = [self.request.stop] if isinstance(self.request.stop, str) else self.request.stop or []
-        for index, sequence in enumerate(choices):
-            self._answers[sequence] = Answer(index, Transcript(tokenizer, sequence.tokens, stops))
-        self.open_answers = dict(self._answers)
-        self._usage.prompt_tokens = len(choices[0].tokens)
+    def _transcript(self) -> Transcript:
+        return Transcript(self._intake.tokenizer, self._prompt, self.request.stop_strings, self._min_tokens)
 
-    def planned(self, sequence: Sequence) -> None:
-        if not self._stats.wait_ms:
-            self._stats.wait_ms, self._usage.cached_tokens = self._elapsed_ms(), sequence.cached_tokens or 0
+    def _add_answer(self) -> Answer:
+        self._answers.append(Answer(len(self._answers), self.request, self._transcript(), self._intake.spelling))
+        return self._answers[-1]
 
-    def advance(self, sequence: Sequence, edit: Edit, step: Result, crossed: bool) -> Reply | None:
-        stats, answer = self._stats, self.open_answers[sequence]
-        if step.number != self._last_step:
-            self._last_step = step.number
-            stats.round_trips += crossed
-            stats.edge_ms += step.edge_ms
-            stats.link_ms += step.link_ms
-            stats.cloud_ms += step.cloud_ms
+    def advance(self, sequence: Sequence, edit: Edit) -> tuple[list[Sequence], list[Sequence]] | None:
+        """A sequence that has ended leaves `sequences`. A beam search may return new beams and spent ones."""
         if edit.end == "broken":
-            return self.fail(MidspanError("the model's logits are not finite; try --dtype float32", "not_finite"))
+            raise MidspanError("the model's logits are not finite; try --dtype float32", "not_finite")
+        for reading in edit.scores or ():
+            self._score(reading)
         if not edit.tokens:
             return None
-        stats.first_token_ms = stats.first_token_ms or self._elapsed_ms()
-        for index, token in enumerate(edit.tokens, 1):
-            # An end-of-sequence token is counted but not spoken, even where the tokenizer takes it for a word.
-            answer.transcript.push(token, spoken=not (edit.end == "stop" and index == len(edit.tokens)))
-        if edit.end or answer.transcript.stopped:
-            if self.unfinished == 1:
-                return self.finish(edit.end or "stop")
-            self.open_answers.pop(sequence).close(edit.end or "stop")
-            self.unfinished -= 1
-        if not self.request.stream:
+        if answer := self.sequences[sequence]:
+            for index, token in enumerate(edit.tokens):
+                stops = edit.end == "stop" and index + 1 == len(edit.tokens)
+                answer.push(token, edit.readings[index] if edit.readings else None, stops)
+            self._fresh[answer] = None
+            if edit.end or answer.transcript.stopped:
+                answer.close(edit.end or "stop")
+                del self.sequences[sequence]
             return None
-        return Reply(id=self.id, seq=self._seq(), finished=False, choices=[answer.take()])
+        assert self._search and edit.readings
+        beams, spent = self._search.report(sequence, edit.readings[0])
+        del self.sequences[sequence]
+        self.sequences |= dict.fromkeys(beams)
+        return beams, spent
 
-    def finish(self, reason: FinishReason) -> Reply:
-        """Ends the choices that are still open."""
-        for answer in self.open_answers.values():
-            answer.close(reason)
-        self._usage.completion_tokens = sum(answer.transcript.token_count for answer in self._answers.values())
-        self._stats.total_ms = self._elapsed_ms()
-        for name in Stats.__struct_fields__:
-            setattr(self._stats, name, round(getattr(self._stats, name), 3))
-        choices = [answer.take() for answer in (self.open_answers if self.request.stream else self._answers).values()]
-        choices = choices or [Choice(index, "", [], reason) for index in range(self.unfinished)]
-        return Reply(id=self.id, seq=self._seq(), finished=True, choices=choices, usage=self._usage, stats=self._stats)
+    def _score(self, reading: Reading) -> None:
+        if self.request.prompt_logprobs is not None:
+            self._prompt_logprobs.append(encoded(self._intake.spelling.logprob(self._prompt[-self._unscored], reading)))
+        self._loss.append(-reading.logprob)
+        self._unscored -= 1
+
+    def news(self) -> Reply | None:
+        """The reply that is due, if one is."""
+        if not self.sequences:
+            return self.finish()
+        if not (self.request.stream and self._fresh) or self._unscored:
+            return None
+        fresh, self._fresh = self._fresh, {}
+        return self._reply([answer.take() for answer in fresh], finished=False)
+
+    def finish(self) -> Reply:
+        """What is still open counts as cancelled."""
+        if self._search:
+            self._take_best_beams(self._search)
+        choices = []
+        for answer in self._answers:
+            if answer.reason is None or answer in self._fresh or not self.request.stream:
+                if answer.reason is None:
+                    answer.close("cancelled")
+                choices.append(answer.take())
+        choices = choices or [Choice(index, "", [], "cancelled") for index in range(self.request.n or 1)]
+        reply, account = self._reply(choices, finished=True), self.account
+        account.usage.completion_tokens = sum(answer.transcript.token_count for answer in self._answers)
+        reply.usage, reply.stats = account.usage, account.final_stats()
+        return reply
+
+    def _take_best_beams(self, search: Search) -> None:
+        for hypothesis in search.best()[: self.request.n or 1]:
+            answer = self._add_answer()
+            for token, reading in hypothesis.path():
+                answer.push(token, reading, stops=token in self._stop_token_ids)
+            answer.beam_score = search.score(hypothesis)
+            answer.close(hypothesis.reason or "cancelled")
+
+    def _reply(self, choices: list[Choice], finished: bool) -> Reply:
+        reply = Reply(id=self.id, seq=self._seq(), finished=finished, choices=choices, steps=self.account.take_steps())
+        if not reply.seq and self._prompt and not self._unscored:
+            self._describe_prompt(reply)
+        return reply
+
+    def _describe_prompt(self, reply: Reply) -> None:
+        request, spelling = self.request, self._intake.spelling
+        if request.wants("prompt_text"):
+            reply.prompt_text = spelling.text(self._prompt)
+        if request.wants("prompt_token_ids"):
+            reply.prompt_token_ids = self._prompt
+        if request.prompt_logprobs is not None:
+            reply.prompt_logprobs = [spelling.logprob(self._prompt[0], None), *self._prompt_logprobs]
+        if request.wants("loss"):
+            reply.loss = self._loss
+        if request.wants("perplexity") and self._loss:
+            reply.perplexity = math.exp(min(statistics.fmean(self._loss), LARGEST_EXPONENT))
+        self._loss, self._prompt_logprobs = [], []
 
     def fail(self, error: MidspanError) -> Reply:
         return Reply(id=self.id, seq=self._seq(), finished=True, error=Failure(error.code, error.message))
 
     def _seq(self) -> int | None:
         return next(self._deltas) if self.request.stream else None
-
-    def end_trace(self, last: Reply) -> None:
-        usage = self._usage
-        self.trace.end(
-            {"gen_ai.usage.input_tokens": usage.prompt_tokens, "gen_ai.usage.output_tokens": usage.completion_tokens},
-            error=last.error.code if last.error else None,
-        )

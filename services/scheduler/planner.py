@@ -10,12 +10,14 @@ from msgspec.structs import replace
 
 from midspan.kernels.batch import BLOCK_TOKENS, blocks_for
 from midspan.services.scheduler.blocks import BlockPool, chained
-from midspan.shared.messages import Admission, Clean, Edit, Plan, Sampling
+from midspan.shared.messages import Admission, Clean, Edit, Plan, Readout, Sampling
 
 LOOKAHEAD_TOKENS = 16
 """A sequence gets its next block this many tokens early, so that the plan is there before the edge needs it."""
 PLAN_TOKENS = 32768
 """A longer prompt is shared over several plans, to stay under the broker's payload limit."""
+BULKY_TOKENS = 2
+"""A sequence whose every token brings a whole row of numbers gets only this far ahead of the scheduler."""
 PRIORITY_SECONDS = 10.0
 """A level of priority is worth this much waiting, so that no request waits for ever."""
 
@@ -31,6 +33,13 @@ class Sequence:
     salt: bytes | None = None
     """Only sequences with the same salt share blocks. None shares with none."""
     priority: int = 0
+    readout: Readout | None = None
+    prompt: int = 0
+    """How many of its tokens are the prompt."""
+    unscored: int = 0
+    """How many of the prompt's last tokens still need a reading, which takes their logits, and so no cached KV."""
+    prompt_top: int = 0
+    traced: bool = False
     urgency: tuple[float, int] = (0.0, 0)
     """The greatest is admitted first and preempted last."""
     handle: int | None = None
@@ -42,11 +51,44 @@ class Sequence:
     """What the prefix cache held at its first admission."""
     followers: list["Sequence"] = field(default_factory=list)
     """Other choices for the same prompt, which wait until its blocks are there to share."""
+    stem: bytes | None = None
+    """Of a beam: names the part-filled block that its parent left."""
+    stub: bytes | None = None
+    """Of a beam that has run: names the part-filled block that it left."""
+    written: int = 0
+    """The most tokens that it has had in KV."""
+    recomputed: int = 0
+    preemptions: int = 0
     ended: bool = False
 
     def fork(self, choice: int) -> "Sequence":
-        sampling = replace(self.sampling, choice=choice)
-        return Sequence(list(self.tokens), self.max_length, self.stop_token_ids, sampling, self.salt, self.priority)
+        return self._like(list(self.tokens), self.max_length, replace(self.sampling, choice=choice))
+
+    def branch(self, token: int) -> "Sequence":
+        """A beam runs for one token. This gives the next, with `token` in place of the one that was drawn."""
+        child = self._like([*self.tokens[: self.written], token], self.written + 2, self.sampling)
+        child.urgency, child.hashes, child.stem, child.written = (
+            self.urgency,
+            list(self.hashes),
+            self.stub,
+            self.written,
+        )
+        return child
+
+    def _like(self, tokens: list[int], max_length: int, sampling: Sampling) -> "Sequence":
+        return Sequence(
+            tokens, max_length, self.stop_token_ids, sampling, self.salt, self.priority, self.readout, self.prompt
+        )
+
+    @property
+    def bulky(self) -> bool:
+        readout = self.readout
+        return readout is not None and (readout.probs or (readout.logits and not readout.selected))
+
+    @property
+    def limit(self) -> int:
+        room = len(self.blocks) * BLOCK_TOKENS
+        return min(room, len(self.tokens) + BULKY_TOKENS - 1) if self.bulky else room
 
     @property
     def wanted_blocks(self) -> int:
@@ -56,12 +98,15 @@ class Sequence:
     @property
     def shareable_blocks(self) -> int:
         """The last token is always computed, for its logits, and so is the rest of its block."""
-        return 0 if self.salt is None else (len(self.tokens) - 1) // BLOCK_TOKENS
+        return 0 if self.salt is None else (len(self.tokens) - 1 - self.unscored) // BLOCK_TOKENS
 
     def hash_up_to(self, blocks: int) -> None:
         for first in range(len(self.hashes) * BLOCK_TOKENS, blocks * BLOCK_TOKENS, BLOCK_TOKENS):
-            parent = self.hashes[-1] if self.hashes else self.salt or b""
-            self.hashes.append(chained(parent, self.tokens[first : first + BLOCK_TOKENS]))
+            self.hashes.append(self.next_hash(first + BLOCK_TOKENS))
+
+    def next_hash(self, end: int) -> bytes:
+        parent = self.hashes[-1] if self.hashes else self.salt or b""
+        return chained(parent, self.tokens[len(self.hashes) * BLOCK_TOKENS : end])
 
 
 Orders: TypeAlias = list[tuple[Sequence, Plan | Clean]]
@@ -92,8 +137,17 @@ class Planner:
             sequence.urgency = -(now + sequence.priority * PRIORITY_SECONDS), -next(self._serials)
         leader.followers = choices[1:]
         self._queue(leader)
-        if not leader.shareable_blocks:
+        if not choices[-1].shareable_blocks:
             self._call_followers(leader)
+
+    def branch(self, beams: list[Sequence], spent: list[Sequence]) -> None:
+        """Queues the next beams of a search, and lets go of what the `spent` ones left for their children."""
+        for beam in spent:
+            if beam.stub:
+                self.pool.forget(beam.stub)
+        for beam in beams:
+            beam.urgency = beam.urgency[0], -next(self._serials)
+            self._queue(beam)
 
     def remove(self, sequence: Sequence) -> None:
         sequence.ended = self._may_admit = True
@@ -110,12 +164,19 @@ class Planner:
         if not (sequence := self.running.get(edit.handle)):
             return None
         sequence.tokens[edit.keep :] = edit.tokens
+        if edit.written > sequence.written:
+            sequence.written = edit.written
+        if edit.scores:
+            sequence.unscored -= len(edit.scores)
         if edit.written // BLOCK_TOKENS > sequence.published and sequence.salt is not None:
             self._publish(sequence, edit.written // BLOCK_TOKENS)
         if edit.end:
+            if sequence.readout and sequence.readout.candidates and edit.written % BLOCK_TOKENS:
+                sequence.stub = sequence.next_hash(edit.written)
+                self.pool.publish(sequence.blocks[edit.written // BLOCK_TOKENS], sequence.stub)
             sequence.ended = True
             self._retire(sequence)
-        elif len(sequence.tokens) + LOOKAHEAD_TOKENS > len(sequence.blocks) * BLOCK_TOKENS:
+        elif len(sequence.tokens) + LOOKAHEAD_TOKENS > len(sequence.blocks) * BLOCK_TOKENS or sequence.bulky:
             self._hungry.add(sequence)
         return sequence
 
@@ -142,14 +203,17 @@ class Planner:
     def _feed(self, sequence: Sequence, handle: int) -> Orders:
         blocks = self.pool.take(min(sequence.wanted_blocks, self.pool.free))
         sequence.blocks += blocks
-        limit = len(sequence.blocks) * BLOCK_TOKENS
+        limit = sequence.limit
         if sequence.wanted_blocks <= 0:
             self._hungry.remove(sequence)
         elif len(sequence.tokens) > limit and not self.draining:
             self._clean(victim := min(self.running.values(), key=_urgency))
             self._queue(victim)
             self.preemptions += 1
-        return [(sequence, Plan(self.epoch, handle, limit, blocks, moves=self.pool.take_moves()))] if blocks else []
+            victim.preemptions += 1
+        if blocks or sequence.bulky:
+            return [(sequence, Plan(self.epoch, handle, limit, blocks, moves=self.pool.take_moves()))]
+        return []
 
     def _admit(self, sequence: Sequence) -> Orders:
         sequence.hash_up_to(shareable := sequence.shareable_blocks)
@@ -160,15 +224,20 @@ class Planner:
         sequence.handle = handle = next(self._handles)
         self.running[handle] = sequence
         tokens, cached = sequence.tokens, sequence.published * BLOCK_TOKENS
+        if sequence.stem and sequence.published == shareable and self.pool.copy(sequence.stem, claim[0][shareable]):
+            cached = len(tokens) - 1
         if sequence.cached_tokens is None:
             sequence.cached_tokens = cached
+        sequence.recomputed += max(0, sequence.written - cached)
         plans = [
-            Plan(self.epoch, handle, len(sequence.blocks) * BLOCK_TOKENS, [], tokens[first : first + PLAN_TOKENS])
+            Plan(self.epoch, handle, sequence.limit, [], tokens[first : first + PLAN_TOKENS])
             for first in range(0, len(tokens), PLAN_TOKENS)
         ]
         plans[0].blocks, plans[0].moves = list(sequence.blocks), self.pool.take_moves()
         plans[0].admission = Admission(
-            len(tokens), sequence.max_length, sequence.stop_token_ids, sequence.sampling, cached, -sequence.urgency[0]
+            *(len(tokens), sequence.max_length, sequence.stop_token_ids, sequence.sampling, cached),
+            *(-sequence.urgency[0], sequence.prompt, sequence.readout),
+            *(sequence.unscored, sequence.prompt_top, sequence.traced),
         )
         self._publish(sequence, sequence.published)
         return [(sequence, plan) for plan in plans]

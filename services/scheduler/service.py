@@ -14,18 +14,21 @@ import nats
 from nats.aio.msg import Msg
 
 from midspan.kernels.batch import BLOCK_TOKENS
+from midspan.services.scheduler.account import Account
 from midspan.services.scheduler.blocks import BlockPool
 from midspan.services.scheduler.docket import Docket
 from midspan.services.scheduler.intake import Intake
 from midspan.services.scheduler.job import Job
 from midspan.services.scheduler.membership import Membership
+from midspan.services.scheduler.outlet import Outlet
 from midspan.services.scheduler.planner import Planner
+from midspan.services.scheduler.step_spans import StepSpans
 from midspan.shared import jobs
 from midspan.shared.bus import Bus
 from midspan.shared.deployment import Deployment
 from midspan.shared.errors import MidspanError
-from midspan.shared.messages import PROTOCOL, Greeting, Heartbeat, Refusal, Result, Role, Subjects
-from midspan.shared.telemetry import Headers, Tracer
+from midspan.shared.messages import PROTOCOL, CloudTimes, Greeting, Heartbeat, Refusal, Result, Role, Subjects
+from midspan.shared.telemetry import Context, Tracer
 
 log = logging.getLogger(__name__)
 Body = TypeVar("Body")
@@ -45,6 +48,9 @@ class Scheduler:
         # From the clock, so that a restarted scheduler never repeats an epoch.
         self._membership = Membership(deployment.identity(), time.time_ns() // 1_000_000)
         self._docket: Docket | None = None
+        self._spans = StepSpans(tracer, deployment)
+        self._outlets: dict[str, Outlet] = {}
+        """By the job's id. One outlives its job for as long as a large reply takes to be read."""
         self._tokenizing: asyncio.Queue[Job] = asyncio.Queue()
 
     async def serve(self) -> None:
@@ -53,10 +59,12 @@ class Scheduler:
         with contextlib.suppress(nats.errors.NoRespondersError, TimeoutError):
             await bus.connection.request(jobs.STATUS, b"", timeout=2)
             raise MidspanError("another scheduler already serves this broker")
-        await bus.subscribe(self._subjects.results, Result, self._on_result)
+        await bus.subscribe(self._subjects.results, Result, self._on_result, in_parts=True)
+        await bus.subscribe(self._subjects.cloud_times, CloudTimes, self._spans.hear_cloud)
         for role in ("edge", "cloud"):
             await bus.listen(self._subjects.heartbeats(role), partial(self._on_heartbeat, role))
         await bus.listen(jobs.GENERATE, partial(self._answer, jobs.Request, self._generate))
+        await bus.listen(jobs.ACK, partial(self._answer, jobs.AckRequest, self._acknowledge))
         await bus.listen(jobs.CANCEL, partial(self._answer, jobs.CancelRequest, self._cancel))
         await bus.listen(jobs.STATUS, partial(self._answer, jobs.StatusRequest, self._status))
         try:
@@ -74,6 +82,7 @@ class Scheduler:
         while True:
             await asyncio.sleep(TICK_SECONDS)
             self._update(self._membership.tick(time.monotonic()))
+            self._watch_readers()
             await self._bus.flush()
 
     def _on_heartbeat(self, role: Role, message: Msg) -> None:
@@ -103,15 +112,14 @@ class Scheduler:
         if membership.ready and not self._docket:
             pool = BlockPool(membership.kv_blocks, membership.spill_blocks)
             planner = Planner(membership.epoch, pool, self._settings.max_running)
-            split = not self._settings.unsplit
-            self._docket = Docket(self._bus, self._subjects, planner, self._intake.tokenizer, split)
+            self._docket = Docket(self._bus, self._subjects, planner, self._spans)
             log.info("serving %s with room for %d tokens", self._settings.model, pool.capacity * BLOCK_TOKENS)
         if self._docket and bool(shortage := membership.shortage) != self._docket.planner.pool.frugal:
             log.warning("%s", f"admitting nothing: {shortage}" if shortage else "there is memory again")
             self._docket.planner.be_frugal(bool(shortage))
             self._docket.plan()
 
-    def _on_result(self, result: Result, _: Headers | None) -> None:
+    def _on_result(self, result: Result) -> None:
         if self._docket and result.epoch == self._docket.planner.epoch:
             if result.number == self._docket.results:
                 self._docket.apply(result)
@@ -137,29 +145,33 @@ class Scheduler:
             return
         if not (docket := self._docket):
             raise MidspanError(f"the cluster is not ready: {self._membership.problem}", "unavailable")
-        if request.id in docket.by_id:
+        if request.id and self._has_job(request.id):
             raise MidspanError(f"a job with the id {request.id!r} is already running", "duplicate_id")
         if shortage := self._membership.shortage:
             raise MidspanError(shortage, "overloaded")
         if docket.waiting >= self._settings.max_waiting:
             raise MidspanError(f"the queue is full, at {self._settings.max_waiting} requests", "overloaded")
-        job = Job(
-            request.id or uuid.uuid4().hex, request, message.reply, self._tracer.start("generate", message.headers)
+        settings, id = self._settings, request.id or uuid.uuid4().hex
+        parent = Context.parse(
+            {name.lower(): value for name, value in (message.headers or {}).items()}.get("traceparent")
         )
-        docket.accept(job)
+        account = Account(request, self._tracer, settings.model, not settings.unsplit, parent)
+        self._outlets[id] = outlet = Outlet(self._bus, message.reply, bool(request.ack))
+        docket.accept(job := Job(id, request, outlet, account, self._intake))
+        # Nothing shows that a plain request's reader has gone, so only time can bound it.
+        if milliseconds := request.timeout_ms or (0 if request.ack else settings.request_timeout * 1000):
+            late = MidspanError(f"the job did not finish within {milliseconds:.0f} ms", "timeout")
+            job.alarm = self._bus.later(milliseconds / 1000, partial(self._fail, job, late))
         if len(message.data) > INLINE_REQUEST_BYTES:
             self._tokenizing.put_nowait(job)
         else:
             self._admit(job, self._tokenize(job))
 
     def _tokenize(self, job: Job) -> list[int] | MidspanError:
-        trace = self._tracer.start("preprocess", job.trace.headers)
         try:
             return self._intake.tokens(job.request)
         except MidspanError as error:
             return error
-        finally:
-            trace.end()
 
     async def _tokenize_long_prompts(self) -> None:
         while True:
@@ -176,18 +188,42 @@ class Scheduler:
                 raise tokens
             docket.submit(job, self._intake.sequence(job.request, tokens, docket.planner.pool.capacity * BLOCK_TOKENS))
         except MidspanError as error:
-            docket.reply(job, job.fail(error))
+            docket.fail(job, error)
+
+    def _fail(self, job: Job, error: MidspanError) -> None:
+        if self._docket and self._docket.holds(job):
+            self._docket.fail(job, error)
+            self._docket.plan()
+
+    def _has_job(self, id: str) -> bool:
+        return id in self._outlets and not self._outlets[id].drained
+
+    def _acknowledge(self, request: jobs.AckRequest, _: Msg) -> jobs.AckReply:
+        if has_job := self._has_job(request.id):
+            self._outlets[request.id].acknowledge(request.messages)
+        return jobs.AckReply(request.id, has_job)
+
+    def _watch_readers(self) -> None:
+        now, patience = time.monotonic(), self._settings.reader_timeout
+        for id, outlet in list(self._outlets.items()):
+            if not outlet.drained and outlet.silent_for(now) > patience:
+                error = MidspanError(f"the reader acknowledged nothing for {patience:g} seconds", "reader_stalled")
+                if self._docket and id in self._docket.by_id:
+                    self._fail(self._docket.by_id[id], error)
+                else:
+                    outlet.send(jobs.Reply(id=id, finished=True, error=jobs.Failure(error.code, error.message)))
+            if outlet.drained:
+                del self._outlets[id]
 
     def _cancel(self, request: jobs.CancelRequest, _: Msg) -> jobs.CancelReply:
         if not self._docket or not (job := self._docket.by_id.get(request.id)):
             return jobs.CancelReply(request.id, cancelled=False)
-        self._docket.reply(job, job.finish("cancelled"))
+        self._docket.cancel(job)
         self._docket.plan()
         return jobs.CancelReply(request.id, cancelled=True)
 
-    def _status(self, request: jobs.StatusRequest, _: Msg) -> jobs.Status:
+    def _status(self, _: jobs.StatusRequest, __: Msg) -> jobs.Status:
         deployment, members = self._deployment, self._membership.members
-        held = self._docket.by_id if self._docket else {}
         planner = self._docket.planner if self._docket else Planner(0, BlockPool(0), 0)
         pool = planner.pool
         return jobs.Status(
@@ -209,5 +245,4 @@ class Scheduler:
             waiting=self._docket.waiting if self._docket else 0,
             pipeline=self._membership.pipeline if self._docket else None,
             workers={role: member.heartbeat.worker for role, member in members.items() if member.heartbeat.worker},
-            has_job=request.id in held if request.id else None,
         )

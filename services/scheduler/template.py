@@ -1,18 +1,19 @@
 """A checkpoint's chat template. It is a stranger's code, so it runs in Jinja's sandbox."""
 
 import json
+import uuid
 from datetime import datetime
 from typing import Any, NoReturn
 
-import msgspec
-from jinja2 import Template, TemplateError, nodes
+from jinja2 import Template, TemplateError, meta, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from midspan.services.scheduler.conversation import conversation
 from midspan.shared.checkpoint import Checkpoint
 from midspan.shared.errors import MidspanError
-from midspan.shared.jobs import Message
+from midspan.shared.jobs import Request
 
 
 class _Generation(Extension):
@@ -58,14 +59,19 @@ class ChatTemplate:
             jinja.globals |= {"raise_exception": _raise, "strftime_now": lambda form: datetime.now().strftime(form)}
             try:
                 self._template = jinja.from_string(source)
+                self._knows_tools = "tools" in meta.find_undeclared_variables(jinja.parse(source))
             except TemplateError as error:
                 self._problem = f"the chat template of {checkpoint.model} is broken ({error})"
 
-    def render(self, messages: list[Message]) -> str:
+    def render(self, request: Request) -> str:
         if not self._template:
             raise MidspanError(f"{self._problem}; send a prompt instead of messages", "invalid_request")
         try:
-            chat = msgspec.to_builtins(messages)
-            return self._template.render(messages=chat, add_generation_prompt=True, tools=None, **self._tokens)
+            chat, tools = conversation(request.messages or [], request.tools, self._knows_tools)
+            if going_on := bool(request.continue_final_message):
+                chat[-1]["content"] += (mark := uuid.uuid4().hex)
+            text = self._template.render(messages=chat, add_generation_prompt=not going_on, tools=tools, **self._tokens)
+            return text[: text.index(mark)] if going_on else text
         except Exception as error:  # A template can raise whatever Python can.
-            raise MidspanError(f"the chat template refused these messages: {error}", "invalid_request") from None
+            message = f"the chat template refused these messages: {error}"
+            raise MidspanError(message[:500], "invalid_request") from None

@@ -1,5 +1,8 @@
 """Turns sampled tokens into text that is final: whole characters, and no part of a stop string."""
 
+from bisect import bisect_right
+from copy import copy
+
 from tokenizers import Tokenizer
 
 INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
@@ -26,7 +29,7 @@ class Detokenizer:
         self._context, self._context_text = context, self._decode(context)
 
     def push(self, token: int) -> str:
-        self._held.append(token)
+        self._held = [*self._held, token]
         text = self._held_text()
         if text.endswith(INCOMPLETE) and len(self._held) < MOST_HELD_TOKENS:
             return ""
@@ -49,19 +52,25 @@ class Detokenizer:
 
 class StopMatcher:
     def __init__(self, stops: list[str]) -> None:
-        self._stops = stops
-        self._beginnings = {stop[:end] for stop in stops for end in range(1, len(stop))}
+        self._stops = sorted(stops)
         self._held = ""
-        self.stopped = False
+        self.stopped: str | None = None
 
-    def push(self, text: str) -> str:
-        """Returns what can no longer be part of a stop string."""
-        text = self._held + text
+    def _begins_a_stop(self, text: str) -> bool:
+        at = bisect_right(self._stops, text)
+        return at < len(self._stops) and self._stops[at].startswith(text)
+
+    def push(self, text: str, armed: bool = True) -> str:
+        """Returns what can no longer be part of a stop string. One that ends in text that is not `armed` is let by."""
+        if not self._stops:
+            return text
+        old, text = len(self._held), self._held + text
+        places = ((text.find(stop, max(0, old + 1 - len(stop))), stop) for stop in self._stops if armed)
         # The string that is complete first wins, so that the answer does not depend on where tokens end.
-        if found := [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]:
-            self._held, self.stopped = "", True
-            return text[: min(found)[1]]
-        free = next((at for at in range(len(text)) if text[at:] in self._beginnings), len(text))
+        if found := [(at + len(stop), at, stop) for at, stop in places if at >= 0]:
+            self._held, (_, at, self.stopped) = "", min(found)
+            return text[:at]
+        free = next((at for at in range(len(text)) if self._begins_a_stop(text[at:])), len(text))
         self._held = text[free:]
         return text[:free]
 
@@ -71,16 +80,25 @@ class StopMatcher:
 
 
 class Transcript:
-    def __init__(self, tokenizer: Tokenizer, prompt: list[int], stops: list[str]) -> None:
+    def __init__(self, tokenizer: Tokenizer, prompt: list[int], stops: list[str], min_tokens: int = 0) -> None:
         self._detokenizer = Detokenizer(tokenizer, prompt)
         self._matcher = StopMatcher(stops)
+        self._min_tokens = min_tokens
         self._tokens: list[int] = []
         self._texts: list[str] = []
         self.token_count = 0
 
     @property
-    def stopped(self) -> bool:
+    def stopped(self) -> str | None:
+        """The stop string that ended it."""
         return self._matcher.stopped
+
+    def branch(self) -> "Transcript":
+        """One that goes on from here by itself, with nothing yet to take."""
+        other = copy(self)
+        other._detokenizer, other._matcher = copy(self._detokenizer), copy(self._matcher)
+        other.take()
+        return other
 
     def push(self, token: int, spoken: bool = True) -> None:
         """Tokens after the one that completes a stop string are dropped."""
@@ -88,11 +106,15 @@ class Transcript:
             self._tokens.append(token)
             self.token_count += 1
             if spoken:
-                self._texts.append(self._matcher.push(self._detokenizer.push(token)))
+                self._match(self._detokenizer.push(token))
+
+    def _match(self, text: str) -> None:
+        self._texts.append(self._matcher.push(text, armed=self.token_count > self._min_tokens))
 
     def close(self) -> None:
         if not self.stopped:
-            self._texts += self._matcher.push(self._detokenizer.flush()), self._matcher.flush()
+            self._match(self._detokenizer.flush())
+            self._texts.append(self._matcher.flush())
 
     def take(self) -> tuple[str, list[int]]:
         """What has become final since the last call."""

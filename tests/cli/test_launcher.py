@@ -10,6 +10,7 @@ from checkpoints import edit_json, save_tiny
 from processes import MIDSPAN, Services, eventually, midspan
 
 from midspan import Client
+from midspan.shared.ports import free_port
 
 ROOT = Path(__file__).parent.parent.parent
 
@@ -38,14 +39,14 @@ def test_up_restarts_a_dead_service_and_takes_everything_down_with_it(tiny, stop
     if stop == signal.SIGKILL and not psutil.LINUX:
         pytest.skip("only Linux ends a killed process's children")
     with Services() as services, Client(services.url) as client:
-        up = services.spawn(*MIDSPAN, "up", "--model", tiny, "--nats-port", services.port)
+        up = services.spawn(*MIDSPAN, "up", "--model", tiny, "--nats-port", services.port, "--http-port", free_port())
         eventually(lambda: "ready on" in up.log())
         if stop == signal.SIGINT:
             psutil.Process(client.status()["workers"]["cloud"]["pid"]).kill()
             assert eventually(lambda: client.generate("Hello", max_tokens=3)).usage.completion_tokens == 3
             assert "the cloud stopped with status -9" in up.log()
         children = psutil.Process(up.pid).children()
-        assert len(children) == 4
+        assert len(children) == 5
         up.send_signal(stop)
         assert up.wait(30) == (-9 if stop == signal.SIGKILL else 0)
         eventually(lambda: gone(children), 10)
@@ -77,10 +78,12 @@ def test_an_unsupported_model_is_named(tmp_path):
     assert_refused(midspan("demo", "--model", tmp_path), "model_type is 'mamba'")
 
 
-def test_a_port_in_use_is_named(tiny):
+@pytest.mark.parametrize("flag", ["--nats-port", "--http-port"])
+def test_a_port_in_use_is_named(tiny, flag):
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = server.getsockname()[1]
-        assert_refused(midspan("up", "--model", tiny, "--nats-port", port), f"port {port}: address already in use")
+        done = midspan("up", "--model", tiny, "--nats-port", free_port(), flag, port)
+        assert_refused(done, f"port {port}: address already in use; choose another {flag}")
 
 
 def test_generate_without_a_cluster_says_so():

@@ -9,8 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from processes import Services, eventually
 
-from midspan.cli.cluster import free_port
 from midspan.cli.relay import Wire
+from midspan.shared.ports import free_port
 
 
 @pytest.fixture

@@ -35,7 +35,7 @@ def test_a_plain_request_gets_the_documented_reply(url, tokenizer):
         "choices": [{"index": 0, "text": tokenizer.decode(tokens), "token_ids": tokens, "finish_reason": "length"}],
         "usage": {"prompt_tokens": 4, "completion_tokens": 24, "cached_tokens": 0},
     }
-    assert len(tokens) == stats["round_trips"] == 24
+    assert len(tokens) == stats["round_trips"] == stats["steps"] == 24
     assert 0 < stats["wait_ms"] < stats["first_token_ms"] < stats["total_ms"]
     assert min(stats["edge_ms"], stats["link_ms"], stats["cloud_ms"]) > 0
 
@@ -125,6 +125,23 @@ BAD = [
     ({"prompt": "a", "n": 129}, "invalid_request", r"\$.n"),
     ({"prompt": "a", "priority": 0.5}, "invalid_request", "priority"),
     ({"prompt": "a", "cache_salt": ""}, "invalid_request", "cache_salt"),
+    ({"prompt": "a", "min_p": 1.5}, "invalid_request", "min_p"),
+    ({"prompt": "a", "repetition_penalty": 0}, "invalid_request", "repetition_penalty"),
+    ({"prompt": "a", "logit_bias": {"49152": 1}}, "invalid_request", "49152 is outside.*logit_bias"),
+    ({"prompt": "a", "logit_bias": {"one": 1}}, "invalid_request", "logit_bias"),
+    ({"prompt": "a", "logit_bias": {"1": 101}}, "invalid_request", "logit_bias"),
+    ({"prompt": "a", "stop_token_ids": [-1]}, "invalid_request", "-1 is outside.*stop_token_ids"),
+    ({"prompt": "a", "select_token_ids": [0, 49152]}, "invalid_request", "49152 is outside.*select_token_ids"),
+    ({"prompt": "a", "min_tokens": 5, "max_tokens": 4}, "invalid_request", "min_tokens, 5, is more"),
+    ({"prompt": "a", "logprobs": 21}, "invalid_request", "logprobs"),
+    ({"prompt": "a", "logprobs": False, "top_logprobs": 2}, "invalid_request", "top_logprobs needs"),
+    ({"prompt": "a", "include": ["logit"]}, "invalid_request", "'logit'.*include"),
+    ({"prompt": "a", "include": ["logits"]}, "invalid_request", "lower max_tokens or ask for a stream"),
+    ({"prompt": "a", "include": ["logits"], "max_tokens": 3}, "reply_too_large", "use a client"),
+    ({"prompt": "a", "beam_width": 2, "stream": True}, "invalid_request", "cannot be streamed"),
+    ({"prompt": "a", "beam_width": 2, "n": 3}, "invalid_request", "more than beam_width"),
+    ({"prompt": "a", "continue_final_message": True}, "invalid_request", "needs messages"),
+    ({"prompt": "a", "timeout_ms": 0}, "invalid_request", "timeout_ms"),
     ({"prompt": ""}, "invalid_request", "prompt is empty"),
     ({"messages": []}, "invalid_request", "messages is empty"),
     ({"messages": [{"role": "user"}]}, "invalid_request", "content"),
@@ -153,12 +170,18 @@ def test_bad_input_is_named_and_other_requests_go_on(url, client, body, code, ca
 def test_extreme_but_valid_options_are_served(client):
     extreme = {"top_k": 2**70, "top_p": 1e-300, "temperature": 100, "seed": -(2**63)}
     assert client.generate(**GREEDY | extreme).text == client.generate(**GREEDY).text
+    assert client.generate(prompt_token_ids=[9] * 16380, min_tokens=10**30).usage.completion_tokens == 4
 
 
 def test_noise_on_the_inner_subjects_is_ignored(url, client):
     async def shout():
         async with await nats.connect(url) as connection:
-            for subject in ("site.default.to.edge", "span.default.to.cloud", "site.default.result"):
+            for subject in (
+                "site.default.to.edge",
+                "span.default.to.cloud",
+                "site.default.result",
+                "span.default.times",
+            ):
                 await connection.publish(f"midspan.{subject}", b"\xc1 noise")
             await connection.publish("midspan.span.default.heartbeat", b"\x80")
             await connection.publish(GENERATE, b"{}")

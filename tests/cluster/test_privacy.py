@@ -7,7 +7,6 @@ import typing
 import msgspec
 import pytest
 import torch
-from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from processes import Services, eventually, raw_request
 from servers import http_server, recording_relay
 from transformers import LlamaForCausalLM
@@ -36,6 +35,7 @@ REQUESTS = [
     {"id": "walrus", "prompt": "Secret merger with Zanzibar", "temperature": 0, "stop": "platypus"},
     {"id": "heron", "prompt": "Diagnosis: acute pancreatitis", "temperature": 0.731, "top_k": 4321, "seed": 987654321},
 ]
+REQUESTS[1] |= {"logit_bias": {"4321": 0.731}, "min_p": 0.731, "logprobs": 3, "include": ["hidden_states"]}
 
 
 def nats_messages(recording):
@@ -114,9 +114,7 @@ def test_control_messages_are_the_same_for_different_text_and_settings(seen):
     assert len(shapes) == 12 and shapes[:6] == shapes[6:]
     assert [extent.handle for step in steps for extent in step.extents] == [0] * 6 + [1] * 6
     assert [step.number for step in steps] == [0, 0, 1, 2, 3, 4, 1, 5, 6, 7, 8, 9]
-    assert {line.partition(b":")[0] for _, headers in messages for line in headers.splitlines()[1:-1]} == {
-        b"traceparent"
-    }
+    assert not any(headers for _, headers in messages)
 
 
 def test_the_link_carries_the_first_layers_output_and_nothing_else(seen, tiny):
@@ -151,28 +149,5 @@ def test_the_clouds_message_types_have_no_room_for_more():
         "rows",
         "sampled",
         "blocks",
-        *("slices", "moves", "block", "slot", "restore"),
-    }
-
-
-def test_one_trace_follows_a_request_through_all_three_services(seen):
-    spans = {}
-    for _, body in seen["spans"]:
-        for resource in ExportTraceServiceRequest.FromString(body).resource_spans:
-            (service,) = [
-                pair.value.string_value for pair in resource.resource.attributes if pair.key == "service.name"
-            ]
-            for span in (span for scope in resource.scope_spans for span in scope.spans):
-                assert span.trace_id.hex() == TRACE_ID
-                spans[span.span_id] = service, span.name, span.parent_span_id
-    assert {
-        (service, name, spans[parent][1] if parent in spans else parent.hex())
-        for service, name, parent in spans.values()
-    } == {
-        ("midspan-scheduler", "generate", "00f067aa0ba902b7"),
-        ("midspan-scheduler", "preprocess", "generate"),
-        ("midspan-edge", "step", "generate"),
-        ("midspan-edge", "head", "step"),
-        ("midspan-cloud", "middle", "step"),
-        ("midspan-edge", "tail", "step"),
+        *("slices", "moves", "way", "source", "target", "timed"),
     }

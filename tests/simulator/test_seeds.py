@@ -51,10 +51,11 @@ def publish_early(self, sequence, blocks, publish=planner.Planner._publish):
         (planner.Planner, "_retire", reuse_at_once),
         (planner.Planner, "_publish", publish_early),
         (Pipeline, "_open", forget_the_moves),
+        (BlockPool, "copy", lambda self, name, target: True),
         (BlockPool, "release", lambda self, blocks, release=BlockPool.release: release(self, blocks[1:])),
         (planner, "chained", lambda _, tokens, chained=planner.chained: chained(b"", tokens)),
     ],
-    ids=["early-reuse", "early-publishing", "lost-moves", "leak", "unsalted-hash"],
+    ids=["early-reuse", "early-publishing", "lost-moves", "lost-copy", "leak", "unsalted-hash"],
 )
 def test_a_planted_fault_is_found(monkeypatch, owner, name, fault):
     monkeypatch.setattr(owner, name, fault)

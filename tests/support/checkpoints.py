@@ -2,8 +2,10 @@
 
 import json
 import shutil
+from itertools import pairwise
 
 import torch
+from tokenizers import Tokenizer
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from midspan.shared.checkpoint import Checkpoint
@@ -32,6 +34,27 @@ def save_tiny(folder, seed=0, dtype=torch.float32, shard_size="1GB", **config):
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copy(Checkpoint(SMOL).file(name), folder / name)
+    return folder
+
+
+def save_reciter(folder, scripts):
+    """A model that, after a script's cue, says its pieces a token each and stops. A chat's cue is "\\n"."""
+    tokenizer = Tokenizer.from_file(str(Checkpoint(SMOL).file("tokenizer.json")))
+    chains = []
+    for cue, pieces in scripts.items():
+        known = tokenizer.get_vocab_size()
+        assert tokenizer.add_tokens(pieces) == tokenizer.get_vocab_size() - known == len(pieces), "each must be new"
+        chains.append([tokenizer.encode(cue).ids[-1], *map(tokenizer.token_to_id, pieces), TINY["eos_token_id"]])
+    model = LlamaForCausalLM(LlamaConfig(**TINY | {"vocab_size": tokenizer.get_vocab_size()}))
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            parameter.fill_("norm" in name)
+        for dimension, (token, following) in enumerate(pair for chain in chains for pair in pairwise(chain)):
+            model.model.embed_tokens.weight[token, dimension] = 1
+            model.lm_head.weight[following, dimension] = 10
+    model.save_pretrained(folder)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    shutil.copy(Checkpoint(SMOL).file("tokenizer_config.json"), folder / "tokenizer_config.json")
     return folder
 
 

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -11,13 +12,23 @@ import time
 from pathlib import Path
 
 import nats
+import pytest
 
 from midspan import AsyncClient, MidspanError
-from midspan.cli.cluster import Cluster, free_port
+from midspan.cli.cluster import Cluster
 from midspan.cli.nats_server import find_nats_server
+from midspan.shared.ports import free_port
 from midspan.shared.settings import Settings
 
 MIDSPAN = [sys.executable, "-P", "-m", "midspan"]
+
+
+def program(*names):
+    """From PATH, or from where .ci/run puts it. The test is skipped without it."""
+    path = os.pathsep.join([os.environ["PATH"], str(Path(sys.prefix) / "programs" / "bin")])
+    return next(filter(None, (shutil.which(name, path=path) for name in names)), None) or pytest.skip(
+        f"needs {names[0]}"
+    )
 
 
 def own_cache(folder):
@@ -27,8 +38,9 @@ def own_cache(folder):
     return folder
 
 
-def cluster(model, **settings):
-    return Cluster(Settings(**{"model": str(model), "nats_port": free_port(), "device": "cpu"} | settings))
+def cluster(model, gateway=False, **settings):
+    own = {"model": str(model), "nats_port": free_port(), "http_port": free_port(), "device": "cpu"}
+    return Cluster(Settings(**own | settings), gateway=gateway)
 
 
 def eventually(condition, seconds=90):
@@ -60,9 +72,11 @@ def generate_together(url, requests):
     return asyncio.run(generate())
 
 
-def midspan(*arguments, **environment):
+def midspan(*arguments, input="", **environment):
     command = [*MIDSPAN, *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=300, env=os.environ | environment)
+    return subprocess.run(
+        command, input=input, capture_output=True, text=True, timeout=300, env=os.environ | environment
+    )
 
 
 class Services(contextlib.ExitStack):

@@ -5,6 +5,9 @@ import socket
 import socketserver
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
+
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 
 @contextlib.contextmanager
@@ -40,6 +43,43 @@ def http_server(answer):
 
     with _serving(ThreadingHTTPServer(("127.0.0.1", 0), Handler)) as port:
         yield f"http://127.0.0.1:{port}"
+
+
+@contextlib.contextmanager
+def collector(forward=None):
+    """An OTLP/HTTP collector. Yields its URL and the spans so far, each also given to `forward` as part of a list."""
+    spans = []
+
+    def attributes(holder):
+        return {pair.key: getattr(pair.value, pair.value.WhichOneof("value")) for pair in holder.attributes}
+
+    def answer(_method, path, body):
+        assert path == "/v1/traces"
+        batch = [
+            SimpleNamespace(
+                resource=(resource := attributes(group.resource)),
+                service=resource["service.name"],
+                name=span.name,
+                trace=span.trace_id.hex(),
+                id=span.span_id.hex(),
+                parent=span.parent_span_id.hex(),
+                began=span.start_time_unix_nano,
+                ended=span.end_time_unix_nano,
+                attributes=attributes(span),
+                links={link.span_id.hex() for link in span.links},
+                error=span.status.message,
+            )
+            for group in ExportTraceServiceRequest.FromString(body).resource_spans
+            for scope in group.scope_spans
+            for span in scope.spans
+        ]
+        if forward:
+            forward(batch)
+        spans.extend(batch)
+        return 200, {}, b""
+
+    with http_server(answer) as url:
+        yield url, spans
 
 
 @contextlib.contextmanager

@@ -13,7 +13,7 @@ from midspan.kernels.batch import BLOCK_TOKENS
 from midspan.services.scheduler.blocks import BlockPool
 from midspan.services.scheduler.planner import Sequence
 from midspan.shared.costs import LinkCosts, Route, StageCosts
-from midspan.shared.messages import FRAMES_IN_FLIGHT, Sampling
+from midspan.shared.messages import FRAMES_IN_FLIGHT, Readout, Sampling
 from midspan.shared.settings import Settings
 from midspan.simulator.world import Model, World
 
@@ -53,10 +53,8 @@ class Remembering(Model):
         for layer in ("head", "tail") if site == "edge" else range(LAYERS):
             blocks, slots = self.blocks[layer], self.slots[layer]
             for move in moves:
-                if move.restore:
-                    blocks[move.block] = slots[move.slot]
-                else:
-                    slots[move.slot] = blocks.get(move.block)
+                source, target = slots if move.way == "restore" else blocks, slots if move.way == "spill" else blocks
+                target[move.target] = source.get(move.source)
 
     def run(self, layer, step, batch):
         blocks, contexts = self.blocks[layer], []
@@ -71,7 +69,9 @@ class Remembering(Model):
                     assert (held_salt, before, held[:old]) == (salt, sequence.tokens[:first], own[:old])
                 if old < len(own):
                     blocks[block] = salt, sequence.tokens[:first], own
-            contexts += [(sequence.tokens[:end], sequence.admission.sampling.choice)] * span.sampled
+            contexts += [
+                (sequence.tokens[: end - back], sequence.admission.sampling.choice) for back in range(span.sampled)
+            ][::-1]
         return contexts
 
     def head(self, step):
@@ -106,6 +106,24 @@ def check(world, expected):
             assert all(pool.users.get(block) == 1 for block in written), "a block in flight is free or shared"
 
 
+def branch_beams(planner, expected, chance):
+    """Each beam that ends has up to two children, until the seed's share of beams is used up."""
+    edit, budget, spent = planner.edit, [40], []
+
+    def edit_and_branch(message):
+        if (beam := edit(message)) and message.end and beam.readout and beam.readout.candidates:
+            room = len(beam.tokens) < planner.pool.capacity * BLOCK_TOKENS
+            tokens = chance.sample(range(1, 150), min(budget[0], chance.choice([0, 1, 1, 2, 2])) if room else 0)
+            children = [beam.branch(token) for token in tokens]
+            budget[0] -= len(children)
+            expected.update({child: solo(child) for child in children})
+            spent.append(beam)
+            planner.branch(children, [spent.pop(0)] if len(spent) > 3 else [])
+        return beam
+
+    planner.edit = edit_and_branch
+
+
 def trial(seed):
     """Returns the world once it has come to rest, and the sequences."""
     chance = random.Random(seed)
@@ -126,6 +144,10 @@ def trial(seed):
         length = min(len(prompt) + pick([1, 5, 70]), pool.capacity * BLOCK_TOKENS)
         first = Sequence(prompt, length, [EOS], Sampling(0, 0, 1, salt), None if salt is None else bytes([salt]))
         first.priority = pick([0, 0, -1, 1])
+        first.prompt, first.unscored = len(prompt), pick([0, 0, 0, len(prompt) - 1])
+        first.readout = pick([None, None, None, Readout(probs=True), Readout(candidates=4)])
+        if first.readout and first.readout.candidates:
+            first.max_length = len(prompt) + 1
         choices = [first, *map(first.fork, range(1, pick([1, 1, 3])))]
         expected |= {sequence: solo(sequence) for sequence in choices}
         moment += pick([0, 0.01, 0.3, 5]) * chance.random()
@@ -133,6 +155,7 @@ def trial(seed):
         if chance.random() < 0.25:
             cancelled.add(victim := pick(choices))
             world.at(moment + pick([0, 0.05, 1]) * chance.random(), partial(world.cancel, victim))
+    branch_beams(world.planner, expected, chance)
     for frugal in (True, False) if chance.random() < 0.2 else ():
         moment = moment * chance.random() if frugal else moment + 3
         world.at(moment, lambda frugal=frugal: (world.planner.be_frugal(frugal), world.schedule()))

@@ -47,8 +47,20 @@ def test_text_ends_before_the_first_complete_stop_string_however_it_is_cut(piece
     matcher, said = StopMatcher(stops), ""
     for piece in pieces:
         said += "" if matcher.stopped else matcher.push(piece)
-    assert matcher.stopped == (expected is not None)
+    assert (matcher.stopped is None) == (expected is None)
     assert said + matcher.flush() == (whole if expected is None else expected)
+
+
+def test_a_stop_string_counts_only_if_it_ends_after_min_tokens(tokenizer):
+    tokens = tokenizer.encode("one two three two four").ids
+    texts = []
+    for least in range(5):
+        transcript = Transcript(tokenizer, [100], [" two", " two three!"], least)
+        for token in tokens:
+            transcript.push(token)
+        transcript.close()
+        texts.append(transcript.take()[0])
+    assert texts == ["one", "one", "one two three", "one two three", "one two three two four"]
 
 
 def test_tokens_past_a_stop_string_are_dropped(tokenizer):

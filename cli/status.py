@@ -1,0 +1,32 @@
+"""`midspan status`: what a cluster serves, how busy it is, and what its link is like."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from midspan.shared.client import Client
+
+
+def print_status(url: str, as_json: bool) -> int:
+    """Returns the exit status: 1 if it cannot serve yet."""
+    with Client(url) as client:
+        status = client.status()
+    print(json.dumps(status, indent=2) if as_json else "\n".join(f"{name:<9}{text}" for name, text in _rows(status)))
+    return int(not status["ready"])
+
+
+def _rows(status: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    yield "state", ": ".join(filter(None, ["ready" if status["ready"] else "not ready", status["problem"]]))
+    split = "{} + {} layers on the edge".format(*status["edge_layers"]) if status["edge_layers"] else "unsplit"
+    yield "model", f"{status['model']}, {status['dtype']}, {split}, a context of {status['context_tokens']:,}"
+    yield "choices", f"{status['running']} running, {status['waiting']} waiting, {status['preemptions']} preemptions"
+    used = status["kv_cache_tokens"] - status["kv_free_tokens"]
+    yield "KV", f"{used:,} of {status['kv_cache_tokens']:,} tokens in use, {status['kv_cached_tokens']:,} cached"
+    if measured := status["pipeline"] and status["pipeline"]["measured"]:
+        if measured["rtt_ms"] is not None:
+            rate = f", {measured['bandwidth_mbit']:,.0f} Mbit/s" if measured["bandwidth_mbit"] else ""
+            yield "link", f"a round trip of {measured['rtt_ms']:.1f} ms{rate}"
+        yield "a token", ", ".join(f"{name} {one['decode_ms']:.1f} ms" for name, one in measured["stages"].items())
+    for role, worker in status["workers"].items():
+        memory = f"weights {worker['weight_bytes'] / 1e6:,.0f} MB, resident {worker['resident_bytes'] / 1e6:,.0f} MB"
+        yield role, f"{worker['backend']}, quantize {worker['quantize']}, {memory}"

@@ -1,0 +1,27 @@
+"""Bias, penalties and `min_tokens`, worked out from the tokens each time so that nothing needs rolling back."""
+
+import math
+
+import numpy
+import torch
+
+from midspan.shared.messages import Admission
+
+
+def penalise(row: torch.Tensor, admission: Admission, tokens: list[int]) -> None:
+    """Changes the scores of the token that follows `tokens`, in place."""
+    if not (penalties := admission.sampling.penalties):
+        return
+    device, answer = row.device, tokens[admission.prompt :]
+    if penalties.bias:
+        row[list(penalties.bias)] += torch.tensor(list(penalties.bias.values()), device=device)
+    if penalties.repetition != 1:
+        # A token that is named twice gets the same value twice.
+        seen = torch.from_numpy(numpy.fromiter(tokens, numpy.int64, len(tokens))).to(device)
+        scores = row[seen]
+        row[seen] = torch.where(scores < 0, scores * penalties.repetition, scores / penalties.repetition)
+    if answer and (penalties.presence or penalties.frequency):
+        said, counts = (torch.from_numpy(part).to(device) for part in numpy.unique(answer, return_counts=True))
+        row[said] -= counts * penalties.frequency + penalties.presence
+    if len(answer) < penalties.min_tokens:
+        row[admission.stop_token_ids] = -math.inf

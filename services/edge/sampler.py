@@ -1,0 +1,108 @@
+"""From a step's logits to its tokens, and to whatever else its sequences asked to have read from them."""
+
+from collections.abc import Iterator
+
+import torch
+
+from midspan.kernels.ops import Backend, Taps
+from midspan.services.edge.penalties import penalise
+from midspan.services.edge.pipeline import Sequence, Step
+from midspan.shared.deployment import Deployment
+from midspan.shared.messages import Candidate, Edit, Reading, Readout
+
+BAND_ROWS = 16
+"""Rows are read this many at a time, since each needs a copy the size of the vocabulary."""
+
+
+class Sampler:
+    def __init__(self, backend: Backend, deployment: Deployment) -> None:
+        self._backend = backend
+        self._config, settings = deployment.config, deployment.settings
+        self._logits = self._empty(min(settings.step_tokens, settings.max_running), self._config.vocab_size)
+        self._originals: dict[int, torch.Tensor] = {}
+        """Rows as they were before their penalties, where they will be read."""
+
+    def _empty(self, rows: int, width: int) -> torch.Tensor:
+        return torch.empty(rows, width, dtype=torch.float32, device=self._backend.device)
+
+    def buffers(self, step: Step) -> tuple[torch.Tensor, Taps | None]:
+        """For the tail stage. One that scores a prompt needs more rows than are worth keeping."""
+        rows = sum(span.sampled for span in step.batch)
+        logits = self._logits if rows <= len(self._logits) else self._empty(rows, self._config.vocab_size)
+        if any((readout := sequence.admission.readout) and readout.states for sequence in step.sequences):
+            return logits, Taps(self._empty(rows, self._config.hidden_size))
+        return logits, Taps() if step.traced else None
+
+    def sample(self, step: Step, logits: torch.Tensor) -> list[int]:
+        self._originals = {}
+        for sequence, rows, positions in _rows(step):
+            admission = sequence.admission
+            if admission.sampling.penalties:
+                for row, position in zip(rows, positions, strict=True):
+                    if position >= admission.known:
+                        if admission.readout:
+                            self._originals[row] = logits[row].clone()
+                        penalise(logits[row], admission, sequence.tokens[:position])
+        return self._backend.sample(logits, step.draws())
+
+    def read(self, step: Step, logits: torch.Tensor, taps: Taps | None, edits: list[Edit]) -> None:
+        """Adds the readings to the step's edits."""
+        if not any(sequence.admission.readout or sequence.admission.unscored for sequence in step.sequences):
+            return
+        for row, original in self._originals.items():
+            logits[row] = original
+        by_handle = {edit.handle: edit for edit in edits if edit.end != "broken"}
+        for sequence, rows, positions in _rows(step):
+            if not (edit := by_handle.get(sequence.handle)):
+                continue
+            admission, tokens = sequence.admission, sequence.tokens
+            if scored := tokens[positions.start : min(positions.stop, admission.known)]:
+                edit.scores = _read(logits[rows.start :], scored, admission.prompt_top)
+            if (readout := admission.readout) and edit.tokens:
+                first = rows.start + len(scored)
+                edit.readings = _read(logits[first:], edit.tokens, readout.top)
+                for row, reading in enumerate(edit.readings, first):
+                    _read_vectors(reading, readout, logits[row], taps, row)
+                    if readout.candidates:
+                        reading.candidates = _candidates(logits[row], sequence, readout.candidates)
+
+
+def _rows(step: Step) -> Iterator[tuple[Sequence, range, range]]:
+    """Each sequence's rows of logits, and the positions of the tokens that they predict."""
+    first = 0
+    for sequence, span in zip(step.sequences, step.batch, strict=True):
+        end = span.start + span.rows + 1
+        yield sequence, range(first, first + span.sampled), range(end - span.sampled, end)
+        first += span.sampled
+
+
+def _read(logits: torch.Tensor, tokens: list[int], top: int) -> list[Reading]:
+    readings = []
+    for first in range(0, len(tokens), BAND_ROWS):
+        band = tokens[first : first + BAND_ROWS]
+        logprobs = logits[first : first + len(band)].log_softmax(1).nan_to_num_()
+        values, indices = (part.tolist() for part in logprobs.topk(min(top, logits.shape[1])))
+        for own, *best in zip(logprobs[range(len(band)), band].tolist(), indices, values, strict=True):
+            readings.append(Reading(own, list(zip(*best, strict=True))))
+    return readings
+
+
+def _read_vectors(reading: Reading, readout: Readout, logits: torch.Tensor, taps: Taps | None, row: int) -> None:
+    def packed(numbers: torch.Tensor) -> bytes:
+        return numbers.nan_to_num().cpu().numpy().tobytes()  # JSON has no infinity.
+
+    if readout.logits:
+        reading.logits = packed(logits[readout.selected] if readout.selected else logits)
+    if readout.probs:
+        reading.probs = packed(logits.softmax(0))
+    if readout.states and taps and taps.states is not None:
+        reading.states = packed(taps.states[row])
+
+
+def _candidates(logits: torch.Tensor, beam: Sequence, count: int) -> list[Candidate]:
+    """In a beam search the penalties act on logprobs, since scores are compared across rows."""
+    logprobs = logits.log_softmax(0)
+    penalise(scores := logprobs.clone(), beam.admission, beam.tokens[: beam.admission.known])
+    best, tokens = scores.topk(min(count, len(scores)))
+    tokens = tokens[best.isfinite()]
+    return list(map(Candidate, tokens.tolist(), logprobs[tokens].tolist(), best.tolist()))

@@ -1,0 +1,204 @@
+"""Anthropic's /v1/messages."""
+
+import uuid
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from midspan.services.gateway.dialect import STATUSES, Json, Refusal, decode, event, invalid
+from midspan.services.gateway.tool_calls import Call, CallReader
+from midspan.shared.errors import MidspanError
+from midspan.shared.jobs import Choice, Function, FunctionCall, Message, Reply, StopStrings, Tool, ToolCall, Usage
+
+_ERROR_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    504: "timeout_error",
+    529: "overloaded_error",
+}
+
+
+class Block(Struct):
+    type: str
+    text: str = ""
+    id: str = ""
+    name: str = ""
+    input: Json = {}
+    tool_use_id: str = ""
+    content: "str | list[Block]" = ""
+
+
+class Turn(Struct):
+    role: Literal["user", "assistant", "system"]
+    content: str | list[Block]
+
+
+class OfferedTool(Struct):
+    name: str
+    input_schema: Json
+    description: str | None = None
+
+
+class ToolChoice(Struct):
+    type: Literal["auto", "none", "any", "tool"]
+    name: str = ""
+    disable_parallel_tool_use: bool = False
+
+
+class OutputConfig(Struct):
+    format: None = None
+
+
+class MessagesRequest(Struct, kw_only=True, forbid_unknown_fields=True):
+    model: str | None = None
+    messages: Annotated[list[Turn], Meta(min_length=1)]
+    max_tokens: int
+    system: str | list[Block] | None = None
+    stop_sequences: StopStrings | None = None
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    tools: list[OfferedTool] | None = None
+    tool_choice: ToolChoice | None = None
+    output_config: OutputConfig | None = None
+    stream: bool | None = None
+    # These change nothing here.
+    metadata: Any = None
+    thinking: Any = None
+    cache_control: Any = None
+    context_management: Any = None
+    container: Any = None
+    diagnostics: Any = None
+    inference_geo: Any = None
+    service_tier: Any = None
+    speed: Any = None
+
+
+def _text(content: str | list[Block], besides: Sequence[str] = ()) -> str:
+    if isinstance(content, str):
+        return content
+    for block in content:
+        if block.type != "text" and block.type not in besides:
+            raise invalid(f"this model reads text, not {block.type[:40]}", "messages")
+    return "\n".join(block.text for block in content if block.type == "text")
+
+
+def _messages(turn: Turn) -> Iterator[Message]:
+    blocks = [] if isinstance(turn.content, str) else turn.content
+    results = [block for block in blocks if block.type == "tool_result"]
+    yield from (Message("tool", _text(block.content), tool_call_id=block.tool_use_id) for block in results)
+    uses = [block for block in blocks if block.type == "tool_use"]
+    calls = [ToolCall(id=block.id, function=FunctionCall(block.name, block.input)) for block in uses]
+    text = _text(turn.content, besides=("tool_use", "tool_result", "thinking", "redacted_thinking"))
+    if text or calls or not results:
+        yield Message(turn.role, text, tool_calls=calls or None)
+
+
+def _named(name: str, **fields: Any) -> bytes:
+    return event({"type": name, **fields}, name)
+
+
+def _tool_use(name: str | None, arguments: object) -> Json:
+    return {"type": "tool_use", "id": f"toolu_{uuid.uuid4().hex[:24]}", "name": name, "input": arguments}
+
+
+def _block(piece: str | Call) -> Json:
+    if isinstance(piece, str):
+        return {"type": "text", "text": piece}
+    try:
+        return _tool_use(piece.name, msgspec.json.decode(piece.arguments))
+    except (msgspec.DecodeError, RecursionError):
+        return {"type": "text", "text": f"{piece.name}({piece.arguments})"}
+
+
+def _usage(usage: Usage) -> Json:
+    return {
+        "input_tokens": usage.prompt_tokens - usage.cached_tokens,
+        "cache_read_input_tokens": usage.cached_tokens,
+        "output_tokens": usage.completion_tokens,
+    }
+
+
+class Messages:
+    keep_alive = _named("ping")
+
+    def __init__(self, body: bytes) -> None:
+        request = decode(body, MessagesRequest)
+        self.model = request.model
+        self.stream = bool(request.stream)
+        choice = request.tool_choice or ToolChoice("auto")
+        if choice.type in ("any", "tool"):
+            raise invalid("a forced tool call is not supported", "tool_choice")
+        offered = request.tools or [] if choice.type != "none" else []
+        self._reader = CallReader({tool.name for tool in offered}, not choice.disable_parallel_tool_use)
+        self._blocks, self._in_text = 0, False
+        messages = [Message("system", _text(request.system))] if request.system else []
+        messages += [message for turn in request.messages for message in _messages(turn)]
+        self.jobs: list[Json] = [
+            {
+                "messages": messages,
+                "continue_final_message": messages[-1].role == "assistant" and not messages[-1].tool_calls,
+                "tools": [
+                    Tool("function", Function(tool.name, tool.description, tool.input_schema)) for tool in offered
+                ],
+                "stop": request.stop_sequences,
+                "include": ["prompt_token_ids"] if self.stream else None,
+                **{name: getattr(request, name) for name in ("max_tokens", "temperature", "top_k", "top_p")},
+            }
+        ]
+
+    @staticmethod
+    def refuse(error: MidspanError) -> Refusal:
+        status = 529 if error.code == "overloaded" else STATUSES.get(error.code, 500)
+        kind = _ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
+        body = {"type": "error", "error": {"type": kind, "message": error.message}}
+        return Refusal(status, body, event(body, "error"))
+
+    def _message(self, content: list[Json], usage: Usage) -> Json:
+        frame = {"id": f"msg_{uuid.uuid4().hex}", "type": "message", "role": "assistant", "model": self.model}
+        return frame | {"content": content, "stop_reason": None, "stop_sequence": None, "usage": _usage(usage)}
+
+    def _ending(self, choice: Choice) -> Json:
+        if choice.finish_reason == "length":
+            return {"stop_reason": "max_tokens", "stop_sequence": None}
+        reason = "stop_sequence" if choice.stop_reason else "tool_use" if self._reader.calls else "end_turn"
+        return {"stop_reason": reason, "stop_sequence": choice.stop_reason}
+
+    def whole(self, replies: Sequence[Reply]) -> Json:
+        (reply,) = replies
+        assert reply.usage
+        content = list(map(_block, self._reader.read(reply.text, last=True)))
+        return self._message(content, reply.usage) | self._ending(reply.choices[0])
+
+    def events(self, job: int, delta: Reply) -> Iterator[bytes]:
+        if delta.prompt_token_ids:
+            yield _named("message_start", message=self._message([], Usage(len(delta.prompt_token_ids), 0)))
+        for piece in self._reader.read(delta.text, last=delta.finished):
+            if isinstance(piece, str):
+                if not self._in_text:
+                    yield from self._open({"type": "text", "text": ""})
+                change = {"type": "text_delta", "text": piece}
+            else:
+                if piece.name:
+                    yield from self._open(_tool_use(piece.name, {}))
+                change = {"type": "input_json_delta", "partial_json": piece.arguments}
+            yield _named("content_block_delta", index=self._blocks - 1, delta=change)
+        if delta.usage:
+            yield from self._close()
+            yield _named("message_delta", delta=self._ending(delta.choices[0]), usage=_usage(delta.usage))
+
+    def _open(self, block: Json) -> Iterator[bytes]:
+        yield from self._close()
+        yield _named("content_block_start", index=self._blocks, content_block=block)
+        self._blocks, self._in_text = self._blocks + 1, block["type"] == "text"
+
+    def _close(self) -> Iterator[bytes]:
+        if self._blocks:
+            yield _named("content_block_stop", index=self._blocks - 1)
+
+    def closing(self) -> Iterator[bytes]:
+        yield _named("message_stop")

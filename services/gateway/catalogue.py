@@ -1,0 +1,35 @@
+"""The names by which HTTP clients may call the one model that is served."""
+
+import time
+
+from midspan.services.gateway.dialect import Json
+from midspan.shared.client import AsyncClient
+from midspan.shared.errors import MidspanError
+
+FRESH_SECONDS = 5.0
+ANY_NAME = "*"
+
+
+class Catalogue:
+    def __init__(self, client: AsyncClient, aliases: str | None) -> None:
+        self._client = client
+        self._aliases = [name.strip() for name in (aliases or "").split(",") if name.strip()]
+        self._started = int(time.time())
+        self._asked = -FRESH_SECONDS
+
+    async def names(self) -> list[str]:
+        """The scheduler knows the model, and may have been restarted with another."""
+        if time.monotonic() - self._asked >= FRESH_SECONDS:
+            self._status, self._asked = await self._client.status(), time.monotonic()
+        return list(dict.fromkeys(name for name in [*self._aliases, self._status["model"]] if name != ANY_NAME))
+
+    async def resolve(self, name: str | None) -> str:
+        names = await self.names()
+        if name and name not in names and ANY_NAME not in self._aliases:
+            message = f"the model {name[:200]!r} is not served here; ask for {names[0]!r}, or set --served-model-name"
+            raise MidspanError(message, "model_not_found")
+        return name or names[0]
+
+    def describe(self, name: str) -> Json:
+        room = min(self._status["context_tokens"], self._status["kv_cache_tokens"] or self._status["context_tokens"])
+        return {"id": name, "object": "model", "created": self._started, "owned_by": "midspan", "max_model_len": room}

@@ -1,0 +1,62 @@
+"""What /metrics tells Prometheus: this gateway's own traffic, and the cluster's status."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from midspan.shared.jobs import Reply
+
+SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
+GAUGES = {
+    "running": "Choices that are running",
+    "waiting": "Choices in the queue",
+    "kv_cache_tokens": "The KV capacity",
+    "kv_free_tokens": "The KV that no request holds",
+    "kv_cached_tokens": "The free KV that holds prefixes",
+}
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self._registry = registry = CollectorRegistry()
+
+        def histogram(name: str, meaning: str) -> Histogram:
+            return Histogram(f"midspan_{name}_seconds", meaning, buckets=SECONDS, registry=registry)
+
+        self._requests = Counter("midspan_requests", "Requests to generate", ["route", "status"], registry=registry)
+        self._tokens = Counter("midspan_tokens", "Tokens of finished jobs", ["kind"], registry=registry)
+        self._places = Counter("midspan_step_seconds", "Jobs' time in steps", ["place"], registry=registry)
+        self._wait = histogram("wait", "From a job's arrival to its first plan")
+        self._first_token = histogram("first_token", "From a job's arrival to its first token")
+        self._total = histogram("job", "From a job's arrival to its end")
+        self._status: dict[str, Any] | None = None
+        registry.register(self)
+
+    def count_request(self, route: str, status: int) -> None:
+        self._requests.labels(route, status).inc()
+
+    def count_job(self, last: Reply) -> None:
+        assert last.usage and last.stats
+        for kind in ("prompt", "cached", "completion"):
+            self._tokens.labels(kind).inc(getattr(last.usage, f"{kind}_tokens"))
+        for place in ("edge", "link", "cloud"):
+            self._places.labels(place).inc(max(0, getattr(last.stats, f"{place}_ms")) / 1000)
+        self._wait.observe(last.stats.wait_ms / 1000)
+        self._first_token.observe(last.stats.first_token_ms / 1000)
+        self._total.observe(last.stats.total_ms / 1000)
+
+    def render(self, status: dict[str, Any] | None) -> bytes:
+        self._status = status
+        return generate_latest(self._registry)
+
+    def collect(self) -> Iterator[Metric]:
+        status = self._status
+        yield GaugeMetricFamily("midspan_ready", "1 when the cluster can serve", bool(status and status["ready"]))
+        if not status:
+            return
+        yield from (GaugeMetricFamily(f"midspan_{name}", meaning, status[name]) for name, meaning in GAUGES.items())
+        yield CounterMetricFamily("midspan_preemptions", "Since the link was built", status["preemptions"])
+        if status["pipeline"] and (rtt_ms := status["pipeline"]["measured"]["rtt_ms"]) is not None:
+            yield GaugeMetricFamily("midspan_link_rtt_seconds", "The link's round trip", rtt_ms / 1000)

@@ -1,0 +1,106 @@
+"""Where a job's time went: its stats, its steps, and the spans that the scheduler has of its own."""
+
+import time
+
+from midspan.services.scheduler.planner import Sequence
+from midspan.shared.jobs import Reply, Request, Stats, Step, Usage
+from midspan.shared.messages import Result
+from midspan.shared.telemetry import Context, Span, Tracer
+
+
+class Account:
+    def __init__(self, request: Request, tracer: Tracer, model: str, split: bool, parent: Context | None) -> None:
+        self._request = request
+        self._tracer = tracer
+        self._model = model
+        self._split = split
+        self._parent = parent
+        context = tracer.begin(parent)
+        self.context = context if context and context.sampled else None
+        self.usage = Usage(0, 0)
+        self._stats = Stats(trace_id=self.context and f"{self.context.trace_id:032x}")
+        self._steps: list[Step] | None = [] if request.wants("steps") else None
+        self._last_step = -1
+        # Spans need the wall clock, and durations one that never jumps.
+        self._arrived, self._started = time.time_ns(), time.perf_counter()
+        self._queued = self._arrived
+
+    def _elapsed_ms(self) -> float:
+        return (time.perf_counter() - self._started) * 1000
+
+    def record(self, name: str, began: int) -> int:
+        """A span that ends now, which it returns."""
+        now = time.time_ns()
+        if self.context:
+            self._tracer.record(Span("scheduler", name, self.context.child(), self.context, began, now))
+        return now
+
+    def tokenized(self, prompt_tokens: int) -> None:
+        self.usage.prompt_tokens, self._queued = prompt_tokens, self.record("preprocess", self._arrived)
+
+    def planned(self, sequence: Sequence) -> None:
+        if not self._stats.wait_ms:
+            self._stats.wait_ms, self.usage.cached_tokens = self._elapsed_ms(), sequence.cached_tokens or 0
+            self.record("queue", self._queued)
+
+    def rode(self, result: Result, gave_tokens: bool) -> None:
+        stats, step = self._stats, result.timing
+        if gave_tokens and not stats.first_token_ms:
+            stats.first_token_ms = self._elapsed_ms()
+        if not step or result.number == self._last_step:
+            return
+        self._last_step = result.number
+        stats.steps += 1
+        stats.round_trips += self._split
+        stats.edge_ms += (step.sent + step.verified - step.resumed) / 1e6
+        stats.link_ms += (step.received - step.sent + step.returned - step.answered) / 1e6
+        stats.cloud_ms += step.cloud_busy / 1e6
+        if self._steps is not None:
+            marks = 0, step.sent, step.received, step.answered, step.returned, step.resumed, step.verified
+            ms = [round((step.began + mark - self._arrived) / 1e6, 3) for mark in marks]
+            self._steps.append(Step(step.rows, *((ms[at], ms[at + 1]) for at in (0, 1, 2, 3, 5))))
+
+    def retired(self, sequence: Sequence) -> None:
+        self._stats.recomputed_tokens += sequence.recomputed
+        self._stats.preemptions += sequence.preemptions
+
+    def take_steps(self) -> list[Step] | None:
+        steps = self._steps
+        if steps is not None:
+            self._steps = []
+        return steps
+
+    def final_stats(self) -> Stats:
+        stats = self._stats
+        stats.total_ms = self._elapsed_ms()
+        for name in Stats.__struct_fields__:
+            if name.endswith("_ms"):
+                setattr(stats, name, round(getattr(stats, name), 3))
+        return stats
+
+    def close(self, last: Reply) -> None:
+        """The span for the whole request. It holds counts and codes: no text, no id and no sampling setting."""
+        if not self.context:
+            return
+        request, usage, stats = self._request, self.usage, self._stats
+        attributes: dict[str, int | float | str | list[str]] = {
+            "gen_ai.operation.name": "text_completion" if request.messages is None else "chat",
+            "gen_ai.provider.name": "midspan",
+            "gen_ai.request.model": self._model,
+            "gen_ai.request.choice.count": request.n or 1,
+            "gen_ai.usage.input_tokens": usage.prompt_tokens,
+            "gen_ai.usage.cache_read.input_tokens": usage.cached_tokens,
+            "gen_ai.usage.output_tokens": usage.completion_tokens,
+            "midspan.steps": stats.steps,
+            "midspan.preemptions": stats.preemptions,
+        }
+        if stats.first_token_ms:
+            attributes["gen_ai.response.time_to_first_chunk"] = stats.first_token_ms / 1000
+        if error := last.error.code if last.error else None:
+            attributes["error.type"] = error
+        else:
+            attributes["gen_ai.response.finish_reasons"] = [str(choice.finish_reason) for choice in last.choices]
+        times = self._arrived, time.time_ns()
+        self._tracer.record(
+            Span("scheduler", "generate", self.context, self._parent, *times, attributes, (), error, True)
+        )

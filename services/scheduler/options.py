@@ -1,0 +1,142 @@
+"""A request's options, checked and filled in from the checkpoint's generation config, in the edge's terms."""
+
+import secrets
+from collections.abc import Iterable
+from typing import Annotated, TypeVar
+
+import msgspec
+from msgspec import Meta
+
+from midspan.shared.deployment import Deployment
+from midspan.shared.errors import MidspanError
+from midspan.shared.jobs import Request
+from midspan.shared.messages import Penalties, Readout, Sampling
+
+T = TypeVar("T")
+
+# Below this, dividing by the temperature only overflows.
+GREEDY_TEMPERATURE = 1e-5
+MOST_NUMBERS = 8_000_000
+"""In one reply, which is then about 160 MB of JSON."""
+NUMBERS_IN_A_LOGPROB = 4
+
+
+class Defaults(msgspec.Struct):
+    """The part of generation_config.json that is used."""
+
+    eos_token_id: int | list[int] = []
+    do_sample: bool = True
+    temperature: Annotated[float, Meta(ge=0)] = 1.0
+    top_k: Annotated[int, Meta(ge=-1)] = 0
+    top_p: Annotated[float, Meta(gt=0, le=1)] = 1.0
+    min_p: Annotated[float, Meta(ge=0, le=1)] = 0.0
+    presence_penalty: Annotated[float, Meta(ge=-2, le=2)] = 0.0
+    frequency_penalty: Annotated[float, Meta(ge=-2, le=2)] = 0.0
+    repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] = 1.0
+    length_penalty: Annotated[float, Meta(ge=-10, le=10)] = 1.0
+    min_new_tokens: Annotated[int, Meta(ge=0, lt=2**31)] = 0
+    max_new_tokens: Annotated[int, Meta(ge=1)] | None = None
+
+
+def invalid(message: str) -> MidspanError:
+    return MidspanError(message, "invalid_request")
+
+
+def _or(given: T | None, default: T) -> T:
+    return default if given is None else given
+
+
+class Options:
+    def __init__(self, deployment: Deployment) -> None:
+        checkpoint, self._config = deployment.checkpoint, deployment.config
+        written = [("eos_token_id", checkpoint.config.get("eos_token_id"))]
+        written += checkpoint.json("generation_config.json").items()
+        try:
+            values = {key: value for key, value in written if value is not None}
+            self._defaults = msgspec.convert(values, Defaults, strict=False)
+        except msgspec.ValidationError as error:
+            raise MidspanError(f"the generation config of {checkpoint.model} is wrong: {error}") from None
+
+    def check(self, request: Request) -> None:
+        """What the fields' own types cannot say."""
+        for name in ("logit_bias", "stop_token_ids", "select_token_ids"):
+            self.check_tokens(getattr(request, name) or (), name)
+        if request.max_tokens and (request.min_tokens or 0) > request.max_tokens:
+            raise invalid(f"min_tokens, {request.min_tokens}, is more than max_tokens, {request.max_tokens}")
+        for name in ("tools", "continue_final_message"):
+            if getattr(request, name) and request.messages is None:
+                raise invalid(f"{name} needs messages")
+        if request.logprobs is False and request.top_logprobs:
+            raise invalid("top_logprobs needs logprobs")
+        if request.beam_width and (request.n or 1) > request.beam_width:
+            raise invalid(f"n, {request.n}, is more than beam_width, {request.beam_width}")
+        if (request.beam_width or 1) > 1 and request.stream:
+            raise invalid("a beam search cannot be streamed: give beam_width or stream, not both")
+
+    def check_tokens(self, tokens: Iterable[int], name: str) -> None:
+        size = self._config.vocab_size
+        for token in (min(tokens, default=0), max(tokens, default=0)):
+            if not 0 <= token < size:
+                raise invalid(f"token id {str(token)[:30]} is outside the vocabulary, 0 to {size - 1}, in {name}")
+
+    def max_tokens(self, request: Request, room: int) -> int:
+        return min(room, request.max_tokens or self._defaults.max_new_tokens or room)
+
+    def length_penalty(self, request: Request) -> float:
+        return _or(request.length_penalty, self._defaults.length_penalty)
+
+    def stop_token_ids(self, request: Request) -> list[int]:
+        eos = [] if request.ignore_eos else self._defaults.eos_token_id
+        named = [eos] if isinstance(eos, int) else eos
+        return sorted(
+            {token for token in named + (request.stop_token_ids or []) if 0 <= token < self._config.vocab_size}
+        )
+
+    def sampling(self, request: Request) -> Sampling:
+        defaults = self._defaults
+        temperature = _or(request.temperature, defaults.temperature if defaults.do_sample else 0.0)
+        top_k = _or(request.top_k, defaults.top_k)
+        penalties = Penalties(
+            _or(request.presence_penalty, defaults.presence_penalty),
+            _or(request.frequency_penalty, defaults.frequency_penalty),
+            _or(request.repetition_penalty, defaults.repetition_penalty),
+            request.logit_bias or {},
+            min(_or(request.min_tokens, defaults.min_new_tokens), self._config.max_position_embeddings),
+        )
+        return Sampling(
+            temperature=temperature if temperature >= GREEDY_TEMPERATURE and not request.beam_width else 0.0,
+            top_k=top_k if 0 < top_k < self._config.vocab_size else 0,
+            top_p=_or(request.top_p, defaults.top_p),
+            seed=_or(request.seed, secrets.randbits(63)),
+            min_p=_or(request.min_p, defaults.min_p),
+            penalties=None if penalties == Penalties() else penalties,
+        )
+
+    def readout(self, request: Request) -> Readout | None:
+        width = request.beam_width or 1
+        readout = Readout(
+            top=request.top_count or 0,
+            logits=request.wants("logits") or bool(request.select_token_ids),
+            selected=request.select_token_ids,
+            probs=request.wants("all_probs"),
+            states=request.wants("hidden_states"),
+            # Enough that `width` go on even if each beam's best are stop tokens.
+            candidates=max(2, 1 + len(self.stop_token_ids(request))) * width if width > 1 else 0,
+        )
+        needs_logprobs = request.top_count is not None or request.wants("cumulative_logprob", "probs")
+        return readout if needs_logprobs or readout != Readout() else None
+
+    def check_size(self, request: Request, readout: Readout | None, prompt_tokens: int, new_tokens: int) -> None:
+        if request.prompt_logprobs is not None:
+            numbers = prompt_tokens * NUMBERS_IN_A_LOGPROB * (request.prompt_logprobs + 1)
+            if numbers > MOST_NUMBERS:
+                raise invalid(f"prompt_logprobs would give {numbers} numbers, and a reply holds {MOST_NUMBERS}")
+        if not readout:
+            return
+        vocabulary = self._config.vocab_size
+        each = readout.logits * len(readout.selected or range(vocabulary)) + readout.probs * vocabulary
+        each += readout.states * self._config.hidden_size + NUMBERS_IN_A_LOGPROB * (readout.top + 1)
+        numbers = each * (request.beam_width or request.n or 1) * (1 if request.stream else new_tokens)
+        if numbers > MOST_NUMBERS:
+            remedy = "lower n" if request.stream else "lower max_tokens or ask for a stream"
+            raise invalid(f"what is asked for would give {numbers} numbers, and a reply holds {MOST_NUMBERS}; {remedy}")
