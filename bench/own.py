@@ -15,8 +15,17 @@ from midspan.shared.ports import free_port
 from midspan.shared.settings import Settings
 
 
-def private_cluster(settings: Settings, cores: Mapping[str, Set[int]] = {}, /, **changes: object) -> Cluster:
-    return Cluster(settings.model_copy(update={"nats_url": None, "nats_port": free_port()} | changes), cores)
+def private_cluster(
+    settings: Settings, cores: Mapping[str, Set[int]] = {}, /, gateway: bool = False, **changes: object
+) -> Cluster:
+    own = {
+        "nats_url": None,
+        "nats_port": free_port(),
+        "http_host": "127.0.0.1",
+        "http_port": free_port(),
+        "api_key": None,
+    }
+    return Cluster(settings.model_copy(update=own | changes), cores, gateway)
 
 
 class Midspan:

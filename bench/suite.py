@@ -9,6 +9,7 @@ from typing import Any
 
 from midspan.bench.cases import Case, Contender
 from midspan.bench.divergence import measure_divergence
+from midspan.bench.extras import Http, span_sink
 from midspan.bench.llama_cpp import Install, LlamaBench, LlamaRpc, LlamaServer
 from midspan.bench.memory import measure_memory
 from midspan.bench.own import Midspan, private_cluster
@@ -17,6 +18,7 @@ from midspan.bench.roofs import Roofs
 from midspan.bench.rounds import race
 from midspan.bench.scenarios import SCENARIOS
 from midspan.bench.transformers_peer import Transformers
+from midspan.cli.cluster import Cluster
 from midspan.cli.relay import NO_WIRE, Wire
 from midspan.kernels.native import library
 from midspan.shared.client import Client
@@ -24,7 +26,7 @@ from midspan.shared.deployment import Deployment
 from midspan.shared.errors import MidspanError
 from midspan.shared.machine import cpu_name, usable_cores
 
-PEERS = ("unsplit", "transformers", "llama.cpp", "llama-rpc", "llama-server")
+PEERS = ("unsplit", "http", "traced", "transformers", "llama.cpp", "llama-rpc", "llama-server")
 
 
 @dataclass
@@ -41,6 +43,8 @@ class Suite:
         self._threads = self._settings.threads or usable_cores()
         for peer in set(self.peers) - set(PEERS):
             raise MidspanError(f"--peers has {peer!r}; the peers are {', '.join(PEERS)}")
+        if any(peer.startswith("llama") for peer in self.peers):
+            self._install()
         for case in self.cases:
             if case.prompt_tokens + case.new_tokens > context:
                 raise MidspanError(f"{case.name} does not fit in the model's context of {context} tokens")
@@ -50,8 +54,8 @@ class Suite:
     def run(self) -> Report:
         deployment, settings = self.deployment, self._settings
         with contextlib.ExitStack() as stack:
-            peers = {name: self._peer(name, stack) for name in self.peers}
-            cluster = stack.enter_context(private_cluster(settings))
+            cluster = stack.enter_context(private_cluster(settings, gateway="http" in self.peers))
+            peers = {name: self._peer(name, stack, cluster) for name in self.peers}
             with Client(cluster.settings.broker_url) as client:
                 workers = client.status()["workers"]
             report = Report(
@@ -96,8 +100,13 @@ class Suite:
             report.machine.memory_bytes_per_second = statistics.median(bandwidths or [roofs.bandwidth()])
             report.machine.float32_flops = roofs.flops()
 
-    def _peer(self, name: str, stack: contextlib.ExitStack) -> Contender:
+    def _peer(self, name: str, stack: contextlib.ExitStack, cluster: Cluster) -> Contender:
         settings = self._settings
+        if name == "http":
+            return Http(cluster, self.deployment)
+        if name == "traced":
+            traced = private_cluster(settings, otlp_endpoint=stack.enter_context(span_sink()))
+            return Midspan(stack.enter_context(traced), self.deployment)
         if name == "unsplit":
             return Midspan(stack.enter_context(private_cluster(settings, unsplit=True, **NO_WIRE)), self.deployment)
         if name == "transformers":

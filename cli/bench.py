@@ -17,7 +17,7 @@ def add_bench_flags(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
     add("--json", action="store_true", default=False, help="print JSON in place of the table")
     add("--cases", default=DEFAULT_CASES, help=f"of {FORMS} (%(default)s)")
-    add("--peers", default="", help="of unsplit, transformers, llama.cpp, llama-rpc, llama-server (none)")
+    add("--peers", default="", help="of unsplit, http, traced, transformers, llama.cpp, llama-rpc, llama-server (none)")
     add("--runs", type=int, default=5, metavar="N", help="counted runs of each case (%(default)s)")
     add("--new-tokens", type=int, default=64, metavar="N", help="the tokens that a stream generates (%(default)s)")
     add("--llama-cpp", type=Path, default=None, metavar="FOLDER", help="llama.cpp's binaries")

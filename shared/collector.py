@@ -78,8 +78,9 @@ class Collector:
                 links=[trace.Link(_converted(link)) for link in span.links],
                 kind=trace.SpanKind.SERVER if span.serves else trace.SpanKind.INTERNAL,
                 status=trace.Status(trace.StatusCode.ERROR, span.error) if span.error else _UNSET,
-                start_time=span.began,
-                end_time=span.ended,
+                # Jaeger rounds a start and a length apart, and takes a child that then ends late for clock skew.
+                start_time=span.began // 1000 * 1000,
+                end_time=span.ended // 1000 * 1000,
                 instrumentation_scope=_SCOPE,
             )
         )

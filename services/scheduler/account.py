@@ -23,14 +23,14 @@ class Account:
         self._last_step = -1
         # Spans need the wall clock, and durations one that never jumps.
         self._arrived, self._started = time.time_ns(), time.perf_counter()
-        self._queued = self._arrived
+        self._queued, self._closed = self._arrived, 0
 
     def _elapsed_ms(self) -> float:
         return (time.perf_counter() - self._started) * 1000
 
     def record(self, name: str, began: int) -> int:
-        """A span that ends now, which it returns."""
-        now = time.time_ns()
+        """A span that ends now, or with the request. Returns its end."""
+        now = self._closed or time.time_ns()
         if self.context:
             self._tracer.record(Span("scheduler", name, self.context.child(), self.context, began, now))
         return now
@@ -100,7 +100,8 @@ class Account:
             attributes["error.type"] = error
         else:
             attributes["gen_ai.response.finish_reasons"] = [str(choice.finish_reason) for choice in last.choices]
-        times = self._arrived, time.time_ns()
+        self._closed = time.time_ns()
+        times = self._arrived, self._closed
         self._tracer.record(
             Span("scheduler", "generate", self.context, self._parent, *times, attributes, (), error, True)
         )

@@ -79,7 +79,11 @@ def test_a_stream_adds_up_to_the_whole_with_usage_last(client):
 
 def test_the_bytes_of_logprobs_join_into_characters_and_no_chunk_is_empty(client):
     begun = [*QUESTION, {"role": "assistant", "content": "🙂" * 8}]
-    request = CHAT | {"messages": begun, "max_tokens": 12, "extra_body": {"continue_final_message": True}}
+    request = CHAT | {
+        "messages": begun,
+        "max_tokens": 12,
+        "extra_body": {"continue_final_message": True, "min_tokens": 12},
+    }
     (choice,) = client.chat.completions.create(**request, logprobs=True).choices
     joined = b"".join(bytes(one.bytes) for one in choice.logprobs.content).decode(errors="replace")
     assert joined.removesuffix("<|im_end|>") == choice.message.content and "🙂" in joined

@@ -80,7 +80,7 @@ def test_the_parts_of_a_step_follow_each_other_whatever_the_clouds_clock_says(tr
     *_, spans = traced
     by_id, slices = {span.id: span for span in spans}, Counter()
     for span in spans:
-        if (parent := by_id.get(span.parent)) and span.service != "midspan-scheduler":
+        if parent := by_id.get(span.parent):
             assert parent.began <= span.began <= span.ended <= parent.ended
         if span.name == "step":
             parts = children(spans, span)
@@ -120,10 +120,13 @@ def test_a_callers_decision_not_to_sample_is_kept_and_a_failure_is_marked(traced
 
 
 def test_a_dead_collector_pauses_tracing_and_is_named_once(tiny, capfd):
-    with http_server(lambda *_: (404, {}, b"")) as dead, cluster(tiny, unsplit=True, otlp_endpoint=dead) as running:
-        with Client(running.settings.broker_url) as client:
-            assert client.generate("a", max_tokens=2).stats.trace_id
-            eventually(lambda: client.generate("a", max_tokens=2).stats.trace_id is None)
+    with (
+        http_server(lambda *_: (404, {}, b"")) as dead,
+        cluster(tiny, unsplit=True, otlp_endpoint=dead) as running,
+        Client(running.settings.broker_url) as client,
+    ):
+        assert client.generate("a", max_tokens=2).stats.trace_id
+        eventually(lambda: client.generate("a", max_tokens=2).stats.trace_id is None)
     assert capfd.readouterr().err.count("collector") == 1
 
 
@@ -139,7 +142,7 @@ def test_a_real_jaeger_gives_the_layers_back(traced):
     converted = [
         {
             **{"traceId": span.trace, "id": span.id, "parentId": span.parent, "name": span.name},
-            **{"timestamp": span.began // 1000, "duration": max(1, (span.ended - span.began) // 1000)},
+            **{"timestamp": span.began // 1000, "duration": (span.ended - span.began) // 1000},
             **{"localEndpoint": {"serviceName": span.service}, "tags": {k: str(v) for k, v in span.attributes.items()}},
         }
         for span in spans
