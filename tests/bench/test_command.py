@@ -14,7 +14,7 @@ CASES = "decode", "decode:100", "prefill:70", "streams:3", "start"
 
 @pytest.fixture(scope="module")
 def report(tiny, tmp_path_factory):
-    flags = "--cases", ",".join([*CASES, "kl"]), "--peers", "unsplit,transformers", "--runs", 2, "--new-tokens", 6
+    flags = "--cases", ",".join([*CASES, "kl"]), "--peers", "unsplit,transformers,http,traced", "--runs", 2, "--new-tokens", 6
     cache = own_cache(tmp_path_factory.mktemp("cache"))
     done = midspan("bench", "--model", tiny, "--quantize", "int8", "--cache-dir", cache, "--json", *flags)
     assert done.returncode == 0, done.stderr
@@ -24,7 +24,8 @@ def report(tiny, tmp_path_factory):
 def test_every_contender_has_its_runs_and_their_median(report):
     assert tuple(report["cases"]) == CASES
     for case, figures in report["cases"].items():
-        assert set(figures) == {"midspan", "unsplit"} | (set() if case == "start" else {"transformers"})
+        others = {"decode": {"transformers"}, "start": set()}.get(case.partition(":")[0], {"transformers", "http"})
+        assert set(figures) == {"midspan", "unsplit", "traced"} | others
         for figure in figures.values():
             assert len(figure["runs"]) == 2 and figure["median"] == statistics.median(figure["runs"]) > 0
     prefill = report["cases"]["prefill:70"]["midspan"]
