@@ -75,7 +75,9 @@ class Pace:
                 self._rtts.append(max(0.0, seen.link - transfer))
             elif seen.alone and seen.link > route.link.rtt:
                 self._rates.append(route.link.bytes_per_second * transfer / (seen.link - route.link.rtt))
-            self._route = route._replace(link=LinkCosts(statistics.median(self._rtts), statistics.median(self._rates)))
+            # On shared cores a frame also waits for a core, which more batches in flight would only make worse.
+            rtt = min(self._rtts) if route.shared else statistics.median(self._rtts)
+            self._route = route._replace(link=LinkCosts(rtt, statistics.median(self._rates)))
         if seen.channel == DECODE:
             self._context = load.reads // load.rows
         self._decode_choices.clear()
