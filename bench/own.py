@@ -16,7 +16,7 @@ from midspan.shared.settings import Settings
 
 
 def private_cluster(
-    settings: Settings, cores: Mapping[str, Set[int]] = {}, /, gateway: bool = False, **changes: object
+    settings: Settings, cores: Mapping[str, Set[int]] = {}, gateway: bool = False, /, **changes: object
 ) -> Cluster:
     own = {
         "nats_url": None,

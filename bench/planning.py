@@ -11,7 +11,7 @@ from midspan.bench.cases import Case
 from midspan.bench.own import private_cluster
 from midspan.cli.relay import NO_WIRE
 from midspan.services.edge.pace import Pace
-from midspan.services.edge.pipeline import Pipeline
+from midspan.services.edge.pipeline import Pipeline, Step
 from midspan.services.scheduler.account import Account
 from midspan.services.scheduler.blocks import BlockPool
 from midspan.services.scheduler.docket import Docket
@@ -39,7 +39,7 @@ def _sequences(count: int) -> list[Sequence]:
 
 def _plan(deployment: Deployment, running: int, waiting: int) -> tuple[float, float, list[Result]]:
     """The mean ms of a step in the scheduler's planner and in the edge's, and the steps' results."""
-    settings = deployment.settings.model_copy(update={"step_tokens": running})
+    settings = deployment.settings.model_copy(update={"step_tokens": running, "speculate": "off"})
     planner, chance = Planner(1, BlockPool(16 * running), running), random.Random(0)
     pipeline = Pipeline(1, settings, Pace(Route(StageCosts(), StageCosts(), StageCosts(), LinkCosts(), 0), settings))
 
@@ -57,7 +57,7 @@ def _plan(deployment: Deployment, running: int, waiting: int) -> tuple[float, fl
         began = time.perf_counter()
         step = pipeline.next()
         gathered = time.perf_counter()
-        assert step
+        assert isinstance(step, Step)
         tokens = [chance.randrange(deployment.config.vocab_size) for span in step.batch if span.sampled]
         results.append(Result(1, len(results), pipeline.finish(step.channel, tokens), [], Timing(*[0] * 11)))
         heard = time.perf_counter()

@@ -54,7 +54,7 @@ class Suite:
     def run(self) -> Report:
         deployment, settings = self.deployment, self._settings
         with contextlib.ExitStack() as stack:
-            cluster = stack.enter_context(private_cluster(settings, gateway="http" in self.peers))
+            cluster = stack.enter_context(private_cluster(settings, {}, "http" in self.peers))
             peers = {name: self._peer(name, stack, cluster) for name in self.peers}
             with Client(cluster.settings.broker_url) as client:
                 workers = client.status()["workers"]

@@ -34,7 +34,8 @@ def print_bench(settings: "Settings", flags: dict[str, Any]) -> None:
     from midspan.bench.suite import Suite
     from midspan.shared.deployment import Deployment
 
-    if "prefix_cache" not in settings.model_fields_set:
-        settings = settings.model_copy(update={"prefix_cache": False})
+    # Random prompts give repetitive answers, which both would make look fast.
+    plain = {"prefix_cache": False, "speculate": "off"}
+    settings = settings.model_copy(update={name: plain[name] for name in plain.keys() - settings.model_fields_set})
     report = Suite(Deployment(settings), cases, peers, flags["runs"], flags["llama_cpp"], flags["gguf"]).run()
     print(msgspec.json.format(msgspec.json.encode(report)).decode() if flags["json"] else as_table(report))

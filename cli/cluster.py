@@ -70,11 +70,12 @@ class Cluster:
         if self._gateway:
             listen(settings.http_host, settings.http_port, "--http-port").close()
         # Download once, here, where progress shows and a mistake is reported a single time.
-        checkpoint = Deployment(settings).checkpoint
+        checkpoint = (deployment := Deployment(settings)).checkpoint
         for name in TEXT_FILES:
             checkpoint.find(name)
-        for name in checkpoint.shards():
-            checkpoint.file(name)
+        for model in filter(None, (deployment, deployment.draft)):
+            for name in model.checkpoint.shards():
+                model.checkpoint.file(name)
         if not settings.nats_url:
             server = str(find_nats_server(settings.cache_dir))
             self._commands["nats-server"] = [server, "-a", "127.0.0.1", "-p", str(settings.nats_port), "-l", os.devnull]

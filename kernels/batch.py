@@ -7,6 +7,8 @@ from typing import TypeAlias
 from msgspec import Struct
 
 BLOCK_TOKENS = 32
+MOST_BRANCHES = 8
+"""In one batch. Each has a spare block, past those that the scheduler gives out."""
 
 
 class Span(Struct, frozen=True, gc=False):
@@ -16,9 +18,18 @@ class Span(Struct, frozen=True, gc=False):
     rows: int
     sampled: int
     blocks: "array[int]"
+    source: int | None = None
+    """Of a branch. At each layer, once the other spans have written, its row's block is copied from this one."""
 
 
 Batch: TypeAlias = Sequence[Span]
+
+
+def branch(blocks: "array[int]", position: int, spare: int) -> Span:
+    """One row that sees a sequence's tokens before `position`, and leaves its KV alone."""
+    own = blocks[: position // BLOCK_TOKENS + 1]
+    source, own[-1] = own[-1], spare
+    return Span(position, 1, 1, own, source)
 
 
 def blocks_for(tokens: int) -> int:

@@ -121,7 +121,7 @@ class ReferenceProgram:
         )  # fmt: skip
         if not fits or sum(span.rows for span in batch) != rows:
             raise ValueError("the batch's spans do not match its rows and blocks")
-        if not all(0 <= block < self._blocks for span in batch for block in span.blocks):
+        if not all(0 <= block < self._blocks for span in batch for block in (*span.blocks, span.source or 0)):
             raise ValueError("a block number is outside the KV cache")
 
     def _linear(self, linear: Linear, x: torch.Tensor) -> torch.Tensor:
@@ -149,6 +149,9 @@ class ReferenceProgram:
             positions = torch.arange(end, device=hidden.device)
             table = torch.tensor(span.blocks.tolist(), device=hidden.device)
             slots = table[positions // BLOCK_TOKENS] * BLOCK_TOKENS + positions % BLOCK_TOKENS
+            if span.source is not None:  # It comes after the span that it branches from.
+                by_block = cache.unflatten(1, (-1, BLOCK_TOKENS))
+                by_block[:, span.blocks[span.start // BLOCK_TOKENS]] = by_block[:, span.source].clone()
             cache[0, slots[span.start :]] = _rotate(op.rotary, keys, positions[span.start :])
             cache[1, slots[span.start :]] = values
             kept = span.sampled if op.narrow else span.rows

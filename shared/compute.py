@@ -6,7 +6,7 @@ from importlib.util import find_spec
 
 import torch
 
-from midspan.kernels.batch import BLOCK_TOKENS, blocks_for
+from midspan.kernels.batch import BLOCK_TOKENS, MOST_BRANCHES, blocks_for
 from midspan.kernels.native import library
 from midspan.kernels.native.backend import NativeBackend
 from midspan.kernels.ops import Backend, Op, Program
@@ -47,7 +47,7 @@ class Compute:
         block_bytes = sum(stage.block_bytes for stage in self.stages)
         self.kv_blocks = _kv_blocks(self.deployment, self.backend.device, block_bytes, kept_back)
         for stage in self.stages:
-            stage.allocate(self.kv_blocks)
+            stage.allocate(self.kv_blocks + MOST_BRANCHES)
 
 
 def open_backend(settings: Settings, dtype: torch.dtype, cached: bool = True) -> Backend:

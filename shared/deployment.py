@@ -1,6 +1,7 @@
 """The model and its split, as every service works them out from the same settings."""
 
 from collections.abc import Iterable
+from functools import cached_property
 
 from midspan.shared.checkpoint import Checkpoint
 from midspan.shared.errors import MidspanError
@@ -23,6 +24,29 @@ class Deployment:
                 "keep fewer on the edge, or use --unsplit"
             )
         self.head, self.middle, self.tail = range(first), range(first, layers - last), range(layers - last, layers)
+
+    @cached_property
+    def draft(self) -> "Deployment | None":
+        """The edge's draft model, if it is to use one."""
+        settings = self.settings
+        if settings.speculate == "mtp":
+            raise MidspanError(f"--speculate mtp needs a multi-token-prediction layer, and {settings.model} has none")
+        if settings.speculate == "draft" and not settings.draft_model:
+            raise MidspanError("--speculate draft needs --draft-model")
+        if settings.speculate not in ("auto", "draft") or not settings.draft_model:
+            return None
+        draft = Deployment(
+            settings.model_copy(update={"model": settings.draft_model, "revision": "main", "unsplit": True})
+        )
+        sizes = draft.config.vocab_size, self.config.vocab_size
+        if sizes[0] != sizes[1] or draft._vocabulary() != self._vocabulary():
+            counts = "" if sizes[0] == sizes[1] else ": it has {} tokens, not {}".format(*sizes)
+            raise MidspanError(f"--draft-model {settings.draft_model} has another vocabulary than the model{counts}")
+        return draft
+
+    def _vocabulary(self) -> object:
+        model = self.checkpoint.json("tokenizer.json").get("model")
+        return model.get("vocab") if isinstance(model, dict) else None
 
     @property
     def row_bytes(self) -> int:

@@ -62,6 +62,43 @@ class Tool(Struct):
 Tools = Annotated[list[Tool], Meta(max_length=512)]
 
 
+class FunctionName(Struct):
+    name: str
+
+
+class NamedTool(Struct):
+    type: Literal["function"]
+    function: FunctionName
+
+
+ToolChoice = Literal["auto", "none", "required"] | NamedTool
+
+
+class JsonSchema(Struct):
+    schema: dict[str, Any] | None = None
+
+
+class ResponseFormat(Struct, omit_defaults=True):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+
+
+class StructuredOutputs(Struct, forbid_unknown_fields=True, omit_defaults=True):
+    json: dict[str, Any] | None = None
+    regex: str | None = None
+    choice: Annotated[list[str], Meta(min_length=1)] | None = None
+    grammar: str | None = None
+
+
+class TextPart(Struct):
+    text: str
+
+
+class Prediction(Struct):
+    type: Literal["content"]
+    content: str | list[TextPart]
+
+
 class Tuning(Struct, kw_only=True, omit_defaults=True):
     """The options that the job API and OpenAI's routes spell alike. Null stands for the default everywhere."""
 
@@ -81,6 +118,10 @@ class Tuning(Struct, kw_only=True, omit_defaults=True):
     n: Annotated[int, Meta(ge=1, le=MOST_CHOICES)] | None = None
     beam_width: Annotated[int, Meta(ge=1, le=32)] | None = None
     length_penalty: Annotated[float, Meta(ge=-10, le=10)] | None = None
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
+    jump_forward: bool | None = None
+    prediction: Prediction | None = None
     priority: Annotated[int, Meta(ge=-1000, le=1000)] | None = None
     cache_salt: Annotated[str, Meta(min_length=1, max_length=1024)] | None = None
     timeout_ms: Annotated[int, Meta(ge=1, le=7 * 86_400_000)] | None = None
@@ -95,6 +136,8 @@ class Request(Tuning, kw_only=True, forbid_unknown_fields=True):
     messages: Annotated[list[Message], Meta(max_length=10_000)] | None = None
     prompt_token_ids: list[int] | None = None
     tools: Tools | None = None
+    tool_choice: ToolChoice | None = None
+    parallel_tool_calls: bool | None = None
     continue_final_message: bool | None = None
     max_tokens: Annotated[int, Meta(ge=1)] | None = None
     logprobs: bool | TopCount | None = None
@@ -104,6 +147,10 @@ class Request(Tuning, kw_only=True, forbid_unknown_fields=True):
 
     def wants(self, *extras: Extra) -> bool:
         return any(extra in extras for extra in self.include or ())
+
+    @property
+    def offered_tools(self) -> list[Tool] | None:
+        return None if self.tool_choice == "none" else self.tools
 
     @property
     def stop_strings(self) -> list[str]:
@@ -124,6 +171,12 @@ class Options(TypedDict, total=False):
     messages: list[dict[str, Any]] | None
     prompt_token_ids: list[int] | None
     tools: list[dict[str, Any]] | None
+    tool_choice: str | dict[str, Any] | None
+    parallel_tool_calls: bool | None
+    response_format: dict[str, Any] | None
+    structured_outputs: dict[str, Any] | None
+    jump_forward: bool | None
+    prediction: dict[str, Any] | None
     continue_final_message: bool | None
     max_tokens: int | None
     min_tokens: int | None
@@ -201,6 +254,9 @@ class Stats(Struct):
     cloud_ms: float = 0.0
     recomputed_tokens: int = 0
     preemptions: int = 0
+    forced_tokens: int = 0
+    guessed_tokens: int = 0
+    accepted_tokens: int = 0
     trace_id: str | None = None
 
 

@@ -18,6 +18,7 @@ FRAMES_IN_FLIGHT = 32
 HEARTBEAT_SECONDS = 0.5
 
 Role: TypeAlias = Literal["edge", "cloud"]
+Ending: TypeAlias = Literal["stop", "length", "broken", "refused"]
 Count = Annotated[int, Meta(ge=0, lt=2**31)]
 
 
@@ -150,6 +151,12 @@ class Reading(Struct, omit_defaults=True, gc=False):
     candidates: list[Candidate] = []
 
 
+class Grammar(Struct, frozen=True):
+    source: str
+    eos: list[int]
+    jumps: bool
+
+
 class Admission(Struct):
     known: int
     """How many tokens the plans will bring before the first is sampled."""
@@ -167,6 +174,12 @@ class Admission(Struct):
     """How many of the prompt's last tokens need a reading, with `prompt_top` alternatives each."""
     prompt_top: int = 0
     traced: bool = False
+    grammar: Grammar | None = None
+    prediction: list[int] = []
+    speculates: bool = True
+    held: int = 0
+    seam: bool = False
+    """Both as in its latest edit."""
 
 
 class Move(Struct, array_like=True):
@@ -207,6 +220,7 @@ class Extent(Struct, array_like=True, gc=False):
     rows: Count
     sampled: Count
     blocks: list[Count]
+    branch: bool = False
 
 
 class Announcement(Struct, tag=True):
@@ -219,6 +233,13 @@ class Announcement(Struct, tag=True):
     slices: Annotated[int, Meta(ge=1)] = 1
     moves: list[Move] = []
     timed: bool = False
+
+
+class Void(Struct, tag=True):
+    """These decode frames rest on a wrong guess. The cloud answers them, and need not compute them."""
+
+    epoch: int
+    numbers: list[int]
 
 
 class SliceTimes(Struct, array_like=True):
@@ -243,11 +264,19 @@ class Edit(Struct, array_like=True, gc=False):
     written: int
     keep: int
     tokens: list[int]
-    end: Literal["stop", "length", "broken"] | None = None
+    end: Ending | None = None
     readings: list[Reading] | None = None
     """One for each of `tokens`."""
     scores: list[Reading] | None = None
     """Of the prompt's next tokens."""
+    problem: str | None = None
+    """Why its grammar was refused."""
+    held: list[int] | None = None
+    """Tokens after those, which a grammar may yet have respelt. They go in the log, and not to the reader."""
+    seam: bool = False
+    forced: int = 0
+    guessed: int = 0
+    accepted: int = 0
 
 
 class Timing(Struct, array_like=True, gc=False):
@@ -288,4 +317,4 @@ class Result(Struct):
 
 
 ToEdge: TypeAlias = Refusal | Connect | Plan | Clean
-ToCloud: TypeAlias = Refusal | Connect | Announcement | Clean
+ToCloud: TypeAlias = Refusal | Connect | Announcement | Void | Clean

@@ -52,6 +52,8 @@ class Settings(BaseSettings):
     cloud_slices: int | None = Field(None, ge=1, le=1024, description="the slices of a prefill step (measured)")
     prefill_batches: int | None = Field(None, ge=1, le=FRAMES_IN_FLIGHT, description="in flight at once (measured)")
     decode_batches: int | None = Field(None, ge=1, le=FRAMES_IN_FLIGHT, description="in flight at once (measured)")
+    speculate: Literal["auto", "off", "ngram", "draft", "mtp"] = Field("auto", description="guess tokens on the edge")
+    draft_model: str | None = Field(None, description="a small model with the same tokenizer, to guess with (none)")
     rtt_ms: float = Field(0, ge=0, le=1000, description="emulate a link with this round-trip time")
     jitter_ms: float = Field(0, ge=0, le=1000, description="let its round-trip time vary by up to this much")
     bandwidth_mbit: float | None = Field(None, ge=0.1, le=1e6, description="limit each direction of it (no limit)")

@@ -46,6 +46,7 @@ class Site:
             settings.cache_dir / "costs",
             *(self._names, deployment.config.digest(), deployment.identity().split, deployment.dtype),
             *(settings.quantize, settings.kv_cache_dtype, settings.step_tokens, settings.max_running),
+            *([deployment.draft.config.digest()] if "draft" in self._names and deployment.draft else []),
             *(cpu_name(), compute.device_name, compute.backend.name, compute.threads),
         )
         if not (stages := file.read()):

@@ -19,6 +19,8 @@ class StoredWeight:
     name: str
     shape: tuple[int, ...]
     dtype: torch.dtype
+    prefix: str = ""
+    """Starts its name, and is not in the file. It keeps two models apart in one back end."""
 
     @cached_property
     def origin(self) -> str:
@@ -32,14 +34,15 @@ class StoredWeight:
     def read(self, first: int = 0, end: int | None = None) -> torch.Tensor:
         # Opened anew each time: pages of a file that stayed mapped would count as resident memory.
         with safe_open(self.path, "pt") as file:
-            rows: torch.Tensor = file.get_slice(self.name)[first:end]
+            rows: torch.Tensor = file.get_slice(self.name.removeprefix(self.prefix))[first:end]
             return rows
 
 
 class Weights:
     """Finds tensors by name, downloading a shard when one of its tensors is first named."""
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: Checkpoint, prefix: str = "") -> None:
+        self._prefix = prefix
         self._checkpoint = checkpoint
         self.shards: dict[str, tuple[Path, dict[str, tuple[str, tuple[int, ...]]]]] = {}
 
@@ -61,4 +64,4 @@ class Weights:
             raise MidspanError(f"{name} of {model} is {list(stored_shape)}, but its config.json implies {list(shape)}")
         if dtype not in _DTYPES:
             raise MidspanError(f"{name} of {model} is stored as {dtype}; only {', '.join(_DTYPES)} are supported")
-        return StoredWeight(path, name, shape, _DTYPES[dtype])
+        return StoredWeight(path, self._prefix + name, shape, _DTYPES[dtype], self._prefix)

@@ -110,6 +110,10 @@ class Worker(ABC):
         self._state = replace(self._state, **changes)
         self._send_soon(self.subjects.heartbeats(self.role), self._reading())
 
+    def stir(self) -> None:
+        """A stage may have become ready, or a message be waiting to go."""
+        self._stirred.set()
+
     def _send_soon(self, subject: str, message: Heartbeat | LinkKey) -> None:
         self.bus.send(subject, message)
         self._stirred.set()

@@ -70,7 +70,8 @@ def forecast(deployment: Deployment, workload: Workload, edge: Hardware, cloud: 
         deployment.row_bytes,
         shared,
     )
-    world = World(settings, route, BlockPool(blocks), Model())
+    # How often guesses are right depends on the text, so the forecast is without them.
+    world = World(settings.model_copy(update={"speculate": "off"}), route, BlockPool(blocks), Model())
     for _ in range(streams):
         world.submit([Sequence([0] * prompt_tokens, length, [], Sampling(0, 0, 1, 0))])
     while world.advance():

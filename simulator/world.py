@@ -9,11 +9,13 @@ from itertools import count
 
 from midspan.services.cloud.backlog import Backlog, Slice
 from midspan.services.edge.pace import Observation, Pace
-from midspan.services.edge.pipeline import Pipeline, Step
+from midspan.services.edge.pipeline import Drafting, Pipeline, Step
+from midspan.services.edge.sequence import Guide
+from midspan.services.edge.speculation import Drafted
 from midspan.services.scheduler import planner
 from midspan.services.scheduler.blocks import BlockPool
-from midspan.shared.costs import Load, Route, Trip
-from midspan.shared.messages import CHANNELS, Announcement, Clean, Edit, Move, Plan, Role
+from midspan.shared.costs import Load, Route, StageCosts, Trip
+from midspan.shared.messages import CHANNELS, DECODE, Admission, Announcement, Clean, Edit, Move, Plan, Role
 from midspan.shared.settings import Settings
 
 Action = Callable[[], object]
@@ -34,7 +36,13 @@ class Model:
         """`part` has the batch as the cloud knows it."""
 
     def tail(self, step: Step) -> list[int]:
-        return [0 for span in step.batch if span.sampled]
+        return [0] * sum(span.sampled for span in step.batch)
+
+    def draft(self, drafting: Drafting) -> list[Drafted]:
+        return [Drafted(0, 1.0) for span in drafting.batch if span.sampled]
+
+    def guide(self, admission: Admission) -> Guide | str:
+        return "this model has no grammars"
 
 
 class _Worker:
@@ -50,12 +58,20 @@ class World:
     """With `chaos`, each stage and message takes up to that many times longer, and a message that many more ms."""
 
     def __init__(
-        self, settings: Settings, route: Route, pool: BlockPool, model: Model, seed: int = 0, chaos: float = 0.0
+        self,
+        settings: Settings,
+        route: Route,
+        pool: BlockPool,
+        model: Model,
+        seed: int = 0,
+        chaos: float = 0.0,
+        draft: StageCosts | None = None,
     ) -> None:
         self.now = 0.0
         self.planner = planner.Planner(1, pool, settings.max_running)
-        self.pace = Pace(route, settings)
-        self.pipeline = Pipeline(1, settings, self.pace)
+        self.pace = Pace(route, settings, draft=draft)
+        self._draft = draft or StageCosts()
+        self.pipeline = Pipeline(1, settings, self.pace, pool.capacity)
         self.backlog = Backlog(settings.step_tokens, pool.capacity, route.middle.layers)
         self.token_times: dict[planner.Sequence, list[float]] = {}
         self._route, self._model, self._jitter = route, model, settings.jitter_ms / 1000
@@ -150,12 +166,20 @@ class World:
         if isinstance(message, Plan):
             self._model.move("edge", message.moves)
             self.pipeline.plan(message, self.now)
+            if message.admission and message.admission.grammar:
+                guide = self._model.guide(message.admission)
+                self._send(
+                    "grammars",
+                    partial(self._tell, self._edge, lambda: self._report(self.pipeline.guide(message.handle, guide))),
+                )
         else:
             self.pipeline.clean(message.handle)
             self._report([])
 
     def _report(self, edits: list[Edit]) -> None:
-        released = self.pipeline.take_released()
+        released = [sequence.handle for sequence in self.pipeline.take_released()]
+        if voided := self.pipeline.take_voided():
+            self._send("control", partial(self._tell, self._cloud, partial(self.backlog.void, voided)), far=True)
         self._send("results", partial(self._hear_result, edits, released))
         for handle in released:
             self._send("control", partial(self._tell, self._cloud, partial(self.backlog.clean, handle)), far=True)
@@ -163,13 +187,20 @@ class World:
     def _edge_stage(self) -> tuple[float, Action] | None:
         if not (step := self.pipeline.next()):
             return None
+        if isinstance(step, Drafting):
+            return self._draft.seconds(Load.of(step.batch)), partial(self._end_drafting, step)
         trip = self._trip(step)
+        if step.voided:
+            return 0.0, lambda: self._report(self.pipeline.finish(DECODE, []))
         if step.returned:
             return trip.tail, partial(self._end_tail, step, trip)
         if self._route.middle.layers:
             hear = partial(self._hear_announcement, step.announcement)
             self._send("control", partial(self._tell, self._cloud, hear), far=True)
         return trip.head, partial(self._end_head, step, trip)
+
+    def _end_drafting(self, drafting: Drafting) -> None:
+        self.pipeline.drafted(drafting, self._model.draft(drafting))
 
     def _end_head(self, step: Step, trip: Trip) -> None:
         self._model.head(step)
@@ -208,10 +239,12 @@ class World:
         if not (part := self.backlog.next()):
             return None
         trip = self._trip(step := self._frames[part.task.channel][0])
-        return trip.middle * len(part.layers) / self._route.middle.layers, partial(self._end_slice, step, part, trip)
+        share = 0 if part.task.voided else len(part.layers) / self._route.middle.layers
+        return trip.middle * share, partial(self._end_slice, step, part, trip)
 
     def _end_slice(self, step: Step, part: Slice, trip: Trip) -> None:
-        self._model.middle(step, part)
+        if not part.task.voided:
+            self._model.middle(step, part)
         if part.last:
             self._frames[step.channel].popleft()
             hear = partial(self._tell, self._edge, partial(self.pipeline.arrive, step.channel))

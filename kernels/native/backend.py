@@ -142,7 +142,9 @@ class NativeProgram:
         words = array("i")
         sampled = 0
         for span in batch:
-            words.extend((span.start, span.rows, span.sampled, len(span.blocks)))
+            words.extend(
+                (span.start, span.rows, span.sampled, -1 if span.source is None else span.source, len(span.blocks))
+            )
             words.extend(span.blocks)
             sampled += span.sampled
         if part.input_dtype is None:

@@ -5,7 +5,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from midspan.kernels.batch import Span
+from midspan.kernels.batch import MOST_BRANCHES, Span, blocks_for, branch
 from midspan.shared.messages import CHANNELS, DECODE, PREFILL, Announcement, SliceTimes
 
 
@@ -16,6 +16,7 @@ class Task:
     batch: list[Span]
     slices: int
     timed: bool
+    voided: bool = False
     done: int = 0
     times: list[SliceTimes] = field(default_factory=list)
 
@@ -46,16 +47,29 @@ class Backlog:
         if not 0 < rows <= self._step_tokens:
             raise ValueError(f"a frame of {rows} rows was announced, and the limit is {self._step_tokens}")
         self._numbers[channel] += 1
-        batch = []
+        batch, spares = [], list(range(self._kv_blocks, self._kv_blocks + MOST_BRANCHES))
         for extent in announcement.extents:
             table = self.tables.setdefault(extent.handle, array("i"))
             table.extend(extent.blocks)
             if max(len(table), len(self.tables)) > self._kv_blocks:
                 raise ValueError("more blocks were announced than the KV cache has")
-            batch.append(Span(extent.start, extent.rows, extent.sampled, table))
+            if not extent.branch:
+                batch.append(Span(extent.start, extent.rows, extent.sampled, table))
+            elif spares and channel == DECODE and blocks_for(extent.start + 1) <= len(table):
+                batch.append(branch(table, extent.start, spares.pop(0)))
+            else:
+                raise ValueError("a branch was announced where there can be none")
         slices = min(announcement.slices, self._layers) if channel == PREFILL else 1
         self.announced[channel].append(Task(channel, announcement.number, batch, slices, announcement.timed))
         return rows
+
+    def void(self, numbers: list[int]) -> None:
+        for task in (*self.announced[DECODE], *self._arrived[DECODE]):
+            task.voided |= task.number in numbers
+
+    @property
+    def decodes_wait(self) -> bool:
+        return bool(self._arrived[DECODE])
 
     def clean(self, handle: int) -> None:
         self.tables.pop(handle, None)

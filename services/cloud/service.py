@@ -11,7 +11,7 @@ import torch
 from midspan.kernels.ops import Op, Taps
 from midspan.services.cloud.backlog import Backlog
 from midspan.shared.link.frames import Arrival
-from midspan.shared.messages import CHANNELS, DECODE, Announcement, Clean, CloudTimes, SliceTimes, ToCloud
+from midspan.shared.messages import CHANNELS, DECODE, Announcement, Clean, CloudTimes, SliceTimes, ToCloud, Void
 from midspan.shared.models.llama import Llama
 from midspan.shared.worker import Crossing, Worker
 
@@ -41,10 +41,12 @@ class CloudSession:
         self._decode_arrived = asyncio.Event()
         self._carry = torch.empty(shape.rows, shape.width, dtype=self._backend.carry_dtype, device=self._backend.device)
 
-    def receive(self, message: Announcement | Clean) -> None:
+    def receive(self, message: Announcement | Void | Clean) -> None:
         if isinstance(message, Announcement):
             self._link.expect(message.channel, self._backlog.announce(message))
             self._cloud.site.spill.apply(message.moves)
+        elif isinstance(message, Void):
+            self._backlog.void(message.numbers)
         else:
             self._backlog.clean(message.handle)
 
@@ -64,7 +66,10 @@ class CloudSession:
         arrival = self._arrivals[channel][0]
         began, taps = time.perf_counter_ns() - arrival.time_ns, Taps() if task.timed else None
         inputs = self._carry[: len(arrival.hidden)] if layers.start else arrival.hidden
-        rows = self._middle.run(task.batch, inputs, link.outbox(channel) if last else self._carry, layers, taps)
+        if task.voided:
+            rows = sum(span.rows if self._cloud.deployment.tail else span.sampled for span in task.batch)
+        else:
+            rows = self._middle.run(task.batch, inputs, link.outbox(channel) if last else self._carry, layers, taps)
         self._backend.wait()
         held = time.perf_counter_ns() - arrival.time_ns
         task.times.append(SliceTimes(began, held, taps.laps if taps else []))
@@ -77,6 +82,8 @@ class CloudSession:
                 self._cloud.bus.send(self._cloud.subjects.cloud_times, times)
         if channel != DECODE:
             await self._notice_decodes()
+        elif self._backlog.decodes_wait or self._backlog.announced[DECODE]:
+            await self._cloud.bus.catch_up()  # Word may have come that they are void.
         return True
 
     async def _notice_decodes(self) -> None:

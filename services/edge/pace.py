@@ -8,7 +8,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from midspan.kernels.batch import BLOCK_TOKENS
-from midspan.shared.costs import LinkCosts, Load, Route, Trip
+from midspan.shared.costs import LinkCosts, Load, Route, StageCosts, Trip
 from midspan.shared.jobs import Chosen, Measured, PipelineStatus, StageTimes
 from midspan.shared.messages import CHANNELS, DECODE, FRAMES_IN_FLIGHT, PREFILL
 from midspan.shared.settings import Settings
@@ -22,6 +22,8 @@ PAUSE_SHARE = 0.25
 """A decode may wait for a prefill in three places, in each for this share of its quiet gap."""
 MOST_PREFILL_WEIGHT = 4.0
 DRIFT_RATE = 0.2
+SOME_ROWS = 6
+"""A row's price is the mean over this many, since the first few ride on the reading of the weights."""
 
 
 class Observation(NamedTuple):
@@ -35,8 +37,23 @@ class Observation(NamedTuple):
     """No earlier frame of its channel was in flight to hold it up."""
 
 
+class Prices(NamedTuple):
+    """For one sequence's guesses, in seconds. A cost includes what it makes other sequences wait."""
+
+    latency: float
+    frame: float
+    row: float
+    draft: float
+    draft_row: float
+    pipelined: bool
+    """A step is away for long enough that another is worth sending after it."""
+
+
 class Pace:
-    def __init__(self, route: Route, settings: Settings, restore: float = 0.0) -> None:
+    def __init__(self, route: Route, settings: Settings, restore: float = 0.0, draft: StageCosts | None = None) -> None:
+        self._draft = draft
+        self.has_draft = draft is not None
+        self._prices: dict[tuple[int, bool], Prices] = {}
         self._route = route
         self._settings = settings
         self._drift = [[1.0, 1.0, 1.0] for _ in CHANNELS]
@@ -81,6 +98,7 @@ class Pace:
         if seen.channel == DECODE:
             self._context = load.reads // load.rows
         self._decode_choices.clear()
+        self._prices.clear()
 
     def note_arrival(self, tokens: int, now: float) -> None:
         """Prompts that arrive faster than half of the time can serve get a larger share of it."""
@@ -114,6 +132,25 @@ class Pace:
             if busy > latency:
                 break
         return best
+
+    def prices(self, streams: int, prefilling: bool) -> Prices:
+        key = streams, prefilling
+        return self._prices.get(key) or self._prices.setdefault(key, self._work_out_prices(*key))
+
+    def _work_out_prices(self, streams: int, prefilling: bool) -> Prices:
+        route, batches = self._route, self.decode_batches(streams, prefilling)
+        rows = -(-streams // batches)
+        trip, longer = (self._trip(DECODE, Load.decode(count, self._context)) for count in (rows, rows + SOME_ROWS))
+        busy = batches * route.period(trip)
+        latency = max(route.latency(trip), busy)
+        # The busier the pipeline is, the more of a row's time every other stream waits out too.
+        crowd = 1 + (streams - 1) * min(1.0, 2 * busy / latency) + SOME_ROWS * prefilling
+        row = max(sum(longer) - sum(trip), 1e-6) / SOME_ROWS
+        draft, frame = self._draft or StageCosts(), route.period(self._quiet_trip(1))
+        drafting = draft.seconds(Load.decode(1, self._context)), draft.seconds(Load.chunk(32, self._context)) / 32
+        away = route.link.rtt if route.shared else latency - trip.head - trip.tail
+        pipelined = self._settings.overlap and bool(route.middle.layers) and away > frame
+        return Prices(latency, frame * crowd, row * crowd, drafting[0] * crowd, drafting[1] * crowd, pipelined)
 
     def _quiet_trip(self, streams: int) -> Trip:
         return self._trip(DECODE, Load.decode(max(1, streams), self._context))

@@ -1,11 +1,23 @@
-"""Bias, penalties and `min_tokens`, worked out from the tokens each time so that nothing needs rolling back."""
+"""Bias, penalties, `min_tokens` and a grammar's mask. They follow from the tokens, so nothing needs rolling back."""
 
 import math
 
 import numpy
 import torch
 
+from midspan.services.edge.sequence import Sequence
 from midspan.shared.messages import Admission
+
+
+def constrain(row: torch.Tensor, sequence: Sequence, position: int) -> None:
+    """Changes the scores of the token at this position, in place."""
+    if sequence.admission.sampling.penalties:
+        penalise(row, sequence.admission, sequence.tokens[:position])
+    if sequence.guide:
+        bits = numpy.frombuffer(sequence.guide.mask(sequence.tokens, position), numpy.uint8)
+        barred = torch.from_numpy(numpy.unpackbits(bits, count=len(row), bitorder="little") == 0).to(row.device)
+        # Where the grammar is complete, its end outranks `min_tokens`.
+        row.clamp_(min=-1e30).masked_fill_(barred, -math.inf)
 
 
 def penalise(row: torch.Tensor, admission: Admission, tokens: list[int]) -> None:

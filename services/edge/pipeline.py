@@ -1,58 +1,48 @@
 """Which stage the edge runs next, and on which rows. A state machine with no I/O and no tensors."""
 
-from array import array
 from bisect import insort
 from collections import deque
 from dataclasses import dataclass, field
+from itertools import islice
+from typing import NamedTuple
 
-from midspan.kernels.batch import Span
-from midspan.kernels.draw import BROKEN, GREEDY, Draw, draw_key
-from midspan.services.edge.pace import Pace
+from midspan.kernels.batch import MOST_BRANCHES, Span, branch
+from midspan.kernels.draw import GREEDY, Draw, draw_key
+from midspan.services.edge.pace import Pace, Prices
+from midspan.services.edge.sequence import Guide, Sequence
+from midspan.services.edge.speculation import NEAR_TOKENS, Drafted, Speculation
 from midspan.shared.costs import Load
-from midspan.shared.messages import CHANNELS, DECODE, PREFILL, Admission, Announcement, Edit, Extent, Move, Plan
+from midspan.shared.messages import CHANNELS, DECODE, FRAMES_IN_FLIGHT, PREFILL, Announcement, Edit, Extent, Move, Plan
 from midspan.shared.settings import Settings
 
-
-@dataclass(eq=False, slots=True)
-class Sequence:
-    handle: int
-    admission: Admission
-    computed: int
-    """Tokens that the head stage has seen. A step lets it catch up with `tokens`."""
-    tokens: list[int] = field(default_factory=list)
-    blocks: "array[int]" = field(default_factory=lambda: array("i"))
-    limit: int = 0
-    announced_blocks: int = 0
-    in_flight: int = 0
-    queue: int | None = None
-    """The channel for which it waits."""
-    ended: bool = False
-
-    @property
-    def pending(self) -> int:
-        return min(len(self.tokens), self.limit) - self.computed if len(self.tokens) >= self.admission.known else 0
-
-    def shows(self, span: Span) -> bool:
-        """Whether this step goes in its trace: those at 0, 1, 8, 64 and so on chunks or tokens from the start."""
-        admission, end = self.admission, span.start + span.rows
-        if end >= admission.prompt:
-            return end == admission.prompt or _holds_mark(span.start + 1 - admission.prompt, span.rows)
-        return span.start == admission.cached or _holds_mark((span.start - admission.cached) // span.rows, 1)
+DRAFT_ROWS = 32
+"""The most in one stage of the draft model, which keeps tails waiting."""
+FOLLOWING_FRAMES = FRAMES_IN_FLIGHT * 3 // 4
+"""Guesses alone never fill the channel."""
 
 
-def _holds_mark(first: int, count: int) -> bool:
-    mark = 1
-    while mark < first:
-        mark *= 8
-    return mark < first + count
+def draw_for(sequence: Sequence, position: int) -> Draw:
+    """A row that only scores the prompt is drawn from too, to see that it is finite."""
+    how = sequence.admission.sampling
+    if not how.temperature or position < sequence.admission.prompt:
+        return GREEDY
+    return Draw(draw_key(how.seed, how.choice, position), how.temperature, how.top_p, how.top_k, how.min_p)
 
 
 @dataclass(slots=True)
 class Step:
+    """Its lists have an entry for each span. A sequence's branches follow its own span."""
+
     announcement: Announcement
     sequences: list[Sequence] = field(default_factory=list)
-    tokens: list[int] = field(default_factory=list)
+    generations: list[int] = field(default_factory=list)
     batch: list[Span] = field(default_factory=list)
+    tokens: list[int] = field(default_factory=list)
+    leads: bool = False
+    """One of its sequences waits for nothing earlier."""
+    branches: int = 0
+    voided: bool = False
+    """Nothing in it counts any more, so no site need compute it."""
     returned: bool = False
     """The cloud has answered, so the tail stage is what is left."""
     traced: list[int] = field(default_factory=list)
@@ -61,35 +51,45 @@ class Step:
     def channel(self) -> int:
         return self.announcement.channel
 
+    def live(self, index: int) -> bool:
+        sequence = self.sequences[index]
+        return sequence.generation == self.generations[index] and not sequence.ended
+
     def draws(self) -> list[Draw]:
-        """One for each row of logits. A row that only scores the prompt is drawn from to see that it is finite."""
-        draws = []
-        for sequence, span in zip(self.sequences, self.batch, strict=True):
-            how, end = sequence.admission.sampling, span.start + span.rows
-            for position in range(end + 1 - span.sampled, end + 1):
-                if how.temperature and position >= sequence.admission.known:
-                    key = draw_key(how.seed, how.choice, position)
-                    draws.append(Draw(key, how.temperature, how.top_p, how.top_k, how.min_p))
-                else:
-                    draws.append(GREEDY)
-        return draws
+        """One for each row of logits."""
+        return [
+            draw_for(sequence, span.start + span.rows - back)
+            for sequence, span in zip(self.sequences, self.batch, strict=True)
+            for back in range(span.sampled - 1, -1, -1)
+        ]
+
+
+class Drafting(NamedTuple):
+    """A stage of the draft model. A span that is not sampled only catches up."""
+
+    sequences: list[Sequence]
+    batch: list[Span]
 
 
 class Pipeline:
-    def __init__(self, epoch: int, settings: Settings, pace: Pace) -> None:
+    def __init__(self, epoch: int, settings: Settings, pace: Pace, kv_blocks: int = 0) -> None:
         self._epoch = epoch
         self._step_tokens, self._overlap = settings.step_tokens, settings.overlap
         self._pace = pace
+        self._kv_blocks = kv_blocks
+        self._speculation = None if settings.speculate == "off" else Speculation(settings.speculate, pace.has_draft)
         self.sequences: dict[int, Sequence] = {}
         self.in_flight: list[deque[Step]] = [deque() for _ in CHANNELS]
         self._decoding: set[Sequence] = set()
-        self._decode_queue: deque[Sequence] = deque()
+        self._decode_queue: dict[Sequence, None] = {}
+        self._draft_queue: dict[Sequence, None] = {}
         self._prefill_queue: list[Sequence] = []
         self._overtaken = 0
         """Decode stages that have run while a prefill stage was ready."""
         self._numbers = [0 for _ in CHANNELS]
         self._moves: list[Move] = []
-        self._released: list[int] = []
+        self._released: list[Sequence] = []
+        self._voided: list[int] = []
 
     # Events.
 
@@ -104,78 +104,132 @@ class Pipeline:
             sequence.tokens += plan.tokens
             sequence.blocks.extend(plan.blocks)
             sequence.limit = plan.limit
+            sequence.begin()
             self._place(sequence)
+
+    def guide(self, handle: int, guide: Guide | str) -> list[Edit]:
+        """A sequence's grammar has been compiled, or could not be."""
+        if not (sequence := self.sequences.get(handle)):
+            return []
+        if isinstance(guide, str):
+            self.clean(handle)
+            return [Edit(handle, sequence.written, sequence.reported, [], "refused", problem=guide)]
+        sequence.guide = guide
+        sequence.begin()
+        self._place(sequence)
+        return []
 
     def clean(self, handle: int) -> None:
         if sequence := self.sequences.get(handle):
-            if sequence.queue is not None:
-                (self._decode_queue if sequence.queue == DECODE else self._prefill_queue).remove(sequence)
-            sequence.ended, sequence.queue = True, None
+            sequence.ended = True
             self._place(sequence)
+            self._find_voided()
 
     def arrive(self, channel: int) -> None:
         next(step for step in self.in_flight[channel] if not step.returned).returned = True
 
     def finish(self, channel: int, sampled: list[int]) -> list[Edit]:
         """Ends the channel's oldest step, given a token for each of its draws."""
-        step, row, edits = self.in_flight[channel].popleft(), 0, []
-        for sequence, span in zip(step.sequences, step.batch, strict=True):
+        step, row, at = self.in_flight[channel].popleft(), 0, 0
+        advanced: dict[Sequence, None] = {}
+        for index, (sequence, span) in enumerate(zip(step.sequences, step.batch, strict=True)):
             sequence.in_flight -= 1
-            if not sequence.ended:
-                edits.append(self._append(sequence, span.start + span.rows, sampled[row : row + span.sampled]))
-            row += span.sampled
-            self._place(sequence)
+            if span.source is None:
+                if step.live(index):
+                    sequence.verify(span, sampled[row : row + span.sampled])
+                    advanced[sequence] = None
+            elif sequence in advanced:
+                sequence.verify_branch(span.start, step.tokens[at], sampled[row])
+            row, at = row + span.sampled, at + span.rows
+        edits = []
+        for sequence in advanced:
+            if sequence.verdicts and self._speculation:
+                self._speculation.learn(sequence)
+            edits.append(sequence.report())
+        for sequence in dict.fromkeys(step.sequences):
+            if sequence in advanced or sequence.queue is None:
+                self._place(sequence)
+        self._find_voided()
         return edits
 
-    def take_released(self) -> list[int]:
+    def drafted(self, drafting: Drafting, guesses: list[Drafted]) -> None:
+        assert self._speculation
+        remaining = iter(guesses)
+        for sequence, span in zip(*drafting, strict=True):
+            sequence.drafted = span.start + span.rows
+            if span.sampled:
+                self._speculation.take(sequence, next(remaining))
+            self._place(sequence)
+
+    def take_released(self) -> list[Sequence]:
         """Sequences that have ended and have nothing in flight, so that no site will write their blocks again."""
         released, self._released = self._released, []
         return released
 
+    def take_voided(self) -> list[int]:
+        """The numbers of decode frames that the cloud may skip."""
+        voided, self._voided = self._voided, []
+        return voided
+
+    def _find_voided(self) -> None:
+        for step in self.in_flight[DECODE]:
+            if not step.voided and not any(map(step.live, range(len(step.batch)))):
+                step.voided = True
+                self._voided += [step.announcement.number] * (not step.returned)
+
     def _place(self, sequence: Sequence) -> None:
+        """Puts it in the queue for what it needs next, if anything."""
         if sequence.ended:
-            self._decoding.discard(sequence)
-            if not sequence.in_flight:
-                del self.sequences[sequence.handle]
-                self._released.append(sequence.handle)
-        elif sequence.queue is None and sequence.pending > 0:
-            # Channels can overtake each other, so a sequence changes over only with nothing in flight.
-            if sequence.in_flight or sequence.computed + 1 < sequence.admission.known:
+            return self._retire(sequence)
+        if sequence.queue == PREFILL or not sequence.ready:
+            return None
+        # Channels can overtake each other, so a sequence changes over only with nothing in flight.
+        if sequence not in self._decoding and (sequence.in_flight or sequence.computed + 1 < sequence.admission.known):
+            if sequence.pending > 0:
                 sequence.queue = PREFILL
                 insort(self._prefill_queue, sequence, key=lambda waiting: waiting.admission.rank)
-            else:
-                sequence.queue = DECODE
-                self._decode_queue.append(sequence)
-                self._decoding.add(sequence)
+            return None
+        self._decoding.add(sequence)
+        advice = "send"
+        # Guessing starts once the first token is on its way to the reader.
+        if self._speculation and sequence.drew and sequence.admission.speculates:
+            advice = self._speculation.advise(sequence, self._prices())
+        sequence.queue = DECODE if advice == "send" and sequence.pending > 0 else None
+        for queue, belongs in ((self._decode_queue, sequence.queue == DECODE), (self._draft_queue, advice == "draft")):
+            queue.setdefault(sequence) if belongs else queue.pop(sequence, None)
+        return None
 
-    def _append(self, sequence: Sequence, written: int, drawn: list[int]) -> Edit:
-        edit = Edit(sequence.handle, written, max(len(sequence.tokens), sequence.admission.known), [])
-        if BROKEN in drawn:
-            edit.end = "broken"
-        elif written >= sequence.admission.known:
-            edit.tokens.append(token := drawn[-1])
-            sequence.tokens.append(token)
-            if token in sequence.admission.stop_token_ids:
-                edit.end = "stop"
-            elif len(sequence.tokens) >= sequence.admission.max_length:
-                edit.end = "length"
-        sequence.ended = edit.end is not None
-        return edit
+    def _retire(self, sequence: Sequence) -> None:
+        if sequence.queue == PREFILL:
+            self._prefill_queue.remove(sequence)
+        sequence.queue = None
+        self._decoding.discard(sequence)
+        self._decode_queue.pop(sequence, None)
+        self._draft_queue.pop(sequence, None)
+        if not sequence.in_flight:
+            del self.sequences[sequence.handle]
+            self._released.append(sequence)
+            if self._speculation:
+                self._speculation.forget(sequence)
 
     # The next stage.
 
-    def next(self) -> Step | None:
-        """The step whose head or tail is most urgent.
+    def next(self) -> Step | Drafting | None:
+        """The stage that is most urgent.
 
-        Decodes go before prefills, but for one round of them at most. Heads go before tails, to feed the link.
+        Decodes go before prefills, but for one round of them at most. Heads go before tails, to feed the link,
+        unless a tail may show the head's guesses to be wrong. The draft model gets the time that is left.
         """
         decode_head, prefill_head = self._may_start(DECODE), self._may_start(PREFILL)
         decodes, prefills = self.in_flight
-        decode = decode_head or bool(decodes and decodes[0].returned)
+        decode_tail = bool(decodes and decodes[0].returned)
+        decode = decode_head or decode_tail or bool(self._draft_queue)
         prefill = prefill_head or bool(prefills and prefills[0].returned)
         if decode and not (prefill and self._overtaken >= 2 * self._pace.chosen.decode_batches):
             self._overtaken += prefill
-            return self._start_decode() if decode_head else decodes[0]
+            if decode_tail and (not decode_head or any(sequence.live for sequence in self._decode_queue)):
+                return decodes[0]
+            return self._start_decode() if decode_head else self._start_drafting()
         if prefill:
             self._overtaken = 0
             return self._start_prefill() if prefill_head else prefills[0]
@@ -184,19 +238,48 @@ class Pipeline:
     def _may_start(self, channel: int) -> bool:
         if not self._overlap and any(self.in_flight):
             return False
+        steps = self.in_flight[channel]
         if channel == PREFILL:
-            return bool(self._prefill_queue) and len(self.in_flight[PREFILL]) < self._pace.chosen.prefill_batches
-        return bool(self._decode_queue) and len(self.in_flight[DECODE]) < self._decode_batches()
+            return bool(self._prefill_queue) and len(steps) < self._pace.chosen.prefill_batches
+        if all(sequence.live for sequence in self._decode_queue):
+            return bool(self._decode_queue) and len(steps) < FOLLOWING_FRAMES
+        leading = sum(step.leads and not step.voided for step in steps)
+        return len(steps) < FRAMES_IN_FLIGHT and leading < self._decode_batches()
+
+    @property
+    def _prefilling(self) -> bool:
+        return bool(self._prefill_queue or self.in_flight[PREFILL])
 
     def _decode_batches(self) -> int:
-        return self._pace.decode_batches(len(self._decoding), bool(self._prefill_queue or self.in_flight[PREFILL]))
+        return self._pace.decode_batches(len(self._decoding), self._prefilling)
+
+    def _prices(self) -> Prices:
+        return self._pace.prices(len(self._decoding), self._prefilling)
+
+    def _start_drafting(self) -> Drafting:
+        drafting, room = Drafting([], []), min(DRAFT_ROWS, self._step_tokens)
+        for sequence in list(self._draft_queue):
+            end = min(len(sequence.tokens), sequence.limit)
+            start = min(sequence.drafted, end - 1)
+            if rows := min(end - start, room):
+                del self._draft_queue[sequence]
+                drafting.sequences.append(sequence)
+                drafting.batch.append(Span(start, rows, int(rows == end - start <= NEAR_TOKENS), sequence.blocks))
+                room -= rows
+        return drafting
 
     def _start_decode(self) -> Step:
-        share = min(-(-len(self._decoding) // self._decode_batches()), self._step_tokens, len(self._decode_queue))
-        step = self._open(DECODE)
-        for _ in range(share):
-            self._add(step, sequence := self._decode_queue.popleft(), 1)
+        step, share = self._open(DECODE), -(-len(self._decoding) // self._decode_batches())
+        chosen = list(islice(self._decode_queue, min(share, self._step_tokens)))
+        for others, sequence in zip(range(len(chosen) - 1, -1, -1), chosen, strict=True):
+            del self._decode_queue[sequence]
             sequence.queue = None
+            step.leads |= not sequence.live
+            self._add(step, sequence, rows := min(sequence.pending, self._step_tokens - len(step.tokens) - others))
+            if sequence.guesses:
+                self._add_branches(step, sequence, rows, self._step_tokens - len(step.tokens) - others)
+            if self._speculation or sequence.pending:
+                self._place(sequence)
         return step
 
     def _start_prefill(self) -> Step:
@@ -221,16 +304,39 @@ class Pipeline:
         return step
 
     def _add(self, step: Step, sequence: Sequence, rows: int) -> None:
-        start, end, blocks = sequence.computed, sequence.computed + rows, sequence.blocks
-        admission = sequence.admission
-        sampled = max(0, min(rows, end + 1 + admission.unscored - admission.known))
-        step.sequences.append(sequence)
-        step.tokens += sequence.tokens[start:end]
-        step.batch.append(span := Span(start, rows, sampled, blocks))
+        start, end, blocks, admission = sequence.computed, sequence.computed + rows, sequence.blocks, sequence.admission
+        scoring = admission.unscored if start < admission.known - 1 else 0
+        span = Span(start, rows, max(0, min(rows, end + 1 + scoring - sequence.confirmed)), blocks)
+        new_blocks = blocks[sequence.announced_blocks :].tolist() if sequence.announced_blocks < len(blocks) else []
+        self._enter(
+            step,
+            sequence,
+            span,
+            sequence.tokens[start:end],
+            Extent(sequence.handle, start, rows, span.sampled, new_blocks),
+        )
         if admission.traced and sequence.shows(span):
             step.traced.append(sequence.handle)
             step.announcement.timed = True
-        new_blocks = blocks[sequence.announced_blocks :].tolist() if sequence.announced_blocks < len(blocks) else []
-        step.announcement.extents.append(Extent(sequence.handle, start, rows, sampled, new_blocks))
         sequence.computed, sequence.announced_blocks = end, len(blocks)
+        sequence.live += 1
+
+    def _add_branches(self, step: Step, sequence: Sequence, rows: int, room: int) -> None:
+        admission = sequence.admission
+        # These would need the branch's own tokens wherever the sequence's are used.
+        if self._speculation and not (admission.grammar or admission.readout or admission.sampling.penalties):
+            offers = self._speculation.alternatives(
+                sequence, range(sequence.computed - rows, sequence.computed), self._prices()
+            )
+            for position, token in offers[: min(room, MOST_BRANCHES - step.branches)]:
+                span = branch(sequence.blocks, position, self._kv_blocks + step.branches)
+                self._enter(step, sequence, span, [token], Extent(sequence.handle, position, 1, 1, [], branch=True))
+                step.branches += 1
+
+    def _enter(self, step: Step, sequence: Sequence, span: Span, tokens: list[int], extent: Extent) -> None:
+        step.sequences.append(sequence)
+        step.generations.append(sequence.generation)
+        step.batch.append(span)
+        step.tokens += tokens
+        step.announcement.extents.append(extent)
         sequence.in_flight += 1

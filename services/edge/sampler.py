@@ -5,8 +5,9 @@ from collections.abc import Iterator
 import torch
 
 from midspan.kernels.ops import Backend, Taps
-from midspan.services.edge.penalties import penalise
-from midspan.services.edge.pipeline import Sequence, Step
+from midspan.services.edge.penalties import constrain, penalise
+from midspan.services.edge.pipeline import Step
+from midspan.services.edge.sequence import Sequence
 from midspan.shared.deployment import Deployment
 from midspan.shared.messages import Candidate, Edit, Reading, Readout
 
@@ -19,6 +20,7 @@ class Sampler:
         self._backend = backend
         self._config, settings = deployment.config, deployment.settings
         self._logits = self._empty(min(settings.step_tokens, settings.max_running), self._config.vocab_size)
+        self._live: list[tuple[Sequence, range, range]] = []
         self._originals: dict[int, torch.Tensor] = {}
         """Rows as they were before their penalties, where they will be read."""
 
@@ -33,16 +35,24 @@ class Sampler:
             return logits, Taps(self._empty(rows, self._config.hidden_size))
         return logits, Taps() if step.traced else None
 
+    def prepare(self, step: Step) -> None:
+        """Computes the step's masks, while it is away."""
+        if any(sequence.guide for sequence in step.sequences):
+            for sequence, _, positions in _rows(step):
+                for position in positions:
+                    if sequence.guide and position >= sequence.confirmed:
+                        sequence.guide.mask(sequence.tokens, position)
+
     def sample(self, step: Step, logits: torch.Tensor) -> list[int]:
-        self._originals = {}
-        for sequence, rows, positions in _rows(step):
+        self._originals, self._live = {}, list(_rows(step))
+        for sequence, rows, positions in self._live:
             admission = sequence.admission
-            if admission.sampling.penalties:
+            if admission.sampling.penalties or sequence.guide:
                 for row, position in zip(rows, positions, strict=True):
-                    if position >= admission.known:
+                    if position >= sequence.confirmed:
                         if admission.readout:
                             self._originals[row] = logits[row].clone()
-                        penalise(logits[row], admission, sequence.tokens[:position])
+                        constrain(logits[row], sequence, position)
         return self._backend.sample(logits, step.draws())
 
     def read(self, step: Step, logits: torch.Tensor, taps: Taps | None, edits: list[Edit]) -> None:
@@ -51,8 +61,8 @@ class Sampler:
             return
         for row, original in self._originals.items():
             logits[row] = original
-        by_handle = {edit.handle: edit for edit in edits if edit.end != "broken"}
-        for sequence, rows, positions in _rows(step):
+        by_handle = {edit.handle: edit for edit in edits if edit.end not in ("broken", "refused")}
+        for sequence, rows, positions in self._live:
             if not (edit := by_handle.get(sequence.handle)):
                 continue
             admission, tokens = sequence.admission, sequence.tokens
@@ -68,11 +78,12 @@ class Sampler:
 
 
 def _rows(step: Step) -> Iterator[tuple[Sequence, range, range]]:
-    """Each sequence's rows of logits, and the positions of the tokens that they predict."""
+    """Each live sequence's rows of logits, and the positions of the tokens that they predict."""
     first = 0
-    for sequence, span in zip(step.sequences, step.batch, strict=True):
+    for index, (sequence, span) in enumerate(zip(step.sequences, step.batch, strict=True)):
         end = span.start + span.rows + 1
-        yield sequence, range(first, first + span.sampled), range(end - span.sampled, end)
+        if step.live(index) and span.source is None:
+            yield sequence, range(first, first + span.sampled), range(end - span.sampled, end)
         first += span.sampled
 
 

@@ -4,19 +4,25 @@ import asyncio
 import time
 from collections import deque
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from itertools import count
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from midspan.kernels.ops import Op, Taps
+from midspan.services.edge.draft_model import DraftModel
 from midspan.services.edge.pace import Observation, Pace
-from midspan.services.edge.pipeline import Pipeline, Step
+from midspan.services.edge.pipeline import Drafting, Pipeline, Step
 from midspan.services.edge.sampler import Sampler
 from midspan.shared.costs import Load, Route, StageCosts
 from midspan.shared.jobs import PipelineStatus
 from midspan.shared.link.frames import Arrival
-from midspan.shared.messages import CHANNELS, PREFILL, Clean, Laps, Plan, Result, Timing, ToEdge
+from midspan.shared.messages import CHANNELS, PREFILL, Admission, Clean, Edit, Laps, Plan, Result, Timing, ToEdge, Void
 from midspan.shared.models.llama import Llama
+from midspan.shared.weights import Weights
 from midspan.shared.worker import Crossing, Worker
+
+if TYPE_CHECKING:
+    from midspan.services.edge.grammars import Grammars
 
 OBSERVE_EVERY = 8
 """Of decode steps, which are too short to pay for it each time."""
@@ -27,14 +33,24 @@ class Edge(Worker):
     inbox = ToEdge
 
     def stages(self, model: Llama) -> Mapping[str, Sequence[Op]]:
-        return {"head": model.head(self.deployment.head), "tail": model.tail(self.deployment.tail)}
+        stages = {"head": model.head(self.deployment.head), "tail": model.tail(self.deployment.tail)}
+        if draft := self.deployment.draft:
+            small = Llama(draft.config, Weights(draft.checkpoint, "draft "))
+            stages["draft"] = [*small.head(draft.head), small.logits()]
+        return stages
+
+    @cached_property
+    def grammars(self) -> "Grammars":
+        from midspan.services.edge.grammars import Grammars
+
+        return Grammars(self.deployment)
 
     def open_session(self, crossing: Crossing, epoch: int) -> "EdgeSession":
         own, cloud = self.site.costs, crossing.cloud
-        head, tail = own.stages
+        head, tail, *draft = own.stages
         middle, shared = (cloud.stages[0], own.processors.contend(cloud.processors)) if cloud else (StageCosts(), False)
         route = Route(head, middle, tail, crossing.costs, crossing.shape.row_bytes, shared)
-        pace = Pace(route, self.deployment.settings, own.restore + (cloud.restore if cloud else 0))
+        pace = Pace(route, self.deployment.settings, own.restore + (cloud.restore if cloud else 0), *draft)
         return EdgeSession(self, crossing, pace, epoch)
 
 
@@ -53,9 +69,11 @@ class EdgeSession:
         self._pace = pace
         self._epoch = epoch
         self._backend = edge.site.compute.backend
-        self._head, self._tail = edge.site.compute.stages
+        self._head, self._tail, *draft = edge.site.compute.stages
+        self._draft = DraftModel(self._backend, draft[0], edge.deployment.config.vocab_size) if draft else None
+        self._compiling: dict[int, asyncio.Task[None]] = {}
         self._split = bool(edge.deployment.middle)
-        self._pipeline = Pipeline(epoch, edge.deployment.settings, pace)
+        self._pipeline = Pipeline(epoch, edge.deployment.settings, pace, edge.site.compute.kv_blocks)
         self._sampler = Sampler(self._backend, edge.deployment)
         self._departures: list[deque[Departure]] = [deque() for _ in CHANNELS]
         self._arrivals: list[deque[Arrival]] = [deque() for _ in CHANNELS]
@@ -65,10 +83,21 @@ class EdgeSession:
         if isinstance(message, Plan):
             self._edge.site.spill.apply(message.moves)
             self._pipeline.plan(message, time.monotonic())
+            if self._draft:
+                self._draft.plan(message, self._pipeline.sequences.get(message.handle))
+            if message.admission and message.admission.grammar:
+                self._compiling[message.handle] = asyncio.create_task(self._compile(message.handle, message.admission))
         else:
+            if compiling := self._compiling.pop(message.handle, None):
+                compiling.cancel()
             self._pipeline.clean(message.handle)
-            if released := self._pipeline.take_released():
-                self._report(Result(self._epoch, next(self._result_numbers), released=released))
+            self._report([])
+
+    async def _compile(self, handle: int, admission: Admission) -> None:
+        guide = await self._edge.grammars.guide(admission)
+        del self._compiling[handle]
+        self._report(self._pipeline.guide(handle, guide))
+        self._edge.stir()
 
     def arrive(self, arrival: Arrival) -> None:
         self._arrivals[arrival.channel].append(arrival)
@@ -80,7 +109,13 @@ class EdgeSession:
     async def work(self) -> bool:
         if not (step := self._pipeline.next()):
             return False
-        if step.returned:
+        if isinstance(step, Drafting):
+            assert self._draft
+            self._pipeline.drafted(step, self._draft.run(*step))
+            await self._edge.bus.catch_up()  # A verdict may have come.
+        elif step.voided:
+            self._skip_tail(step)
+        elif step.returned:
             self._run_tail(step)
         else:
             await self._run_head(step)
@@ -100,6 +135,12 @@ class EdgeSession:
         departures.append(Departure(wall, began, time.perf_counter_ns(), taps, alone=not departures))
         link.send(channel, rows)
         link.expect(channel, rows if edge.deployment.tail else sum(one.sampled for one in step.batch))
+        self._sampler.prepare(step)
+
+    def _skip_tail(self, step: Step) -> None:
+        self._arrivals[step.channel].popleft(), self._departures[step.channel].popleft()
+        self._report(self._pipeline.finish(step.channel, []))
+        self._link.release(step.channel)
 
     def _run_tail(self, step: Step) -> None:
         channel, clock = step.channel, time.perf_counter_ns
@@ -114,10 +155,10 @@ class EdgeSession:
         self._sampler.read(step, logits, taps, edits)
         marks.append(clock())
         timing = self._timing(step, departure, arrival, marks)
-        result = Result(self._epoch, next(self._result_numbers), edits, self._pipeline.take_released(), timing)
+        laps = None
         if departure.taps and taps:
-            result.laps = Laps(channel, step.announcement.number, step.traced, departure.taps.laps, taps.laps)
-        self._report(result)
+            laps = Laps(channel, step.announcement.number, step.traced, departure.taps.laps, taps.laps)
+        self._report(edits, timing, laps)
         self._link.release(channel)
         if channel == PREFILL or step.announcement.number % OBSERVE_EVERY == 0:
             crossing = timing.received - timing.sent + timing.returned - timing.answered
@@ -137,9 +178,18 @@ class EdgeSession:
             *(mark - departure.began for mark in marks),
         )
 
-    def _report(self, result: Result) -> None:
-        edge = self._edge
-        edge.bus.send(edge.subjects.results, result)
+    def _report(self, edits: list[Edit], timing: Timing | None = None, laps: Laps | None = None) -> None:
+        edge, released = self._edge, self._pipeline.take_released()
+        handles, voided = [sequence.handle for sequence in released], self._pipeline.take_voided()
+        if edits or released:
+            edge.bus.send(
+                edge.subjects.results, Result(self._epoch, next(self._result_numbers), edits, handles, timing, laps)
+            )
+        if self._draft:
+            for sequence in released:
+                self._draft.release(sequence)
         if self._split:
-            for handle in result.released:
+            if voided:
+                edge.bus.send(edge.subjects.to("cloud"), Void(self._epoch, voided))
+            for handle in handles:
                 edge.bus.send(edge.subjects.to("cloud"), Clean(self._epoch, handle))

@@ -49,8 +49,13 @@ class ToolChoice(Struct):
     disable_parallel_tool_use: bool = False
 
 
+class OutputFormat(Struct):
+    type: Literal["json_schema"]
+    schema: Json
+
+
 class OutputConfig(Struct):
-    format: None = None
+    format: OutputFormat | None = None
 
 
 class MessagesRequest(Struct, kw_only=True, forbid_unknown_fields=True):
@@ -131,8 +136,8 @@ class Messages:
         self.model = request.model
         self.stream = bool(request.stream)
         choice = request.tool_choice or ToolChoice("auto")
-        if choice.type in ("any", "tool"):
-            raise invalid("a forced tool call is not supported", "tool_choice")
+        forced = {"any": "required", "tool": {"type": "function", "function": {"name": choice.name}}}.get(choice.type)
+        form = request.output_config and request.output_config.format
         offered = request.tools or [] if choice.type != "none" else []
         self._reader = CallReader({tool.name for tool in offered}, not choice.disable_parallel_tool_use)
         self._blocks, self._in_text = 0, False
@@ -145,6 +150,9 @@ class Messages:
                 "tools": [
                     Tool("function", Function(tool.name, tool.description, tool.input_schema)) for tool in offered
                 ],
+                "tool_choice": forced,
+                "parallel_tool_calls": not choice.disable_parallel_tool_use,
+                "structured_outputs": {"json": form.schema} if form else None,
                 "stop": request.stop_sequences,
                 "include": ["prompt_token_ids"] if self.stream else None,
                 **{name: getattr(request, name) for name in ("max_tokens", "temperature", "top_k", "top_p")},

@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 from midspan.services.gateway.dialect import Json, decode, invalid
 from midspan.services.gateway.openai import OpenAi, OpenAiRequest, finish_reason
 from midspan.services.gateway.tool_calls import Call, CallReader
-from midspan.shared.jobs import Choice, Logprob, Message, Reply, ToolCall, Tools, TopCount
+from midspan.shared.jobs import Choice, Logprob, Message, Reply, ToolCall, ToolChoice, Tools, TopCount
 
 
 class Part(Struct):
@@ -34,7 +34,7 @@ class ChatRequest(OpenAiRequest, kw_only=True, forbid_unknown_fields=True):
     logprobs: bool | None = None
     top_logprobs: TopCount | None = None
     tools: Tools | None = None
-    tool_choice: Literal["auto", "none", "required"] | Json | None = None
+    tool_choice: ToolChoice | None = None
     parallel_tool_calls: bool | None = None
     continue_final_message: bool | None = None
     modalities: list[Literal["text"]] | None = None
@@ -44,7 +44,6 @@ class ChatRequest(OpenAiRequest, kw_only=True, forbid_unknown_fields=True):
     web_search_options: None = None
     moderation: None = None
     # These change nothing here.
-    prediction: Any = None
     reasoning_effort: Any = None
     verbosity: Any = None
 
@@ -70,8 +69,6 @@ class Chat(OpenAi):
     def __init__(self, body: bytes) -> None:
         request = decode(body, ChatRequest)
         super().__init__(request, "chatcmpl", "chat.completion", "chat.completion.chunk")
-        if request.tool_choice not in (None, "auto", "none"):
-            raise invalid("a forced tool call is not supported", "tool_choice")
         tools = request.tools if request.tool_choice != "none" else None
         self._names = {tool.function.name for tool in tools or ()}
         self._parallel = request.parallel_tool_calls is not False
@@ -79,6 +76,8 @@ class Chat(OpenAi):
         own = {
             "messages": [_message(*pair) for pair in enumerate(request.messages)],
             "tools": tools,
+            "tool_choice": request.tool_choice,
+            "parallel_tool_calls": request.parallel_tool_calls,
             "continue_final_message": request.continue_final_message,
             "max_tokens": request.max_completion_tokens or request.max_tokens,
             "logprobs": bool(request.logprobs),

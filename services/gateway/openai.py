@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from midspan.services.gateway.dialect import STATUSES, Json, Refusal, event, field_of, invalid
+from midspan.services.gateway.dialect import STATUSES, Json, Refusal, event, field_of
 from midspan.shared.errors import MidspanError
 from midspan.shared.jobs import Choice, Reply, Tuning, Usage
 
@@ -20,14 +20,9 @@ class StreamOptions(Struct):
     include_usage: bool | None = None
 
 
-class ResponseFormat(Struct):
-    type: str
-
-
 class OpenAiRequest(Tuning, kw_only=True):
     model: str | None = None
     stream_options: StreamOptions | None = None
-    response_format: ResponseFormat | None = None
     # These change nothing here.
     user: Any = None
     metadata: Any = None
@@ -39,8 +34,6 @@ class OpenAiRequest(Tuning, kw_only=True):
     prompt_cache_retention: Any = None
 
     def tuning(self) -> Json:
-        if self.response_format and self.response_format.type != "text":
-            raise invalid("structured output is not supported", "response_format")
         return {name: value for name in Tuning.__struct_fields__ if (value := getattr(self, name)) is not None}
 
 

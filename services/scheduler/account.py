@@ -4,7 +4,7 @@ import time
 
 from midspan.services.scheduler.planner import Sequence
 from midspan.shared.jobs import Reply, Request, Stats, Step, Usage
-from midspan.shared.messages import Result
+from midspan.shared.messages import Edit, Result
 from midspan.shared.telemetry import Context, Span, Tracer
 
 
@@ -43,9 +43,12 @@ class Account:
             self._stats.wait_ms, self.usage.cached_tokens = self._elapsed_ms(), sequence.cached_tokens or 0
             self.record("queue", self._queued)
 
-    def rode(self, result: Result, gave_tokens: bool) -> None:
+    def rode(self, result: Result, edit: Edit) -> None:
         stats, step = self._stats, result.timing
-        if gave_tokens and not stats.first_token_ms:
+        stats.forced_tokens += edit.forced
+        stats.guessed_tokens += edit.guessed
+        stats.accepted_tokens += edit.accepted
+        if edit.tokens and not stats.first_token_ms:
             stats.first_token_ms = self._elapsed_ms()
         if not step or result.number == self._last_step:
             return

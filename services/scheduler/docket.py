@@ -51,7 +51,7 @@ class Docket:
         for edit in result.edits:
             if sequence := self.planner.edit(edit):
                 riders[edit.handle] = job = self._by_sequence[sequence]
-                job.account.rode(result, bool(edit.tokens))
+                job.account.rode(result, edit)
                 self._advance(job, sequence, edit)
         for job in dict.fromkeys(riders.values()):
             if self.holds(job) and (reply := job.news()):

@@ -5,6 +5,7 @@ import secrets
 
 from tokenizers import Tokenizer
 
+from midspan.services.scheduler.grammar import grammar_of
 from midspan.services.scheduler.options import Options, invalid
 from midspan.services.scheduler.planner import Sequence
 from midspan.services.scheduler.spelling import Spelling
@@ -12,6 +13,8 @@ from midspan.services.scheduler.template import ChatTemplate
 from midspan.shared.deployment import Deployment
 from midspan.shared.errors import MidspanError
 from midspan.shared.jobs import Request
+
+MOST_PREDICTED = 32768
 
 
 class Intake:
@@ -49,7 +52,15 @@ class Intake:
         self.options.check_tokens(tokens, "the prompt")
         return tokens
 
+    def _prediction(self, request: Request) -> list[int]:
+        content = request.prediction.content if request.prediction else ""
+        text = content if isinstance(content, str) else "".join(part.text for part in content)
+        return (
+            self.tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids[:MOST_PREDICTED] if text else []
+        )
+
     def sequence(self, request: Request, tokens: list[int], kv_tokens: int) -> Sequence:
+        """Safe to call from any thread."""
         context, options = self._config.max_position_embeddings, self.options
         for limit, name in ((context, "the model's context"), (kv_tokens, "the KV capacity")):
             if len(tokens) >= limit:
@@ -64,6 +75,7 @@ class Intake:
         )
         options.check_size(request, readout, len(tokens), new_tokens)
         scored = request.prompt_logprobs is not None or request.wants("loss", "perplexity")
+        source = grammar_of(request)
         return Sequence(
             tokens,
             max_length=len(tokens) + new_tokens,
@@ -75,6 +87,8 @@ class Intake:
             prompt=len(tokens),
             unscored=len(tokens) - 1 if scored else 0,
             prompt_top=request.prompt_logprobs or 0,
+            grammar=options.grammar(request, source, scored or readout is not None) if source else None,
+            prediction=[token for token in self._prediction(request) if token < self._config.vocab_size],
         )
 
     def _salt(self, request: Request) -> bytes | None:

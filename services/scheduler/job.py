@@ -65,6 +65,8 @@ class Job:
         """A sequence that has ended leaves `sequences`. A beam search may return new beams and spent ones."""
         if edit.end == "broken":
             raise MidspanError("the model's logits are not finite; try --dtype float32", "not_finite")
+        if edit.end == "refused":
+            raise MidspanError(f"the grammar cannot be used: {edit.problem}", "invalid_request")
         for reading in edit.scores or ():
             self._score(reading)
         if not edit.tokens:

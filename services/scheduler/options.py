@@ -10,7 +10,7 @@ from msgspec import Meta
 from midspan.shared.deployment import Deployment
 from midspan.shared.errors import MidspanError
 from midspan.shared.jobs import Request
-from midspan.shared.messages import Penalties, Readout, Sampling
+from midspan.shared.messages import Grammar, Penalties, Readout, Sampling
 
 T = TypeVar("T")
 
@@ -85,12 +85,22 @@ class Options:
     def length_penalty(self, request: Request) -> float:
         return _or(request.length_penalty, self._defaults.length_penalty)
 
+    @property
+    def eos(self) -> list[int]:
+        named = self._defaults.eos_token_id
+        return [one for one in ([named] if isinstance(named, int) else named) if 0 <= one < self._config.vocab_size]
+
+    def grammar(self, request: Request, source: str, reads_logits: bool) -> Grammar:
+        for name, given in (("beam_width", (request.beam_width or 1) > 1), ("ignore_eos", request.ignore_eos)):
+            if given:
+                raise invalid(f"{name} cannot be used with structured output")
+        if not self.eos:
+            raise invalid("structured output needs a model that names its end-of-sequence token")
+        # A forced token has no row of logits to read.
+        return Grammar(source, self.eos, jumps=request.jump_forward is not False and not reads_logits)
+
     def stop_token_ids(self, request: Request) -> list[int]:
-        eos = [] if request.ignore_eos else self._defaults.eos_token_id
-        named = [eos] if isinstance(eos, int) else eos
-        return sorted(
-            {token for token in named + (request.stop_token_ids or []) if 0 <= token < self._config.vocab_size}
-        )
+        return sorted({*([] if request.ignore_eos else self.eos), *(request.stop_token_ids or [])})
 
     def sampling(self, request: Request) -> Sampling:
         defaults = self._defaults

@@ -10,10 +10,12 @@ from msgspec.structs import replace
 
 from midspan.kernels.batch import BLOCK_TOKENS, blocks_for
 from midspan.services.scheduler.blocks import BlockPool, chained
-from midspan.shared.messages import Admission, Clean, Edit, Plan, Readout, Sampling
+from midspan.shared.messages import Admission, Clean, Edit, Grammar, Plan, Readout, Sampling
 
 LOOKAHEAD_TOKENS = 16
 """A sequence gets its next block this many tokens early, so that the plan is there before the edge needs it."""
+GUESSING_TOKENS = 80
+"""And this many while the edge guesses ahead, as long as blocks are plenty."""
 PLAN_TOKENS = 32768
 """A longer prompt is shared over several plans, to stay under the broker's payload limit."""
 BULKY_TOKENS = 2
@@ -40,6 +42,12 @@ class Sequence:
     """How many of the prompt's last tokens still need a reading, which takes their logits, and so no cached KV."""
     prompt_top: int = 0
     traced: bool = False
+    grammar: Grammar | None = None
+    prediction: list[int] = field(default_factory=list)
+    held: int = 0
+    """How many of its last tokens may still be respelt."""
+    seam: bool = False
+    lookahead: int = LOOKAHEAD_TOKENS
     urgency: tuple[float, int] = (0.0, 0)
     """The greatest is admitted first and preempted last."""
     handle: int | None = None
@@ -76,9 +84,9 @@ class Sequence:
         return child
 
     def _like(self, tokens: list[int], max_length: int, sampling: Sampling) -> "Sequence":
-        return Sequence(
-            tokens, max_length, self.stop_token_ids, sampling, self.salt, self.priority, self.readout, self.prompt
-        )
+        like = Sequence(tokens, max_length, self.stop_token_ids, sampling, self.salt, self.priority, self.readout)
+        like.prompt, like.grammar, like.prediction = self.prompt, self.grammar, self.prediction
+        return like
 
     @property
     def bulky(self) -> bool:
@@ -93,12 +101,12 @@ class Sequence:
     @property
     def wanted_blocks(self) -> int:
         # The last token is sampled and never computed.
-        return blocks_for(min(len(self.tokens) + LOOKAHEAD_TOKENS, self.max_length - 1)) - len(self.blocks)
+        return blocks_for(min(len(self.tokens) + self.lookahead, self.max_length - 1)) - len(self.blocks)
 
     @property
     def shareable_blocks(self) -> int:
         """The last token is always computed, for its logits, and so is the rest of its block."""
-        return 0 if self.salt is None else (len(self.tokens) - 1 - self.unscored) // BLOCK_TOKENS
+        return 0 if self.salt is None else (len(self.tokens) - 1 - self.unscored - self.held) // BLOCK_TOKENS
 
     def hash_up_to(self, blocks: int) -> None:
         for first in range(len(self.hashes) * BLOCK_TOKENS, blocks * BLOCK_TOKENS, BLOCK_TOKENS):
@@ -164,19 +172,25 @@ class Planner:
         if not (sequence := self.running.get(edit.handle)):
             return None
         sequence.tokens[edit.keep :] = edit.tokens
+        if edit.held is not None:
+            sequence.tokens += edit.held
+            sequence.held, sequence.seam = len(edit.held), edit.seam
         if edit.written > sequence.written:
             sequence.written = edit.written
+        if edit.guessed or sequence.lookahead > LOOKAHEAD_TOKENS:
+            plenty = 2 * self.pool.free > self.pool.capacity and not self.waiting
+            sequence.lookahead = GUESSING_TOKENS if plenty else LOOKAHEAD_TOKENS
         if edit.scores:
             sequence.unscored -= len(edit.scores)
         if edit.written // BLOCK_TOKENS > sequence.published and sequence.salt is not None:
             self._publish(sequence, edit.written // BLOCK_TOKENS)
         if edit.end:
-            if sequence.readout and sequence.readout.candidates and edit.written % BLOCK_TOKENS:
+            if sequence.readout and sequence.readout.candidates and sequence.salt and edit.written % BLOCK_TOKENS:
                 sequence.stub = sequence.next_hash(edit.written)
                 self.pool.publish(sequence.blocks[edit.written // BLOCK_TOKENS], sequence.stub)
             sequence.ended = True
             self._retire(sequence)
-        elif len(sequence.tokens) + LOOKAHEAD_TOKENS > len(sequence.blocks) * BLOCK_TOKENS or sequence.bulky:
+        elif len(sequence.tokens) + sequence.lookahead > len(sequence.blocks) * BLOCK_TOKENS or sequence.bulky:
             self._hungry.add(sequence)
         return sequence
 
@@ -238,6 +252,7 @@ class Planner:
             *(len(tokens), sequence.max_length, sequence.stop_token_ids, sequence.sampling, cached),
             *(-sequence.urgency[0], sequence.prompt, sequence.readout),
             *(sequence.unscored, sequence.prompt_top, sequence.traced),
+            *(sequence.grammar, sequence.prediction, not sequence.bulky, sequence.held, sequence.seam),
         )
         self._publish(sequence, sequence.published)
         return [(sequence, plan) for plan in plans]
@@ -271,4 +286,4 @@ class Planner:
         del self.running[sequence.handle]
         self.draining[sequence.handle] = sequence.blocks
         self._hungry.discard(sequence)
-        sequence.handle, sequence.blocks, self._may_admit = None, [], True
+        sequence.handle, sequence.blocks, sequence.lookahead, self._may_admit = None, [], LOOKAHEAD_TOKENS, True

@@ -21,7 +21,7 @@ from midspan.services.scheduler.intake import Intake
 from midspan.services.scheduler.job import Job
 from midspan.services.scheduler.membership import Membership
 from midspan.services.scheduler.outlet import Outlet
-from midspan.services.scheduler.planner import Planner
+from midspan.services.scheduler.planner import Planner, Sequence
 from midspan.services.scheduler.step_spans import StepSpans
 from midspan.shared import jobs
 from midspan.shared.bus import Bus
@@ -35,7 +35,7 @@ Body = TypeVar("Body")
 
 TICK_SECONDS = 0.25
 INLINE_REQUEST_BYTES = 4096
-"""A larger request is tokenized on another thread, so that running streams do not wait for it."""
+"""A larger request, or one with a grammar, is prepared on another thread, so that streams do not wait for it."""
 
 
 class Scheduler:
@@ -162,14 +162,20 @@ class Scheduler:
         if milliseconds := request.timeout_ms or (0 if request.ack else settings.request_timeout * 1000):
             late = MidspanError(f"the job did not finish within {milliseconds:.0f} ms", "timeout")
             job.alarm = self._bus.later(milliseconds / 1000, partial(self._fail, job, late))
-        if len(message.data) > INLINE_REQUEST_BYTES:
+        if (
+            len(message.data) > INLINE_REQUEST_BYTES
+            or request.response_format
+            or request.structured_outputs
+            or request.tool_choice
+        ):
             self._tokenizing.put_nowait(job)
         else:
-            self._admit(job, self._tokenize(job))
+            self._admit(job, self._tokenize(job, docket))
 
-    def _tokenize(self, job: Job) -> list[int] | MidspanError:
+    def _tokenize(self, job: Job, docket: Docket) -> Sequence | MidspanError:
         try:
-            return self._intake.tokens(job.request)
+            kv_tokens = docket.planner.pool.capacity * BLOCK_TOKENS
+            return self._intake.sequence(job.request, self._intake.tokens(job.request), kv_tokens)
         except MidspanError as error:
             return error
 
@@ -177,18 +183,14 @@ class Scheduler:
         while True:
             job = await self._tokenizing.get()
             if self._docket and self._docket.holds(job):
-                self._admit(job, await asyncio.to_thread(self._tokenize, job))
+                self._admit(job, await asyncio.to_thread(self._tokenize, job, self._docket))
                 await self._bus.flush()
 
-    def _admit(self, job: Job, tokens: list[int] | MidspanError) -> None:
-        if not (docket := self._docket) or not docket.holds(job):
-            return
-        try:
-            if isinstance(tokens, MidspanError):
-                raise tokens
-            docket.submit(job, self._intake.sequence(job.request, tokens, docket.planner.pool.capacity * BLOCK_TOKENS))
-        except MidspanError as error:
-            docket.fail(job, error)
+    def _admit(self, job: Job, first: Sequence | MidspanError) -> None:
+        if isinstance(first, MidspanError):
+            self._fail(job, first)
+        elif self._docket and self._docket.holds(job):
+            self._docket.submit(job, first)
 
     def _fail(self, job: Job, error: MidspanError) -> None:
         if self._docket and self._docket.holds(job):

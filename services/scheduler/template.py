@@ -67,7 +67,7 @@ class ChatTemplate:
         if not self._template:
             raise MidspanError(f"{self._problem}; send a prompt instead of messages", "invalid_request")
         try:
-            chat, tools = conversation(request.messages or [], request.tools, self._knows_tools)
+            chat, tools = conversation(request.messages or [], request.offered_tools, self._knows_tools)
             if going_on := bool(request.continue_final_message):
                 chat[-1]["content"] += (mark := uuid.uuid4().hex)
             text = self._template.render(messages=chat, add_generation_prompt=not going_on, tools=tools, **self._tokens)

@@ -14,7 +14,16 @@ CASES = "decode", "decode:100", "prefill:70", "streams:3", "start"
 
 @pytest.fixture(scope="module")
 def report(tiny, tmp_path_factory):
-    flags = "--cases", ",".join([*CASES, "kl"]), "--peers", "unsplit,transformers,http,traced", "--runs", 2, "--new-tokens", 6
+    flags = (
+        "--cases",
+        ",".join([*CASES, "kl"]),
+        "--peers",
+        "unsplit,transformers,http,traced",
+        "--runs",
+        2,
+        "--new-tokens",
+        6,
+    )
     cache = own_cache(tmp_path_factory.mktemp("cache"))
     done = midspan("bench", "--model", tiny, "--quantize", "int8", "--cache-dir", cache, "--json", *flags)
     assert done.returncode == 0, done.stderr

@@ -18,7 +18,7 @@ FLAGS = "--max-tokens", 6, "--temperature", 0
 
 @pytest.fixture(scope="module")
 def url(tiny):
-    with cluster(tiny, rtt_ms=2) as running:
+    with cluster(tiny, rtt_ms=2, speculate="off") as running:
         yield running.settings.broker_url
 
 

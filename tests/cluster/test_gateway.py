@@ -29,7 +29,7 @@ VALID = {
 
 @pytest.fixture(scope="module")
 def running(tiny):
-    with cluster(tiny, gateway=True, max_running=1, max_waiting=2, max_body_mb=1, rtt_ms=4) as running:
+    with cluster(tiny, gateway=True, max_running=1, max_waiting=2, max_body_mb=1, rtt_ms=4, speculate="off") as running:
         yield running
 
 

@@ -14,7 +14,7 @@ ENDLESS = {"prompt": "Hello", "ignore_eos": True}
 
 @pytest.fixture(scope="module")
 def url(tiny):
-    with cluster(tiny, kv_cache_tokens=16384, max_running=4, max_waiting=8) as running:
+    with cluster(tiny, kv_cache_tokens=16384, max_running=4, max_waiting=8, speculate="off") as running:
         yield running.settings.broker_url
 
 

@@ -33,7 +33,13 @@ def browser():
 @pytest.fixture(scope="module")
 def settings(browser, tmp_path_factory):
     model = save_reciter(tmp_path_factory.mktemp("reciter"), {"\n": PIECES})
-    options = {"gateway": True, "rtt_ms": 80, "api_key": "sesame", "jaeger_url": "http://127.0.0.1:9/jaeger/"}
+    options = {
+        "gateway": True,
+        "speculate": "off",
+        "rtt_ms": 80,
+        "api_key": "sesame",
+        "jaeger_url": "http://127.0.0.1:9/jaeger/",
+    }
     with collector() as (otlp, _), cluster(model, otlp_endpoint=otlp, **options) as running:
         yield running.settings
 

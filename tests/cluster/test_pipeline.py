@@ -16,7 +16,7 @@ REQUESTS = [
     {"prompt_token_ids": STEM[:length] + [7] * extra, "max_tokens": 40, "seed": length, "n": n, "priority": extra % 2}
     for length, extra, n in [(100, 0, 2), (64, 0, 1), (0, 1, 3), (70, 9, 1), (0, 90, 1), (96, 1, 1)]
 ]
-PLAIN = {"unsplit": True, "prefix_cache": False, "overlap": False}
+PLAIN = {"unsplit": True, "speculate": "off", "prefix_cache": False, "overlap": False}
 FEATURES = {
     "defaults": {},
     "no-overlap": {"overlap": False, "prefix_cache": False},
@@ -86,7 +86,10 @@ def test_choices_share_their_prompt_and_end_on_their_own(tiny):
 
 
 def test_all_of_the_clouds_sockets_cross_the_relay_and_status_shows_the_link(tiny):
-    with cluster(tiny, rtt_ms=60, bandwidth_mbit=2) as running, Client(running.settings.broker_url) as client:
+    with (
+        cluster(tiny, rtt_ms=60, bandwidth_mbit=2, speculate="off") as running,
+        Client(running.settings.broker_url) as client,
+    ):
         stats = client.generate("Hello", max_tokens=10, ignore_eos=True).stats
         measured = client.status()["pipeline"]["measured"]
         assert stats.link_ms >= 600 and measured["rtt_ms"] >= 55 and measured["bandwidth_mbit"] <= 2.5

@@ -68,7 +68,7 @@ def seen(tiny, tmp_path_factory, tokenizer):
     with Services() as services, recording_relay(services.port) as (relay, recordings), http_server(collect) as otlp:
         services.broker()
         tracing = "--otlp-endpoint", otlp
-        processes = [services.start(name, tiny, *tracing) for name in ("scheduler", "edge")]
+        processes = [services.start(name, tiny, *tracing, "--speculate", "off") for name in ("scheduler", "edge")]
         flags = *tracing, "--nats-url", f"nats://127.0.0.1:{relay}"
         command = sys.executable, "-P", "-c", RECORDING_CLOUD
         processes.append(services.start("cloud", tiny, *flags, command=command, FRAMES=str(frames)))
@@ -149,5 +149,5 @@ def test_the_clouds_message_types_have_no_room_for_more():
         "rows",
         "sampled",
         "blocks",
-        *("slices", "moves", "way", "source", "target", "timed"),
+        *("slices", "moves", "way", "source", "target", "timed", "branch", "numbers"),
     }

@@ -20,7 +20,7 @@ ENDLESS = {"prompt": "Hello", "ignore_eos": True}
 @pytest.fixture(scope="module")
 def url(tiny):
     # With this delay, no answer reaches the end of the context within a test.
-    with cluster(tiny, reader_timeout=3, request_timeout=2, rtt_ms=10) as running:
+    with cluster(tiny, reader_timeout=3, request_timeout=2, rtt_ms=10, speculate="off") as running:
         yield running.settings.broker_url
 
 

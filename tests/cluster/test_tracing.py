@@ -40,7 +40,7 @@ def traced(tiny):
         port, variables = free_port(), {"OTEL_EXPORTER_OTLP_ENDPOINT": otlp, "OTEL_RESOURCE_ATTRIBUTES": "team=blue"}
         services.spawn(*MIDSPAN, "gateway", "--nats-url", services.url, "--http-port", port, **variables)
         services.start("scheduler", tiny, **variables)
-        services.start("edge", tiny, "--cloud-slices", 2, "--chunk-tokens", 8)
+        services.start("edge", tiny, "--cloud-slices", 2, "--chunk-tokens", 8, "--speculate", "off")
         services.start("cloud", tiny, command=(sys.executable, "-P", "-c", SKEWED_CLOUD))
         eventually(lambda: client.status()["ready"])
         headers = {"traceparent": f"00-{TRACE}-{CALLER}-01", "tracestate": "a=Secret"}

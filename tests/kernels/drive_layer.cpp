@@ -46,13 +46,14 @@ int main() {
     const Program program{ops, 3, width, BLOCKS, 1, block_bytes, cached, F32, F32};
     for (int step = 0, start = 0; step < steps; ++step) {
         const int rows = *take<int32_t>(1);
-        std::vector<int32_t> span{start, rows, rows, BLOCKS}, tokens(rows);
+        std::vector<int32_t> span{start, rows, rows, -1, BLOCKS}, tokens(rows);
         for (int block = BLOCKS; block--;) span.push_back(block);
         std::vector<float> logits(rows * vocabulary);
         std::vector<Draw> draws;
         for (int row = 0; row < rows; ++row) draws.push_back({uint64_t(start++), 0.8f, 0.9f, 20, 0});
         const float* input = take<float>(rows * width);
-        if (midspan_run(engine, &program, span.data(), 1, rows, input, logits.data(), nullptr, nullptr) != rows) abort();
+        if (midspan_run(engine, &program, span.data(), 1, rows, input, logits.data(), nullptr, nullptr) != rows)
+            abort();
         midspan_sample(engine, logits.data(), vocabulary, draws.data(), rows, tokens.data());
         for (int row = 0; row < rows; ++row) {
             const float token = float(tokens[row]);

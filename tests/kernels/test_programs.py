@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from random_ops import attention, linear, mlp, norm, run
 
-from midspan.kernels.batch import Span
+from midspan.kernels.batch import Span, branch
 from midspan.kernels.native import library
 from midspan.kernels.native.backend import NativeBackend
 from midspan.kernels.ops import Embed, Logits, Taps
@@ -61,6 +61,21 @@ def test_taps_give_each_layers_own_time_and_the_states_behind_the_logits(backend
         runs.append(taps.laps)
     assert torch.tensor(runs).amin(0).argmax() == 2, "the layer with 5,000 times the work"
     torch.testing.assert_close(taps.states[:sampled] @ table.weight.tensor.T, out[:sampled], atol=0.05, rtol=0.05)
+
+
+@settings(max_examples=15)
+@given(st.integers(1, 62), st.integers(1, 6))
+def test_a_branch_gives_the_row_that_the_sequence_would_and_leaves_it_alone(backend, position, back):
+    program, hidden, table = stage(backend), torch.randn(65, WIDTH).bfloat16(), array("i", [2, 0])
+    start, other = max(0, position - back), torch.cat([hidden[:position], hidden[64:]])
+    expected = run(backend, program, [Span(0, position + 1, 1, table)], other, WIDTH)[-1]
+    whole = run(backend, program, [Span(0, 64, 1, table)], hidden[:64], WIDTH)
+    batch = [Span(start, 63 - start, 1, table), branch(table, position, 3)]
+    together = run(backend, program, batch, torch.cat([hidden[start:63], hidden[64:]]), WIDTH)
+    after = run(backend, program, [Span(63, 1, 1, table)], hidden[63:64], WIDTH)
+    exact = {"atol": 0, "rtol": 0} if isinstance(backend, NativeBackend) else {"atol": 0.15, "rtol": 0.05}
+    torch.testing.assert_close(together[-1], expected, **exact)
+    torch.testing.assert_close(torch.cat([together[:-1], after]), whole[start:], **exact)
 
 
 def test_a_block_copied_to_another_place_holds_the_same_context(backend):

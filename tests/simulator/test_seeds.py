@@ -3,7 +3,9 @@
 import pytest
 from trials import trial
 
+from midspan.services.cloud.backlog import Backlog
 from midspan.services.edge.pipeline import Pipeline
+from midspan.services.edge.sequence import Sequence
 from midspan.services.scheduler import planner
 from midspan.services.scheduler.blocks import BlockPool
 
@@ -30,6 +32,25 @@ def test_the_seeds_reach_preemption_prefix_hits_and_the_second_tier():
     assert sum(any(sequence.cached_tokens for sequence in sequences) for _, sequences in runs) >= 20
 
 
+def test_the_seeds_reach_branches_voided_frames_and_guesses_under_preemption(monkeypatch):
+    skipped = []
+    monkeypatch.setattr(
+        Backlog, "void", lambda self, numbers, void=Backlog.void: (skipped.extend(numbers), void(self, numbers))
+    )
+    worlds = [trial(seed)[0] for seed in range(40)]
+    assert skipped and sum(world._model.branches > 0 and world.planner.preemptions > 0 for world in worlds) >= 1
+
+
+def accept_any_guess(self, token, confirm=Sequence.confirm):
+    confirm(self, self.tokens[self.confirmed] if self.guesses else token)
+
+
+def keep_voided_kv(self, keep, tokens, roll_back=Sequence._roll_back):
+    computed = self.computed
+    roll_back(self, keep, tokens)
+    self.computed = min(computed, self.confirmed - 1)
+
+
 def reuse_at_once(self, sequence, retire=planner.Planner._retire):
     handle = sequence.handle
     retire(self, sequence)
@@ -51,11 +72,22 @@ def publish_early(self, sequence, blocks, publish=planner.Planner._publish):
         (planner.Planner, "_retire", reuse_at_once),
         (planner.Planner, "_publish", publish_early),
         (Pipeline, "_open", forget_the_moves),
+        (Sequence, "confirm", accept_any_guess),
+        (Sequence, "_roll_back", keep_voided_kv),
         (BlockPool, "copy", lambda self, name, target: True),
         (BlockPool, "release", lambda self, blocks, release=BlockPool.release: release(self, blocks[1:])),
         (planner, "chained", lambda _, tokens, chained=planner.chained: chained(b"", tokens)),
     ],
-    ids=["early-reuse", "early-publishing", "lost-moves", "lost-copy", "leak", "unsalted-hash"],
+    ids=[
+        "early-reuse",
+        "early-publishing",
+        "lost-moves",
+        "lax-acceptance",
+        "stale-kv",
+        "lost-copy",
+        "leak",
+        "unsalted-hash",
+    ],
 )
 def test_a_planted_fault_is_found(monkeypatch, owner, name, fault):
     monkeypatch.setattr(owner, name, fault)

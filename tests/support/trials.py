@@ -10,28 +10,51 @@ from collections import Counter
 from functools import partial
 
 from midspan.kernels.batch import BLOCK_TOKENS
+from midspan.services.edge.sequence import Jump
+from midspan.services.edge.speculation import Drafted
 from midspan.services.scheduler.blocks import BlockPool
 from midspan.services.scheduler.planner import Sequence
 from midspan.shared.costs import LinkCosts, Route, StageCosts
-from midspan.shared.messages import FRAMES_IN_FLIGHT, Readout, Sampling
+from midspan.shared.messages import FRAMES_IN_FLIGHT, Grammar, Readout, Sampling
 from midspan.shared.settings import Settings
 from midspan.simulator.world import Model, World
 
 EOS, LAYERS = 0, 3
-DEFAULTS = Settings()
+DEFAULTS = Settings(speculate="off")
 
 
 def next_token(context, choice):
     return zlib.crc32(bytes([choice, *context])) % 150
 
 
+class Forcing:
+    """A grammar in which some tokens force a few more, or many, and some are respelt with the one before."""
+
+    problem = None
+
+    def mask(self, tokens, end):
+        return b"\xff" * 32
+
+    def jump(self, tokens, end, drawn, settled, seam):
+        token = drawn[0] if drawn else 1
+        if token % 16 == 2 and end > settled and tokens[end - 1] < 150:
+            return Jump(end - 1, [200, 201, 202])
+        return Jump(end, drawn + [210] * {3: 2, 4: 40}.get(token % 32, 0))
+
+
 def solo(sequence):
-    tokens = list(sequence.tokens)
+    tokens, prompt = list(sequence.tokens), len(sequence.tokens)
     while len(tokens) < sequence.max_length:
-        tokens.append(next_token(tokens, sequence.sampling.choice))
-        if tokens[-1] == EOS:
+        token = next_token(tokens, sequence.sampling.choice)
+        first, new, _ = (
+            Forcing().jump(tokens, len(tokens), [token], prompt, False)
+            if sequence.grammar
+            else (len(tokens), [token], 0)
+        )
+        tokens[first:] = new
+        if token == EOS:
             break
-    return tokens
+    return tokens[: sequence.max_length]
 
 
 def route(row=0.001, rtt=0.0, bytes_per_second=1e9, shared=False, split=True, layers=LAYERS):
@@ -44,7 +67,9 @@ def route(row=0.001, rtt=0.0, bytes_per_second=1e9, shared=False, split=True, la
 
 
 class Remembering(Model):
-    def __init__(self):
+    def __init__(self, seed=0, skill=0.75):
+        self.chance, self.skill = random.Random(seed), skill
+        self.contexts, self.branches = {}, 0
         self.blocks = {layer: {} for layer in ("head", "tail", *range(LAYERS))}
         self.slots = {layer: {} for layer in self.blocks}
         self.rows = 0
@@ -57,30 +82,33 @@ class Remembering(Model):
                 target[move.target] = source.get(move.source)
 
     def run(self, layer, step, batch):
-        blocks, contexts = self.blocks[layer], []
-        for sequence, span in zip(step.sequences, batch, strict=True):
+        """A voided span writes what it has, and may find anything."""
+        blocks, draws = self.blocks[layer], []
+        for index, (span, tokens) in enumerate(zip(batch, self.contexts[id(step)], strict=True)):
             # The seed stands for the salt, so that a block of another salt is never right.
-            salt, end = sequence.admission.sampling.seed, span.start + span.rows
+            admission, end = step.sequences[index].admission, span.start + span.rows
+            salt = admission.sampling.seed
+            if span.source is not None:
+                blocks[span.blocks[-1]] = blocks.get(span.source)
             for first in range(0, end, BLOCK_TOKENS):
-                block, own = span.blocks[first // BLOCK_TOKENS], sequence.tokens[first : min(end, first + BLOCK_TOKENS)]
+                block, own = span.blocks[first // BLOCK_TOKENS], tokens[first : first + BLOCK_TOKENS]
                 old = min(max(span.start - first, 0), BLOCK_TOKENS)
-                if old:
+                if old and step.live(index):
                     held_salt, before, held = blocks[block]
-                    assert (held_salt, before, held[:old]) == (salt, sequence.tokens[:first], own[:old])
+                    assert (held_salt, before, held[:old]) == (salt, tokens[:first], own[:old])
                 if old < len(own):
-                    blocks[block] = salt, sequence.tokens[:first], own
-            contexts += [
-                (sequence.tokens[: end - back], sequence.admission.sampling.choice) for back in range(span.sampled)
-            ][::-1]
-        return contexts
+                    blocks[block] = salt, tokens[:first], own
+            draws += [(tokens[:at], admission.sampling.choice) for at in range(end + 1 - span.sampled, end + 1)]
+        return draws
 
     def head(self, step):
-        self.rows += len(step.tokens)
-        assert step.tokens == [
-            token
+        rows = iter(step.tokens)
+        self.contexts[id(step)] = [
+            sequence.tokens[: span.start] + [next(rows) for _ in range(span.rows)]
             for sequence, span in zip(step.sequences, step.batch, strict=True)
-            for token in sequence.tokens[span.start : span.start + span.rows]
         ]
+        self.rows += len(step.tokens)
+        self.branches += step.branches
         self.run("head", step, step.batch)
 
     def middle(self, step, part):
@@ -88,7 +116,22 @@ class Remembering(Model):
             self.run(layer, step, part.task.batch)
 
     def tail(self, step):
-        return [next_token(*context) for context in self.run("tail", step, step.batch)]
+        return [next_token(*draw) for draw in self.run("tail", step, step.batch)]
+
+    def draft(self, drafting):
+        guesses = []
+        for sequence in (sequence for sequence, span in zip(*drafting, strict=True) if span.sampled):
+            right, luck = next_token(sequence.tokens, sequence.admission.sampling.choice), self.chance.random()
+            first, second = (right, 149 - right) if luck < self.skill else (149 - right, right if luck < 0.9 else None)
+            guesses.append(Drafted(first, 1 - luck, second))
+        return guesses
+
+    def guide(self, admission):
+        return Forcing()
+
+
+def settled(sequence):
+    return sequence.tokens[: len(sequence.tokens) - sequence.held]
 
 
 def check(world, expected):
@@ -98,10 +141,10 @@ def check(world, expected):
     assert sorted([*pool.users, *pool.idle, *pool.blank]) == list(range(pool.touched)) and pool.touched <= pool.capacity
     assert len(set(pool.spilled.values())) == len(pool.spilled)
     for sequence in planner.running.values():
-        assert sequence.tokens == expected[sequence][: len(sequence.tokens)]
+        assert settled(sequence) == expected[sequence][: len(settled(sequence))]
     for steps in world.pipeline.in_flight:
         assert len(steps) <= FRAMES_IN_FLIGHT
-        for span in (span for step in steps for span in step.batch):
+        for span in (span for step in steps for span in step.batch if span.source is None):
             written = span.blocks[span.start // BLOCK_TOKENS : (span.start + span.rows - 1) // BLOCK_TOKENS + 1]
             assert all(pool.users.get(block) == 1 for block in written), "a block in flight is free or shared"
 
@@ -130,12 +173,15 @@ def trial(seed):
     pick = chance.choice
     changes = {"step_tokens": pick([3, 16, 64]), "max_running": pick([1, 3, 16]), "overlap": chance.random() > 0.1}
     changes |= {name: pick([None, None, 1, 3]) for name in ("cloud_slices", "prefill_batches", "decode_batches")}
+    changes["speculate"] = pick(["off", "auto", "auto", "ngram", "draft"])
     settings = DEFAULTS.model_copy(update=changes | {"chunk_tokens": pick([None, None, 3]), "jitter_ms": pick([0, 20])})
     pool = BlockPool(pick([4, 5, 8, 40]), pick([0, 1, 3, 20]))
     way = route(
         pick([1e-5, 1e-3]), pick([0, 0.002, 0.08]), pick([1e5, 1e9]), pick([True, False]), chance.random() > 0.1
     )
-    world = World(settings, way, pool, Remembering(), seed, chaos=pick([0, 1, 20]))
+    world = World(
+        settings, way, pool, Remembering(seed, pick([0.3, 0.8, 0.97])), seed, pick([0, 1, 20]), route(1e-5).head
+    )
     stems = [[chance.randrange(150) for _ in range(100)] for _ in range(2)]
     expected, cancelled, moment = {}, set(), 0.0
     for _ in range(9):
@@ -148,6 +194,10 @@ def trial(seed):
         first.readout = pick([None, None, None, Readout(probs=True), Readout(candidates=4)])
         if first.readout and first.readout.candidates:
             first.max_length = len(prompt) + 1
+        if not first.readout and not first.unscored and chance.random() < 0.5:
+            first.grammar = Grammar("", [EOS], jumps=True)
+        if chance.random() < 0.5:
+            first.prediction = [pick([token] * 9 + [1]) for token in solo(first)[len(prompt) :]]
         choices = [first, *map(first.fork, range(1, pick([1, 1, 3])))]
         expected |= {sequence: solo(sequence) for sequence in choices}
         moment += pick([0, 0.01, 0.3, 5]) * chance.random()
@@ -165,6 +215,6 @@ def trial(seed):
         events += 1
         assert events < 300_000, "the cluster never came to rest"
     for sequence, tokens in expected.items():
-        assert sequence.tokens == (tokens[: len(sequence.tokens)] if sequence in cancelled else tokens)
+        assert settled(sequence) == (tokens[: len(settled(sequence))] if sequence in cancelled else tokens)
     assert not (pool.users or world.planner.waiting or world.pipeline.sequences or world.backlog.tables)
     return world, list(expected)

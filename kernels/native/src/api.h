@@ -83,7 +83,7 @@ size_t midspan_cache_head_bytes(Format format, int head_dim);
 // Packs row-major `source` as the rows from `first` on, which is a multiple of PIECE.
 void midspan_pack(Engine* engine, const Matrix* matrix, const void* source, Format format, int first, int rows);
 
-// `spans` holds, for each: start, count, sampled rows, number of blocks, the blocks.
+// `spans` holds, for each: start, count, sampled rows, a branch's source block or -1, number of blocks, the blocks.
 // Unless they are null, `ends` gets each op's end in nanoseconds from the call's start, and `states` the normed
 // rows that the logits come from. Returns the rows written, or a Failure.
 int midspan_run(Engine* engine, const Program* program, const int32_t* spans, int span_count, int rows,

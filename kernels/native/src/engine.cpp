@@ -57,15 +57,16 @@ struct Awake {
 int read_spans(const Program& program, const int32_t* words, Span* spans, int span_count, int rows) {
     int row = 0;
     for (int index = 0; index < span_count; ++index) {
-        const Span span = spans[index] = {row, words[0], words[1], words[2], words + 4};
-        const int blocks = words[3];
+        const Span span = spans[index] = {row, words[0], words[1], words[2], words[3], words + 5};
+        const int blocks = words[4];
         if (span.start < 0 || span.count < 1 || span.count > rows - row || span.sampled < 0 ||
             span.sampled > span.count || int64_t(span.start) + span.count > int64_t(blocks) * PIECE)
             return BAD_SPAN;
+        if (span.source < -1 || span.source >= program.blocks) return BAD_BLOCK;
         for (int block = 0; block < blocks; ++block)
             if (span.blocks[block] < 0 || span.blocks[block] >= program.blocks) return BAD_BLOCK;
         row += span.count;
-        words += 4 + blocks;
+        words += 5 + blocks;
     }
     return row == rows ? 0 : BAD_SPAN;
 }

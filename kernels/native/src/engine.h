@@ -24,7 +24,7 @@ private:
 
 // Consecutive tokens of one sequence, as rows of the batch.
 struct Span {
-    int row, start, count, sampled;
+    int row, start, count, sampled, source;
     const int32_t* blocks;
 };
 

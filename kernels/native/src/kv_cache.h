@@ -80,10 +80,15 @@ inline void write_cache(Pass& pass, const Op& op, const float* keys, const float
     const auto write = format == F32   ? write_token<uint32_t>
                        : format == F16 ? write_token<uint16_t>
                                        : write_token<uint8_t>;
-    pass.engine.pool.run(op.kv_heads * pass.span_count, [&](int task, int) {
+    bool branches = false;
+    const auto write_span = [&](int task, int) {
         const int head = task / pass.span_count;
         const Span& span = pass.spans[task % pass.span_count];
+        if ((span.source >= 0) != branches) return;
         const CachedHead cache(pass.program, op, head);
+        if (branches)
+            memmove(cache.keys(span.blocks[span.start / PIECE]), cache.keys(span.source),
+                    cache_head_bytes(format, op.head_dim));
         alignas(64) float key[MOST_HEAD_DIM] = {}, value[MOST_HEAD_DIM] = {};
         for (int token = 0; token < span.count; ++token) {
             const size_t row = span.row + token, at = row * padded(op.kv_heads * op.head_dim) + head * op.head_dim;
@@ -92,5 +97,8 @@ inline void write_cache(Pass& pass, const Op& op, const float* keys, const float
             memcpy(value, values + at, op.head_dim * sizeof(float));
             write(cache, format, op.head_dim, span.blocks[position / PIECE], position % PIECE, key, value);
         }
-    });
+    };
+    pass.engine.pool.run(op.kv_heads * pass.span_count, write_span);
+    for (int index = 0; index < pass.span_count; ++index) branches |= pass.spans[index].source >= 0;
+    if (branches) pass.engine.pool.run(op.kv_heads * pass.span_count, write_span);
 }

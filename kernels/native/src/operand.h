@@ -88,7 +88,8 @@ inline Operand normed_operand(Pass& pass, const Op& op, float* copy = nullptr) {
             UNROLL for (int at = 0; at < PIECE; at += LANES)
                 store(values + at, load<Floats>(hidden + group * PIECE + at) * scale * load<Floats>(op.norm + group * PIECE + at));
             operand.method.write_cell(values, operand.cell(group, row));
-            if (copy) narrow(values, lesser(PIECE, width - group * PIECE), F32, copy + size_t(row) * width + group * PIECE);
+            const int first = group * PIECE;
+            if (copy) narrow(values, lesser(PIECE, width - first), F32, copy + size_t(row) * width + first);
         }
     });
     return operand;

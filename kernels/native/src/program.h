@@ -11,7 +11,7 @@ inline void keep_sampled_rows(Pass& pass) {
         const int dropped = span.count - span.sampled;
         memmove(pass.hidden + rows * stride, pass.hidden + (span.row + dropped) * stride,
                 span.sampled * stride * sizeof(float));
-        pass.spans[spans++] = {rows, span.start + dropped, span.sampled, span.sampled, span.blocks};
+        pass.spans[spans++] = {rows, span.start + dropped, span.sampled, span.sampled, span.source, span.blocks};
         rows += span.sampled;
     }
     pass.rows = rows;

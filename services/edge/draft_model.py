@@ -1,0 +1,59 @@
+"""A small model that guesses the next token. Its KV lies in the same blocks as the served model's."""
+
+import torch
+
+from midspan.kernels.batch import BLOCK_TOKENS, Span
+from midspan.kernels.draw import BROKEN
+from midspan.kernels.ops import Backend, Program
+from midspan.services.edge.penalties import constrain
+from midspan.services.edge.pipeline import draw_for
+from midspan.services.edge.sequence import Sequence
+from midspan.services.edge.speculation import Drafted
+from midspan.shared.messages import Plan
+
+
+class DraftModel:
+    def __init__(self, backend: Backend, stage: Program, vocabulary: int) -> None:
+        self._backend = backend
+        self._stage = stage
+        self._vocabulary = vocabulary
+        self._filled: set[int] = set()
+        """Blocks whose draft KV is whole, so that a prefix hit need not compute it again."""
+
+    def plan(self, plan: Plan, sequence: Sequence | None) -> None:
+        reused = plan.admission.cached // BLOCK_TOKENS if plan.admission else 0
+        self._filled.difference_update(plan.blocks[reused:], (m.target for m in plan.moves if m.way != "spill"))
+        if sequence and plan.admission:
+            filled = next((at for at in range(reused) if plan.blocks[at] not in self._filled), reused)
+            sequence.drafted = filled * BLOCK_TOKENS
+
+    def release(self, sequence: Sequence) -> None:
+        self._filled.update(
+            sequence.blocks[: min(sequence.drafted, sequence.written, sequence.settled) // BLOCK_TOKENS]
+        )
+
+    def run(self, sequences: list[Sequence], batch: list[Span]) -> list[Drafted]:
+        """A guess for each span that is sampled. It is drawn with the noise that the served model will use."""
+        tokens = [
+            token
+            for one, span in zip(sequences, batch, strict=True)
+            for token in one.tokens[span.start : span.start + span.rows]
+        ]
+        guessing = [sequence for sequence, span in zip(sequences, batch, strict=True) if span.sampled]
+        logits = torch.empty(len(guessing), self._vocabulary, dtype=torch.float32, device=self._backend.device)
+        self._stage.run(batch, tokens, logits)
+        if not guessing:
+            return []
+        for row, sequence in zip(logits, guessing, strict=True):
+            constrain(row, sequence, len(sequence.tokens))
+        draws = [draw_for(sequence, len(sequence.tokens)) for sequence in guessing]
+        firsts, probabilities = self._backend.sample(logits, draws), []
+        for row, token, draw in zip(logits, firsts, draws, strict=True):
+            scaled = row / draw.temperature if draw.temperature else row
+            probabilities.append(0.0 if token == BROKEN else float(scaled.softmax(0)[token].nan_to_num()))
+            row[token] = -torch.inf
+        seconds = self._backend.sample(logits, draws)
+        return [
+            Drafted(first, probability, None if second == BROKEN else second)
+            for first, probability, second in zip(firsts, probabilities, seconds, strict=True)
+        ]

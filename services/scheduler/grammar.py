@@ -1,0 +1,94 @@
+"""What a request asks of its answer's form, as one grammar for llguidance. A wrong one is refused here, at once."""
+
+import json
+from functools import lru_cache
+from typing import Any
+
+from llguidance import LLMatcher, grammar_from
+
+from midspan.services.scheduler.options import invalid
+from midspan.shared.jobs import NamedTool, Request, StructuredOutputs
+
+MOST_BYTES = 128 << 10
+# Fixed spacing keeps whitespace from running away, and lets the grammar force the text between values.
+JSON_OPTIONS = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
+
+
+def grammar_of(request: Request) -> str | None:
+    """Safe to call from any thread."""
+    try:
+        wanted, schema = request.structured_outputs, _schema(request)
+        if wanted and request.response_format and request.response_format.type != "text":
+            raise invalid("give response_format or structured_outputs, not both")
+        if request.tool_choice not in (None, "auto", "none"):
+            return _checked("lark", _calls(request, None), "tools")
+        if schema is not None and request.offered_tools:
+            return _checked("lark", _calls(request, schema), "the schema or tools")
+        if schema is not None:
+            return _checked("lark", f"start: {_json(schema)}", "the schema")
+        return _other(wanted) if wanted else None
+    except RecursionError:
+        raise invalid("the schema is nested too deeply") from None
+
+
+def _schema(request: Request) -> dict[str, Any] | None:
+    if wanted := request.structured_outputs:
+        given = [name for name in wanted.__struct_fields__ if getattr(wanted, name) is not None]
+        if len(given) != 1:
+            raise invalid("structured_outputs needs exactly one of json, regex, choice and grammar")
+        return wanted.json
+    if not (form := request.response_format) or form.type == "text":
+        return None
+    if form.type == "json_schema" and not form.json_schema:
+        raise invalid("a response_format of type json_schema needs json_schema")
+    schema = form.json_schema.schema if form.json_schema and form.type == "json_schema" else None
+    return {"type": "object"} if schema is None else schema
+
+
+def _other(wanted: StructuredOutputs) -> str:
+    if wanted.regex is not None:
+        return _checked("regex", wanted.regex, "the regex")
+    if wanted.choice is not None:
+        return _checked("lark", "start: " + " | ".join(map(_literal, wanted.choice)), "the choice")
+    return _checked("grammar", wanted.grammar or "", "the grammar")
+
+
+def _literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def _json(schema: dict[str, Any]) -> str:
+    """A schema's own x-guidance could switch the checks off, so it is replaced."""
+    return f"%json {json.dumps(schema | {'x-guidance': JSON_OPTIONS}, ensure_ascii=False)}"
+
+
+def _calls(request: Request, instead: dict[str, Any] | None) -> str:
+    named = request.tool_choice.function.name if isinstance(request.tool_choice, NamedTool) else None
+    functions = [tool.function for tool in request.tools or () if named in (None, tool.function.name)]
+    if not functions:
+        raise invalid(f"tool_choice names {named!r}, which is not in tools" if named else "tool_choice needs tools")
+    more = "" if named or request.parallel_tool_calls is False else ' ("\\n" call)*'
+    lines = [
+        f"start: call{more}" + ("" if instead is None else f" | {_json(instead)}"),
+        f'call: "<tool_call>" ({" | ".join(f"tool_{index}" for index in range(len(functions)))}) "}}</tool_call>"',
+    ]
+    for index, function in enumerate(functions):
+        heading = _literal(f'{{"name": {_literal(function.name)}, "arguments": ')
+        arguments = {"type": "object"} | (function.parameters or {"additionalProperties": False})
+        lines.append(f"tool_{index}: {heading} {_json(arguments)}")
+    return "\n".join(lines)
+
+
+@lru_cache(32)
+def _checked(form: Any, text: str, what: str) -> str:
+    if (size := len(text.encode())) > MOST_BYTES:
+        raise invalid(f"{what} takes {size} bytes, and the limit is {MOST_BYTES}")
+    try:
+        failed, messages = LLMatcher.validate_grammar_with_warnings(source := grammar_from(form, text))
+    except ValueError as error:
+        failed, messages = True, [str(error)]
+    # A warning means that part of it would be ignored.
+    if failed or messages:
+        reason = " ".join(line.strip() for line in messages[0].splitlines() if " | " not in line[:8])
+        raise invalid(f"{what} cannot be used: {reason[:400]}")
+    return source
