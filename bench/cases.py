@@ -4,14 +4,25 @@ import random
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Literal, Protocol, cast
 
 from midspan.shared.errors import MidspanError
 
-Kind = Literal["decode", "prefill", "streams", "start", "kl", "prefix", "mixed", "overlap", "planning"]
+Kind = Literal[
+    "decode", "prefill", "streams", "start", "kl", "prefix", "mixed", "overlap", "planning", "chat", "edit", "json"
+]
+TEXT_KINDS = ("chat", "edit", "json")
 
 DEFAULT_CASES = "decode,prefill:512,streams:1,streams:4,streams:16"
-FORMS = "decode[:N[xS]], prefill:N[xS], streams:S, start, kl, prefix:N, mixed:N, overlap:N, planning:S"
+FORMS = (
+    "decode[:N[xS]], prefill:N[xS], streams:S, chat[:S], edit[:S], json[:S], start, kl, "
+    "prefix:N, mixed:N, overlap:N, planning:S"
+)
+PEERS = (
+    *("unsplit", "http", "traced", "off", "stepwise", "simulated", "simulated-off", "transformers"),
+    *("llama.cpp", "llama-rpc", "llama-server", "llama-remote", "llama-remote-draft"),
+)
 SHORT_PROMPT = 4
 STREAM_PROMPT = 32
 
@@ -25,6 +36,12 @@ class Case:
     prompt_tokens: int = 0
     new_tokens: int = 0
     streams: int = 1
+    number: int = field(default=-1, compare=False)
+    """Of the round. The warm-up comes before round 0."""
+
+    @property
+    def has_text(self) -> bool:
+        return self.kind in TEXT_KINDS
 
     def prompts(self, vocabulary: int) -> list[list[int]]:
         """The same for every contender. Speed does not depend on what the tokens say."""
@@ -44,12 +61,12 @@ def parse_cases(text: str, new_tokens: int) -> list[Case]:
     for name in dict.fromkeys(word.strip() for word in text.split(",")):
         size = "[1-9][0-9]{0,8}"
         forms = f"decode|start|kl|(decode|prefill):{size}(x{size})?|(streams|prefix|mixed|overlap|planning):{size}"
-        if not re.fullmatch(forms, name):
+        if not re.fullmatch(f"{forms}|(chat|edit|json)(:{size})?", name):
             raise MidspanError(f"--cases has {name!r}; a case is one of {FORMS}")
         kind, sizes = cast(Kind, name.partition(":")[0]), [int(number) for number in re.findall(size, name)]
         if kind in ("start", "kl"):
             cases.append(Case(name, kind))
-        elif kind in ("streams", "planning"):
+        elif kind in ("streams", "planning", *TEXT_KINDS):
             cases.append(Case(name, kind, STREAM_PROMPT, new_tokens, *sizes))
         else:
             prompt_tokens, *streams = sizes or [SHORT_PROMPT]
@@ -66,6 +83,20 @@ class Sample:
     inter_token_ms: list[float] = field(default_factory=list)
     overhead_ms: float | None = None
     """Of a lone stream: a token's time beyond compute, the emulated round trip and, for a prefill, the transfer."""
+    tokens: int = 0
+    """Where runs differ in length, those that the value counts."""
+    trips: int = 0
+    """How many times a whole round trip passed without a token."""
+
+    @classmethod
+    def of_answers(cls, streams: list[list[float]], rtt_ms: float) -> "Sample":
+        """From the second at which each token came. A lone stream is timed from its first delta."""
+        firsts, last = [times[0] * 1000 for times in streams], max(times[-1] for times in streams)
+        began = streams[0][0] if len(streams) == 1 else 0
+        gaps = [(later - earlier) * 1000 for times in streams for earlier, later in pairwise(times)]
+        tokens = sum(time > began for times in streams for time in times)
+        trips = sum(int(gap / rtt_ms) for gap in gaps) if rtt_ms and len(streams) == 1 else 0
+        return cls(tokens and tokens / (last - began), firsts, gaps, tokens=tokens, trips=trips)
 
 
 class Contender(Protocol):

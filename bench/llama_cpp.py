@@ -13,13 +13,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from midspan.bench import texts
 from midspan.bench.cases import SHORT_PROMPT, Case, Sample
 from midspan.cli.relay import Wire
+from midspan.services.scheduler.intake import Intake
 from midspan.shared.errors import MidspanError
 from midspan.shared.ports import free_port
 
 FLASH_ATTENTION = ("-fa on", "-fa off")
-START_SECONDS = 300
+DRAFT_DEPTHS = tuple(f"--spec-draft-n-max {depth}" for depth in (3, 6, 12))
+TEXT_CONTEXT = 2048
+START_SECONDS = 600
 
 # A proxy named in the environment must not come between us and a server on loopback.
 _open = urllib.request.build_opener(urllib.request.ProxyHandler({})).open
@@ -60,6 +64,36 @@ def _serve(stack: contextlib.ExitStack, probe: Callable[[], Any], program: Path,
     raise MidspanError(f"{program.name} did not start: {log.read().strip()[-500:]}")
 
 
+def _serve_rpc(install: Install, stack: contextlib.ExitStack, wire: Wire | None) -> list[object]:
+    """The flags that put the layers on a new RPC server on loopback, behind our relay if there is a `wire`."""
+    port, program = free_port(), install.program("ggml-rpc-server", "rpc-server")
+    flags = "-H", "127.0.0.1", "-p", port, "-t", install.threads
+    _serve(stack, lambda: socket.create_connection(("127.0.0.1", port)), program, *flags)
+    if wire:
+        python, *relay = wire.command(front := free_port(), port)
+        _serve(stack, lambda: socket.create_connection(("127.0.0.1", front)), Path(python), *relay)
+        port = front
+    return ["--rpc", f"127.0.0.1:{port}", "-ngl", 999]
+
+
+def _serve_http(install: Install, stack: contextlib.ExitStack, *flags: object) -> str:
+    url = f"http://127.0.0.1:{(port := free_port())}"
+    common = "-m", install.gguf, "-t", install.threads, "--cache-ram", 0, "--host", "127.0.0.1", "--port", port
+    _serve(stack, lambda: _open(f"{url}/health"), install.program("llama-server"), *common, *flags)
+    return url
+
+
+def _complete(url: str, case: Case, prompt: list[int], **fields: object) -> dict[str, float]:
+    """The server's own timings of a greedy answer."""
+    body = {"prompt": prompt, "n_predict": case.new_tokens, "temperature": 0, "top_k": 1, "samplers": ["top_k"]}
+    try:
+        with _open(f"{url}/completion", json.dumps(body | fields).encode()) as response:
+            timings: dict[str, float] = json.load(response)["timings"]
+    except OSError as error:
+        raise MidspanError(f"llama-server failed on {case.name}: {error}") from None
+    return timings
+
+
 class LlamaBench:
     """Its own timing, which leaves out sampling and any API. Each run starts the program anew."""
 
@@ -81,25 +115,18 @@ class LlamaBench:
 
 
 class LlamaRpc(LlamaBench):
-    """The same, with the layers on an RPC server on loopback, behind the same relay as ours if there is a `wire`."""
+    """The same, with the layers on an RPC server."""
 
     def __init__(self, install: Install, stack: contextlib.ExitStack, wire: Wire | None) -> None:
         super().__init__(install)
-        port, program = free_port(), install.program("ggml-rpc-server", "rpc-server")
-        flags = "-H", "127.0.0.1", "-p", port, "-t", install.threads
-        _serve(stack, lambda: socket.create_connection(("127.0.0.1", port)), program, *flags)
-        if wire:
-            python, *relay = wire.command(front := free_port(), port)
-            _serve(stack, lambda: socket.create_connection(("127.0.0.1", front)), Path(python), *relay)
-            port = front
-        self._flags = ["--rpc", f"127.0.0.1:{port}", "-ngl", 999]
+        self._flags = _serve_rpc(install, stack, wire)
 
 
 class LlamaServer:
     """A server for each variant, with a slot for each stream and no more context than the case needs."""
 
     def __init__(self, install: Install, stack: contextlib.ExitStack, vocabulary: int) -> None:
-        self._program = install.program("llama-server")
+        install.program("llama-server")
         self._install = install
         self._vocabulary = vocabulary
         self._servers = stack.enter_context(contextlib.ExitStack())
@@ -113,13 +140,7 @@ class LlamaServer:
         url, count = self._urls.get((case, variant)) or self._start(case, variant), case.new_tokens
 
         def complete(prompt: list[int]) -> dict[str, float]:
-            body = {"prompt": prompt, "n_predict": count, "temperature": 0, "top_k": 1, "samplers": ["top_k"]}
-            body |= {"ignore_eos": True, "cache_prompt": case.kind == "decode"}
-            try:
-                with _open(f"{url}/completion", json.dumps(body).encode()) as response:
-                    timings: dict[str, float] = json.load(response)["timings"]
-            except OSError as error:
-                raise MidspanError(f"llama-server failed on {case.name}: {error}") from None
+            timings = _complete(url, case, prompt, ignore_eos=True, cache_prompt=case.kind == "decode")
             if timings["predicted_n"] != count:
                 raise MidspanError(f"llama-server gave {timings['predicted_n']} tokens in place of {count}")
             return timings
@@ -135,10 +156,33 @@ class LlamaServer:
         if any(other != case for other, _ in self._urls):
             self._servers.close()
             self._urls.clear()
-        install, port = self._install, free_port()
-        url = self._urls[case, variant] = f"http://127.0.0.1:{port}"
-        context = case.streams * (case.prompt_tokens + case.new_tokens + 32)
-        flags = "-m", install.gguf, "-t", install.threads, "-c", context, "-np", case.streams, "--cache-ram", 0
-        address = "--host", "127.0.0.1", "--port", port
-        _serve(self._servers, lambda: _open(f"{url}/health"), self._program, *flags, *address, *variant.split())
+        flags = "-c", case.streams * (case.prompt_tokens + case.new_tokens + 32), "-np", case.streams
+        url = self._urls[case, variant] = _serve_http(self._install, self._servers, *flags, *variant.split())
         return url
+
+
+class LlamaAnswers:
+    """llama-server with its layers on an RPC server. A draft model stays local, and each depth needs a server."""
+
+    def __init__(
+        self, install: Install, stack: contextlib.ExitStack, wire: Wire | None, intake: Intake, draft: Path | None
+    ) -> None:
+        def start(variant: str) -> str:
+            drafting = ["--spec-type", "draft-simple", "-md", draft, "-devd", "none", "-ngld", 0] if draft else []
+            remote = _serve_rpc(install, stack, wire)
+            return _serve_http(install, stack, "-c", TEXT_CONTEXT, "-np", 1, *remote, *drafting, *variant.split())
+
+        self._intake, variants = intake, DRAFT_DEPTHS if draft else ("",)
+        # Loading a model over RPC is mostly waiting for the link.
+        with ThreadPoolExecutor(len(variants)) as threads:
+            self._urls = dict(zip(variants, threads.map(start, variants), strict=True))
+
+    def variants(self, case: Case) -> Sequence[str]:
+        return list(self._urls) if case.has_text and case.streams == 1 else []
+
+    def run(self, case: Case, variant: str) -> Sample:
+        (request,) = texts.requests(case)
+        schema = {"json_schema": request.structured_outputs.json} if request.structured_outputs else {}
+        timings = _complete(self._urls[variant], case, self._intake.tokens(request), cache_prompt=False, **schema)
+        tokens = int(timings["predicted_n"]) - 1
+        return Sample(tokens and 1000 * tokens / timings["predicted_ms"], tokens=tokens)

@@ -4,7 +4,11 @@ import asyncio
 import time
 from collections.abc import Mapping, Sequence, Set
 from itertools import pairwise
+from typing import Any
 
+import msgspec
+
+from midspan.bench import texts
 from midspan.bench.cases import Case, Sample
 from midspan.cli.cluster import Cluster
 from midspan.shared.client import AsyncClient
@@ -29,21 +33,30 @@ def private_cluster(
 
 
 class Midspan:
-    def __init__(self, cluster: Cluster, deployment: Deployment) -> None:
+    def __init__(self, cluster: Cluster, deployment: Deployment, jump_forward: bool = True) -> None:
         self._settings = cluster.settings
+        self._jump_forward = jump_forward
         self._vocabulary = deployment.config.vocab_size
         self._row_bits = 8 * deployment.row_bytes
         self._stats = Stats()
 
     def variants(self, case: Case) -> Sequence[str]:
-        return [""]
+        return [""] if self._jump_forward or case.kind == "json" else []
 
     def run(self, case: Case, variant: str) -> Sample:
         if case.kind == "start":
             began = time.perf_counter()
             with private_cluster(self._settings):
                 return Sample(time.perf_counter() - began)
-        streams = asyncio.run(self._stream_all(case))
+        if case.has_text:
+            requests = [msgspec.to_builtins(one) | {"jump_forward": self._jump_forward} for one in texts.requests(case)]
+            return Sample.of_answers(asyncio.run(self._stream_all(requests)), self._settings.rtt_ms)
+        options = {"max_tokens": case.new_tokens, "temperature": 0, "ignore_eos": True}
+        streams = asyncio.run(
+            self._stream_all([{"prompt_token_ids": one, **options} for one in case.prompts(self._vocabulary)])
+        )
+        if any(len(times) != case.new_tokens for times in streams):
+            raise MidspanError(f"{case.name} does not fit in the model's context or the KV cache")
         return Sample(
             case.rate(min(times[0] for times in streams), max(times[-1] for times in streams)),
             [times[0] * 1000 for times in streams],
@@ -58,21 +71,17 @@ class Midspan:
         transfer_ms = bits / 1000 / settings.bandwidth_mbit if settings.bandwidth_mbit else 0
         return (total_ms - stats.edge_ms - stats.cloud_ms - transfer_ms) / case.new_tokens - settings.rtt_ms
 
-    async def _stream_all(self, case: Case) -> list[list[float]]:
+    async def _stream_all(self, requests: list[dict[str, Any]]) -> list[list[float]]:
         """For each stream, the seconds from the start to each of its tokens."""
 
-        async def stream(prompt: list[int]) -> list[float]:
-            deltas = client.stream(prompt_token_ids=prompt, max_tokens=case.new_tokens, temperature=0, ignore_eos=True)
+        async def stream(request: dict[str, Any]) -> list[float]:
             times: list[float] = []
-            async for delta in deltas:
+            async for delta in client.stream(**request):
                 times += [time.perf_counter() - began] * len(delta.choices[0].token_ids)
                 self._stats = delta.stats or self._stats
-            if len(times) != case.new_tokens:
-                raise MidspanError(f"{case.name} does not fit in the model's context or the KV cache")
             return times
 
-        prompts = case.prompts(self._vocabulary)
         async with AsyncClient(self._settings.broker_url) as client:
             await client.status()
             began = time.perf_counter()
-            return await asyncio.gather(*map(stream, prompts))
+            return await asyncio.gather(*map(stream, requests))

@@ -20,10 +20,12 @@ class Figure(Struct, omit_defaults=True):
     inter_token_ms: dict[str, float] = {}
     roofline_share: float | None = None
     overhead_ms: float | None = None
+    tokens_per_trip: float | None = None
 
     @classmethod
     def of(cls, series: Series) -> "Figure":
         overheads = [sample.overhead_ms for sample in series.samples if sample.overhead_ms is not None]
+        trips = sum(sample.trips for sample in series.samples)
         return cls(
             series.median,
             [sample.value for sample in series.samples],
@@ -31,6 +33,7 @@ class Figure(Struct, omit_defaults=True):
             percentiles([time for sample in series.samples for time in sample.first_token_ms]),
             percentiles([time for sample in series.samples for time in sample.inter_token_ms]),
             overhead_ms=statistics.median(overheads) if overheads else None,
+            tokens_per_trip=sum(sample.tokens for sample in series.samples) / trips if trips else None,
         )
 
 
@@ -92,20 +95,21 @@ def as_table(report: Report) -> str:
 def _speed_rows(report: Report) -> Iterator[list[str]]:
     yield [
         *("case", "contender", "tokens/s", "least to most", "ours / it", "roofline"),
-        *("first token ms p50/90/99", "between tokens", "overhead ms"),
+        *("first token ms p50/90/99", "between tokens", "overhead ms", "tokens a trip"),
     ]
     for case, figures in report.cases.items():
         for name, figure in figures.items():
-            ratio = figures["midspan"].median / figure.median
+            ratio = figures["midspan"].median / figure.median if figure.median else math.nan
             yield [
                 case,
                 f"{name} {figure.variant}",
                 f"{figure.median:.1f}{' s' if case == 'start' else ''}",
                 f"{min(figure.runs):.1f} to {max(figure.runs):.1f}",
-                "" if name == "midspan" else f"{ratio:.2f}",
+                "" if name == "midspan" or name.startswith("simulated") else f"{ratio:.2f}",
                 f"{figure.roofline_share:.0%}" if figure.roofline_share else "",
                 *("/".join(f"{ms:.0f}" for ms in t.values()) for t in (figure.first_token_ms, figure.inter_token_ms)),
                 "" if figure.overhead_ms is None else f"{figure.overhead_ms:.1f}",
+                "" if figure.tokens_per_trip is None else f"{figure.tokens_per_trip:.1f}",
             ]
 
 

@@ -3,11 +3,14 @@
 import logging
 import statistics
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from midspan.bench.cases import Case, Contender, Sample
 
 log = logging.getLogger(__name__)
+
+TEXT_TRIES = 3
+"""One prompt is too few to choose a variant on."""
 
 
 @dataclass
@@ -17,6 +20,9 @@ class Series:
 
     @property
     def median(self) -> float:
+        """Runs that differ in length are pooled instead: all their tokens over all their time."""
+        if counted := [sample for sample in self.samples if sample.tokens]:
+            return sum(one.tokens for one in counted) / sum(one.tokens / one.value for one in counted)
         return statistics.median(sample.value for sample in self.samples)
 
 
@@ -24,7 +30,9 @@ def race(case: Case, contenders: Mapping[str, Contender], runs: int) -> dict[str
     """An uncounted round warms each contender up and finds its fastest variant."""
     results = {}
     for name, contender in contenders.items():
-        if trials := {variant: contender.run(case, variant).value for variant in contender.variants(case)}:
+        variants = contender.variants(case)
+        tries = [replace(case, number=-1 - n) for n in range(TEXT_TRIES if case.has_text and len(variants) > 1 else 1)]
+        if trials := {one: Series(one, [contender.run(tried, one) for tried in tries]).median for one in variants}:
             log.info("%s, warm-up of %s: %s", case.name, name, {key: round(rate, 1) for key, rate in trials.items()})
             results[name] = Series(max(trials, key=trials.__getitem__))
     names = list(results)
@@ -32,5 +40,5 @@ def race(case: Case, contenders: Mapping[str, Contender], runs: int) -> dict[str
         log.info("%s, round %d of %d", case.name, number + 1, runs)
         first = number % len(names)
         for name in names[first:] + names[:first]:
-            results[name].samples.append(contenders[name].run(case, results[name].variant))
+            results[name].samples.append(contenders[name].run(replace(case, number=number), results[name].variant))
     return results

@@ -4,15 +4,17 @@ import contextlib
 import statistics
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from midspan.bench.cases import Case, Contender
+from midspan.bench.cases import PEERS, Case, Contender
 from midspan.bench.divergence import measure_divergence
 from midspan.bench.extras import Http, span_sink
-from midspan.bench.llama_cpp import Install, LlamaBench, LlamaRpc, LlamaServer
+from midspan.bench.llama_cpp import Install, LlamaAnswers, LlamaBench, LlamaRpc, LlamaServer
 from midspan.bench.memory import measure_memory
 from midspan.bench.own import Midspan, private_cluster
+from midspan.bench.replay import RealModels, Replay
 from midspan.bench.report import Figure, Machine, Report
 from midspan.bench.roofs import Roofs
 from midspan.bench.rounds import race
@@ -21,12 +23,11 @@ from midspan.bench.transformers_peer import Transformers
 from midspan.cli.cluster import Cluster
 from midspan.cli.relay import NO_WIRE, Wire
 from midspan.kernels.native import library
+from midspan.services.scheduler.intake import Intake
 from midspan.shared.client import Client
 from midspan.shared.deployment import Deployment
 from midspan.shared.errors import MidspanError
 from midspan.shared.machine import cpu_name, usable_cores
-
-PEERS = ("unsplit", "http", "traced", "transformers", "llama.cpp", "llama-rpc", "llama-server")
 
 
 @dataclass
@@ -37,6 +38,7 @@ class Suite:
     runs: int
     llama_cpp: Path | None
     gguf: Path | None
+    draft_gguf: Path | None = None
 
     def __post_init__(self) -> None:
         self._settings, context = self.deployment.settings, self.deployment.config.max_position_embeddings
@@ -45,6 +47,9 @@ class Suite:
             raise MidspanError(f"--peers has {peer!r}; the peers are {', '.join(PEERS)}")
         if any(peer.startswith("llama") for peer in self.peers):
             self._install()
+        if "llama-remote-draft" in self.peers and not (self.draft_gguf and self.draft_gguf.is_file()):
+            raise MidspanError("the peer llama-remote-draft needs --draft-gguf FILE")
+        self._plain: Cluster | None = None
         for case in self.cases:
             if case.prompt_tokens + case.new_tokens > context:
                 raise MidspanError(f"{case.name} does not fit in the model's context of {context} tokens")
@@ -107,15 +112,26 @@ class Suite:
         if name == "traced":
             traced = private_cluster(settings, otlp_endpoint=stack.enter_context(span_sink()))
             return Midspan(stack.enter_context(traced), self.deployment)
+        if name in ("off", "stepwise"):
+            self._plain = self._plain or stack.enter_context(private_cluster(settings, speculate="off"))
+            return Midspan(self._plain, self.deployment, jump_forward=name == "off")
+        if name.startswith("simulated"):
+            return Replay(self._real_models, speculate="off" if name == "simulated-off" else settings.speculate)
         if name == "unsplit":
             return Midspan(stack.enter_context(private_cluster(settings, unsplit=True, **NO_WIRE)), self.deployment)
         if name == "transformers":
             return Transformers(settings, self._threads)
         if name == "llama-server":
             return LlamaServer(self._install(), stack, self.deployment.config.vocab_size)
-        if name == "llama-rpc":
-            return LlamaRpc(self._install(), stack, Wire.of(settings) if settings.emulates_link else None)
-        return LlamaBench(self._install())
+        wire = Wire.of(settings) if settings.emulates_link else None
+        if name.startswith("llama-remote"):
+            draft = self.draft_gguf if name == "llama-remote-draft" else None
+            return LlamaAnswers(self._install(), stack, wire, Intake(self.deployment), draft)
+        return LlamaRpc(self._install(), stack, wire) if name == "llama-rpc" else LlamaBench(self._install())
+
+    @cached_property
+    def _real_models(self) -> RealModels:
+        return RealModels(self.deployment)
 
     def _install(self) -> Install:
         if not self.llama_cpp or not self.gguf:

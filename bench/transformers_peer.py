@@ -37,7 +37,7 @@ class Transformers:
         self._model: Any = None
 
     def variants(self, case: Case) -> Sequence[str]:
-        return [] if case.kind == "start" else ["float32", "bfloat16", "float16"]
+        return [] if case.kind == "start" or case.has_text else ["float32", "bfloat16", "float16"]
 
     def run(self, case: Case, variant: str) -> Sample:
         torch.set_num_threads(self._threads)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from midspan.bench.cases import DEFAULT_CASES, FORMS, parse_cases
+from midspan.bench.cases import DEFAULT_CASES, FORMS, PEERS, parse_cases
 from midspan.shared.errors import MidspanError
 
 if TYPE_CHECKING:
@@ -17,11 +17,12 @@ def add_bench_flags(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
     add("--json", action="store_true", default=False, help="print JSON in place of the table")
     add("--cases", default=DEFAULT_CASES, help=f"of {FORMS} (%(default)s)")
-    add("--peers", default="", help="of unsplit, http, traced, transformers, llama.cpp, llama-rpc, llama-server (none)")
+    add("--peers", default="", help=f"of {', '.join(PEERS)} (none)")
     add("--runs", type=int, default=5, metavar="N", help="counted runs of each case (%(default)s)")
     add("--new-tokens", type=int, default=64, metavar="N", help="the tokens that a stream generates (%(default)s)")
     add("--llama-cpp", type=Path, default=None, metavar="FOLDER", help="llama.cpp's binaries")
     add("--gguf", type=Path, default=None, metavar="FILE", help="the same model, for llama.cpp")
+    add("--draft-gguf", type=Path, default=None, metavar="FILE", help="the draft model, for llama.cpp")
 
 
 def print_bench(settings: "Settings", flags: dict[str, Any]) -> None:
@@ -35,7 +36,8 @@ def print_bench(settings: "Settings", flags: dict[str, Any]) -> None:
     from midspan.shared.deployment import Deployment
 
     # Random prompts give repetitive answers, which both would make look fast.
-    plain = {"prefix_cache": False, "speculate": "off"}
+    plain = {"prefix_cache": False, "speculate": "auto" if all(case.has_text for case in cases) else "off"}
     settings = settings.model_copy(update={name: plain[name] for name in plain.keys() - settings.model_fields_set})
-    report = Suite(Deployment(settings), cases, peers, flags["runs"], flags["llama_cpp"], flags["gguf"]).run()
+    files = flags["llama_cpp"], flags["gguf"], flags["draft_gguf"]
+    report = Suite(Deployment(settings), cases, peers, flags["runs"], *files).run()
     print(msgspec.json.format(msgspec.json.encode(report)).decode() if flags["json"] else as_table(report))

@@ -48,7 +48,7 @@ def draft(tiny, tmp_path_factory):
 
 def answers(model, requests, **settings):
     with cluster(model, dtype="float32", **settings) as running, Client(running.settings.broker_url) as client:
-        replies = generate_together(running.settings.broker_url, requests) + [client.generate(**requests[0])]
+        replies = [*generate_together(running.settings.broker_url, requests), client.generate(**requests[0])]
         eventually(lambda: (status := client.status())["kv_free_tokens"] == status["kv_cache_tokens"], 10)
     return replies
 
