@@ -86,7 +86,10 @@ class Replay:
         self._models = models
         self._settings = settings = models.deployment.settings.model_copy(update=changes)
         link = LinkCosts(settings.rtt_ms / 1000 + CROSSING_SECONDS, (settings.bandwidth_mbit or float("inf")) * 1e6 / 8)
-        self._route, self._draft = Route(*GPU_STAGES, link, GPU_ROW_BYTES), models.deployment.draft and GPU_DRAFT
+        self._route, self._draft = (
+            Route(*GPU_STAGES, link, GPU_ROW_BYTES),
+            GPU_DRAFT if models.deployment.draft else None,
+        )
 
     def variants(self, case: Case) -> list[str]:
         return [""] if case.has_text and case.streams == 1 else []

@@ -4,14 +4,15 @@ import json
 from functools import lru_cache
 from typing import Any
 
-from llguidance import LLMatcher, grammar_from
-
+from midspan.services.scheduler.grammar_check import Checker
 from midspan.services.scheduler.options import invalid
 from midspan.shared.jobs import NamedTool, Request, StructuredOutputs
 
 MOST_BYTES = 128 << 10
 # Fixed spacing keeps whitespace from running away, and lets the grammar force the text between values.
 JSON_OPTIONS = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
+
+_checker = Checker()
 
 
 def grammar_of(request: Request) -> str | None:
@@ -80,15 +81,11 @@ def _calls(request: Request, instead: dict[str, Any] | None) -> str:
 
 
 @lru_cache(32)
-def _checked(form: Any, text: str, what: str) -> str:
+def _checked(form: str, text: str, what: str) -> str:
     if (size := len(text.encode())) > MOST_BYTES:
         raise invalid(f"{what} takes {size} bytes, and the limit is {MOST_BYTES}")
-    try:
-        failed, messages = LLMatcher.validate_grammar_with_warnings(source := grammar_from(form, text))
-    except ValueError as error:
-        failed, messages = True, [str(error)]
-    # A warning means that part of it would be ignored.
-    if failed or messages:
-        reason = " ".join(line.strip() for line in messages[0].splitlines() if " | " not in line[:8])
+    source, problem = _checker.check(form, text)
+    if problem:
+        reason = " ".join(line.strip() for line in problem.splitlines() if " | " not in line[:8])
         raise invalid(f"{what} cannot be used: {reason[:400]}")
     return source

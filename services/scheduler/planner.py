@@ -252,7 +252,11 @@ class Planner:
             *(len(tokens), sequence.max_length, sequence.stop_token_ids, sequence.sampling, cached),
             *(-sequence.urgency[0], sequence.prompt, sequence.readout),
             *(sequence.unscored, sequence.prompt_top, sequence.traced),
-            *(sequence.grammar, sequence.prediction, not sequence.bulky, sequence.held, sequence.seam),
+            grammar=sequence.grammar,
+            prediction=sequence.prediction,
+            speculates=not sequence.bulky,
+            held=sequence.held,
+            seam=sequence.seam,
         )
         self._publish(sequence, sequence.published)
         return [(sequence, plan) for plan in plans]

@@ -124,6 +124,11 @@ def schema(**keywords):
         ({"structured_outputs": {"regex": "(a"}}, "the regex cannot be used"),
         ({"structured_outputs": {"grammar": "start: absent"}}, "absent"),
         ({"structured_outputs": {"grammar": "start: " + "(" * 50_000}}, "the grammar cannot be used"),
+        (
+            {"structured_outputs": {"grammar": "start: r0\n" + "".join(f"r{n}: r{n + 1}\n" for n in range(8000))}},
+            "too deep",
+        ),
+        (schema(**{"$ref": "#/$defs/0", "$defs": {n: {"$ref": f"#/$defs/{n + 1}"} for n in range(3000)}}), "too deep"),
         ({"structured_outputs": {"grammar": "start: <|no such token|>"}}, "the grammar cannot be used"),
         ({"structured_outputs": {"regex": "a", "choice": ["a"]}}, "exactly one of"),
         ({"response_format": {"type": "json_schema"}}, "needs json_schema"),
