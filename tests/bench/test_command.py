@@ -5,9 +5,12 @@ import statistics
 
 import msgspec
 import pytest
+from checkpoints import SMOL
 from processes import midspan, own_cache
 
-from midspan.bench.report import Report, as_table
+from midspan.bench.cases import Sample
+from midspan.bench.report import Figure, Report, as_table
+from midspan.bench.rounds import Series
 
 CASES = "decode", "decode:100", "prefill:70", "streams:3", "start"
 
@@ -80,6 +83,26 @@ def test_the_scenarios_report_figures_that_hang_together(tiny):
     assert overlap["first_token_ms"] > overlap["transfer_ms"] > 0
     assert planning["scheduler_ms_at_10000"] > 0 and planning["edge_ms_at_0"] > 0
     assert "mixed:300 gap_ratio" in as_table(msgspec.convert(report, Report))
+
+
+def test_answers_are_raced_against_no_guesses_and_replayed():
+    flags = "--cases", "edit,json,chat:2", "--peers", "off,stepwise,simulated,simulated-off", "--new-tokens", 12
+    done = midspan("bench", "--model", SMOL, "--quantize", "int8", "--rtt-ms", 50, "--runs", 2, "--json", *flags)
+    assert done.returncode == 0, done.stderr
+    edit, extract, chat = json.loads(done.stdout)["cases"].values()
+    assert set(extract) - set(edit) == {"stepwise"} and set(chat) == {"midspan", "off"}
+    # In virtual time a plain step takes the round trip and 33 ms, and forced text takes none.
+    plain = edit["simulated-off"]
+    assert plain["tokens_per_trip"] == 1 and plain["median"] == pytest.approx(1000 / 83, rel=0.02)
+    assert extract["simulated-off"]["tokens_per_trip"] > 1.2 and edit["simulated"]["median"] > plain["median"]
+
+
+def test_a_lone_answer_counts_from_its_first_delta_and_runs_are_pooled():
+    quick, slow = Sample.of_answers([[1, 1, 1.25, 1.25, 1.25, 1.5]], 100), Sample.of_answers([[3, 4.5]], 1000)
+    assert (quick.value, quick.tokens, quick.trips) == (8, 4, 4)
+    figure = Figure.of(Series("", [quick, slow]))
+    assert (figure.median, figure.tokens_per_trip) == (pytest.approx(2.5), 1)
+    assert Sample.of_answers([[1, 2], [1, 1]], 100).value == 2
 
 
 @pytest.mark.parametrize(
