@@ -166,7 +166,7 @@ class ReferenceProgram:
             )
             residuals.append(residual[-kept:])
             attended.append(output[0].transpose(0, 1).flatten(1))
-            spans.append(Span(end - kept, kept, span.sampled, span.blocks))
+            spans.append(Span(end - kept, kept, span.sampled, span.blocks, span.source))
         if not spans:
             return hidden[:0], spans
         return torch.cat(residuals) + self._linear(op.output, torch.cat(attended)), spans

@@ -97,7 +97,9 @@ def test_chat_keeps_the_conversation_until_it_is_told_not_to(url, client):
 
 def test_an_interrupt_stops_the_answer_and_not_the_chat(url, client):
     command = [*MIDSPAN, "chat", "--nats-url", url, "--min-tokens", "30000"]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as chat:
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    # A shell's background job ignores the signal, and so would its children.
+    with subprocess.Popen(command, **pipes, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)) as chat:
         chat.stdin.write(b"Hello\n")
         chat.stdin.flush()
         assert chat.stdout.read(1)

@@ -10,7 +10,7 @@ import nats
 import pytest
 import torch
 from checkpoints import edit_json, save_tiny
-from processes import Services, cluster, eventually
+from processes import Services, cluster, eventually, raw_request
 from safetensors.torch import load_file, save_file
 
 from midspan import Client, MidspanError
@@ -123,14 +123,14 @@ def test_eos_ends_an_answer_and_nan_fails_only_its_own_request(running, tiny, tm
         assert client.generate(**GREEDY, ignore_eos=True).choices[0].token_ids == tokens
 
 
-def test_an_answer_too_large_for_the_broker_is_an_error_and_still_streams(tiny, tmp_path):
+def test_an_answer_too_large_for_a_small_broker_needs_a_client_or_a_stream(tiny, tmp_path):
     (config := tmp_path / "nats.conf").write_text("max_payload: 2048")
     request = {"prompt": "Hello", "max_tokens": 400, "ignore_eos": True}
     with Services() as services:
         services.broker("-c", config)
         with cluster(tiny, nats_url=services.url), Client(services.url) as client:
-            with pytest.raises(MidspanError, match="ask for a stream"):
-                client.generate(**request)
-            assert len(list(client.stream(**request))) == 400
+            assert raw_request(services.url, "midspan.v1.generate", request)["error"]["code"] == "reply_too_large"
+            assert len(client.generate(**request).choices[0].token_ids) == 400
+            assert sum(len(delta.choices[0].token_ids) for delta in client.stream(**request)) == 400
             with pytest.raises(MidspanError, match="the broker carries 2048"):
                 client.generate("word " * 1000)

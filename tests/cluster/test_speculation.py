@@ -30,6 +30,7 @@ MODES = {
     "draft": {"speculate": "draft", "rtt_ms": 10, "jitter_ms": 6, "edge_layers": "1,0"},
     "auto": {"rtt_ms": 30},
     "preempting": {"speculate": "draft", "rtt_ms": 6, "kv_cache_tokens": 192, "kv_spill_tokens": 128, "step_tokens": 9},
+    "reference": {"speculate": "draft", "rtt_ms": 10, "kernels": "reference"},
     "unsplit": {"speculate": "draft", "unsplit": True},
 }
 
@@ -61,9 +62,10 @@ def plain(tiny):
 @pytest.mark.parametrize("mode", MODES)
 def test_no_source_changes_a_token_or_a_reading(tiny, draft, plain, mode):
     replies = answers(tiny, REQUESTS, draft_model=draft, **MODES[mode])
-    assert [(one.choices, one.prompt_logprobs) for one in replies] == [
-        (one.choices, one.prompt_logprobs) for one in plain
-    ]
+    for ours, theirs in zip(replies, plain, strict=True):
+        assert [one.token_ids for one in ours.choices] == [one.token_ids for one in theirs.choices]
+        # torch's last bits depend on the batch.
+        assert mode == "reference" or (ours.choices, ours.prompt_logprobs) == (theirs.choices, theirs.prompt_logprobs)
     guessed, accepted = (
         sum(getattr(one.stats, name) for one in replies) for name in ("guessed_tokens", "accepted_tokens")
     )
