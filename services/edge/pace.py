@@ -22,6 +22,7 @@ PAUSE_SHARE = 0.25
 """A decode may wait for a prefill in three places, in each for this share of its quiet gap."""
 MOST_PREFILL_WEIGHT = 4.0
 DRIFT_RATE = 0.2
+LEAST_WAITING_SHARE = 0.12
 SOME_ROWS = 6
 """A row's price is the mean over this many, since the first few ride on the reading of the weights."""
 
@@ -45,6 +46,8 @@ class Prices(NamedTuple):
     row: float
     draft: float
     draft_row: float
+    waiting_share: float
+    """Of its cost, what a guess counts for when it is made while the sequence waits for the link anyway."""
     pipelined: bool
     """A step is away for long enough that another is worth sending after it."""
 
@@ -53,7 +56,7 @@ class Pace:
     def __init__(self, route: Route, settings: Settings, restore: float = 0.0, draft: StageCosts | None = None) -> None:
         self._draft = draft
         self.has_draft = draft is not None
-        self._prices: dict[tuple[int, bool], Prices] = {}
+        self._prices: dict[tuple[int, int], Prices] = {}
         self._route = route
         self._settings = settings
         self._drift = [[1.0, 1.0, 1.0] for _ in CHANNELS]
@@ -133,24 +136,25 @@ class Pace:
                 break
         return best
 
-    def prices(self, streams: int, prefilling: bool) -> Prices:
-        key = streams, prefilling
+    def prices(self, streams: int, prompts: int) -> Prices:
+        key = streams, prompts
         return self._prices.get(key) or self._prices.setdefault(key, self._work_out_prices(*key))
 
-    def _work_out_prices(self, streams: int, prefilling: bool) -> Prices:
-        route, batches = self._route, self.decode_batches(streams, prefilling)
+    def _work_out_prices(self, streams: int, prompts: int) -> Prices:
+        route, batches = self._route, self.decode_batches(streams, prompts > 0)
         rows = -(-streams // batches)
         trip, longer = (self._trip(DECODE, Load.decode(count, self._context)) for count in (rows, rows + SOME_ROWS))
         busy = batches * route.period(trip)
         latency = max(route.latency(trip), busy)
         # The busier the pipeline is, the more of a row's time every other stream waits out too.
-        crowd = 1 + (streams - 1) * min(1.0, 2 * busy / latency) + SOME_ROWS * prefilling
+        crowd = 1 + (streams - 1) * min(1.0, 2 * busy / latency) + max(SOME_ROWS, prompts) * (prompts > 0)
         row = max(sum(longer) - sum(trip), 1e-6) / SOME_ROWS
         draft, frame = self._draft or StageCosts(), route.period(self._quiet_trip(1))
         drafting = draft.seconds(Load.decode(1, self._context)), draft.seconds(Load.chunk(32, self._context)) / 32
         away = route.link.rtt if route.shared else latency - trip.head - trip.tail
         pipelined = self._settings.overlap and bool(route.middle.layers) and away > frame
-        return Prices(latency, frame * crowd, row * crowd, drafting[0] * crowd, drafting[1] * crowd, pipelined)
+        share = 1.0 if prompts else min(1.0, LEAST_WAITING_SHARE + busy / latency)
+        return Prices(latency, frame * crowd, row * crowd, drafting[0] * crowd, drafting[1] * crowd, share, pipelined)
 
     def _quiet_trip(self, streams: int) -> Trip:
         return self._trip(DECODE, Load.decode(max(1, streams), self._context))

@@ -254,7 +254,9 @@ class Pipeline:
         return self._pace.decode_batches(len(self._decoding), self._prefilling)
 
     def _prices(self) -> Prices:
-        return self._pace.prices(len(self._decoding), self._prefilling)
+        return self._pace.prices(
+            streams := len(self._decoding), len(self.sequences) - streams if self._prefilling else 0
+        )
 
     def _start_drafting(self) -> Drafting:
         drafting, room = Drafting([], []), min(DRAFT_ROWS, self._step_tokens)

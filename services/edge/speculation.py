@@ -12,22 +12,22 @@ from midspan.services.edge.sequence import Sequence
 
 Advice = Literal["draft", "send", "wait"]
 
-LOOKUP_PRIORS = (0.3, 0.45, 0.6, 0.75, 0.85, 0.93)
-DRAFT_PRIORS = (0.25, 0.35, 0.45, 0.55, 0.65, 0.75, 0.82, 0.88, 0.93, 0.98)
+LOOKUP_PRIORS = (0.45, 0.65, 0.75, 0.82, 0.9, 0.97)
+DRAFT_PRIORS = (0.2, 0.3, 0.42, 0.52, 0.65, 0.73, 0.8, 0.88, 0.93, 0.99)
 """By the tenth of the draft model's own probability for its token."""
 ANY_DRAFT = len(MATCHES) + len(DRAFT_PRIORS)
-PRIORS = (*LOOKUP_PRIORS, *DRAFT_PRIORS, 0.7)
+PRIORS = (*LOOKUP_PRIORS, *DRAFT_PRIORS, 0.75)
 PRIOR_WEIGHT, MEMORY = 6.0, 0.97
 MARGIN = 1.15
 """A guess must promise this much more than it costs, since the cost model is not exact."""
-IDLE_SHARE = 0.6
-"""Of its cost, what a guess counts for when it is made while the sequence waits for the link anyway."""
 MOST_GUESSES, MOST_WINDOW, LEAST_NAMED = 64, 16, 3
 NEAR_TOKENS = 16
 """The draft model catches up on more than this only while a step is away."""
 LIKELY_REST = 128
 SECOND_CHOICE = 0.5
 """How often the draft's second choice is right when its first is wrong."""
+MENDED = 0.65
+"""How often the draft is right where a lookup is wrong. The other way round is rare."""
 
 
 class Drafted(NamedTuple):
@@ -99,9 +99,9 @@ class Speculation:
         following = sequence.live > 0
         if following and not prices.pipelined:
             return "draft" if self._catches_up(sequence, prices) else "wait"
-        if not self._least and prices.row * MARGIN * IDLE_SHARE > prices.latency:
+        if not self._least and prices.row * MARGIN * prices.waiting_share > prices.latency:
             return "send"
-        outlook, share = _Outlook(sequence), IDLE_SHARE if following else 1.0
+        outlook, share = _Outlook(sequence), prices.waiting_share if following else 1.0
 
         def pays(chance: float, cost: float) -> bool:
             token_time = (prices.latency + len(sequence.guesses) * prices.row) / outlook.tokens
@@ -113,7 +113,10 @@ class Speculation:
             chance = self._chance(sequence, found[1]) if found else 0.0
             draft_chance = self._chance(sequence, ANY_DRAFT) if self._drafts else 0.0
             behind = len(sequence.tokens) - sequence.drafted
-            if chance < draft_chance and pays(draft_chance, prices.row + prices.draft):
+            if found and self._drafts:
+                mended = (1 - chance) * min(MENDED, draft_chance)
+                draft_chance = (chance + mended) * (mended * prices.latency > MARGIN * prices.draft)
+            if draft_chance and pays(draft_chance, prices.row + prices.draft):
                 if behind <= NEAR_TOKENS:
                     full = prices.pipelined and sequence.pending >= _window(prices, prices.row + prices.draft)
                     return "send" if full else "draft"
@@ -172,4 +175,4 @@ class Speculation:
 
 def _window(prices: Prices, row: float) -> int:
     """Enough rows to share a frame's fixed cost, and to cover a round trip with the frames that may be in flight."""
-    return max(2, min(round(max(2 * prices.frame, prices.latency / 12) / row + 0.5), MOST_WINDOW))
+    return max(2, min(round(max(1.5 * prices.frame, prices.latency / 12) / row + 0.5), MOST_WINDOW))
