@@ -22,6 +22,8 @@ PAUSE_SHARE = 0.25
 """A decode may wait for a prefill in three places, in each for this share of its quiet gap."""
 MOST_PREFILL_WEIGHT = 4.0
 DRIFT_RATE = 0.2
+GATHERING_SHARE, GATHERING_SECONDS = 0.02, 0.003
+"""An idle edge waits this share of a prompt's time, and no longer than this, for the next prompt of a burst."""
 LEAST_WAITING_SHARE = 0.12
 SOME_ROWS = 6
 """A row's price is the mean over this many, since the first few ride on the reading of the weights."""
@@ -155,6 +157,13 @@ class Pace:
         pipelined = self._settings.overlap and bool(route.middle.layers) and away > frame
         share = 1.0 if prompts else min(1.0, LEAST_WAITING_SHARE + busy / latency)
         return Prices(latency, frame * crowd, row * crowd, drafting[0] * crowd, drafting[1] * crowd, share, pipelined)
+
+    def gathering(self, pending: int, now: float) -> float:
+        """How much longer an idle edge waits. A burst's first prompt, run alone, would leave its stream out of step."""
+        if pending >= self._chunks[0] or not self._arrivals:
+            return 0.0
+        patience = min(GATHERING_SHARE * sum(self._trip(PREFILL, Load.chunk(pending, 0))), GATHERING_SECONDS)
+        return max(0.0, self._arrivals[-1][0] + patience - now)
 
     def _quiet_trip(self, streams: int) -> Trip:
         return self._trip(DECODE, Load.decode(max(1, streams), self._context))

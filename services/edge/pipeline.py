@@ -214,6 +214,12 @@ class Pipeline:
 
     # The next stage.
 
+    def gathering(self, now: float) -> float:
+        """Seconds to wait before `next`, for more prompts to share the first step."""
+        if not self._prefill_queue or self._decoding or any(self.in_flight):
+            return 0.0
+        return self._pace.gathering(sum(sequence.pending for sequence in self._prefill_queue), now)
+
     def next(self) -> Step | Drafting | None:
         """The stage that is most urgent.
 

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 OBSERVE_EVERY = 8
 """Of decode steps, which are too short to pay for it each time."""
+LEAST_SLEEP = 0.0005
 
 
 class Edge(Worker):
@@ -107,6 +108,9 @@ class EdgeSession:
         return self._pace.describe()
 
     async def work(self) -> bool:
+        if (pause := self._pipeline.gathering(time.monotonic())) > LEAST_SLEEP:
+            await asyncio.sleep(pause)
+            return True
         if not (step := self._pipeline.next()):
             return False
         if isinstance(step, Drafting):

@@ -1,5 +1,6 @@
 """The names by which HTTP clients may call the one model that is served."""
 
+import asyncio
 import time
 
 from midspan.services.gateway.dialect import Json
@@ -16,11 +17,15 @@ class Catalogue:
         self._aliases = [name.strip() for name in (aliases or "").split(",") if name.strip()]
         self._started = int(time.time())
         self._asked = -FRESH_SECONDS
+        self._asking: asyncio.Task[Json] | None = None
 
     async def names(self) -> list[str]:
         """The scheduler knows the model, and may have been restarted with another."""
         if time.monotonic() - self._asked >= FRESH_SECONDS:
-            self._status, self._asked = await self._client.status(), time.monotonic()
+            # A burst of requests shares one question, and so reaches the scheduler as a burst and shares its steps.
+            if not self._asking or self._asking.done():
+                self._asking = asyncio.create_task(self._client.status())
+            self._status, self._asked = await asyncio.shield(self._asking), time.monotonic()
         return list(dict.fromkeys(name for name in [*self._aliases, self._status["model"]] if name != ANY_NAME))
 
     async def resolve(self, name: str | None) -> str:
