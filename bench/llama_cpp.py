@@ -21,7 +21,7 @@ from midspan.shared.errors import MidspanError
 from midspan.shared.ports import free_port
 
 FLASH_ATTENTION = ("-fa on", "-fa off")
-DRAFT_DEPTHS = tuple(f"--spec-draft-n-max {depth}" for depth in (3, 6, 12))
+DRAFT_DEPTHS = ("--spec-draft-n-max 3", "--spec-draft-n-max 6", "--spec-draft-n-max 16 --spec-draft-p-min 0.5")
 TEXT_CONTEXT = 2048
 START_SECONDS = 600
 
