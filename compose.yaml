@@ -7,6 +7,7 @@ x-service: &service
   environment: &environment
     MIDSPAN_MODEL: ${MIDSPAN_MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}
     MIDSPAN_QUANTIZE: ${MIDSPAN_QUANTIZE:-none}
+    MIDSPAN_DRAFT_MODEL: ${MIDSPAN_DRAFT_MODEL:-}
     MIDSPAN_NATS_URL: nats://nats:4222
     MIDSPAN_OTLP_ENDPOINT: http://jaeger:4318
     HF_TOKEN: ${HF_TOKEN:-}

@@ -35,3 +35,11 @@ def test_prompts_in_quick_succession_get_longer_slices():
 @pytest.mark.parametrize(("restore", "pays"), [(0.01, True), (0.5, False)])
 def test_the_second_tier_is_used_only_where_it_beats_computing(restore, pays):
     assert Pace(route(), DEFAULTS.model_copy(update={"kv_spill_tokens": 64}), restore).chosen.spill == pays
+
+
+def test_an_idle_edge_waits_briefly_for_a_burst_but_not_with_a_full_step_or_a_quick_model():
+    slow, quick = Pace(route(), DEFAULTS), Pace(route(1e-6), DEFAULTS)
+    for pace in slow, quick:
+        pace.note_arrival(32, 5.0)
+    assert slow.gathering(32, 5.001) == pytest.approx(0.002) and slow.gathering(32, 5.004) == 0
+    assert slow.gathering(DEFAULTS.step_tokens, 5.0) == 0 and quick.gathering(32, 5.0) < 1e-5
