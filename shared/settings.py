@@ -28,6 +28,8 @@ class Settings(BaseSettings):
     edge_layers: Annotated[tuple[NonNegativeInt, NonNegativeInt], NoDecode] = Field(
         (1, 1), description="FIRST,LAST: the layers kept at each end; either may be 0"
     )
+    edge_model: str | None = Field(None, description="a private checkpoint for the edge's layers (the model)")
+    edge_adapter: str | None = Field(None, description="a PEFT LoRA adapter to merge into the edge's layers (none)")
     unsplit: bool = Field(False, description="run all the layers on the edge, with no cloud")
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
         "auto", description="arithmetic and wire; float32 is the exact mode"
@@ -54,6 +56,7 @@ class Settings(BaseSettings):
     decode_batches: int | None = Field(None, ge=1, le=FRAMES_IN_FLIGHT, description="in flight at once (measured)")
     speculate: Literal["auto", "off", "ngram", "draft", "mtp"] = Field("auto", description="guess tokens on the edge")
     draft_model: str | None = Field(None, description="a small model with the same tokenizer, to guess with (none)")
+    wire: Literal["auto", "full", "int8", "int4"] = Field("auto", description="the hidden states' encoding on the link")
     rtt_ms: float = Field(0, ge=0, le=1000, description="emulate a link with this round-trip time")
     jitter_ms: float = Field(0, ge=0, le=1000, description="let its round-trip time vary by up to this much")
     bandwidth_mbit: float | None = Field(None, ge=0.1, le=1e6, description="limit each direction of it (no limit)")

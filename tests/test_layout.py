@@ -11,6 +11,7 @@ import pytest
 ROOT = Path(__file__).parent.parent
 MAY_IMPORT = {
     "kernels": ["kernels"],
+    "audit": ["audit", "shared", "kernels"],
     "shared": ["shared", "kernels"],
     "services/edge": ["services.edge", "shared", "kernels"],
     "services/cloud": ["services.cloud", "shared", "kernels"],
@@ -50,7 +51,7 @@ def test_a_part_loads_no_more_than_it_needs(module, absent):
 
 
 def test_nothing_is_installed_under_a_bare_name():
-    names = ["shared", "services", "kernels", "cli", "bench", "simulator", "midspan"]
+    names = ["shared", "services", "kernels", "cli", "audit", "bench", "simulator", "midspan"]
     code = f"from importlib.util import find_spec; [print(s.origin) for s in map(find_spec, {names}) if s]"
     found = subprocess.check_output([sys.executable, "-P", "-c", code], text=True).splitlines()
     # transformers brings a package of its own called kernels.
