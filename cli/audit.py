@@ -1,0 +1,105 @@
+"""The flags and the output of `midspan audit`."""
+
+import argparse
+import json
+import logging
+import os
+import re
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+from tqdm import tqdm
+
+from midspan.audit.plot import as_svg
+from midspan.audit.report import Report, as_table
+from midspan.shared.errors import MidspanError
+from midspan.shared.text import decode_text
+
+if TYPE_CHECKING:
+    from midspan.shared.settings import Settings
+
+log = logging.getLogger(__name__)
+
+DEPTHS, WIRES = (0, 1, 2, 4, 8), ("full", "int8", "int4")
+RANGES = {"tokens": (1, 2048), "new_tokens": (2, 512), "budget": (8, 65536)}
+
+
+def add_audit_flags(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("file", type=Path, metavar="FILE", help="a text of yours, or - for standard input")
+    add("--depths", default=None, metavar="N,...", help=f"layers at each end, besides --edge-layers {DEPTHS}")
+    add("--wires", default=",".join(WIRES), metavar="NAME,...", help="encodings, besides --wire (%(default)s)")
+    add("--tokens", type=int, default=256, metavar="N", help="the most to take from the text (%(default)s)")
+    add("--new-tokens", type=int, default=32, metavar="N", help="of each answer (%(default)s)")
+    add("--budget", type=int, default=32, metavar="N", help="the search's candidates for a token (%(default)s)")
+    add("--plot", type=Path, default=None, metavar="FILE.svg", help="draw the figures there too")
+    add("--json", action="store_true", default=False, help="print JSON in place of the table")
+
+
+def print_audit(settings: "Settings", flags: dict[str, Any]) -> None:
+    if settings.unsplit:
+        raise MidspanError("--unsplit sends the cloud nothing, so there is nothing to audit")
+    for name, (least, most) in RANGES.items():
+        if not least <= flags[name] <= most:
+            raise MidspanError(f"--{name.replace('_', '-')} must be from {least} to {most}")
+    asked, wires = ((flags[name] or "").replace(",", " ").split() for name in ("depths", "wires"))
+    if not all(re.fullmatch("[0-9]{1,9}", depth) for depth in asked):
+        raise MidspanError(f"--depths cannot be {flags['depths']!r}: give numbers of layers, such as 1,2,4")
+    if not wires or set(wires) - set(WIRES):
+        raise MidspanError(f"--wires cannot be {flags['wires']!r}: give some of {', '.join(WIRES)}")
+    text, plot = _read(flags["file"]), flags["plot"]
+    if plot:
+        _check_plot(plot)
+
+    from midspan.audit.survey import Survey
+    from midspan.shared.deployment import Deployment
+
+    deployment = Deployment(settings)
+    usual = [depth for depth in DEPTHS if depth < deployment.config.num_hidden_layers]
+    depths = usual if flags["depths"] is None else [int(depth) for depth in asked]
+    survey = Survey(deployment, text, flags["tokens"], flags["new_tokens"], depths, wires)
+    if survey.cut:
+        log.info("the text is cut to its first %d tokens; --tokens takes more", len(survey.text))
+    total = len(survey.splits) * len(survey.wires)
+    findings = list(tqdm(survey.run(flags["budget"]), "attacking", total, leave=False, unit="case"))
+    sizes = len(survey.text), survey.cut, flags["new_tokens"], flags["budget"]
+    report = Report(settings.model, survey.private, *sizes, findings)
+    if flags["json"]:
+        print(json.dumps(msgspec.to_builtins(report), indent=2))  # It escapes all that a terminal might obey.
+    else:
+        print(as_table(report).encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding))
+    if plot:
+        try:
+            plot.write_text(as_svg(report), "utf-8")
+        except OSError as error:
+            raise MidspanError(f"cannot write {plot}: {error.strerror}") from None
+
+
+def _read(path: Path) -> str:
+    name = "standard input" if str(path) == "-" else path
+    try:
+        text = decode_text(sys.stdin.buffer.read() if str(path) == "-" else path.read_bytes())
+    except OSError as error:
+        raise MidspanError(f"cannot read {name}: {error.strerror}") from None
+    except ValueError:
+        text = "\0"
+    if "\0" in text:
+        raise MidspanError(f"{name} is not text in UTF-8, or in UTF-16 with a byte order mark")
+    if not text.strip():
+        raise MidspanError(f"{name} has no text")
+    return re.sub("\r\n?", "\n", text).strip()
+
+
+def _check_plot(path: Path) -> None:
+    """Before the long work, and without touching a file that is there."""
+    if path.suffix.lower() != ".svg":
+        raise MidspanError(f"--plot draws SVG, so {path} must end in .svg")
+    try:
+        existed = os.path.lexists(path)
+        path.open("a").close()
+        if not existed:
+            path.unlink()
+    except OSError as error:
+        raise MidspanError(f"cannot write {path}: {error.strerror}") from None
