@@ -8,6 +8,8 @@ import re
 import struct
 import tempfile
 from array import array
+from collections.abc import Sequence
+from itertools import zip_longest
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -15,11 +17,14 @@ import torch
 from tokenizers import Tokenizer
 
 from midspan.bench.llama_cpp import Install
-from midspan.kernels.batch import Span, blocks_for
+from midspan.kernels.batch import Batch, Span, blocks_for
 from midspan.shared.compute import Compute
 from midspan.shared.deployment import Deployment
 from midspan.shared.errors import MidspanError
+from midspan.shared.link.calibration import calibration_prompts, secret_of
+from midspan.shared.link.encoding import BITS, Cargo, Codec
 from midspan.shared.models.llama import Llama
+from midspan.shared.private import edge_weights
 from midspan.shared.weights import Weights
 
 CHUNKS, CHUNK_TOKENS = 4, 512
@@ -33,7 +38,7 @@ def measure_divergence(deployment: Deployment, llama_cpp: Install | None) -> dic
     text = " ".join(word for name in sorted(topics) for word in topics[name].split() if re.search(r"\w", word))
     tokens = tokenizer.encode(text, add_special_tokens=False).ids
     chunks = [tokens[len(tokens) * index // CHUNKS :][:CHUNK_TOKENS] for index in range(CHUNKS)]
-    exact = {"dtype": "float32", "quantize": "none", "kv_cache_dtype": "auto"}
+    exact = {"dtype": "float32", "quantize": "none", "kv_cache_dtype": "auto", "wire": "full"}
     base = _log_probabilities(deployment, chunks, exact)
     terms = base.exp() * (base - _log_probabilities(deployment, chunks, {}))
     results = {"midspan": float(terms[base > FLOOR].sum(dtype=torch.float64)) / len(base)}
@@ -43,22 +48,48 @@ def measure_divergence(deployment: Deployment, llama_cpp: Install | None) -> dic
 
 
 def _log_probabilities(deployment: Deployment, chunks: list[list[int]], changes: dict[str, str]) -> torch.Tensor:
-    """Through the same stages as a cluster's, so that the wire's rounding counts."""
+    """Through the same stages and codecs as a cluster's, so that the wire's rounding counts."""
     deployment = Deployment(deployment.settings.model_copy(update=changes | {"kv_cache_tokens": CHUNK_TOKENS}))
-    config, model = deployment.config, Llama(deployment.config, Weights(deployment.checkpoint))
-    stages = model.head(deployment.head), model.layers(deployment.middle), model.tail(deployment.tail)
+    config, edge = deployment.config, Llama(deployment.config, edge_weights(deployment))
+    middle = Llama(config, Weights(deployment.checkpoint)).layers(deployment.middle)
+    stages = edge.head(deployment.head), middle, edge.tail(deployment.tail)
     compute = Compute(deployment, [ops for ops in stages if ops])
     compute.allocate()
-    rows, backend = CHUNK_TOKENS - 1, compute.backend
-    batch = [Span(0, rows, SCORED, array("i", range(blocks_for(rows))))]
-    logits = torch.empty(len(chunks), SCORED, config.vocab_size, device=backend.device)
+    bits = BITS.get(deployment.settings.wire, 0) if middle else 0
+    codecs = _calibrate(compute) if bits else []
+    logits = torch.empty(len(chunks), SCORED, config.vocab_size, device=compute.backend.device)
     for chunk, out in zip(chunks, logits, strict=True):
-        state: list[int] | torch.Tensor = chunk[:rows]
-        for stage in compute.stages[:-1]:
-            hidden = torch.empty(rows, config.hidden_size, dtype=backend.dtype, device=backend.device)
-            state = hidden[: stage.run(batch, state, hidden)]
-        compute.stages[-1].run(batch, state, out)
+        hidden = _outputs(compute, chunk[:-1], SCORED, codecs, bits)[-1]
+        compute.stages[-1].run(_batch(len(chunk) - 1, SCORED), hidden, out)
     return logits.flatten(0, 1).log_softmax(1).cpu()
+
+
+def _calibrate(compute: Compute) -> list[Codec]:
+    prompts = calibration_prompts(compute.deployment, secret_of(compute.ops[0]))
+    crossings = [_outputs(compute, prompt, len(prompt)) for prompt in prompts]
+    return [Codec.fit(torch.cat([rows[1:] for rows in direction])) for direction in zip(*crossings, strict=True)]
+
+
+def _outputs(
+    compute: Compute, tokens: list[int], sampled: int, codecs: Sequence[Codec] = (), bits: int = 0
+) -> list[torch.Tensor]:
+    """What each stage before the tail gives, as the next one receives it."""
+    backend, width = compute.backend, compute.deployment.config.hidden_size
+    outputs: list[torch.Tensor] = []
+    for stage, codec in zip_longest(compute.stages[:-1], codecs):
+        hidden = torch.empty(len(tokens), width, dtype=backend.dtype, device=backend.device)
+        hidden = hidden[: stage.run(_batch(len(tokens), sampled), outputs[-1] if outputs else tokens, hidden)]
+        if codec:
+            # The model's last layer drops the rows that are not sampled, the first among them.
+            cargo = Cargo(len(hidden), bits, (0,) if len(hidden) == len(tokens) else ())
+            codec.pack(hidden, cargo)
+            codec.unpack(hidden, cargo)
+        outputs.append(hidden)
+    return outputs
+
+
+def _batch(rows: int, sampled: int) -> Batch:
+    return [Span(0, rows, sampled, array("i", range(blocks_for(rows))))]
 
 
 def _of_llama_cpp(install: Install, chunks: list[list[int]], base: torch.Tensor) -> float:
