@@ -16,18 +16,18 @@ SHARD_INDEX = "model.safetensors.index.json"
 
 
 class Checkpoint:
-    def __init__(self, model: str, revision: str = "main") -> None:
+    def __init__(self, model: str, revision: str = "main", config: str = "config.json") -> None:
         self.model = model
         folder = Path(model).expanduser()
         self._folder = folder if model and folder.is_dir() else None
         if not self._folder and (not model or model.startswith((".", "/", "~")) or model.count("/") > 1):
             raise MidspanError(f"the model folder {model!r} does not exist")
         self.revision = "" if self._folder else revision
-        self._config_path = self.file("config.json")
+        self._config_path = self.file(config)
         if not self._folder:
             # Every later file comes from the same commit, even if the branch moves.
             self.revision = self._config_path.parent.name
-        self.config = self.json("config.json")
+        self.config = self.json(config)
 
     def _locate(self, name: str) -> Path | None:
         if self._folder:

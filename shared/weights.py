@@ -1,5 +1,6 @@
 """Tensors in a checkpoint's safetensors files, named at first and read only when a back end asks."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 import torch
 from safetensors import SafetensorError, safe_open
 
+from midspan.kernels.ops import Embed, Op, Weight, linears
 from midspan.shared.checkpoint import Checkpoint
 from midspan.shared.errors import MidspanError
 
@@ -38,30 +40,48 @@ class StoredWeight:
             return rows
 
 
+class Shard:
+    """One safetensors file."""
+
+    def __init__(self, checkpoint: Checkpoint, name: str, prefix: str = "") -> None:
+        self._model, self._path, self._prefix = checkpoint.model, checkpoint.file(name), prefix
+        try:
+            with safe_open(self._path, "pt") as file:
+                slices = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
+                self.tensors = {key: (part.get_dtype(), tuple(part.get_shape())) for key, part in slices.items()}
+        except (SafetensorError, OSError) as error:
+            raise MidspanError(f"{self._path} is damaged or cut short: {error}") from None
+
+    def weight(self, name: str, *shape: int) -> StoredWeight:
+        model = self._model
+        if name not in self.tensors:
+            raise MidspanError(f"the model {model} has no tensor {name}")
+        dtype, stored_shape = self.tensors[name]
+        if stored_shape != shape:
+            raise MidspanError(f"{name} of {model} is {list(stored_shape)}, but its config.json implies {list(shape)}")
+        if dtype not in _DTYPES:
+            raise MidspanError(f"{name} of {model} is stored as {dtype}; only {', '.join(_DTYPES)} are supported")
+        return StoredWeight(self._path, self._prefix + name, shape, _DTYPES[dtype], self._prefix)
+
+
 class Weights:
     """Finds tensors by name, downloading a shard when one of its tensors is first named."""
 
     def __init__(self, checkpoint: Checkpoint, prefix: str = "") -> None:
         self._prefix = prefix
         self._checkpoint = checkpoint
-        self.shards: dict[str, tuple[Path, dict[str, tuple[str, tuple[int, ...]]]]] = {}
+        self.shards: dict[str, Shard] = {}
 
-    def __call__(self, name: str, *shape: int) -> StoredWeight:
-        model, shard = self._checkpoint.model, self._checkpoint.shard_of(name)
+    def __call__(self, name: str, *shape: int) -> Weight:
+        shard = self._checkpoint.shard_of(name)
         if shard not in self.shards:
-            path = self._checkpoint.file(shard)
-            try:
-                with safe_open(path, "pt") as file:
-                    slices = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
-                    self.shards[shard] = path, {key: (s.get_dtype(), tuple(s.get_shape())) for key, s in slices.items()}
-            except (SafetensorError, OSError) as error:
-                raise MidspanError(f"{path} is damaged or cut short: {error}") from None
-        path, tensors = self.shards[shard]
-        if name not in tensors:
-            raise MidspanError(f"the model {model} has no tensor {name}")
-        dtype, stored_shape = tensors[name]
-        if stored_shape != shape:
-            raise MidspanError(f"{name} of {model} is {list(stored_shape)}, but its config.json implies {list(shape)}")
-        if dtype not in _DTYPES:
-            raise MidspanError(f"{name} of {model} is stored as {dtype}; only {', '.join(_DTYPES)} are supported")
-        return StoredWeight(path, self._prefix + name, shape, _DTYPES[dtype], self._prefix)
+            self.shards[shard] = Shard(self._checkpoint, shard, self._prefix)
+        return self.shards[shard].weight(name, *shape)
+
+
+def weights_of(ops: Iterable[Op]) -> Iterator[Weight]:
+    for op in ops:
+        if not isinstance(op, Embed):
+            yield op.norm.weight
+        for linear in linears(op):
+            yield from filter(None, (linear.weight, linear.bias))

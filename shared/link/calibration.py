@@ -10,8 +10,9 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from midspan.kernels.ops import Embed, Op, linears
+from midspan.kernels.ops import Op
 from midspan.shared.deployment import Deployment
+from midspan.shared.weights import weights_of
 
 PROMPTS, PROMPT_TOKENS = 8, 64
 """Short ones, since a run of random tokens soon settles into one kind of state."""
@@ -22,14 +23,10 @@ FLAT = 30
 def secret_of(ops: Sequence[Op]) -> bytes:
     """From a few rows of each weight. They are spaced geometrically, as training moves frequent tokens' rows most."""
     digest = hashlib.sha256()
-    for op in ops:
-        vectors = [linear.bias for linear in linears(op)] + ([] if isinstance(op, Embed) else [op.norm.weight])
-        samples = [vector.read() for vector in vectors if vector]
-        for weight in (linear.weight for linear in linears(op)):
-            firsts = [weight.shape[0] >> shift for shift in (1, 3, 5, 7)]
-            samples += [weight.read(first, min(first + 4, weight.shape[0])) for first in firsts]
-        for sample in samples:
-            digest.update(sample.view(torch.uint8).numpy().tobytes())
+    for weight in weights_of(ops):
+        rows = weight.shape[0]
+        for first in (rows >> shift for shift in (1, 3, 5, 7)):
+            digest.update(weight.read(first, min(first + 8, rows)).view(torch.uint8).numpy().tobytes())
     return digest.digest()
 
 
