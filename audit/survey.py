@@ -19,6 +19,7 @@ from midspan.shared.models.llama import Llama
 from midspan.shared.private import edge_weights
 from midspan.shared.weights import Weights
 
+DEPTHS = 0, 1, 2, 4, 8
 LONGEST_TOKEN = 256
 """In characters. No more of a large file is tokenized than could be used."""
 
@@ -32,16 +33,18 @@ class Survey:
         text: str,
         tokens: int,
         new_tokens: int,
-        depths: Sequence[int],
+        depths: Sequence[int] | None,
         wires: Sequence[str],
     ) -> None:
         settings, config = deployment.settings, deployment.config
         self._deployment, self._new_tokens, most = deployment, new_tokens, config.num_hidden_layers - 1
+        self.private = bool(settings.edge_model or settings.edge_adapter)
+        if depths is None:  # Private layers were trained for one split.
+            depths = [] if self.private else [depth for depth in DEPTHS if depth <= most]
         if max(depths, default=0) > most:
             raise MidspanError(f"--depths {max(depths)} leaves the cloud none of the model's {most + 1} layers")
         self.splits = sorted({settings.edge_layers, *((depth, min(depth, most - depth)) for depth in depths)})
         self.wires = [wire for wire in BITS if wire in (*wires, settings.wire)]
-        self.private = bool(settings.edge_model or settings.edge_adapter)
         self._tokenizer = _tokenizer(deployment)
         ids = self._tokenizer.encode(text[: (tokens + 1) * LONGEST_TOKEN], add_special_tokens=False).ids
         self.text, self.cut = torch.tensor(ids[:tokens]), len(ids) > tokens
@@ -55,7 +58,11 @@ class Survey:
         # Every chat opens with its template's first token, so the cloud knows that one.
         opening = deployment.checkpoint.config.get("bos_token_id")
         self._opening = opening if isinstance(opening, int) and 0 <= opening < config.vocab_size else 0
-        self._public, self._own = Llama(config, Weights(deployment.checkpoint)), Llama(config, edge_weights(deployment))
+        self._public = Llama(config, Weights(deployment.checkpoint))
+        self._own = {split: Llama(config, edge_weights(self._at(split))) for split in self.splits}
+
+    def _at(self, split: tuple[int, int]) -> Deployment:
+        return Deployment(self._deployment.settings.model_copy(update={"edge_layers": split}))
 
     def run(self, budget: int) -> Iterator[Finding]:
         settings, config, public = self._deployment.settings, self._deployment.config, self._public
@@ -66,8 +73,8 @@ class Survey:
         rehearsal = Rehearsal(cloud, public, config, self._tokenizer, self._opening)
         length = 1 + len(self.text) + self._new_tokens
         for split in self.splits:
-            deployment = Deployment(settings.model_copy(update={"edge_layers": split}))
-            victim = Victim(deployment, (edge, self._own), (cloud, public), length)
+            deployment = self._at(split)
+            victim = Victim(deployment, (edge, self._own[split]), (cloud, public), length)
             head, tail = (
                 Stage(cloud, ops, length) for ops in (public.head(deployment.head), public.tail(deployment.tail))
             )

@@ -10,7 +10,7 @@ from midspan.kernels.draw import BROKEN, Draw, draw_key
 from midspan.kernels.ops import Backend
 from midspan.shared.deployment import Deployment
 from midspan.shared.errors import MidspanError
-from midspan.shared.link.calibration import LONGEST, calibration_prompts, secret_of
+from midspan.shared.link.calibration import calibration_prompts, secret_of
 from midspan.shared.link.encoding import Cargo, Codec
 from midspan.shared.models.llama import Llama
 
@@ -47,9 +47,10 @@ class Answer(NamedTuple):
 
 class Victim:
     def __init__(self, deployment: Deployment, edge: tuple[Backend, Llama], cloud: tuple[Backend, Llama], tokens: int):
-        (self._backend, own), (rented, public), tokens = edge, cloud, max(tokens, LONGEST)
-        self._deployment, self._head_ops = deployment, own.head(deployment.head)
-        self._head = Stage(self._backend, self._head_ops, tokens)
+        (self._backend, own), (rented, public) = edge, cloud
+        self._prompts = calibration_prompts(deployment, secret_of(head := own.head(deployment.head)))
+        tokens = max(tokens, *map(len, self._prompts))
+        self._head = Stage(self._backend, head, tokens)
         self._middle = Stage(rented, public.layers(deployment.middle), tokens)
         self._tail = Stage(self._backend, own.tail(deployment.tail), tokens)
         self._codecs: list[Codec] = []
@@ -59,8 +60,7 @@ class Victim:
         if not bits:
             return Wire(), Wire()
         if not self._codecs:
-            prompts = calibration_prompts(self._deployment, secret_of(self._head_ops))
-            sent = [self._head.run(torch.tensor(prompt)) for prompt in prompts]
+            sent = [self._head.run(torch.tensor(prompt)) for prompt in self._prompts]
             both = sent, [self._middle.run(rows) for rows in sent]
             self._codecs = [Codec.fit(torch.cat([rows[1:] for rows in sample])) for sample in both]
         return Wire(self._codecs[0], bits), Wire(self._codecs[1], bits)

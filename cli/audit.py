@@ -22,14 +22,14 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-DEPTHS, WIRES = (0, 1, 2, 4, 8), ("full", "int8", "int4")
+WIRES = "full", "int8", "int4"
 RANGES = {"tokens": (1, 2048), "new_tokens": (2, 512), "budget": (8, 65536)}
 
 
 def add_audit_flags(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
     add("file", type=Path, metavar="FILE", help="a text of yours, or - for standard input")
-    add("--depths", default=None, metavar="N,...", help=f"layers at each end, besides --edge-layers {DEPTHS}")
+    add("--depths", default=None, metavar="N,...", help="layers at each end, besides --edge-layers (0,1,2,4,8)")
     add("--wires", default=",".join(WIRES), metavar="NAME,...", help="encodings, besides --wire (%(default)s)")
     add("--tokens", type=int, default=256, metavar="N", help="the most to take from the text (%(default)s)")
     add("--new-tokens", type=int, default=32, metavar="N", help="of each answer (%(default)s)")
@@ -56,10 +56,8 @@ def print_audit(settings: "Settings", flags: dict[str, Any]) -> None:
     from midspan.audit.survey import Survey
     from midspan.shared.deployment import Deployment
 
-    deployment = Deployment(settings)
-    usual = [depth for depth in DEPTHS if depth < deployment.config.num_hidden_layers]
-    depths = usual if flags["depths"] is None else [int(depth) for depth in asked]
-    survey = Survey(deployment, text, flags["tokens"], flags["new_tokens"], depths, wires)
+    depths = None if flags["depths"] is None else [int(depth) for depth in asked]
+    survey = Survey(Deployment(settings), text, flags["tokens"], flags["new_tokens"], depths, wires)
     if survey.cut:
         log.info("the text is cut to its first %d tokens; --tokens takes more", len(survey.text))
     total = len(survey.splits) * len(survey.wires)
