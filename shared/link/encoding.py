@@ -66,10 +66,11 @@ class Codec:
 
     def __init__(self, statistics: NDArray[np.float32]) -> None:
         self._statistics = statistics
-        self._mean, self._spread = statistics
+        # Shaped as one row, so that a decode step skips numpy's broadcasting.
+        self._mean, self._spread = statistics[:1], statistics[1:]
         self._width = width = statistics.shape[1]
         # The widest channels come first, in groups of their own. Sorting the rest too would cost accuracy.
-        wide, ranked = _layout(4, width).singles, np.argsort(-self._spread, kind="stable")
+        wide, ranked = _layout(4, width).singles, np.argsort(-statistics[1], kind="stable")
         self._order = np.concatenate([ranked[:wide], np.sort(ranked[wide:])])
         self._places = np.argsort(self._order)
         self._starts = np.arange(0, width, GROUP)
@@ -145,7 +146,7 @@ class Codec:
             standard = standard.take(self._order, 1, mode="wrap")
             # As integers, magnitudes keep their order, and NaN is the greatest. The floor, 2**-111, keeps steps normal.
             peaks = np.maximum.reduceat(np.abs(standard).view(np.uint32), self._starts, 1)
-            scales = np.maximum(peaks >> 16, 0x0800).astype(np.uint16)
+            scales = np.maximum(peaks.view(np.uint16)[:, 1::2], 0x0800)
             standard /= self._steps(scales)
             standard += 128
             return scales, standard.astype(np.uint8)
@@ -161,9 +162,14 @@ class Codec:
             return values.clip(-most, most, out=values)
 
     def _steps(self, scales: NDArray[np.uint16]) -> NDArray[np.float32]:
-        """For each channel. A scale is the top half of a float32; ones below it round it up, and make infinity NaN."""
-        peaks = (scales.astype(np.uint32) << 16 | 0xFFFF).view(np.float32)
-        return (peaks / np.float32(127.99)).repeat(GROUP, 1)[:, : self._width]
+        return _step_table().take(scales).repeat(GROUP, 1)[:, : self._width]
+
+
+@cache
+def _step_table() -> NDArray[np.float32]:
+    """By scale, which is the top half of a float32. Ones below it round it up, and make infinity NaN."""
+    with np.errstate(all="ignore"):
+        return (np.arange(1 << 16, dtype=np.uint32) << 16 | 0xFFFF).view(np.float32) / np.float32(127.99)
 
 
 def _translate(codes: NDArray[np.uint8], table: bytes) -> NDArray[np.uint8]:
