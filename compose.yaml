@@ -10,6 +10,8 @@ x-service: &service
     MIDSPAN_DRAFT_MODEL: ${MIDSPAN_DRAFT_MODEL:-}
     MIDSPAN_NATS_URL: nats://nats:4222
     MIDSPAN_OTLP_ENDPOINT: http://jaeger:4318
+    # Only on the project's own network, and through the ports below.
+    MIDSPAN_ALLOW_UNAUTHENTICATED: gateway,link
     HF_TOKEN: ${HF_TOKEN:-}
   volumes:
     - models:/home/midspan/.cache
@@ -22,13 +24,17 @@ x-service: &service
     timeout: 15s
     # The first start downloads the model.
     start_period: 30m
+  stop_grace_period: 35s
   restart: unless-stopped
 
 services:
   nats:
     image: nats:2.12.1-alpine
-    command: [nats-server, --http_port, "8222"]
+    command: [nats-server, --http_port, "8222", --jetstream, --store_dir, /tmp]
     user: nobody
+    # A volume takes its permissions from the image's folder, and this user may write only there.
+    volumes:
+      - jobs:/tmp
     ports: ["127.0.0.1:4222:4222"]
     healthcheck:
       test: [CMD, wget, -q, -O, /dev/null, "http://127.0.0.1:8222/healthz"]
@@ -63,4 +69,5 @@ services:
       test: [CMD, python, -c, "import urllib.request; urllib.request.urlopen('http://127.0.0.1:8000/health')"]
 
 volumes:
+  jobs:
   models:

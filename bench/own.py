@@ -28,6 +28,7 @@ def private_cluster(
         "http_host": "127.0.0.1",
         "http_port": free_port(),
         "api_key": None,
+        "data_dir": None,
     }
     return Cluster(settings.model_copy(update=own | changes), cores, gateway)
 

@@ -35,8 +35,12 @@ def print_bench(settings: "Settings", flags: dict[str, Any]) -> None:
     from midspan.bench.suite import Suite
     from midspan.shared.deployment import Deployment
 
-    # Random prompts give repetitive answers, which both would make look fast.
-    plain = {"prefix_cache": False, "speculate": "auto" if all(case.has_text for case in cases) else "off"}
+    # Random prompts give repetitive answers, which both would make look fast. A lossy wire must be asked for.
+    plain = {
+        "prefix_cache": False,
+        "wire": "full",
+        "speculate": "auto" if all(case.has_text for case in cases) else "off",
+    }
     settings = settings.model_copy(update={name: plain[name] for name in plain.keys() - settings.model_fields_set})
     files = flags["llama_cpp"], flags["gguf"], flags["draft_gguf"]
     report = Suite(Deployment(settings), cases, peers, flags["runs"], *files).run()

@@ -1,4 +1,4 @@
-"""A local cluster: nats-server and each service as a process of its own."""
+"""A local cluster, or one site's part of one: nats-server and each service as a process of its own."""
 
 import contextlib
 import ctypes
@@ -7,24 +7,28 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Mapping, Set
 from functools import partial
 from http.client import HTTPConnection
+from pathlib import Path
 from typing import Self
 
 from midspan.cli.nats_server import find_nats_server
 from midspan.cli.relay import NO_WIRE, Wire
+from midspan.shared.bus import broker_address
 from midspan.shared.client import Client
 from midspan.shared.deployment import Deployment
 from midspan.shared.errors import MidspanError
-from midspan.shared.ports import free_port, listen
-from midspan.shared.settings import Settings
+from midspan.shared.ports import free_port, listen, listen_for_http
+from midspan.shared.settings import SERVICES, Settings
 
 log = logging.getLogger(__name__)
 
 STOP_SECONDS = 5.0
 RESTART_SECONDS = 1.0
+BROKER = "nats-server"
 # gloo picks the end that dials by comparing addresses. The relay changes ports, so the hosts must differ.
 EDGE_HOST, CLOUD_HOST = "127.0.0.1", "127.0.0.2"
 TEXT_FILES = (
@@ -41,12 +45,15 @@ class Cluster:
 
     def __init__(self, settings: Settings, cores: Mapping[str, Set[int]] = {}, gateway: bool = False) -> None:
         self.settings = settings
-        self._gateway = gateway
+        left_out = ["gateway"] * (not gateway) + ["cloud"] * settings.unsplit
+        self.services = [name for name in SERVICES if name in settings.services.split(",") and name not in left_out]
+        self.is_whole = {"scheduler", "edge", "edge" if settings.unsplit else "cloud"} <= set(self.services)
         self._cores = cores
-        self._changes: dict[str, dict[str, object]] = {}
+        self._changes: dict[str, dict[str, object]] = {name: {} for name in SERVICES}
         self.processes: dict[str, subprocess.Popen[bytes]] = {}
         self._commands: dict[str, list[str]] = {}
         self._started: dict[str, float] = {}
+        self._scratch = tempfile.TemporaryDirectory(prefix="midspan-")
 
     def __enter__(self) -> Self:
         try:
@@ -62,40 +69,89 @@ class Cluster:
 
     def _launch(self) -> None:
         settings = self.settings
-        if settings.emulates_link and (settings.nats_url or settings.unsplit):
-            flag = "--nats-url" if settings.nats_url else "--unsplit"
+        if settings.emulates_link and (settings.nats_url or settings.unsplit or not self.is_whole):
+            flag = "--nats-url" if settings.nats_url else "--unsplit" if settings.unsplit else "--services"
             raise MidspanError(f"--rtt-ms, --jitter-ms and --bandwidth-mbit cannot be used with {flag}")
-        if not settings.nats_url:
-            listen("127.0.0.1", settings.nats_port, "--nats-port").close()
-        if self._gateway:
-            listen(settings.http_host, settings.http_port, "--http-port").close()
-        # Download once, here, where progress shows and a mistake is reported a single time.
-        checkpoint = (deployment := Deployment(settings)).checkpoint
+        if settings.nats_config or not settings.nats_url:
+            self._commands[BROKER] = self._broker_command()
+        if "gateway" in self.services:
+            listen_for_http(settings).close()
+        if self.is_whole:
+            self._download()
+        if settings.link == "tls" and self.is_whole and not settings.unsplit:
+            self._certify()
+        if settings.emulates_link:
+            self._emulate_link()
+        for service in self.services:
+            self._commands[service] = [sys.executable, "-P", "-m", "midspan", service]
+        for name in self._commands:
+            self._start(name)
+
+    def _broker_command(self) -> list[str]:
+        settings, (host, port) = self.settings, broker_address(self.settings.broker_url)
+        if host not in ("127.0.0.1", "localhost"):
+            raise MidspanError("--nats-config is for a broker on 127.0.0.1, and --nats-url names another")
+        listen("127.0.0.1", port, "--nats-port").close()
+        command = [str(find_nats_server(settings.cache_dir)), "-a", "127.0.0.1", "-p", str(port)]
+        if "scheduler" in self.services:
+            store = (settings.data_dir or Path(self._scratch.name)).absolute()
+            try:
+                store.mkdir(mode=0o700, parents=True, exist_ok=True)
+            except OSError as error:
+                raise MidspanError(f"cannot use --data-dir {store}: {error.strerror}") from None
+            command += ["--jetstream", "--store_dir", str(store)]
+        if not settings.nats_config:
+            return [*command, "-l", os.devnull]
+        if not settings.nats_config.is_file():
+            raise MidspanError(f"--nats-config {settings.nats_config} is not a file")
+        return [*command, "-c", settings.nats_config.name]
+
+    def _download(self) -> None:
+        """Once, here, where progress shows and a mistake is reported a single time."""
+        checkpoint = (deployment := Deployment(self.settings)).checkpoint
         for name in TEXT_FILES:
             checkpoint.find(name)
         for model in filter(None, (deployment, deployment.draft)):
             for name in model.checkpoint.shards():
                 model.checkpoint.file(name)
-        if not settings.nats_url:
-            server = str(find_nats_server(settings.cache_dir))
-            self._commands["nats-server"] = [server, "-a", "127.0.0.1", "-p", str(settings.nats_port), "-l", os.devnull]
-        if settings.emulates_link:
-            port = free_port()
-            self._commands["relay"] = Wire.of(settings).command(port, settings.nats_port, nats=True)
-            self._changes["edge"] = {"link_host": EDGE_HOST}
-            self._changes["cloud"] = {"link_host": CLOUD_HOST, "nats_port": port}
-        for service in ["gateway"] * self._gateway + ["cloud"] * (not settings.unsplit) + ["edge", "scheduler"]:
-            self._commands[service] = [sys.executable, "-P", "-m", "midspan", service]
-        for name in self._commands:
-            self._start(name)
+        if self.settings.edge_model or self.settings.edge_adapter:
+            from midspan.shared.private import edge_weights
+
+            edge_weights(deployment)
+
+    def _certify(self) -> None:
+        """With both ends here, an authority that lasts as long as they do is enough."""
+        from midspan.cli.authority import AUTHORITY_DAYS, Authority
+
+        settings, folder = self.settings, Path(self._scratch.name)
+        if settings.certificates:
+            raise MidspanError("--certificates is for one site; give --services too")
+        authority = Authority(folder / "authority")
+        for role, name, host in ("edge", settings.site, None), ("cloud", "cloud", EDGE_HOST):
+            authority.issue(folder / role, name, host, AUTHORITY_DAYS)
+            authority.share(folder / role)
+            self._changes[role]["certificates"] = folder / role
+        self._link_port = settings.link_port if "link_port" in settings.model_fields_set else free_port()
+        self._changes["cloud"] |= {"link_port": self._link_port, "link_host": EDGE_HOST}
+
+    def _emulate_link(self) -> None:
+        settings, wire, port = self.settings, Wire.of(self.settings), free_port()
+        self._commands["relay"] = wire.command(port, settings.nats_port, nats=True)
+        self._changes["cloud"]["nats_port"] = port
+        if settings.link == "tls":
+            self._commands["link's relay"] = wire.command(port := free_port(), self._link_port)
+            self._changes["cloud"]["link_address"] = f"{EDGE_HOST}:{port}"
+        else:
+            self._changes["edge"]["link_host"], self._changes["cloud"]["link_host"] = EDGE_HOST, CLOUD_HOST
 
     def _start(self, name: str) -> None:
         self._started[name] = time.monotonic()
         # The services get every setting from here, and know nothing of the relay.
-        changes = NO_WIRE | self._changes.get(name, {})
+        changes, config = NO_WIRE | self._changes.get(name, {}), self.settings.nats_config
         inherited = {key: value for key, value in os.environ.items() if not key.upper().startswith("MIDSPAN_")}
         self.processes[name] = subprocess.Popen(
             self._commands[name],
+            cwd=config.parent if config and name == BROKER else None,
             env=inherited | self.settings.model_copy(update=changes).as_environment(),
             stdin=subprocess.DEVNULL,
             # Ctrl-C reaches the launcher alone, which stops them in order.
@@ -107,13 +163,14 @@ class Cluster:
             os.sched_setaffinity(self.processes[name].pid, self._cores[name])
 
     def _wait_until_ready(self) -> None:
+        """One site does not wait for the other."""
         with Client(self.settings.broker_url) as client:
-            while True:
+            while self.is_whole:
                 for name, process in self.processes.items():
                     if process.poll() is not None:
                         raise MidspanError(f"the {name} stopped while starting, with status {process.returncode}")
                 with contextlib.suppress(MidspanError, OSError):
-                    if self._is_healthy() if self._gateway else client.status()["ready"]:
+                    if self._is_healthy() if "gateway" in self.services else client.status()["ready"]:
                         return
                 time.sleep(0.05)
 
@@ -124,16 +181,19 @@ class Cluster:
 
     def restart_dead(self) -> None:
         for name, process in self.processes.items():
+            if process.poll() == 2 and name in SERVICES and not self.is_whole:
+                raise MidspanError(f"the {name} cannot run, for the reason above")
             if process.poll() is not None and time.monotonic() - self._started[name] > RESTART_SECONDS:
                 log.warning("the %s stopped with status %d: starting it again", name, process.returncode)
                 self._start(name)
 
-    def stop(self) -> None:
-        # The scheduler goes first and the broker last, so that running jobs hear why they end.
-        for process in reversed(self.processes.values()):
-            process.terminate()
+    def stop(self, drain: bool = False) -> None:
+        # The scheduler goes first and the broker last, so that running jobs finish, or hear why they end.
+        for name, process in reversed(self.processes.items()):
+            process.send_signal(signal.SIGINT if name in SERVICES and not drain else signal.SIGTERM)
             try:
-                process.wait(STOP_SECONDS)
+                process.wait(STOP_SECONDS + drain * self.settings.drain_timeout)
             except subprocess.TimeoutExpired:
                 process.kill()
                 process.wait()
+        self._scratch.cleanup()

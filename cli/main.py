@@ -10,9 +10,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, get_args, get_origin
 
 from midspan.cli.answer import print_answer
+from midspan.cli.audit import add_audit_flags, print_audit
 from midspan.cli.bench import add_bench_flags, print_bench
 from midspan.cli.chat import chat
 from midspan.cli.generate import add_generate_flags, add_option_flags, generate
+from midspan.cli.init import add_init_flags, init
 from midspan.cli.plan import add_plan_flags, print_plan
 from midspan.cli.status import print_status
 from midspan.shared.errors import MidspanError
@@ -24,7 +26,9 @@ log = logging.getLogger(__name__)
 
 DEMO_QUESTION = "Why is the sky blue? Answer in a short paragraph."
 COMMANDS = {
-    "up": "start a local cluster and keep it running",
+    "up": "start a local cluster, or one site of a deployment, and keep it running",
+    "init": "write the certificates and settings for a deployment on two sites",
+    "audit": "measure how much of a text a curious cloud could read",
     "demo": "start a local cluster, stream one answer and stop",
     "generate": "stream an answer from a running cluster, or answer a file of requests",
     "chat": "hold a conversation with a running cluster",
@@ -72,6 +76,10 @@ def _parser() -> argparse.ArgumentParser:
         _add_settings(command, ("nats_url", "nats_port") if name in CLIENTS else None)
         if name == "bench":
             add_bench_flags(command)
+        if name == "init":
+            add_init_flags(command)
+        if name == "audit":
+            add_audit_flags(command)
         if name == "plan":
             add_plan_flags(command)
         if name == "generate":
@@ -110,6 +118,10 @@ def _run(arguments: dict[str, Any]) -> None:
         case "bench":
             _interrupt_once()
             print_bench(settings, arguments)
+        case "init":
+            init(settings, arguments)
+        case "audit":
+            print_audit(settings, arguments)
         case "plan":
             print_plan(settings, arguments)
         case "generate":
@@ -128,10 +140,10 @@ def _interrupt_once() -> None:
     """SIGTERM and SIGHUP act like Ctrl-C, and a second signal cannot cut the clean-up short."""
     stops = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
 
-    def interrupt(*_: object) -> None:
+    def interrupt(number: int, _: object) -> None:
         for stop in stops:
             signal.signal(stop, signal.SIG_IGN)
-        raise KeyboardInterrupt
+        raise KeyboardInterrupt(number)
 
     for stop in stops:
         if stop != signal.SIGHUP or signal.getsignal(stop) != signal.SIG_IGN:  # nohup means what it says
@@ -143,14 +155,22 @@ def _up(settings: "Settings") -> None:
     from midspan.shared.bus import broker_address
 
     _interrupt_once()
+    host, port = broker_address(settings.broker_url)
+    # By the port, so that two clusters on one machine never share a store.
+    store = Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share") / "midspan" / f"jobs-{port}"
     try:
-        with Cluster(settings, gateway=True) as cluster:
+        with Cluster(settings.model_copy(update={"data_dir": settings.data_dir or store}), gateway=True) as cluster:
+            http = f"{settings.http_url} and " if "gateway" in cluster.services else ""
             log.info(
-                "ready on %s and NATS %s:%d; Ctrl-C stops it", settings.http_url, *broker_address(settings.broker_url)
+                "%s on %sNATS %s:%d; Ctrl-C stops it", "ready" if cluster.is_whole else "started", http, host, port
             )
-            while True:
-                time.sleep(0.2)
-                cluster.restart_dead()
+            try:
+                while True:
+                    time.sleep(0.2)
+                    cluster.restart_dead()
+            except KeyboardInterrupt as interrupt:
+                cluster.stop(drain=interrupt.args == (signal.SIGTERM,))
+                raise
     except KeyboardInterrupt:
         log.info("stopped")
 

@@ -85,7 +85,7 @@ class _NatsEditor:
             if (end := end + (int(fields[-1]) + 2 if carries else 0)) > len(data):
                 break
             message, at = data[at:end], end
-            is_key = carries and b".link." in fields[0]
+            is_key = carries and fields[0].endswith(b".link")
             whole.append(_LOOPBACK_SOCKADDR.sub(self._change, message) if is_key else message)
         self._held = data[at:]
         return b"".join(whole)

@@ -22,6 +22,9 @@ log = logging.getLogger(__name__)
 class Service(Protocol):
     async def serve(self) -> None: ...
 
+    async def drain(self) -> None:
+        """While it serves: takes no new work, and returns once it has finished what it has."""
+
 
 def _create(name: str, settings: Settings, tracer: Tracer) -> Service:
     """Imports only the one service: the scheduler needs no torch, and the cloud no tokenizer."""
@@ -57,14 +60,21 @@ def serve(name: str, settings: Settings) -> NoReturn:
     service = _create(name, settings, tracer)
     gc.freeze()
     gc.enable()
-    uvloop.run(_run(service, tracer))
+    uvloop.run(_run(service, tracer, settings.drain_timeout))
     raise AssertionError("the process ends inside the event loop")
 
 
-async def _run(service: Service, tracer: Tracer) -> None:
-    serving = asyncio.create_task(service.serve())
-    for stop in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(stop, serving.cancel)
+async def _run(service: Service, tracer: Tracer, drain_seconds: float) -> None:
+    async def drain() -> None:
+        await terminated.wait()
+        loop.add_signal_handler(signal.SIGTERM, serving.cancel)  # A second one means now.
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(service.drain(), drain_seconds)
+
+    loop, terminated, serving = asyncio.get_running_loop(), asyncio.Event(), asyncio.create_task(service.serve())
+    (draining := asyncio.create_task(drain())).add_done_callback(serving.cancel)
+    loop.add_signal_handler(signal.SIGINT, serving.cancel)
+    loop.add_signal_handler(signal.SIGTERM, terminated.set)
     status = 0
     try:
         with contextlib.suppress(asyncio.CancelledError):
@@ -75,6 +85,7 @@ async def _run(service: Service, tracer: Tracer) -> None:
     except Exception:
         log.exception("stopped by an unexpected error")
         status = 1
+    draining.cancel()
     tracer.close()
     sys.stderr.flush()
     # Threads may be inside torch or the kernels, and tearing the interpreter down under them can crash or hang.

@@ -1,6 +1,7 @@
 """A service's connection to NATS: it waits for the broker, and says when messages may have been lost."""
 
 import asyncio
+import contextlib
 import logging
 from collections import deque
 from collections.abc import Callable
@@ -41,13 +42,16 @@ class Bus:
         self._outbox: deque[tuple[str, bytes, Headers | None]] = deque()
         self._encode = msgspec.msgpack.Encoder().encode
         self._complained = False
-        self._crash: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._loop = asyncio.get_running_loop()
+        self._crash: asyncio.Future[None] = self._loop.create_future()
 
     async def connect(self, url: str) -> None:
         host, port = broker_address(url)
 
         async def on_error(error: Exception) -> None:
-            if self.connection.is_connected:
+            if "permissions violation" in str(error).lower():
+                log.warning("NATS reported: %s", error)  # Another epoch would meet the same.
+            elif self.connection.is_connected:
                 self._lost(f"NATS reported: {error}")
             elif self._on_loss and not self._complained:
                 self._complained = True
@@ -60,6 +64,7 @@ class Bus:
             url,
             error_cb=on_error,
             disconnected_cb=on_disconnect,
+            reconnected_cb=on_disconnect,  # What was sent to it meanwhile is lost too.
             max_reconnect_attempts=-1,
             reconnect_time_wait=0.2,  # type: ignore[arg-type]
         )
@@ -73,9 +78,7 @@ class Bus:
             handle(*arguments)
             await self.flush()
         except Exception as error:
-            # nats-py would log it and carry on, with the service's state half changed.
-            if not self._crash.done():
-                self._crash.set_exception(error)
+            self._fail(error)
 
     def later(self, seconds: float, handle: Callable[[], None]) -> asyncio.Task[None]:
         """Keep the task for as long as it should wait."""
@@ -85,6 +88,21 @@ class Bus:
             await asyncio.shield(self._run(handle))
 
         return asyncio.create_task(wait())
+
+    def soon(self, handle: Callable[..., None], *arguments: Any) -> None:
+        """Runs a handler on the loop, from any thread. The caller sees to the next `flush`."""
+        self._loop.call_soon_threadsafe(self._guarded, handle, *arguments)
+
+    def _guarded(self, handle: Callable[..., None], *arguments: Any) -> None:
+        try:
+            handle(*arguments)
+        except Exception as error:
+            self._fail(error)
+
+    def _fail(self, error: Exception) -> None:
+        """nats-py or the loop would log it and carry on, with the service's state half changed."""
+        if not self._crash.done():
+            self._crash.set_exception(error)
 
     async def listen(self, subject: str, handle: Callable[[Msg], None]) -> None:
         async def deliver(message: Msg) -> None:
@@ -101,12 +119,18 @@ class Bus:
                 if (payload := joiner.add(message.data, message.headers) if in_parts else message.data) is None:
                     return
                 content = decode(payload)
-            except (msgspec.DecodeError, ValueError) as error:
+            except (msgspec.DecodeError, ValueError, RecursionError) as error:
                 log.warning("ignored an unreadable message on %s: %r", subject, str(error)[:200])
             else:
                 handle(content)
 
         await self.listen(subject, decoded)
+
+    async def settle(self) -> None:
+        """Waits until the broker has all that was sent, unless it has gone."""
+        with contextlib.suppress(nats.errors.Error):
+            await self.flush()
+            await self.connection.flush(timeout=1)
 
     async def catch_up(self) -> None:
         """Lets messages that have reached the socket reach their handlers, which takes several turns of the loop."""

@@ -23,12 +23,17 @@ from midspan.shared.telemetry import Context
 T = TypeVar("T")
 
 TRACEPARENT_BYTES = 96
+RECOVERY_SECONDS = 120.0
 
 
 class AsyncClient:
-    """Connects on first use. `url` defaults to MIDSPAN_NATS_URL, then to the local broker."""
+    """Connects on first use. `url` defaults to MIDSPAN_NATS_URL, then to the local broker.
 
-    def __init__(self, url: str | None = None) -> None:
+    A job that has been sent waits for up to `recovery_timeout` seconds for a broker that has gone.
+    """
+
+    def __init__(self, url: str | None = None, *, recovery_timeout: float = RECOVERY_SECONDS) -> None:
+        self._recovery_timeout = recovery_timeout
         local = f"nats://127.0.0.1:{os.environ.get('MIDSPAN_NATS_PORT') or 4222}"
         self._url = url or os.environ.get("MIDSPAN_NATS_URL") or local
         self._connection = Connection()
@@ -52,6 +57,15 @@ class AsyncClient:
     def stream(self, prompt: str | None = None, **options: Unpack[Options]) -> AsyncGenerator[Reply, None]:
         """The answer in deltas. Closing the generator early cancels the job."""
         return self._replies({"prompt": prompt, **options, "stream": True})
+
+    async def submit(self, prompt: str | None = None, **options: Unpack[Options]) -> str:
+        """Stores a job, and returns its id. With the same `id`, it is safe to call again."""
+        return str((await self._ask(jobs.SUBMIT, {"prompt": prompt, **options}))["id"])
+
+    async def result(self, id: str) -> Reply | None:
+        """A submitted job's answer, or None while it has none. Raises MidspanError if the job failed."""
+        reply = msgspec.convert(await self._ask(jobs.RESULT, {"id": id}), Reply)
+        return reply if reply.finished else None
 
     async def cancel(self, id: str) -> bool:
         """False if there is no such job."""
@@ -82,10 +96,10 @@ class AsyncClient:
                     raise MidspanError(message, "unavailable") from None
         return self._connection
 
-    async def _ask(self, subject: str, body: dict[str, str]) -> dict[str, Any]:
+    async def _ask(self, subject: str, body: dict[str, Any]) -> dict[str, Any]:
         connection = await self._connect()
         try:
-            message = await connection.request(subject, msgspec.json.encode(body), timeout=ANSWER_SECONDS)
+            message = await connection.request(subject, _encoded(body, connection.max_payload), timeout=ANSWER_SECONDS)
         except nats.errors.Error:
             raise MidspanError("the scheduler does not answer", "unavailable") from None
         answer: dict[str, Any] = msgspec.json.decode(message.data)
@@ -97,41 +111,37 @@ class AsyncClient:
         request["id"] = id = uuid.uuid4().hex if request.get("id") is None else request["id"]
         parent = Context.parse(request.pop("traceparent", None))
         connection = await self._connect()
+        payload = _encoded(request | {"ack": True}, connection.max_payload, TRACEPARENT_BYTES if parent else 0)
+        headers = {"traceparent": parent.traceparent} if parent else None
+        inbox, finished = Inbox(self._connect, id, payload, headers, self._recovery_timeout), False
         try:
-            payload = msgspec.json.encode(request | {"ack": True})
-        except (TypeError, ValueError, RecursionError) as error:
-            raise MidspanError(f"the request cannot be written as JSON: {error}", "invalid_request") from None
-        if (size := len(payload) + (TRACEPARENT_BYTES if parent else 0)) > connection.max_payload:
-            message = f"the request takes {size} bytes and the broker carries {connection.max_payload}"
-            raise MidspanError(message, "prompt_too_long")
-        inbox, subscription, finished = Inbox(connection, id), None, False
-        try:
-            subscription = await connection.subscribe(connection.new_inbox(), cb=inbox.put)
-            headers = parent and {"traceparent": parent.traceparent}
-            await connection.publish(jobs.GENERATE, payload, reply=subscription.subject, headers=headers)
+            with contextlib.suppress(nats.errors.Error):  # Then the first read sends it again.
+                await inbox.open(connection)
             while not finished:
                 reply = await inbox.next()
                 finished = reply.finished
                 if reply.error:
                     raise MidspanError(reply.error.message, reply.error.code)
                 yield reply
-        except nats.errors.Error as error:
-            silent = isinstance(error, nats.errors.TimeoutError | nats.errors.NoRespondersError)
-            message = "the scheduler does not answer" if silent else "the connection to NATS was lost"
-            raise MidspanError(message, "unavailable") from None
         finally:
-            with contextlib.suppress(nats.errors.Error):
-                if not finished:
-                    await connection.publish(jobs.CANCEL, msgspec.json.encode({"id": id}))
-                if subscription:
-                    await subscription.unsubscribe()
+            await inbox.close()
+
+
+def _encoded(request: dict[str, Any], limit: int, header_bytes: int = 0) -> bytes:
+    try:
+        payload = msgspec.json.encode(request)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise MidspanError(f"the request cannot be written as JSON: {error}", "invalid_request") from None
+    if (size := len(payload) + header_bytes) > limit:
+        raise MidspanError(f"the request takes {size} bytes and the broker carries {limit}", "prompt_too_long")
+    return payload
 
 
 class Client:
     """AsyncClient for code without an event loop. Threads may share one."""
 
-    def __init__(self, url: str | None = None) -> None:
-        self._client = AsyncClient(url)
+    def __init__(self, url: str | None = None, *, recovery_timeout: float = RECOVERY_SECONDS) -> None:
+        self._client = AsyncClient(url, recovery_timeout=recovery_timeout)
         # A loop of its own keeps the connection alive between calls.
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
@@ -174,6 +184,14 @@ class Client:
         finally:
             if self._thread.is_alive():
                 self._wait(finish())
+
+    def submit(self, prompt: str | None = None, **options: Unpack[Options]) -> str:
+        """Stores a job, and returns its id. With the same `id`, it is safe to call again."""
+        return self._wait(self._client.submit(prompt, **options))
+
+    def result(self, id: str) -> Reply | None:
+        """A submitted job's answer, or None while it has none. Raises MidspanError if the job failed."""
+        return self._wait(self._client.result(id))
 
     def cancel(self, id: str) -> bool:
         """False if there is no such job."""

@@ -43,11 +43,11 @@ class Compute:
         device = self.backend.device
         return "" if device.type == "cpu" else str(getattr(torch, device.type).get_device_name(device))
 
-    def allocate(self, kept_back: int = 0) -> None:
+    def allocate(self, kept_back: int = 0, sites: int = 1) -> None:
         block_bytes = sum(stage.block_bytes for stage in self.stages)
         self.kv_blocks = _kv_blocks(self.deployment, self.backend.device, block_bytes, kept_back)
         for stage in self.stages:
-            stage.allocate(self.kv_blocks + MOST_BRANCHES)
+            stage.allocate(self.kv_blocks + sites * MOST_BRANCHES)
 
 
 def open_backend(settings: Settings, dtype: torch.dtype, cached: bool = True) -> Backend:

@@ -62,4 +62,5 @@ class Deployment:
             dtype=self.dtype,
             step_tokens=self.settings.step_tokens,
             shards=self.checkpoint.digests(shards),
+            link=self.settings.link,
         )

@@ -5,6 +5,8 @@ from typing import Annotated, Any, Literal, TypedDict
 from msgspec import Meta, Struct
 
 GENERATE = "midspan.v1.generate"
+SUBMIT = "midspan.v1.submit"
+RESULT = "midspan.v1.result"
 ACK = "midspan.v1.ack"
 CANCEL = "midspan.v1.cancel"
 STATUS = "midspan.v1.status"
@@ -299,14 +301,20 @@ class Reply(Struct, kw_only=True, omit_defaults=True):
         return self.choices[0].text
 
 
-class AckRequest(Struct, forbid_unknown_fields=True):
+class ResultRequest(Struct, forbid_unknown_fields=True):
+    id: JobId
+
+
+class AckRequest(Struct, forbid_unknown_fields=True, omit_defaults=True):
     id: JobId
     messages: Annotated[int, Meta(ge=0)]
+    resume: bool = False
 
 
 class AckReply(Struct):
     id: str
     has_job: bool
+    sent: int = 0
 
 
 class CancelRequest(Struct, forbid_unknown_fields=True):
@@ -364,6 +372,7 @@ class Chosen(Struct):
     prefill_batches: int
     decode_batches: int
     spill: bool
+    wire: str = "full"
 
 
 class PipelineStatus(Struct):
@@ -386,6 +395,7 @@ class Status(Struct, kw_only=True):
     kv_spilled_tokens: int
     restored_tokens: int
     preemptions: int
+    recoveries: int
     running: int
     waiting: int
     pipeline: PipelineStatus | None

@@ -1,7 +1,7 @@
-"""What the services say to each other: msgpack over NATS, private to one protocol version.
+"""What the services say to each other: msgpack, private to one protocol version.
 
-The cloud receives only `ToCloud` and `LinkKey`. Those types have no field for text, token ids or sampling
-settings, and a test keeps it so.
+The cloud receives only `ToCloud`, `LinkKey` and `Hello`. Those types have no field for text, token ids or
+sampling settings, and a test keeps it so.
 """
 
 from dataclasses import dataclass
@@ -16,26 +16,39 @@ DECODE, PREFILL = CHANNELS = (0, 1)
 FRAMES_IN_FLIGHT = 32
 """The most that a channel carries before the first is answered."""
 HEARTBEAT_SECONDS = 0.5
+QUIET_SECONDS = 1.2
+"""A peer that has been silent for this long has missed two heartbeats."""
+TRIAL = -1
+"""The handle of rows that belong to no sequence. They stand alone, in the spare blocks."""
 
 Role: TypeAlias = Literal["edge", "cloud"]
 Ending: TypeAlias = Literal["stop", "length", "broken", "refused"]
 Count = Annotated[int, Meta(ge=0, lt=2**31)]
+Epoch = Annotated[int, Meta(ge=0, lt=2**62)]
 
 
 @dataclass(frozen=True)
 class Subjects:
-    """One site's subjects. Only those under `midspan.span` need to reach the cloud."""
+    """One site's subjects. Only those under `up` go to the cloud, and only those under `down` come from it."""
 
     site: str = "default"
 
+    @property
+    def up(self) -> str:
+        return f"midspan.span.{self.site}.up"
+
+    @property
+    def down(self) -> str:
+        return f"midspan.span.{self.site}.down"
+
     def to(self, role: Role) -> str:
-        return f"midspan.{'span' if role == 'cloud' else 'site'}.{self.site}.to.{role}"
+        return f"{self.up}.control" if role == "cloud" else f"midspan.site.{self.site}.plan"
 
     def heartbeats(self, role: Role) -> str:
-        return f"midspan.{'span' if role == 'cloud' else 'site'}.{self.site}.heartbeat"
+        return f"{self.down}.heartbeat" if role == "cloud" else f"midspan.site.{self.site}.heartbeat"
 
     def link_keys(self, receiver: Role) -> str:
-        return f"midspan.span.{self.site}.link.{receiver}"
+        return f"{self.up if receiver == 'cloud' else self.down}.link"
 
     @property
     def results(self) -> str:
@@ -43,7 +56,7 @@ class Subjects:
 
     @property
     def cloud_times(self) -> str:
-        return f"midspan.span.{self.site}.times"
+        return f"{self.down}.times"
 
 
 class Identity(Struct, frozen=True):
@@ -58,6 +71,7 @@ class Identity(Struct, frozen=True):
     step_tokens: int
     shards: dict[str, str] = {}
     """A digest for each weights file that the sender holds."""
+    link: str = "collective"
 
 
 class Greeting(Struct):
@@ -73,11 +87,19 @@ class Heartbeat(Greeting):
     """None while the weights load."""
     kv_blocks: Count = 0
     spill_blocks: Count = 0
-    epoch: int = 0
+    epoch: Epoch = 0
     linked: bool = False
     fault: str | None = None
     pipeline: PipelineStatus | None = None
     """From an edge that is linked."""
+    hears_cloud: bool = False
+    """From an edge whose link carries the cloud's own signs of life."""
+    address: Annotated[str, Meta(max_length=300)] | None = None
+    """From a cloud that waits to be dialled."""
+    losses: Count = 0
+    """How often messages to this worker may have been lost."""
+    leaving: bool = False
+    """It has been told to stop, and finishes what it has."""
 
 
 class Refusal(Struct, tag=True):
@@ -88,18 +110,38 @@ class Refusal(Struct, tag=True):
 
 
 class Connect(Struct, tag=True):
-    """These workers drop all that they hold and build a link. Any others stand by."""
+    """These workers drop all that is in flight and build a link. Any others stand by."""
 
-    epoch: int
+    epoch: Epoch
     instances: list[int]
+    keep: bool = False
+    """They are the same as before, so what their KV blocks hold still counts."""
+    address: str | None = None
 
 
-class LinkKey(Struct):
+class Hello(Struct):
+    """Opens each connection of a TLS link, and so gives the cloud its order with no broker in the way."""
+
+    protocol: int
+    site: str
+    channel: Annotated[int, Meta(ge=0, lt=len(CHANNELS))]
+    order: Connect
+
+
+class LinkKey(Struct, tag=True):
     """An address or the like, which one end of a link needs from the other."""
 
     epoch: int
     key: str
     value: bytes
+
+
+class Statistics(Struct, tag=True):
+    """The codecs for the two directions."""
+
+    epoch: int
+    up: bytes
+    down: bytes
 
 
 class Penalties(Struct, frozen=True):
@@ -188,6 +230,8 @@ class Move(Struct, array_like=True):
     way: Literal["spill", "restore", "copy"]
     source: Count
     target: Count
+    number: Annotated[int, Meta(ge=0)] = 0
+    """From 0 for as long as the blocks count. After a fault, moves are sent again, and each is still made once."""
 
 
 class Plan(Struct, tag=True):
@@ -203,6 +247,7 @@ class Plan(Struct, tag=True):
     tokens: list[int] = []
     admission: Admission | None = None
     moves: list[Move] = []
+    serial: int = 0
 
 
 class Clean(Struct, tag=True):
@@ -233,6 +278,10 @@ class Announcement(Struct, tag=True):
     slices: Annotated[int, Meta(ge=1)] = 1
     moves: list[Move] = []
     timed: bool = False
+    serial: int = 0
+    """Its number over both channels."""
+    bits: Literal[0, 4, 8] = 0
+    """The encoding of the frame and of its answer. 0 is lossless."""
 
 
 class Void(Struct, tag=True):
@@ -314,7 +363,11 @@ class Result(Struct):
     released: list[int] = []
     timing: Timing | None = None
     laps: Laps | None = None
+    moved: int = 0
+    """How many moves both sites are known to have made."""
 
 
 ToEdge: TypeAlias = Refusal | Connect | Plan | Clean
-ToCloud: TypeAlias = Refusal | Connect | Announcement | Void | Clean
+Notice: TypeAlias = Announcement | Void | Clean | Statistics
+"""From the edge to the cloud, in order: over NATS beside the collectives, or within a TLS link."""
+ToCloud: TypeAlias = Refusal | Connect | Notice

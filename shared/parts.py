@@ -4,7 +4,9 @@ from typing import TypeAlias
 
 Headers: TypeAlias = dict[str, str]
 PART = "Midspan-Part"
-HEADER_ROOM = 64
+COUNT = "Midspan-Count"
+"""On a part of a reply: how many of the job's messages came before it."""
+HEADER_ROOM = 80
 
 
 def cut(payload: bytes, limit: int) -> list[tuple[bytes, Headers | None]]:
@@ -19,17 +21,19 @@ class Joiner:
     def __init__(self) -> None:
         self._parts: list[bytes] = []
 
+    @property
+    def is_joining(self) -> bool:
+        return bool(self._parts)
+
     def add(self, data: bytes, headers: Headers | None) -> bytes | None:
         """The payload, once it is whole. A new one replaces one that is not. Raises ValueError for a lost part."""
         if not headers or PART not in headers:
             self._parts = []
             return data
         number, count = map(int, headers[PART].split("/"))
-        parts, self._parts = self._parts if number > 1 else [], []
+        parts = self._parts if number > 1 else []
         if number != len(parts) + 1:
             raise ValueError(f"part {len(parts) + 1} of {count} was lost")
         parts.append(data)
-        if number == count:
-            return b"".join(parts)
-        self._parts = parts
-        return None
+        self._parts = parts if number < count else []
+        return None if number < count else b"".join(parts)

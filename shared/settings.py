@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import re
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,6 +15,36 @@ from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, Setting
 from midspan.shared.errors import MidspanError
 from midspan.shared.messages import FRAMES_IN_FLIGHT
 from midspan.shared.text import decode_text
+
+SITE_NAME = "[a-z0-9][a-z0-9-]{0,39}"
+SERVICES = "gateway", "cloud", "edge", "scheduler"
+"""In the order that they are started."""
+OPEN_DOORS = "gateway", "link"
+PATHS = "cache_dir", "kv_spill_dir", "certificates", "nats_config", "data_dir"
+
+
+def split_address(address: str, default_port: int | None = None) -> tuple[str, int]:
+    """Raises ValueError unless it is HOST:PORT, or a host alone where there is a default."""
+    found = re.fullmatch(r"(?:\[([0-9A-Fa-f:.]+)\]|([A-Za-z0-9_][A-Za-z0-9_.-]*))(?::([0-9]{1,5}))?", address)
+    if not found or not 0 < (port := int(found[3] or default_port or 0)) < 65536:
+        raise ValueError("must look like HOST:PORT")
+    return found[1] or found[2], port
+
+
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def _quotas(sites: str) -> dict[str, int | None]:
+    entries = [re.fullmatch(rf"({SITE_NAME})(?:=([0-9]{{1,10}}))?", entry.strip()) for entry in sites.split(",")]
+    quotas = {entry[1]: int(entry[2]) if entry[2] else None for entry in entries if entry}
+    if (
+        len(quotas) < len(entries)
+        or len(quotas) > 64
+        or any(quota < 32 for quota in quotas.values() if quota is not None)
+    ):
+        raise ValueError("must be up to 64 different lower-case names, each as NAME or NAME=TOKENS, from 32 tokens")
+    return quotas
 
 
 def _default_cache() -> Path:
@@ -69,7 +100,22 @@ class Settings(BaseSettings):
     served_model_name: str | None = Field(None, description="NAME,...: what HTTP clients may call the model too")
     request_timeout: float = Field(600, gt=0, le=604800, description="seconds for a job that is not acknowledged")
     reader_timeout: float = Field(30, ge=3, le=86400, description="seconds of silence after which a reader's job ends")
-    link_host: str | None = Field(None, description="this worker's address for the link (from the route to its peer)")
+    recovery_timeout: float = Field(120, gt=0, le=604800, description="seconds for which a job waits out a fault")
+    drain_timeout: float = Field(30, ge=0, le=86400, description="seconds for running jobs to finish after SIGTERM")
+    job_retention_hours: float = Field(168, ge=1e-4, le=87600, description="how long a submitted job's result is kept")
+    site: str = Field("default", pattern=f"^{SITE_NAME}$", description="the name of these premises")
+    sites: str | None = Field(None, description="NAME[=TOKENS],...: those a cloud serves, with KV quotas (--site)")
+    services: str = Field(",".join(SERVICES), description="those that `up` starts")
+    nats_config: Path | None = Field(None, description="a configuration file for the broker that `up` starts")
+    data_dir: Path | None = Field(None, description="where that broker stores jobs (~/.local/share/midspan/jobs-PORT)")
+    allow_unauthenticated: str | None = Field(None, description="gateway,link: what may listen so beyond loopback")
+    link: Literal["collective", "tls"] = Field("collective", description="how hidden states cross")
+    certificates: Path | None = Field(None, description="for --link tls, this site's folder from `midspan init`")
+    link_port: int = Field(7423, ge=1, le=65535, description="where the cloud listens for --link tls")
+    link_address: str | None = Field(None, description="HOST:PORT at which edges dial it (where it listens)")
+    link_host: str | None = Field(
+        None, description="the address that the link listens on (TLS: 127.0.0.1; else by route)"
+    )
     link_timeout: float = Field(600, gt=0, le=86400, description="seconds to wait for a frame that is due")
     otlp_endpoint: str | None = Field(None, description="where spans go, over OTLP/HTTP")
     jaeger_url: str = Field("http://127.0.0.1:16686", description="where the web page's links to traces lead")
@@ -90,7 +136,22 @@ class Settings(BaseSettings):
             raise ValueError("must start with http:// or https://")
         return value
 
-    @field_validator("cache_dir", "kv_spill_dir")
+    @field_validator("sites", "link_address")
+    @classmethod
+    def _readable(cls, value: str | None, info: ValidationInfo) -> str | None:
+        if value is not None:
+            _quotas(value) if info.field_name == "sites" else split_address(value)
+        return value
+
+    @field_validator("services", "allow_unauthenticated")
+    @classmethod
+    def _known_names(cls, value: str | None, info: ValidationInfo) -> str | None:
+        known = SERVICES if info.field_name == "services" else OPEN_DOORS
+        if value is not None and not set(value.split(",")) <= set(known):
+            raise ValueError(f"must be some of {','.join(known)}")
+        return value
+
+    @field_validator(*PATHS)
     @classmethod
     def _expand_home(cls, value: Path | None) -> Path | None:
         return value and value.expanduser()
@@ -107,6 +168,14 @@ class Settings(BaseSettings):
         return bool(self.rtt_ms or self.jitter_ms or self.bandwidth_mbit)
 
     @property
+    def quotas(self) -> dict[str, int | None]:
+        """The sites that a cloud serves, and the tokens of KV for each. Those with None share the rest."""
+        return _quotas(self.sites or self.site)
+
+    def allows_unauthenticated(self, door: str) -> bool:
+        return door in (self.allow_unauthenticated or "").split(",")
+
+    @property
     def broker_url(self) -> str:
         return self.nats_url or f"nats://127.0.0.1:{self.nats_port}"
 
@@ -117,8 +186,7 @@ class Settings(BaseSettings):
 
     @property
     def http_url(self) -> str:
-        host, port = self.http_address
-        return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        return f"http://{join_address(*self.http_address)}"
 
     def as_environment(self) -> dict[str, str]:
         """For a child process. Unlike flags, variables keep a broker's password out of the process list."""
@@ -127,9 +195,18 @@ class Settings(BaseSettings):
 
 
 def read_settings(flags: Mapping[str, Any], file: Path | None = None) -> Settings:
-    values = (_read_toml(file) if file else {}) | EnvSettingsSource(Settings)() | dict(flags)
+    return _checked((_read_toml(file) if file else {}) | EnvSettingsSource(Settings)() | dict(flags))
+
+
+def read_settings_file(file: Path) -> Settings:
+    """Another machine's, so this one's variables do not count."""
+    return _checked(_read_toml(file))
+
+
+def _checked(values: Mapping[str, Any]) -> Settings:
     try:
-        return Settings(**values)
+        Settings.__pydantic_validator__.validate_python(values, self_instance=(settings := Settings.model_construct()))
+        return settings
     except ValidationError as error:
         problem = error.errors()[0]
         flag, reason = str(problem["loc"][0]).replace("_", "-"), problem["msg"].removeprefix("Value error, ")
@@ -147,4 +224,6 @@ def _read_toml(file: Path) -> dict[str, Any]:
     for key in values.keys() - Settings.model_fields.keys():
         hint = "".join(f"; did you mean {name}?" for name in difflib.get_close_matches(key, Settings.model_fields, 1))
         raise MidspanError(f"{file} has an unknown setting, {key!r}{hint}")
-    return values
+    # So that a folder of settings and certificates works wherever it is copied.
+    paths = {name: Path(values[name]).expanduser() for name in PATHS if isinstance(values.get(name), str)}
+    return values | {name: file.absolute().parent / path for name, path in paths.items()}

@@ -16,9 +16,8 @@ from midspan.shared.messages import Move
 
 
 class Spill:
-    def __init__(self, stages: Sequence[Program], kv_blocks: int, slots: int, folder: Path | None) -> None:
+    def __init__(self, stages: Sequence[Program], slots: int, folder: Path | None) -> None:
         self._stages = stages
-        self._kv_blocks = kv_blocks
         self.slots = slots
         self._slot_bytes = sum(stage.block_bytes for stage in stages)
         self._file = None
@@ -39,10 +38,9 @@ class Spill:
         self._memory = memoryview(mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS))
 
     def apply(self, moves: Iterable[Move]) -> None:
+        """They have been through an allotment, which checks them."""
         for move in moves:
             block, other = (move.target, move.source) if move.way == "restore" else (move.source, move.target)
-            if block >= self._kv_blocks or other >= (self._kv_blocks if move.way == "copy" else self.slots):
-                raise ValueError("a block was moved to or from a place that does not exist")
             if move.way == "copy":
                 for source, target in zip(self._parts(block), self._parts(other), strict=True):
                     target.copy_(source)

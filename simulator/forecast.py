@@ -12,6 +12,7 @@ from midspan.shared.costs import LinkCosts, Route
 from midspan.shared.deployment import Deployment
 from midspan.shared.errors import MidspanError
 from midspan.shared.jobs import Chosen
+from midspan.shared.link.frames import FrameShape
 from midspan.shared.messages import Sampling
 from midspan.simulator.roofline import Hardware, Roofline, made_up_model
 from midspan.simulator.world import Model, World
@@ -71,7 +72,8 @@ def forecast(deployment: Deployment, workload: Workload, edge: Hardware, cloud: 
         shared,
     )
     # How often guesses are right depends on the text, so the forecast is without them.
-    world = World(settings.model_copy(update={"speculate": "off"}), route, BlockPool(blocks), Model())
+    wires = FrameShape.of(deployment).wires(settings.wire)
+    world = World(settings.model_copy(update={"speculate": "off"}), route, BlockPool(blocks), Model(), wires=wires)
     for _ in range(streams):
         world.submit([Sequence([0] * prompt_tokens, length, [], Sampling(0, 0, 1, 0))])
     while world.advance():

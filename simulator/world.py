@@ -3,7 +3,7 @@
 import heapq
 import random
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import count
 
@@ -14,6 +14,7 @@ from midspan.services.edge.sequence import Guide
 from midspan.services.edge.speculation import Drafted
 from midspan.services.scheduler import planner
 from midspan.services.scheduler.blocks import BlockPool
+from midspan.shared.allotment import Allotment
 from midspan.shared.costs import Load, Route, StageCosts, Trip
 from midspan.shared.messages import CHANNELS, DECODE, Admission, Announcement, Clean, Edit, Move, Plan, Role
 from midspan.shared.settings import Settings
@@ -21,6 +22,7 @@ from midspan.shared.settings import Settings
 Action = Callable[[], object]
 LOCAL_SECONDS = 0.0003
 """A message between the scheduler and the edge."""
+LANES = "plans", "results", "grammars", "control", "up 0", "up 1", "down 0", "down 1"
 
 
 class Model:
@@ -28,6 +30,9 @@ class Model:
 
     def move(self, site: Role, moves: Sequence[Move]) -> None:
         """Blocks go to the second tier or come back."""
+
+    def wipe(self, site: Role) -> None:
+        """The site's KV is lost."""
 
     def head(self, step: Step) -> None:
         """The head stage runs."""
@@ -52,6 +57,7 @@ class _Worker:
         self.work = work
         self.inbox: deque[Action] = deque()
         self.busy = False
+        self.alive = True
 
 
 class World:
@@ -66,20 +72,29 @@ class World:
         seed: int = 0,
         chaos: float = 0.0,
         draft: StageCosts | None = None,
+        wires: Mapping[str, int] = {},
     ) -> None:
         self.now = 0.0
         self.planner = planner.Planner(1, pool, settings.max_running)
-        self.pace = Pace(route, settings, draft=draft)
+        self.pace = Pace(route, settings, draft=draft, wires=wires)
         self._draft = draft or StageCosts()
-        self.pipeline = Pipeline(1, settings, self.pace, pool.capacity)
-        self.backlog = Backlog(settings.step_tokens, pool.capacity, route.middle.layers)
+        self._settings = settings
+        self._allotments = {site: Allotment(pool.capacity, pool.slots) for site in ("edge", "cloud")}
+        self._wiped = False
         self.token_times: dict[planner.Sequence, list[float]] = {}
         self._route, self._model, self._jitter = route, model, settings.jitter_ms / 1000
         self._chance, self._chaos = random.Random(seed), chaos
         self._events: list[tuple[float, int, Action]] = []
         self._serials = count()
         self._free_at: dict[object, float] = {}
+        self._link_up()
+
+    def _link_up(self) -> None:
+        capacity = self.planner.pool.capacity
+        self.pipeline = Pipeline(self.planner.epoch, self._settings, self.pace, capacity)
+        self.backlog = Backlog(self._settings.step_tokens, self._allotments["cloud"], self._route.middle.layers)
         self._edge, self._cloud = _Worker(self._edge_stage), _Worker(self._cloud_stage)
+        self._cut: set[str] = set()
         self._frames: list[deque[Step]] = [deque() for _ in CHANNELS]
         """Those that the cloud has and has not answered."""
         self._unclaimed = [0 for _ in CHANNELS]
@@ -96,6 +111,31 @@ class World:
 
     def cancel(self, sequence: planner.Sequence) -> None:
         self.planner.remove(sequence)
+        self.schedule()
+
+    def cut(self, *lanes: str) -> None:
+        """These lanes, or else all, deliver nothing more in this epoch. No one has noticed yet."""
+        self._cut.update(lanes or LANES)
+
+    def kill(self, site: Role) -> None:
+        """It comes back with an empty cache."""
+        (self._edge if site == "edge" else self._cloud).alive, self._wiped = False, True
+        self._model.wipe(site)
+
+    def freeze(self, site: Role, seconds: float) -> None:
+        self._occupy("cores" if self._route.shared else self._edge if site == "edge" else self._cloud, seconds)
+
+    def pause(self) -> None:
+        """The scheduler notices. The workers go on with what they have, until they get its next order."""
+        self.planner.pause()
+
+    def resume(self) -> None:
+        pool, wiped, self._wiped = self.planner.pool, self._wiped, False
+        self._edge.alive = self._cloud.alive = False
+        self.planner.resume(self.planner.epoch + 1, BlockPool(pool.capacity, pool.slots) if wiped else None)
+        for allotment in self._allotments.values() if wiped else ():
+            allotment.moved = 0
+        self._link_up()
         self.schedule()
 
     def advance(self) -> bool:
@@ -121,14 +161,18 @@ class World:
         due = self._occupy((lane, "wire"), transfer) + self._stretched(across if far else LOCAL_SECONDS)
         due += self._stretched(0.001) - 0.001
         self._free_at[lane] = due = max(due, self._free_at.get(lane, 0.0))
-        self.at(due, action)
+        self.at(due, partial(self._deliver, lane, self.planner.epoch, action))
+
+    def _deliver(self, lane: str, epoch: int, action: Action) -> None:
+        if epoch == self.planner.epoch and lane not in self._cut:
+            action()
 
     def _tell(self, worker: _Worker, action: Action) -> None:
         worker.inbox.append(action)
         self._stir(worker)
 
     def _stir(self, worker: _Worker) -> None:
-        if worker.busy:
+        if worker.busy or not worker.alive:
             return
         while worker.inbox:
             worker.inbox.popleft()()
@@ -136,7 +180,8 @@ class World:
             seconds, finish = stage
 
             def done() -> None:
-                finish()
+                if worker.alive:
+                    finish()
                 worker.busy = False
                 self._stir(worker)
 
@@ -144,7 +189,7 @@ class World:
             self.at(self._occupy("cores" if self._route.shared else worker, self._stretched(seconds)), done)
 
     def _trip(self, step: Step) -> Trip:
-        return self._route.trip(Load.of(step.batch))
+        return self._route._replace(row_bytes=self.pace.row_bytes).trip(Load.of(step.batch))
 
     # The scheduler.
 
@@ -152,7 +197,10 @@ class World:
         for _, message in self.planner.schedule():
             self._send("plans", partial(self._tell, self._edge, partial(self._hear_plan, message)))
 
-    def _hear_result(self, edits: list[Edit], released: list[int]) -> None:
+    def _hear_result(self, edits: list[Edit], released: list[int], moved: int) -> None:
+        if self.planner.paused:
+            return
+        self.planner.pool.confirm_moves(moved)
         for edit in edits:
             if sequence := self.planner.edit(edit):
                 self.token_times.setdefault(sequence, []).extend([self.now] * len(edit.tokens))
@@ -164,7 +212,7 @@ class World:
 
     def _hear_plan(self, message: Plan | Clean) -> None:
         if isinstance(message, Plan):
-            self._model.move("edge", message.moves)
+            self._model.move("edge", self._allotments["edge"].place(message.moves))
             self.pipeline.plan(message, self.now)
             if message.admission and message.admission.grammar:
                 guide = self._model.guide(message.admission)
@@ -180,7 +228,7 @@ class World:
         released = [sequence.handle for sequence in self.pipeline.take_released()]
         if voided := self.pipeline.take_voided():
             self._send("control", partial(self._tell, self._cloud, partial(self.backlog.void, voided)), far=True)
-        self._send("results", partial(self._hear_result, edits, released))
+        self._send("results", partial(self._hear_result, edits, released, self.pipeline.moved))
         for handle in released:
             self._send("control", partial(self._tell, self._cloud, partial(self.backlog.clean, handle)), far=True)
 
@@ -220,8 +268,7 @@ class World:
     # The cloud.
 
     def _hear_announcement(self, announcement: Announcement) -> None:
-        self.backlog.announce(announcement)
-        self._model.move("cloud", announcement.moves)
+        self._model.move("cloud", self.backlog.announce(announcement))
         self._claim(announcement.channel)
 
     def _hear_frame(self, step: Step) -> None:
@@ -236,8 +283,9 @@ class World:
             self.backlog.arrive(channel)
 
     def _cloud_stage(self) -> tuple[float, Action] | None:
-        if not (part := self.backlog.next()):
+        if not self.backlog.due():
             return None
+        part = self.backlog.next()
         trip = self._trip(step := self._frames[part.task.channel][0])
         share = 0 if part.task.voided else len(part.layers) / self._route.middle.layers
         return trip.middle * share, partial(self._end_slice, step, part, trip)

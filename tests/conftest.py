@@ -17,6 +17,16 @@ for name in [name for name in os.environ if name.startswith(("MIDSPAN_", "OTEL_"
     del os.environ[name]
 
 
+def pytest_addoption(parser):
+    parser.addoption("--faults", type=int, default=0, help="random faults in test_chaos.py (a few)")
+    parser.addoption("--fuzz-runs", type=int, default=20_000, help="inputs in test_parser.py")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_job_stores(tmp_path_factory):
+    os.environ["XDG_DATA_HOME"] = str(tmp_path_factory.mktemp("data"))
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     return save_tiny(tmp_path_factory.mktemp("tiny"))

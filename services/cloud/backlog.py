@@ -1,24 +1,35 @@
-"""Which slice of which frame the cloud runs next. A state machine with no I/O and no tensors."""
+"""Which slice of which of a site's frames runs next. A state machine with no I/O and no tensors.
+
+All that a site announces is checked here, so that nothing it says can fail a step that it shares with others.
+"""
 
 from array import array
 from collections import deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from midspan.kernels.batch import MOST_BRANCHES, Span, blocks_for, branch
-from midspan.shared.messages import CHANNELS, DECODE, PREFILL, Announcement, SliceTimes
+from midspan.kernels.batch import Span, blocks_for, branch
+from midspan.shared.allotment import Allotment
+from midspan.shared.messages import CHANNELS, DECODE, PREFILL, TRIAL, Announcement, Extent, Move, SliceTimes
+
+CROWDED_ROWS = 16
+"""An edge knows only its own streams. With other sites about, a prefill has a slice for each so many rows."""
 
 
 @dataclass(slots=True)
 class Task:
+    announcement: Announcement
     channel: int
-    number: int
     batch: list[Span]
-    slices: int
-    timed: bool
+    rows: int
+    slices: int = 1
     voided: bool = False
     done: int = 0
     times: list[SliceTimes] = field(default_factory=list)
+
+    @property
+    def sampled(self) -> int:
+        return sum(span.sampled for span in self.batch)
 
 
 class Slice(NamedTuple):
@@ -28,44 +39,52 @@ class Slice(NamedTuple):
 
 
 class Backlog:
-    def __init__(self, step_tokens: int, kv_blocks: int, layers: int) -> None:
+    def __init__(self, step_tokens: int, allotment: Allotment, layers: int) -> None:
         self._step_tokens = step_tokens
-        self._kv_blocks = kv_blocks
+        self._allotment = allotment
         self._layers = layers
         self.tables: dict[int, array[int]] = {}
+        """In the worker's own block numbers."""
         self._numbers = [0 for _ in CHANNELS]
         self.announced: list[deque[Task]] = [deque() for _ in CHANNELS]
         self._arrived: list[deque[Task]] = [deque() for _ in CHANNELS]
         self._owed: int | None = None
         """Decodes to run before the next prefill slice. None until they have been counted."""
 
-    def announce(self, announcement: Announcement) -> int:
-        """Returns the rows of the frame that is now due. Raises ValueError if it cannot be run."""
+    def announce(self, announcement: Announcement) -> list[Move]:
+        """Returns the moves to make now. Raises ValueError if the frame cannot be run."""
         channel, rows = announcement.channel, sum(extent.rows for extent in announcement.extents)
-        if announcement.number != self._numbers[channel]:
-            raise ValueError(f"announcement {announcement.number} came in place of {self._numbers[channel]}")
+        for came, due in (announcement.number, self._numbers[channel]), (announcement.serial, sum(self._numbers)):
+            if came != due:
+                raise ValueError(f"announcement {came} came in place of {due}")
         if not 0 < rows <= self._step_tokens:
             raise ValueError(f"a frame of {rows} rows was announced, and the limit is {self._step_tokens}")
         self._numbers[channel] += 1
-        batch, spares = [], list(range(self._kv_blocks, self._kv_blocks + MOST_BRANCHES))
-        for extent in announcement.extents:
+        spares = list(self._allotment.spares)
+        batch = [self._span(extent, spares if channel == DECODE else []) for extent in announcement.extents]
+        self.announced[channel].append(Task(announcement, channel, batch, rows))
+        return self._allotment.place(announcement.moves)
+
+    def _span(self, extent: Extent, spares: list[int]) -> Span:
+        allotment = self._allotment
+        if extent.handle == TRIAL:
+            table = array("i", allotment.spares)
+        else:
             table = self.tables.setdefault(extent.handle, array("i"))
-            table.extend(extent.blocks)
-            if max(len(table), len(self.tables)) > self._kv_blocks:
+            if max(len(table) + len(extent.blocks), len(self.tables)) > allotment.blocks:
                 raise ValueError("more blocks were announced than the KV cache has")
-            if not extent.branch:
-                batch.append(Span(extent.start, extent.rows, extent.sampled, table))
-            elif spares and channel == DECODE and blocks_for(extent.start + 1) <= len(table):
-                batch.append(branch(table, extent.start, spares.pop(0)))
-            else:
-                raise ValueError("a branch was announced where there can be none")
-        slices = min(announcement.slices, self._layers) if channel == PREFILL else 1
-        self.announced[channel].append(Task(channel, announcement.number, batch, slices, announcement.timed))
-        return rows
+            table.extend(map(allotment.block, extent.blocks))
+        if not extent.sampled <= extent.rows > 0 or blocks_for(extent.start + extent.rows) > len(table):
+            raise ValueError("rows were announced that do not fit their sequence's blocks")
+        if not extent.branch:
+            return Span(extent.start, extent.rows, extent.sampled, table)
+        if not spares or not extent.rows == extent.sampled == 1:
+            raise ValueError("a branch was announced where there can be none")
+        return branch(table, extent.start, spares.pop(0))
 
     def void(self, numbers: list[int]) -> None:
         for task in (*self.announced[DECODE], *self._arrived[DECODE]):
-            task.voided |= task.number in numbers
+            task.voided |= task.announcement.number in numbers
 
     @property
     def decodes_wait(self) -> bool:
@@ -75,23 +94,28 @@ class Backlog:
         self.tables.pop(handle, None)
 
     def arrive(self, channel: int) -> None:
+        if not self.announced[channel]:
+            raise ValueError("a frame came that was not announced")
         self._arrived[channel].append(self.announced[channel].popleft())
 
-    def next(self) -> Slice | None:
-        """The decodes that are waiting, then one slice of the oldest prefill, and so on by turns."""
+    def _decodes_owed(self) -> int:
         decodes, prefills = self._arrived
-        if self._owed is None or not prefills:
-            self._owed = len(decodes)
-        if self._owed:
-            self._owed = self._owed - 1 if prefills else None
-            return self._cut(DECODE)
-        self._owed = None
-        return self._cut(PREFILL) if prefills else None
+        return len(decodes) if self._owed is None or not prefills else self._owed
 
-    def _cut(self, channel: int) -> Slice:
-        task = self._arrived[channel][0]
+    def due(self) -> Task | None:
+        """The decodes that are waiting, then one slice of the oldest prefill, and so on by turns."""
+        tasks = self._arrived[DECODE if self._decodes_owed() else PREFILL]
+        return tasks[0] if tasks else None
+
+    def next(self, crowded: bool = False) -> Slice:
+        """Of the task that is due."""
+        owed = self._decodes_owed()
+        self._owed = owed - 1 if owed and self._arrived[PREFILL] else None
+        task = (tasks := self._arrived[DECODE if owed else PREFILL])[0]
+        if not owed and not task.done:
+            task.slices = min(max(task.announcement.slices, crowded * task.rows // CROWDED_ROWS), self._layers)
         layers = range(self._layers * task.done // task.slices, self._layers * (task.done + 1) // task.slices)
         task.done += 1
         if last := task.done == task.slices:
-            self._arrived[channel].popleft()
+            tasks.popleft()
         return Slice(task, layers, last)

@@ -2,6 +2,7 @@
 
 from bisect import insort
 from collections import deque
+from collections.abc import Container
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import NamedTuple
@@ -12,7 +13,18 @@ from midspan.services.edge.pace import Pace, Prices
 from midspan.services.edge.sequence import Guide, Sequence
 from midspan.services.edge.speculation import NEAR_TOKENS, Drafted, Speculation
 from midspan.shared.costs import Load
-from midspan.shared.messages import CHANNELS, DECODE, FRAMES_IN_FLIGHT, PREFILL, Announcement, Edit, Extent, Move, Plan
+from midspan.shared.messages import (
+    CHANNELS,
+    DECODE,
+    FRAMES_IN_FLIGHT,
+    PREFILL,
+    TRIAL,
+    Announcement,
+    Edit,
+    Extent,
+    Move,
+    Plan,
+)
 from midspan.shared.settings import Settings
 
 DRAFT_ROWS = 32
@@ -88,6 +100,8 @@ class Pipeline:
         """Decode stages that have run while a prefill stage was ready."""
         self._numbers = [0 for _ in CHANNELS]
         self._moves: list[Move] = []
+        self.moved = 0
+        """How many moves both sites are known to have made."""
         self._released: list[Sequence] = []
         self._voided: list[int] = []
 
@@ -128,9 +142,11 @@ class Pipeline:
     def arrive(self, channel: int) -> None:
         next(step for step in self.in_flight[channel] if not step.returned).returned = True
 
-    def finish(self, channel: int, sampled: list[int]) -> list[Edit]:
-        """Ends the channel's oldest step, given a token for each of its draws."""
+    def finish(self, channel: int, sampled: list[int], spoilt: Container[int] = ()) -> list[Edit]:
+        """Ends the channel's oldest step, given a token for each draw, and which spans came back with NaN."""
         step, row, at = self.in_flight[channel].popleft(), 0, 0
+        if moves := step.announcement.moves:
+            self.moved = max(self.moved, moves[-1].number + 1)
         advanced: dict[Sequence, None] = {}
         for index, (sequence, span) in enumerate(zip(step.sequences, step.batch, strict=True)):
             sequence.in_flight -= 1
@@ -138,6 +154,8 @@ class Pipeline:
                 if step.live(index):
                     sequence.verify(span, sampled[row : row + span.sampled])
                     advanced[sequence] = None
+                    if index in spoilt:
+                        sequence.end = "broken"
             elif sequence in advanced:
                 sequence.verify_branch(span.start, step.tokens[at], sampled[row])
             row, at = row + span.sampled, at + span.rows
@@ -304,10 +322,18 @@ class Pipeline:
         pace.choose_prefill_batches(load)
         return step
 
-    def _open(self, channel: int) -> Step:
-        step = Step(Announcement(self._epoch, channel, self._numbers[channel], [], moves=self._moves))
+    def trial(self, rows: int) -> Announcement:
+        """For rows that belong to no sequence. The caller takes the answer, so no prefill may be in flight."""
+        return self._announce(PREFILL, [Extent(TRIAL, 0, rows, rows, [])])
+
+    def _announce(self, channel: int, extents: list[Extent]) -> Announcement:
+        announcement = Announcement(self._epoch, channel, self._numbers[channel], extents, serial=sum(self._numbers))
         self._numbers[channel] += 1
-        self._moves = []
+        return announcement
+
+    def _open(self, channel: int) -> Step:
+        step = Step(self._announce(channel, []))
+        step.announcement.moves, self._moves = self._moves, []
         self.in_flight[channel].append(step)
         return step
 

@@ -2,24 +2,48 @@
 
 import asyncio
 import time
+from array import array
 from collections import deque
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from itertools import count
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
+import torch
+
+from midspan.kernels.batch import Span
 from midspan.kernels.ops import Op, Taps
+from midspan.services.edge.calibration import Calibration
 from midspan.services.edge.draft_model import DraftModel
 from midspan.services.edge.pace import Observation, Pace
 from midspan.services.edge.pipeline import Drafting, Pipeline, Step
 from midspan.services.edge.sampler import Sampler
 from midspan.shared.costs import Load, Route, StageCosts
+from midspan.shared.deployment import Deployment
 from midspan.shared.jobs import PipelineStatus
-from midspan.shared.link.frames import Arrival
-from midspan.shared.messages import CHANNELS, PREFILL, Admission, Clean, Edit, Laps, Plan, Result, Timing, ToEdge, Void
+from midspan.shared.liaison import FAULTS, Crossing, Liaison
+from midspan.shared.link.calibration import calibration_prompts, secret_of
+from midspan.shared.link.collective import brief
+from midspan.shared.link.encoding import BITS, Cargo, Codec
+from midspan.shared.link.frames import Arrival, cargo_of
+from midspan.shared.messages import (
+    CHANNELS,
+    PREFILL,
+    Admission,
+    Clean,
+    Edit,
+    Laps,
+    Plan,
+    Result,
+    Statistics,
+    Timing,
+    ToEdge,
+    Void,
+)
 from midspan.shared.models.llama import Llama
+from midspan.shared.private import edge_weights
 from midspan.shared.weights import Weights
-from midspan.shared.worker import Crossing, Worker
+from midspan.shared.worker import Worker
 
 if TYPE_CHECKING:
     from midspan.services.edge.grammars import Grammars
@@ -29,9 +53,17 @@ OBSERVE_EVERY = 8
 LEAST_SLEEP = 0.0005
 
 
-class Edge(Worker):
+class Edge(Worker["EdgeSession"]):
     role = "edge"
     inbox = ToEdge
+
+    def __init__(self, deployment: Deployment) -> None:
+        super().__init__(deployment, {deployment.settings.site: None})
+        self.codecs: list[Codec] = []
+        """For the way up and the way down, once they have been needed."""
+
+    def weights(self) -> Weights:
+        return edge_weights(self.deployment)
 
     def stages(self, model: Llama) -> Mapping[str, Sequence[Op]]:
         stages = {"head": model.head(self.deployment.head), "tail": model.tail(self.deployment.tail)}
@@ -46,13 +78,26 @@ class Edge(Worker):
 
         return Grammars(self.deployment)
 
-    def open_session(self, crossing: Crossing, epoch: int) -> "EdgeSession":
-        own, cloud = self.site.costs, crossing.cloud
+    def open_session(self, liaison: Liaison["EdgeSession"], crossing: Crossing, epoch: int) -> "EdgeSession":
+        own, cloud, settings = self.resources.costs, crossing.cloud, self.deployment.settings
         head, tail, *draft = own.stages
         middle, shared = (cloud.stages[0], own.processors.contend(cloud.processors)) if cloud else (StageCosts(), False)
         route = Route(head, middle, tail, crossing.costs, crossing.shape.row_bytes, shared)
-        pace = Pace(route, self.deployment.settings, own.restore + (cloud.restore if cloud else 0), *draft)
-        return EdgeSession(self, crossing, pace, epoch)
+        restore, wires = (
+            (own.restore + cloud.restore, crossing.shape.wires(settings.wire)) if cloud else (own.restore, {})
+        )
+        return EdgeSession(
+            self, liaison, crossing, Pace(route, settings, restore, next(iter(draft), None), wires), epoch
+        )
+
+    async def work(self) -> bool:
+        (liaison,) = self.liaisons.values()
+        epoch = liaison.state.epoch
+        try:
+            return liaison.session is not None and await liaison.session.work()
+        except FAULTS as error:
+            liaison.fault(brief(error), epoch)
+            return True
 
 
 class Departure(NamedTuple):
@@ -64,25 +109,38 @@ class Departure(NamedTuple):
 
 
 class EdgeSession:
-    def __init__(self, edge: Edge, crossing: Crossing, pace: Pace, epoch: int) -> None:
+    def __init__(self, edge: Edge, liaison: Liaison["EdgeSession"], crossing: Crossing, pace: Pace, epoch: int) -> None:
         self._edge = edge
+        self._liaison = liaison
         self._link = crossing.link
         self._pace = pace
         self._epoch = epoch
-        self._backend = edge.site.compute.backend
-        self._head, self._tail, *draft = edge.site.compute.stages
+        self._backend = edge.resources.compute.backend
+        self._head, self._tail, *draft = edge.resources.compute.stages
         self._draft = DraftModel(self._backend, draft[0], edge.deployment.config.vocab_size) if draft else None
         self._compiling: dict[int, asyncio.Task[None]] = {}
         self._split = bool(edge.deployment.middle)
-        self._pipeline = Pipeline(epoch, edge.deployment.settings, pace, edge.site.compute.kv_blocks)
+        self._pipeline = Pipeline(epoch, edge.deployment.settings, pace, liaison.allotment.blocks)
         self._sampler = Sampler(self._backend, edge.deployment)
         self._departures: list[deque[Departure]] = [deque() for _ in CHANNELS]
         self._arrivals: list[deque[Arrival]] = [deque() for _ in CHANNELS]
-        self._result_numbers = count()
+        self._result_numbers, self._plan_numbers = count(), count()
+        self._calibration: Calibration | None = None
+        self._share_codecs()
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._pipeline.sequences)
+
+    @property
+    def prepared(self) -> bool:
+        return self._pace.chosen.wire == "full" or bool(self._edge.codecs)
 
     def receive(self, message: Plan | Clean) -> None:
         if isinstance(message, Plan):
-            self._edge.site.spill.apply(message.moves)
+            if message.serial != next(self._plan_numbers):
+                raise ValueError("a plan from the scheduler was lost")
+            self._edge.resources.spill.apply(self._liaison.allotment.place(message.moves))
             self._pipeline.plan(message, time.monotonic())
             if self._draft:
                 self._draft.plan(message, self._pipeline.sequences.get(message.handle))
@@ -97,17 +155,24 @@ class EdgeSession:
     async def _compile(self, handle: int, admission: Admission) -> None:
         guide = await self._edge.grammars.guide(admission)
         del self._compiling[handle]
-        self._report(self._pipeline.guide(handle, guide))
-        self._edge.stir()
+        if self._liaison.session is self:
+            self._report(self._pipeline.guide(handle, guide))
+            self._edge.stir()
 
     def arrive(self, arrival: Arrival) -> None:
-        self._arrivals[arrival.channel].append(arrival)
-        self._pipeline.arrive(arrival.channel)
+        if self._calibration and arrival.channel == PREFILL:
+            self._calibration.note_returned(arrival.hidden)
+            self._link.release(PREFILL)
+        else:
+            self._arrivals[arrival.channel].append(arrival)
+            self._pipeline.arrive(arrival.channel)
 
     def describe(self) -> PipelineStatus:
         return self._pace.describe()
 
     async def work(self) -> bool:
+        if not self.prepared and not self._pipeline.in_flight[PREFILL]:
+            return self._calibrate()
         if (pause := self._pipeline.gathering(time.monotonic())) > LEAST_SLEEP:
             await asyncio.sleep(pause)
             return True
@@ -125,20 +190,53 @@ class EdgeSession:
             await self._run_head(step)
         return True
 
+    def _calibrate(self) -> bool:
+        """Nothing else runs meanwhile."""
+        edge = self._edge
+        if not self._calibration:
+            self._calibration = Calibration(
+                calibration_prompts(edge.deployment, secret_of(edge.resources.compute.ops[0]))
+            )
+        if self._calibration.unsent:
+            cargo, outbox = Cargo(len(tokens := self._calibration.unsent.popleft())), self._link.outbox(PREFILL)
+            self._liaison.tell(self._pipeline.trial(cargo.rows))
+            self._head.run(
+                [Span(0, cargo.rows, cargo.rows, array("i", self._liaison.allotment.spares))], tokens, outbox
+            )
+            self._calibration.note_sent(outbox[: cargo.rows])
+            self._link.expect(PREFILL, cargo)
+            self._link.send(PREFILL, cargo)
+            return True
+        if codecs := self._calibration.codecs():
+            edge.codecs, self._calibration = codecs, None
+            self._share_codecs()
+            self._liaison.report()
+        return bool(codecs)
+
+    def _share_codecs(self) -> None:
+        if self._edge.codecs:
+            self._liaison.tell(Statistics(self._epoch, *(codec.dumps() for codec in self._edge.codecs)))
+
     async def _run_head(self, step: Step) -> None:
-        edge, link, channel = self._edge, self._link, step.channel
+        edge, link, channel, announcement = self._edge, self._link, step.channel, step.announcement
+        if edge.codecs:
+            announcement.bits = cast(Any, BITS[self._pace.chosen.wire])
         if self._split:
-            # Sent first, so that it passes through the broker while the head stage runs.
-            edge.bus.send(edge.subjects.to("cloud"), step.announcement)
+            # Sent first, so that it crosses while the head stage runs. So does the last result.
+            self._liaison.tell(announcement)
             await edge.bus.flush()
             await asyncio.sleep(0)
+            if self._liaison.session is not self:
+                return
         wall, began, taps = time.time_ns(), time.perf_counter_ns(), Taps() if step.traced else None
         rows = self._head.run(step.batch, step.tokens, link.outbox(channel), taps=taps)
         self._backend.wait()
+        if (cargo := cargo_of(announcement) if self._split else Cargo(rows)).bits:
+            edge.codecs[0].pack(link.outbox(channel)[:rows], cargo)
         departures = self._departures[channel]
         departures.append(Departure(wall, began, time.perf_counter_ns(), taps, alone=not departures))
-        link.send(channel, rows)
-        link.expect(channel, rows if edge.deployment.tail else sum(one.sampled for one in step.batch))
+        link.send(channel, cargo)
+        link.expect(channel, cargo if edge.deployment.tail else cargo_of(announcement, sampled_only=True))
         self._sampler.prepare(step)
 
     def _skip_tail(self, step: Step) -> None:
@@ -150,12 +248,15 @@ class EdgeSession:
         channel, clock = step.channel, time.perf_counter_ns
         arrival, departure = self._arrivals[channel].popleft(), self._departures[channel].popleft()
         marks = [clock()]
+        if step.announcement.bits:
+            self._edge.codecs[1].unpack(arrival.hidden, cargo_of(step.announcement, not self._edge.deployment.tail))
+        spoilt = _spoilt(step, arrival.hidden) if channel == PREFILL and self._edge.deployment.tail else ()
         logits, taps = self._sampler.buffers(step)
         self._tail.run(step.batch, arrival.hidden, logits, taps=taps)
         marks.append(clock())
         tokens = self._sampler.sample(step, logits)
         marks.append(clock())
-        edits = self._pipeline.finish(channel, tokens)
+        edits = self._pipeline.finish(channel, tokens, spoilt)
         self._sampler.read(step, logits, taps, edits)
         marks.append(clock())
         timing = self._timing(step, departure, arrival, marks)
@@ -186,14 +287,21 @@ class EdgeSession:
         edge, released = self._edge, self._pipeline.take_released()
         handles, voided = [sequence.handle for sequence in released], self._pipeline.take_voided()
         if edits or released:
-            edge.bus.send(
-                edge.subjects.results, Result(self._epoch, next(self._result_numbers), edits, handles, timing, laps)
-            )
+            result = Result(self._epoch, next(self._result_numbers), edits, handles, timing, laps, self._pipeline.moved)
+            edge.bus.send(self._liaison.subjects.results, result)
         if self._draft:
             for sequence in released:
                 self._draft.release(sequence)
         if self._split:
             if voided:
-                edge.bus.send(edge.subjects.to("cloud"), Void(self._epoch, voided))
+                self._liaison.tell(Void(self._epoch, voided))
             for handle in handles:
-                edge.bus.send(edge.subjects.to("cloud"), Clean(self._epoch, handle))
+                self._liaison.tell(Clean(self._epoch, handle))
+
+
+def _spoilt(step: Step, hidden: torch.Tensor) -> list[int]:
+    """The spans with NaN or infinity. A chunk has no logits to show it, and its blocks would enter the prefix cache."""
+    if hidden.sum(dtype=torch.float32).isfinite():
+        return []
+    pieces = hidden.split([span.rows for span in step.batch])
+    return [index for index, rows in enumerate(pieces) if not rows.isfinite().all()]

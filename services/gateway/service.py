@@ -4,8 +4,6 @@ import asyncio
 import base64
 import contextlib
 import hashlib
-import ipaddress
-import logging
 import re
 from collections.abc import Iterator
 from importlib.resources import files
@@ -29,11 +27,9 @@ from midspan.services.gateway.guard import Guard
 from midspan.services.gateway.metrics import Metrics
 from midspan.shared.client import AsyncClient
 from midspan.shared.errors import MidspanError
-from midspan.shared.ports import listen
+from midspan.shared.ports import listen_for_http
 from midspan.shared.settings import Settings
 from midspan.shared.telemetry import Tracer
-
-log = logging.getLogger(__name__)
 
 DIALECTS: dict[str, type[Dialect]] = {
     "/v1/chat/completions": Chat,
@@ -55,7 +51,8 @@ class _Server(uvicorn.Server):
 class Gateway:
     def __init__(self, settings: Settings, tracer: Tracer) -> None:
         self._settings = settings
-        self._client = client = AsyncClient(settings.broker_url)
+        self._server: _Server | None = None
+        self._client = client = AsyncClient(settings.broker_url, recovery_timeout=settings.recovery_timeout)
         self._guard, self._metrics = Guard(settings), Metrics()
         self._catalogue = Catalogue(client, settings.served_model_name)
         self._page = files("midspan.services.gateway").joinpath("page.html").read_text("utf-8")
@@ -78,9 +75,7 @@ class Gateway:
 
     async def serve(self) -> None:
         settings = self._settings
-        listener = listen(settings.http_host, settings.http_port, "--http-port")
-        if not settings.api_key and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
-            log.warning("listening on %s with no --api-key: whoever reaches it can use the model", settings.http_host)
+        listener = listen_for_http(settings)
         config = uvicorn.Config(
             self._app,
             http="httptools",
@@ -95,7 +90,7 @@ class Gateway:
             timeout_keep_alive=IDLE_SECONDS,
             timeout_graceful_shutdown=1,
         )
-        server = _Server(config)
+        self._server = server = _Server(config)
         serving = asyncio.create_task(server.serve([listener]))
         try:
             await asyncio.shield(serving)
@@ -104,6 +99,16 @@ class Gateway:
             await serving
             await asyncio.sleep(0.05)  # The requests that it has cut short cancel their jobs.
             await self._client.close()
+
+    async def drain(self) -> None:
+        """Takes no more connections, and returns once the requests in hand have been answered."""
+        if self._server and self._server.started:
+            for listener in self._server.servers:
+                listener.close()
+            for connection in list(self._server.server_state.connections):
+                connection.shutdown()
+            while self._server.server_state.tasks:
+                await asyncio.sleep(0.02)
 
     async def _models(self, request: Request) -> Response:
         self._guard.admit(request)

@@ -2,9 +2,10 @@
 
 import hashlib
 from array import array
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Sequence
-from itertools import takewhile
+from itertools import count, takewhile
+from typing import Literal
 
 from midspan.shared.messages import Move
 
@@ -29,34 +30,36 @@ class BlockPool:
         self.restored = 0
         self._by_hash: dict[bytes, int] = {}
         self._hashes: dict[int, bytes] = {}
-        self._slots, self._touched_slots = spill_slots, 0
+        self.slots, self._touched_slots = spill_slots, 0
         self._blank_slots: list[int] = []
         self._moves: list[Move] = []
+        self._unconfirmed: deque[Move] = deque()
+        self._move_numbers = count()
 
     @property
     def free(self) -> int:
         return self.capacity - len(self.users)
 
-    def claim(self, hashes: Sequence[bytes], count: int) -> tuple[list[int], int] | None:
-        """`count` blocks and how many at their front hold the prefix `hashes`, or None if there is no room."""
+    def claim(self, hashes: Sequence[bytes], wanted: int) -> tuple[list[int], int] | None:
+        """`wanted` blocks and how many at their front hold the prefix `hashes`, or None if there is no room."""
         known = list(takewhile(lambda name: name in self._by_hash or name in self.spilled, hashes))
         held = [self._by_hash[name] for name in known if name in self._by_hash]
         room = self.free - (self.capacity - self.touched if self.frugal else 0)
-        if count - sum(block in self.users for block in held) > room:
+        if wanted - sum(block in self.users for block in held) > room:
             return None
         # All that was found is made safe before anything is evicted for the rest.
         for block in held:
             self.idle.pop(block, None)
             self.users[block] = self.users.get(block, 0) + 1
         for name, slot in [(name, self.spilled.pop(name)) for name in known if name in self.spilled]:
-            self._moves.append(Move("restore", slot, block := self._take()))
+            self._move("restore", slot, block := self._take())
             self._blank_slots.append(slot)
             self.publish(block, name)
             self.restored += 1
-        return [self._by_hash[name] for name in known] + self.take(count - len(known)), len(known)
+        return [self._by_hash[name] for name in known] + self.take(wanted - len(known)), len(known)
 
-    def take(self, count: int) -> list[int]:
-        return [self._take() for _ in range(count)]
+    def take(self, wanted: int) -> list[int]:
+        return [self._take() for _ in range(wanted)]
 
     def publish(self, block: int, name: bytes) -> None:
         """Both sites have written the block, and nothing will write it again."""
@@ -68,7 +71,7 @@ class BlockPool:
     def copy(self, name: bytes, target: int) -> bool:
         """Fills a block from the one of this name, if that is still here."""
         if name in self._by_hash:
-            self._moves.append(Move("copy", self._by_hash[name], target))
+            self._move("copy", self._by_hash[name], target)
         return name in self._by_hash
 
     def forget(self, name: bytes) -> None:
@@ -94,6 +97,18 @@ class BlockPool:
         moves, self._moves = self._moves, []
         return moves
 
+    def confirm_moves(self, made: int) -> None:
+        while self._unconfirmed and self._unconfirmed[0].number < made:
+            self._unconfirmed.popleft()
+
+    def repeat_moves(self) -> None:
+        """After a fault, either site may have missed some."""
+        self._moves = list(self._unconfirmed)
+
+    def _move(self, way: Literal["spill", "restore", "copy"], source: int, target: int) -> None:
+        self._moves.append(move := Move(way, source, target, next(self._move_numbers)))
+        self._unconfirmed.append(move)
+
     def _take(self) -> int:
         if self.blank:
             block = self.blank.pop()
@@ -109,11 +124,11 @@ class BlockPool:
         del self._by_hash[name := self._hashes.pop(block)]
         if self._blank_slots:
             slot = self._blank_slots.pop()
-        elif self._touched_slots < self._slots and not self.frugal:
+        elif self._touched_slots < self.slots and not self.frugal:
             slot, self._touched_slots = self._touched_slots, self._touched_slots + 1
         elif self.spilled:
             _, slot = self.spilled.popitem(last=False)
         else:
             return
         self.spilled[name] = slot
-        self._moves.append(Move("spill", block, slot))
+        self._move("spill", block, slot)

@@ -3,6 +3,8 @@
 import time
 from dataclasses import dataclass, field
 
+from midspan.kernels.batch import BLOCK_TOKENS
+from midspan.services.scheduler.blocks import BlockPool
 from midspan.services.scheduler.job import Job
 from midspan.services.scheduler.planner import Planner, Sequence
 from midspan.services.scheduler.step_spans import StepSpans
@@ -14,8 +16,6 @@ from midspan.shared.messages import Edit, Plan, Result, Subjects
 
 @dataclass
 class Docket:
-    """Lives for one epoch."""
-
     bus: Bus
     subjects: Subjects
     planner: Planner
@@ -38,6 +38,8 @@ class Docket:
         self._untokenized[job] = job.request.n or 1
 
     def submit(self, job: Job, first: Sequence) -> None:
+        if not self._fit(job, [first], self.planner.pool):
+            return
         del self._untokenized[job]
         job.prepare(first)
         self._by_sequence |= dict.fromkeys(job.sequences, job)
@@ -46,12 +48,16 @@ class Docket:
 
     def apply(self, result: Result) -> None:
         self.results += 1
+        self.planner.pool.confirm_moves(result.moved)
         began = time.time_ns()
         riders: dict[int, Job] = {}
         for edit in result.edits:
+            written = known.written if (known := self.planner.running.get(edit.handle)) else 0
             if sequence := self.planner.edit(edit):
                 riders[edit.handle] = job = self._by_sequence[sequence]
                 job.account.rode(result, edit)
+                if edit.tokens or edit.written > written:
+                    job.stalled = 0.0
                 self._advance(job, sequence, edit)
         for job in dict.fromkeys(riders.values()):
             if self.holds(job) and (reply := job.news()):
@@ -78,6 +84,33 @@ class Docket:
             self._by_sequence |= dict.fromkeys(branching[0], job)
             self.planner.branch(*branching)
         return None
+
+    def stall(self, seconds: float, patience: float, error: MidspanError) -> None:
+        """Pauses add up for a job that gets no further between them, as when it is what causes them."""
+        for job in list(self.by_id.values()):
+            job.stalled += seconds
+            if job.stalled > patience:
+                self.fail(job, error)
+
+    def resume(self, epoch: int, pool: BlockPool | None) -> None:
+        for job in list(self.by_id.values()):
+            if not any(sequence.handle is not None or sequence.written for sequence in job.sequences):
+                job.stalled = 0.0  # It only waits its turn.
+            if pool:
+                self._fit(job, list(job.sequences), pool)
+        self.results = 0
+        self.planner.resume(epoch, pool)
+        self.plan()
+
+    def _fit(self, job: Job, sequences: list[Sequence], pool: BlockPool) -> bool:
+        """Other workers may have a smaller cache than the job was checked against."""
+        room = pool.capacity * BLOCK_TOKENS
+        if any(len(sequence.tokens) >= room for sequence in sequences) or job.longest_beam > room:
+            self.fail(job, MidspanError(f"the workers that took over hold only {room} tokens", "worker_lost"))
+            return False
+        for sequence in sequences:
+            sequence.max_length = min(sequence.max_length, room)
+        return True
 
     def plan(self) -> None:
         for sequence, message in self.planner.schedule():

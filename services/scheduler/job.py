@@ -9,7 +9,7 @@ from midspan.services.scheduler.account import Account
 from midspan.services.scheduler.answer import Answer, encoded
 from midspan.services.scheduler.beams import Search
 from midspan.services.scheduler.intake import Intake
-from midspan.services.scheduler.outlet import Outlet
+from midspan.services.scheduler.outlet import Reader
 from midspan.services.scheduler.planner import Sequence
 from midspan.services.scheduler.transcript import Transcript
 from midspan.shared.errors import MidspanError
@@ -20,12 +20,15 @@ LARGEST_EXPONENT = 700.0
 
 
 class Job:
-    def __init__(self, id: str, request: Request, outlet: Outlet, account: Account, intake: Intake) -> None:
+    def __init__(self, id: str, request: Request, outlet: Reader, account: Account, intake: Intake) -> None:
         self.id = id
         self.request = request
         self.outlet = outlet
         self.account = account
         self.alarm: asyncio.Task[None] | None = None
+        self.stalled = 0.0
+        """The seconds of outage since it last made progress."""
+        self.longest_beam = 0
         self.sequences: dict[Sequence, Answer | None] = {}
         """Those that are running or waiting. A beam has no answer of its own."""
         self._intake = intake
@@ -48,6 +51,7 @@ class Job:
         self.account.tokenized(len(self._prompt))
         if request.beam_width and request.beam_width > 1:
             length_penalty = self._intake.options.length_penalty(request)
+            self.longest_beam = first.max_length
             self._search = Search(first, self._transcript(), request.beam_width, length_penalty)
             self.sequences = {first: None}
         else:
@@ -64,7 +68,7 @@ class Job:
     def advance(self, sequence: Sequence, edit: Edit) -> tuple[list[Sequence], list[Sequence]] | None:
         """A sequence that has ended leaves `sequences`. A beam search may return new beams and spent ones."""
         if edit.end == "broken":
-            raise MidspanError("the model's logits are not finite; try --dtype float32", "not_finite")
+            raise MidspanError("the model's hidden states or logits are not finite; try --dtype float32", "not_finite")
         if edit.end == "refused":
             raise MidspanError(f"the grammar cannot be used: {edit.problem}", "invalid_request")
         for reading in edit.scores or ():

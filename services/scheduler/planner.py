@@ -65,6 +65,8 @@ class Sequence:
     """Of a beam that has run: names the part-filled block that it left."""
     written: int = 0
     """The most tokens that it has had in KV."""
+    kept: int = 0
+    """How many its present blocks hold, on both sites."""
     recomputed: int = 0
     preemptions: int = 0
     ended: bool = False
@@ -117,6 +119,7 @@ class Sequence:
         return chained(parent, self.tokens[len(self.hashes) * BLOCK_TOKENS : end])
 
 
+Plans: TypeAlias = list[tuple[Sequence, Plan]]
 Orders: TypeAlias = list[tuple[Sequence, Plan | Clean]]
 _urgency = attrgetter("urgency")
 
@@ -136,6 +139,29 @@ class Planner:
         self._may_admit = False
         """Something has changed since the queue's first was last found not to fit."""
         self._cleans: Orders = []
+        self._again: Plans = []
+        self._plan_numbers = count()
+        self.paused = False
+        self.closed = False
+        """A worker is leaving, so only what has begun is admitted."""
+
+    def pause(self) -> None:
+        """The epoch has ended. What the edge had not reported will be drawn again."""
+        self.paused = True
+
+    def resume(self, epoch: int, pool: BlockPool | None) -> None:
+        """With a new `pool`, every sequence is computed again. With none, each goes on in the blocks that it has."""
+        self.epoch, self.paused, self._plan_numbers = epoch, False, count()
+        running = list(self.running.items())
+        for _, sequence in running if pool else ():
+            self._retire(sequence)
+            self._queue(sequence)
+        for handle in list(self.draining):
+            self.release(handle)
+        self.pool, self._cleans, self._again = pool or self.pool, [], []
+        self.pool.repeat_moves()
+        for handle, sequence in () if pool else running:
+            self._again += self._introduce(sequence, handle, sequence.kept)
 
     def submit(self, choices: list[Sequence], now: float) -> None:
         """One request's sequences, which have the same prompt."""
@@ -175,6 +201,7 @@ class Planner:
         if edit.held is not None:
             sequence.tokens += edit.held
             sequence.held, sequence.seam = len(edit.held), edit.seam
+        sequence.kept = edit.written
         if edit.written > sequence.written:
             sequence.written = edit.written
         if edit.guessed or sequence.lookahead > LOOKAHEAD_TOKENS:
@@ -182,10 +209,15 @@ class Planner:
             sequence.lookahead = GUESSING_TOKENS if plenty else LOOKAHEAD_TOKENS
         if edit.scores:
             sequence.unscored -= len(edit.scores)
-        if edit.written // BLOCK_TOKENS > sequence.published and sequence.salt is not None:
+        if edit.end == "broken":
+            # Any of its blocks may hold the NaN.
+            for name in sequence.hashes:
+                self.pool.forget(name)
+        elif edit.written // BLOCK_TOKENS > sequence.published and sequence.salt is not None:
             self._publish(sequence, edit.written // BLOCK_TOKENS)
         if edit.end:
-            if sequence.readout and sequence.readout.candidates and sequence.salt and edit.written % BLOCK_TOKENS:
+            is_beam = sequence.readout and sequence.readout.candidates and edit.end != "broken"
+            if is_beam and sequence.salt and edit.written % BLOCK_TOKENS:
                 sequence.stub = sequence.next_hash(edit.written)
                 self.pool.publish(sequence.blocks[edit.written // BLOCK_TOKENS], sequence.stub)
             sequence.ended = True
@@ -204,17 +236,23 @@ class Planner:
 
     def schedule(self) -> Orders:
         """What to tell the edge now. Running sequences come first for blocks, and the least urgent is preempted."""
-        plans: Orders = []
+        if self.paused:
+            return []
+        plans, self._again = self._again, []
         for sequence in sorted(self._hungry, key=_urgency, reverse=True):
             if sequence.handle is not None:
                 plans += self._feed(sequence, sequence.handle)
         while self._may_admit and self.waiting and not self._hungry and len(self.running) < self._max_running:
+            if self.closed and not self.waiting[-1].written:
+                break
             plans += (admission := self._admit(self.waiting[-1]))
             self._may_admit = bool(admission)
-        plans, self._cleans = plans + self._cleans, []
-        return plans
+        for _, plan in plans:
+            plan.serial = next(self._plan_numbers)
+        cleans, self._cleans = self._cleans, []
+        return [*plans, *cleans]
 
-    def _feed(self, sequence: Sequence, handle: int) -> Orders:
+    def _feed(self, sequence: Sequence, handle: int) -> Plans:
         blocks = self.pool.take(min(sequence.wanted_blocks, self.pool.free))
         sequence.blocks += blocks
         limit = sequence.limit
@@ -229,7 +267,7 @@ class Planner:
             return [(sequence, Plan(self.epoch, handle, limit, blocks, moves=self.pool.take_moves()))]
         return []
 
-    def _admit(self, sequence: Sequence) -> Orders:
+    def _admit(self, sequence: Sequence) -> Plans:
         sequence.hash_up_to(shareable := sequence.shareable_blocks)
         if not (claim := self.pool.claim(sequence.hashes[:shareable], sequence.wanted_blocks)):
             return []
@@ -242,6 +280,11 @@ class Planner:
             cached = len(tokens) - 1
         if sequence.cached_tokens is None:
             sequence.cached_tokens = cached
+        self._publish(sequence, sequence.published)
+        return self._introduce(sequence, handle, cached)
+
+    def _introduce(self, sequence: Sequence, handle: int, cached: int) -> Plans:
+        tokens, sequence.kept = sequence.tokens, cached
         sequence.recomputed += max(0, sequence.written - cached)
         plans = [
             Plan(self.epoch, handle, sequence.limit, [], tokens[first : first + PLAN_TOKENS])
@@ -258,7 +301,6 @@ class Planner:
             held=sequence.held,
             seam=sequence.seam,
         )
-        self._publish(sequence, sequence.published)
         return [(sequence, plan) for plan in plans]
 
     def _publish(self, sequence: Sequence, blocks: int) -> None:

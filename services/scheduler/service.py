@@ -1,11 +1,11 @@
-"""The scheduler's shell: the job API on one side, the workers on the other."""
+"""The scheduler's shell: the job API."""
 
 import asyncio
 import contextlib
 import logging
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import TypeVar
 
@@ -15,27 +15,31 @@ from nats.aio.msg import Msg
 
 from midspan.kernels.batch import BLOCK_TOKENS
 from midspan.services.scheduler.account import Account
-from midspan.services.scheduler.blocks import BlockPool
-from midspan.services.scheduler.docket import Docket
+from midspan.services.scheduler.crew import Crew
+from midspan.services.scheduler.durable import DurableJobs
 from midspan.services.scheduler.intake import Intake
 from midspan.services.scheduler.job import Job
-from midspan.services.scheduler.membership import Membership
-from midspan.services.scheduler.outlet import Outlet
-from midspan.services.scheduler.planner import Planner, Sequence
-from midspan.services.scheduler.step_spans import StepSpans
+from midspan.services.scheduler.job_store import JobStore
+from midspan.services.scheduler.outlet import Outlet, Reader
+from midspan.services.scheduler.planner import Sequence
 from midspan.shared import jobs
-from midspan.shared.bus import Bus
 from midspan.shared.deployment import Deployment
 from midspan.shared.errors import MidspanError
-from midspan.shared.messages import PROTOCOL, CloudTimes, Greeting, Heartbeat, Refusal, Result, Role, Subjects
 from midspan.shared.telemetry import Context, Tracer
 
 log = logging.getLogger(__name__)
 Body = TypeVar("Body")
+Answer = msgspec.Struct | bytes | None
 
-TICK_SECONDS = 0.25
+TICK_SECONDS = 0.1
 INLINE_REQUEST_BYTES = 4096
 """A larger request, or one with a grammar, is prepared on another thread, so that streams do not wait for it."""
+MOST_STORE_CALLS = 1024
+STOPPING = "the scheduler is shutting down"
+
+
+def _failure(error: MidspanError, id: str | None = None) -> jobs.Reply:
+    return jobs.Reply(id=id, finished=True, error=jobs.Failure(error.code, error.message))
 
 
 class Scheduler:
@@ -43,138 +47,139 @@ class Scheduler:
         self._deployment = deployment
         self._settings = deployment.settings
         self._tracer = tracer
-        self._subjects = Subjects()
         self._intake = Intake(deployment)
-        # From the clock, so that a restarted scheduler never repeats an epoch.
-        self._membership = Membership(deployment.identity(), time.time_ns() // 1_000_000)
-        self._docket: Docket | None = None
-        self._spans = StepSpans(tracer, deployment)
         self._outlets: dict[str, Outlet] = {}
-        """By the job's id. One outlives its job for as long as a large reply takes to be read."""
+        """By the job's id. One outlives its job until its last reply has been read."""
         self._tokenizing: asyncio.Queue[Job] = asyncio.Queue()
+        self._store_calls: set[asyncio.Task[None]] = set()
+        self._draining = self._serving = False
 
     async def serve(self) -> None:
-        self._bus = bus = Bus(lambda reason: self._update(self._membership.fault(reason, time.monotonic())))
-        await bus.connect(self._settings.broker_url)
+        self._crew = crew = Crew(self._deployment, self._tracer)
+        self._bus, self._docket, settings = (bus := crew.bus), crew.docket, self._settings
+        await bus.connect(settings.broker_url)
         with contextlib.suppress(nats.errors.NoRespondersError, TimeoutError):
             await bus.connection.request(jobs.STATUS, b"", timeout=2)
             raise MidspanError("another scheduler already serves this broker")
-        await bus.subscribe(self._subjects.results, Result, self._on_result, in_parts=True)
-        await bus.subscribe(self._subjects.cloud_times, CloudTimes, self._spans.hear_cloud)
-        for role in ("edge", "cloud"):
-            await bus.listen(self._subjects.heartbeats(role), partial(self._on_heartbeat, role))
+        store = JobStore(bus.connection, 3600 * settings.job_retention_hours)
+        self._durable = durable = DurableJobs(store, self._start_stored, settings.max_running)
+        await crew.listen()
         await bus.listen(jobs.GENERATE, partial(self._answer, jobs.Request, self._generate))
+        await bus.listen(jobs.SUBMIT, partial(self._answer, jobs.Request, partial(self._ask_store, self._submit)))
+        await bus.listen(
+            jobs.RESULT, partial(self._answer, jobs.ResultRequest, partial(self._ask_store, durable.result))
+        )
         await bus.listen(jobs.ACK, partial(self._answer, jobs.AckRequest, self._acknowledge))
         await bus.listen(jobs.CANCEL, partial(self._answer, jobs.CancelRequest, self._cancel))
         await bus.listen(jobs.STATUS, partial(self._answer, jobs.StatusRequest, self._status))
+        self._serving = True
         try:
-            await asyncio.gather(bus.watch(), self._tick(), self._tokenize_long_prompts())
+            await asyncio.gather(bus.watch(), self._tick(), self._tokenize_long_prompts(), durable.run())
         finally:
-            if self._docket and bus.connection.is_connected:
-                self._docket.fail_all(MidspanError("the scheduler is shutting down", "unavailable"))
-                await bus.flush()
-                with contextlib.suppress(nats.errors.Error):
-                    await bus.connection.flush(timeout=1)
+            self._docket.fail_all(MidspanError(STOPPING, "unavailable"))
+            await bus.settle()
 
-    # The workers.
+    async def drain(self) -> None:
+        """Takes no more jobs, and returns once those in hand have been answered."""
+        self._draining = True
+        while self._serving and (
+            self._docket.by_id or self._durable.unstored or not all(one.drained for one in self._outlets.values())
+        ):
+            await asyncio.sleep(0.02)
 
     async def _tick(self) -> None:
+        reconnects = 0
         while True:
             await asyncio.sleep(TICK_SECONDS)
-            self._update(self._membership.tick(time.monotonic()))
+            self._crew.tick()
             self._watch_readers()
+            if reconnects != (reconnects := self._bus.connection.stats["reconnects"]):
+                self._durable.look_again()
             await self._bus.flush()
 
-    def _on_heartbeat(self, role: Role, message: Msg) -> None:
-        try:
-            greeting = msgspec.msgpack.decode(message.data, type=Greeting)
-            heartbeat = msgspec.msgpack.decode(message.data, type=Heartbeat) if greeting.protocol == PROTOCOL else None
-        except (msgspec.DecodeError, UnicodeDecodeError):
-            log.warning("ignored an unreadable heartbeat")
-            return
-        stranger = f"its protocol version is {greeting.protocol}, but the scheduler's is {PROTOCOL}"
-        if reason := self._membership.vet(role, heartbeat) if heartbeat else stranger:
-            log.warning("refused the %s: %r", role, reason)
-            self._membership.refuse(role, reason)
-            self._bus.send(self._subjects.to(role), Refusal(greeting.instance, reason))
-        elif heartbeat:
-            self._update(self._membership.hear(role, heartbeat, time.monotonic()))
+    # Requests and their replies.
 
-    def _update(self, fault: str | None) -> None:
-        membership = self._membership
-        if fault and self._docket:
-            log.warning("not serving: %r", fault)
-            self._docket.fail_all(MidspanError(fault, "worker_lost"))
-            self._docket = None
-        if self._bus.connection.is_connected and (connect := membership.begin(time.monotonic())):
-            for role in membership.roles:
-                self._bus.send(self._subjects.to(role), connect)
-        if membership.ready and not self._docket:
-            pool = BlockPool(membership.kv_blocks, membership.spill_blocks)
-            planner = Planner(membership.epoch, pool, self._settings.max_running)
-            self._docket = Docket(self._bus, self._subjects, planner, self._spans)
-            log.info("serving %s with room for %d tokens", self._settings.model, pool.capacity * BLOCK_TOKENS)
-        if self._docket and bool(shortage := membership.shortage) != self._docket.planner.pool.frugal:
-            log.warning("%s", f"admitting nothing: {shortage}" if shortage else "there is memory again")
-            self._docket.planner.be_frugal(bool(shortage))
-            self._docket.plan()
-
-    def _on_result(self, result: Result) -> None:
-        if self._docket and result.epoch == self._docket.planner.epoch:
-            if result.number == self._docket.results:
-                self._docket.apply(result)
-            else:
-                self._update(self._membership.fault("a result from the edge was lost", time.monotonic()))
-
-    # The job API.
-
-    def _answer(self, kind: type[Body], handle: Callable[[Body, Msg], msgspec.Struct | None], message: Msg) -> None:
+    def _answer(self, kind: type[Body], handle: Callable[[Body, Msg], Answer], message: Msg) -> None:
         try:
             try:
                 body = msgspec.json.decode(message.data.removeprefix(b"\xef\xbb\xbf").strip() or b"{}", type=kind)
             except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
                 raise MidspanError(str(error)[:500], "invalid_request") from None
-            reply = handle(body, message)
+            self._reply(message, handle(body, message))
         except MidspanError as error:
-            reply = jobs.Reply(finished=True, error=jobs.Failure(error.code, error.message))
+            self._reply(message, _failure(error))
+
+    def _reply(self, message: Msg, reply: Answer) -> None:
         if reply and message.reply:
-            self._bus.send(message.reply, msgspec.json.encode(reply))
+            self._bus.send(message.reply, reply if isinstance(reply, bytes) else msgspec.json.encode(reply))
+
+    def _ask_store(self, ask: Callable[[Body], Awaitable[Answer]], body: Body, message: Msg) -> None:
+        async def answer() -> None:
+            try:
+                self._reply(message, await ask(body))
+            except MidspanError as error:
+                self._reply(message, _failure(error))
+            await self._bus.flush()
+
+        if len(self._store_calls) >= MOST_STORE_CALLS:
+            raise MidspanError(f"{MOST_STORE_CALLS} requests are waiting for the job store already", "overloaded")
+        self._store_calls.add(task := asyncio.create_task(answer()))
+        task.add_done_callback(self._store_calls.discard)
+
+    # Starting a job.
 
     def _generate(self, request: jobs.Request, message: Msg) -> None:
         if not message.reply:
             return
-        if not (docket := self._docket):
-            raise MidspanError(f"the cluster is not ready: {self._membership.problem}", "unavailable")
-        if request.id and self._has_job(request.id):
-            raise MidspanError(f"a job with the id {request.id!r} is already running", "duplicate_id")
-        if shortage := self._membership.shortage:
-            raise MidspanError(shortage, "overloaded")
-        if docket.waiting >= self._settings.max_waiting:
-            raise MidspanError(f"the queue is full, at {self._settings.max_waiting} requests", "overloaded")
-        settings, id = self._settings, request.id or uuid.uuid4().hex
-        parent = Context.parse(
-            {name.lower(): value for name, value in (message.headers or {}).items()}.get("traceparent")
-        )
-        account = Account(request, self._tracer, settings.model, not settings.unsplit, parent)
-        self._outlets[id] = outlet = Outlet(self._bus, message.reply, bool(request.ack))
-        docket.accept(job := Job(id, request, outlet, account, self._intake))
+        self._check_room(request)
+        headers = {name.lower(): value for name, value in (message.headers or {}).items()}
+        id, outlet = request.id or uuid.uuid4().hex, Outlet(self._bus, message.reply, bool(request.ack))
+        self._outlets[id] = outlet
         # Nothing shows that a plain request's reader has gone, so only time can bound it.
-        if milliseconds := request.timeout_ms or (0 if request.ack else settings.request_timeout * 1000):
+        milliseconds = request.timeout_ms or (0 if request.ack else self._settings.request_timeout * 1000)
+        self._start(id, request, len(message.data), outlet, milliseconds, Context.parse(headers.get("traceparent")))
+
+    async def _submit(self, request: jobs.Request) -> jobs.Reply:
+        """What can never run is refused now, and not stored."""
+        context, intake = self._deployment.config.max_position_embeddings, self._intake
+        await asyncio.to_thread(lambda: intake.sequence(request, intake.tokens(request), context))
+        return await self._durable.submit(request)
+
+    def _start_stored(self, request: jobs.Request, size: int, reader: Reader) -> None:
+        if not self._crew.membership.ready:
+            raise MidspanError("the cluster is not ready", "unavailable")
+        self._check_room(request)
+        self._start(request.id or "", request, size, reader, request.timeout_ms or 0, None)
+
+    def _check_room(self, request: jobs.Request) -> None:
+        membership = self._crew.membership
+        if self._draining:
+            raise MidspanError(STOPPING, "unavailable")
+        if not self._crew.accepts:
+            raise MidspanError(f"the cluster is not ready: {membership.problem}", "unavailable")
+        if (id := request.id) and (id in self._docket.by_id or (id in self._outlets and not self._outlets[id].drained)):
+            raise MidspanError(f"a job with the id {id!r} is already running", "duplicate_id")
+        if shortage := membership.shortage:
+            raise MidspanError(shortage, "overloaded")
+        if self._docket.waiting >= self._settings.max_waiting:
+            raise MidspanError(f"the queue is full, at {self._settings.max_waiting} requests", "overloaded")
+
+    def _start(
+        self, id: str, request: jobs.Request, size: int, reader: Reader, milliseconds: float, parent: Context | None
+    ) -> None:
+        account = Account(request, self._tracer, self._settings.model, not self._settings.unsplit, parent)
+        self._docket.accept(job := Job(id, request, reader, account, self._intake))
+        if milliseconds:
             late = MidspanError(f"the job did not finish within {milliseconds:.0f} ms", "timeout")
             job.alarm = self._bus.later(milliseconds / 1000, partial(self._fail, job, late))
-        if (
-            len(message.data) > INLINE_REQUEST_BYTES
-            or request.response_format
-            or request.structured_outputs
-            or request.tool_choice
-        ):
+        if size > INLINE_REQUEST_BYTES or request.response_format or request.structured_outputs or request.tool_choice:
             self._tokenizing.put_nowait(job)
         else:
-            self._admit(job, self._tokenize(job, docket))
+            self._admit(job, self._tokenize(job))
 
-    def _tokenize(self, job: Job, docket: Docket) -> Sequence | MidspanError:
+    def _tokenize(self, job: Job) -> Sequence | MidspanError:
         try:
-            kv_tokens = docket.planner.pool.capacity * BLOCK_TOKENS
+            kv_tokens = self._docket.planner.pool.capacity * BLOCK_TOKENS
             return self._intake.sequence(job.request, self._intake.tokens(job.request), kv_tokens)
         except MidspanError as error:
             return error
@@ -182,55 +187,62 @@ class Scheduler:
     async def _tokenize_long_prompts(self) -> None:
         while True:
             job = await self._tokenizing.get()
-            if self._docket and self._docket.holds(job):
-                self._admit(job, await asyncio.to_thread(self._tokenize, job, self._docket))
+            if self._docket.holds(job):
+                self._admit(job, await asyncio.to_thread(self._tokenize, job))
                 await self._bus.flush()
 
     def _admit(self, job: Job, first: Sequence | MidspanError) -> None:
         if isinstance(first, MidspanError):
             self._fail(job, first)
-        elif self._docket and self._docket.holds(job):
+        elif self._docket.holds(job):
             self._docket.submit(job, first)
 
     def _fail(self, job: Job, error: MidspanError) -> None:
-        if self._docket and self._docket.holds(job):
+        if self._docket.holds(job):
             self._docket.fail(job, error)
             self._docket.plan()
 
-    def _has_job(self, id: str) -> bool:
-        return id in self._outlets and not self._outlets[id].drained
+    # Jobs in hand.
 
-    def _acknowledge(self, request: jobs.AckRequest, _: Msg) -> jobs.AckReply:
-        if has_job := self._has_job(request.id):
-            self._outlets[request.id].acknowledge(request.messages)
-        return jobs.AckReply(request.id, has_job)
+    def _acknowledge(self, request: jobs.AckRequest, message: Msg) -> jobs.AckReply | None:
+        if not (outlet := self._outlets.get(request.id)):
+            if request.resume:
+                raise MidspanError("the scheduler does not have this job", "not_found")
+            return jobs.AckReply(request.id, has_job=False)
+        outlet.acknowledge(request.messages, message.reply if request.resume else None)
+        return None if request.resume else jobs.AckReply(request.id, not outlet.done, outlet.sent)
 
     def _watch_readers(self) -> None:
-        now, patience = time.monotonic(), self._settings.reader_timeout
+        now, patience, audible = time.monotonic(), self._settings.reader_timeout, self._crew.membership.broker_works()
         for id, outlet in list(self._outlets.items()):
-            if not outlet.drained and outlet.silent_for(now) > patience:
+            if not audible and self._crew.accepts:
+                outlet.heard = now  # The silence may be the broker's.
+            if outlet.silent_for(now) > patience and not outlet.drained:
                 error = MidspanError(f"the reader acknowledged nothing for {patience:g} seconds", "reader_stalled")
-                if self._docket and id in self._docket.by_id:
+                if id in self._docket.by_id:
                     self._fail(self._docket.by_id[id], error)
                 else:
-                    outlet.send(jobs.Reply(id=id, finished=True, error=jobs.Failure(error.code, error.message)))
-            if outlet.drained:
+                    outlet.send(_failure(error, id))
+            if outlet.done or outlet.silent_for(now) > patience:
                 del self._outlets[id]
 
-    def _cancel(self, request: jobs.CancelRequest, _: Msg) -> jobs.CancelReply:
-        if not self._docket or not (job := self._docket.by_id.get(request.id)):
-            return jobs.CancelReply(request.id, cancelled=False)
+    def _cancel(self, request: jobs.CancelRequest, message: Msg) -> jobs.CancelReply | None:
+        async def cancel_stored(id: str) -> jobs.CancelReply:
+            return jobs.CancelReply(id, await self._durable.cancel(id))
+
+        if not (job := self._docket.by_id.get(request.id)):
+            self._ask_store(cancel_stored, request.id, message)
+            return None
         self._docket.cancel(job)
         self._docket.plan()
         return jobs.CancelReply(request.id, cancelled=True)
 
     def _status(self, _: jobs.StatusRequest, __: Msg) -> jobs.Status:
-        deployment, members = self._deployment, self._membership.members
-        planner = self._docket.planner if self._docket else Planner(0, BlockPool(0), 0)
-        pool = planner.pool
+        deployment, membership, planner = self._deployment, self._crew.membership, self._docket.planner
+        pool, problem = planner.pool, STOPPING if self._draining else membership.problem
         return jobs.Status(
-            ready=self._docket is not None,
-            problem=self._membership.problem or self._membership.shortage,
+            ready=not problem,
+            problem=problem or membership.shortage,
             model=self._settings.model,
             revision=deployment.checkpoint.revision,
             dtype=deployment.dtype,
@@ -243,8 +255,9 @@ class Scheduler:
             kv_spilled_tokens=len(pool.spilled) * BLOCK_TOKENS,
             restored_tokens=pool.restored * BLOCK_TOKENS,
             preemptions=planner.preemptions,
+            recoveries=self._crew.recoveries,
             running=len(planner.running),
-            waiting=self._docket.waiting if self._docket else 0,
-            pipeline=self._membership.pipeline if self._docket else None,
-            workers={role: member.heartbeat.worker for role, member in members.items() if member.heartbeat.worker},
+            waiting=self._docket.waiting,
+            pipeline=membership.pipeline if membership.ready else None,
+            workers={role: one.heartbeat.worker for role, one in membership.present.items() if one.heartbeat.worker},
         )

@@ -15,13 +15,11 @@ from typing import Any
 
 import torch
 
-from midspan.shared.link.congestion import keep_windows_open
-from midspan.shared.link.frames import Arrival, Frame, FrameShape, Header, Spares
+from midspan.shared.link.congestion import keep_windows_open_to
+from midspan.shared.link.encoding import Cargo
+from midspan.shared.link.frames import RING, Arrival, Frame, FrameShape, Header, Spares
 from midspan.shared.link.groups import Groups
-from midspan.shared.messages import CHANNELS, FRAMES_IN_FLIGHT
-
-# One more than can be in flight, so that a receive is still posted while an arrival is in use.
-RING = FRAMES_IN_FLIGHT + 1
+from midspan.shared.messages import CHANNELS
 
 
 class CollectiveLink:
@@ -30,24 +28,26 @@ class CollectiveLink:
     """Both are called from the link's threads, and only while a frame is due."""
 
     def __init__(self, groups: Groups, shape: FrameShape, timeout: float) -> None:
+        self._shape = shape
         self._senders: list[_Sender] = []
         self._receivers: list[_Receiver] = []
         for channel in CHANNELS:
             by_sender = [groups.open(channel, sender) for sender in (0, 1)]
             self._senders.append(_Sender(_Pipe(groups, by_sender[groups.rank], shape, timeout)))
             self._receivers.append(_Receiver(_Pipe(groups, by_sender[1 - groups.rank], shape, timeout), channel))
-        keep_windows_open(groups.peer_address)
+        keep_windows_open_to(groups.peer_address)
         for receiver in self._receivers:
             threading.Thread(target=receiver.deliver, args=(self,), daemon=True).start()
 
     def outbox(self, channel: int) -> torch.Tensor:
         return self._senders[channel].pipe.spares.peek().hidden
 
-    def send(self, channel: int, rows: int, held_ns: int = 0, busy_ns: int = 0) -> None:
-        self._senders[channel].send(rows, self._receivers[channel].delivered, held_ns, busy_ns)
+    def send(self, channel: int, cargo: Cargo, held_ns: int = 0, busy_ns: int = 0) -> None:
+        received = self._receivers[channel].delivered
+        self._senders[channel].send(cargo.rows, self._shape.bytes_of(cargo), received, held_ns, busy_ns)
 
-    def expect(self, channel: int, rows: int) -> None:
-        self._receivers[channel].expect(rows)
+    def expect(self, channel: int, cargo: Cargo) -> None:
+        self._receivers[channel].expect(cargo.rows, self._shape.bytes_of(cargo))
 
     def release(self, channel: int) -> None:
         self._receivers[channel].release()
@@ -87,12 +87,12 @@ class _Sender:
         self._sending: deque[tuple[Any, Frame]] = deque()
         self._sent = 0
 
-    def send(self, rows: int, received: int, held_ns: int, busy_ns: int) -> None:
+    def send(self, rows: int, size: int, received: int, held_ns: int, busy_ns: int) -> None:
         if len(self._sending) > 2 * RING:
             raise RuntimeError("the other end acknowledges no frames")
         frame = self.pipe.spares.take()
-        frame.write_header(Header(self._sent, rows, received, held_ns, busy_ns))
-        self._sending.append((self.pipe.group.send([frame.sized(rows)[1]], self.pipe.peer, 0), frame))
+        frame.write_header(Header(self._sent, rows, received, held_ns, busy_ns, size))
+        self._sending.append((self.pipe.group.send([frame.sized(rows, size)[1]], self.pipe.peer, 0), frame))
         self._sent += 1
 
     def reclaim(self, acknowledged: int) -> None:
@@ -111,22 +111,22 @@ class _Receiver:
 
     def __init__(self, pipe: _Pipe, channel: int) -> None:
         self.pipe = pipe
-        self.due: SimpleQueue[tuple[Any, Frame, int] | None] = SimpleQueue()
+        self.due: SimpleQueue[tuple[Any, Frame, int, int] | None] = SimpleQueue()
         self.delivered = self.acknowledged = 0
         self._channel = channel
         self._in_use: deque[Frame] = deque()
         self._posted = deque(self._post() for _ in range(RING) if pipe.receives_ahead)
 
-    def _post(self, rows: int | None = None) -> tuple[Any, Frame]:
+    def _post(self, *exact: int) -> tuple[Any, Frame]:
         frame = self.pipe.spares.take()
-        return self.pipe.group.recv([frame.buffer if rows is None else frame.sized(rows)[1]], self.pipe.peer, 0), frame
+        return self.pipe.group.recv([frame.sized(*exact)[1] if exact else frame.buffer], self.pipe.peer, 0), frame
 
-    def expect(self, rows: int) -> None:
+    def expect(self, rows: int, size: int) -> None:
         if len(self._in_use) == RING:
-            raise RuntimeError("too many frames are in flight")
-        work, frame = self._posted.popleft() if self.pipe.receives_ahead else self._post(rows)
+            raise ValueError("too many frames are in flight")
+        work, frame = self._posted.popleft() if self.pipe.receives_ahead else self._post(rows, size)
         self._in_use.append(frame)
-        self.due.put((work, frame, rows))
+        self.due.put((work, frame, rows, size))
 
     def release(self) -> None:
         self.pipe.spares.give(self._in_use.popleft())
@@ -135,17 +135,13 @@ class _Receiver:
 
     def deliver(self, link: CollectiveLink) -> None:
         while due := self.due.get():
-            work, frame, rows = due
-            hidden, number = frame.sized(rows)[0], self.delivered
+            work, frame, rows, size = due
+            hidden, number = frame.sized(rows, size)[0], self.delivered
             try:
                 work.wait(self.pipe.timeout)
-            except RuntimeError as error:
+                (header := frame.read_header()).check(number, rows, size)
+            except (RuntimeError, ValueError) as error:
                 return link.on_fault(f"the link broke: {brief(error)}")
-            header = frame.read_header()
-            if (header.number, header.rows) != (number, rows):
-                return link.on_fault(
-                    f"frame {header.number} has {header.rows} rows, but frame {number} of {rows} was due"
-                )
             self.delivered, self.acknowledged = number + 1, header.received
             link.on_arrival(Arrival(self._channel, hidden, time.perf_counter_ns(), header.held_ns, header.busy_ns))
         return None

@@ -2,13 +2,33 @@
 
 import mmap
 import struct
-from typing import NamedTuple, Protocol
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
+from midspan.shared.deployment import Deployment
+from midspan.shared.link.encoding import BITS, Cargo, packed_bytes
+from midspan.shared.messages import FRAMES_IN_FLIGHT, Announcement
+
 HEADER_BYTES = 64
 KEPT_BYTES = 16 << 10
-_HEADER = struct.Struct("<qqqqq")
+RING = FRAMES_IN_FLIGHT + 1
+"""One more than can be in flight, so that a receive is still posted while an arrival is in use."""
+FRAME, MESSAGE, PULSE = range(3)
+"""What a header leads. The collectives carry only frames."""
+_HEADER = struct.Struct("<qqqqqqq8x")
+
+
+def cargo_of(announcement: Announcement, sampled_only: bool = False) -> Cargo:
+    """Of the announced frame, or of an answer to it. A sequence's first row goes whole."""
+    rows, whole = 0, []
+    for extent in announcement.extents:
+        count = extent.sampled if sampled_only else extent.rows
+        if announcement.bits and count and extent.start + extent.rows == count:
+            whole.append(rows)
+        rows += count
+    return Cargo(rows, announcement.bits, tuple(whole))
 
 
 class FrameShape(NamedTuple):
@@ -16,9 +36,24 @@ class FrameShape(NamedTuple):
     width: int
     dtype: torch.dtype
 
+    @classmethod
+    def of(cls, deployment: Deployment) -> "FrameShape":
+        return cls(deployment.settings.step_tokens, deployment.config.hidden_size, getattr(torch, deployment.dtype))
+
     @property
     def row_bytes(self) -> int:
         return self.width * self.dtype.itemsize
+
+    def bytes_of(self, cargo: Cargo) -> int:
+        """Raises ValueError if no frame can hold it."""
+        if cargo.rows > self.rows:
+            raise ValueError(f"a frame of {cargo.rows} rows was announced, and the limit is {self.rows}")
+        return packed_bytes(cargo, self.width, self.dtype.itemsize) if cargo.bits else cargo.rows * self.row_bytes
+
+    def wires(self, setting: str) -> dict[str, int]:
+        """The encodings that a --wire allows, the lossless first, and a row's bytes in each."""
+        names = [setting] if setting != "auto" else ["full"] if self.dtype == torch.float32 else ["full", "int8"]
+        return {name: self.bytes_of(Cargo(1, BITS[name])) for name in names}
 
 
 class Header(NamedTuple):
@@ -30,6 +65,26 @@ class Header(NamedTuple):
     """On an answer, how long the cloud had the frame."""
     busy_ns: int
     """How much of that it spent computing it."""
+    size: int
+    """The bytes that follow."""
+    kind: int = FRAME
+
+    @classmethod
+    def read(cls, data: Any) -> "Header":
+        return cls(*_HEADER.unpack_from(data))
+
+    def packed(self) -> bytes:
+        return _HEADER.pack(*self)
+
+    def check(self, number: int, rows: int, size: int) -> None:
+        """Raises ValueError unless it leads the frame that is due."""
+        if (self.kind, self.number, self.rows, self.size) != (FRAME, number, rows, size):
+            raise ValueError(
+                f"frame {self.number} has {self.rows} rows in {self.size} bytes, "
+                f"but frame {number} of {rows} in {size} was due"
+            )
+        if not 0 <= self.busy_ns <= self.held_ns < 2**50:
+            raise ValueError(f"frame {number} tells of impossible times")
 
 
 class Frame:
@@ -43,13 +98,18 @@ class Frame:
             self.buffer = torch.frombuffer(self._host, dtype=torch.uint8)
         self.hidden = self.buffer[HEADER_BYTES:].view(shape.dtype).view(shape.rows, shape.width)
         self._header = self.buffer[: _HEADER.size]
-        self._rows = -1
+        self._rows = self._size = -1
 
-    def sized(self, rows: int) -> tuple[torch.Tensor, torch.Tensor]:
+    def sized(self, rows: int, size: int) -> tuple[torch.Tensor, torch.Tensor]:
         """The first rows, and the bytes that carry them. Decoding asks for the same views step after step."""
-        if rows != self._rows:
-            self._rows, self._views = rows, (self.hidden[:rows], self.buffer[: HEADER_BYTES + rows * self._row_bytes])
+        if rows != self._rows or size != self._size:
+            self._rows, self._size, self._views = rows, size, (self.hidden[:rows], self.buffer[: HEADER_BYTES + size])
         return self._views
+
+    @property
+    def memory(self) -> memoryview:
+        assert self._host is not None
+        return memoryview(self._host)
 
     def forget(self) -> None:
         """Gives a large frame's pages back, so that a long ring holds only what is in flight."""
@@ -58,12 +118,12 @@ class Frame:
 
     def write_header(self, header: Header) -> None:
         if self._host is None:
-            self._header.copy_(torch.frombuffer(bytearray(_HEADER.pack(*header)), dtype=torch.uint8))
+            self._header.copy_(torch.frombuffer(bytearray(header.packed()), dtype=torch.uint8))
         else:
             _HEADER.pack_into(self._host, 0, *header)
 
     def read_header(self) -> Header:
-        return Header(*_HEADER.unpack_from(self._header.cpu().numpy().data if self._host is None else self._host))
+        return Header.read(self._header.cpu().numpy().data if self._host is None else self._host)
 
 
 class Spares:
@@ -92,7 +152,7 @@ class Spares:
 class Arrival(NamedTuple):
     channel: int
     hidden: torch.Tensor
-    """Valid until it is released."""
+    """Valid until it is released. Encoded rows are still packed at its front."""
     time_ns: int
     held_ns: int = 0
     busy_ns: int = 0
@@ -104,12 +164,17 @@ class Link(Protocol):
     def outbox(self, channel: int) -> torch.Tensor:
         """Where to write the rows of the channel's next frame, just before it is sent."""
 
-    def send(self, channel: int, rows: int, held_ns: int = 0, busy_ns: int = 0) -> None: ...
+    def send(self, channel: int, cargo: Cargo, held_ns: int = 0, busy_ns: int = 0) -> None: ...
 
-    def expect(self, channel: int, rows: int) -> None:
-        """A frame of this many rows is due."""
+    def expect(self, channel: int, cargo: Cargo) -> None:
+        """Such a frame is due. Raises ValueError if it is over a limit."""
 
     def release(self, channel: int) -> None:
         """The channel's oldest arrival has been used."""
 
     def close(self) -> None: ...
+
+
+class RemoteLink(Link, Protocol):
+    on_arrival: Callable[[Arrival], None]
+    on_fault: Callable[[str], None]

@@ -1,5 +1,6 @@
 """Stand-alone two-rank process groups, on the collectives that both ends' devices share."""
 
+import ipaddress
 import os
 import socket
 from datetime import timedelta
@@ -32,7 +33,9 @@ def collectives_between(one: End, other: End) -> str:
 class Groups:
     """Never the world group, so that a link can die and be built again."""
 
-    def __init__(self, store: Rendezvous, rank: int, device: torch.device, broker: str, host: str | None) -> None:
+    def __init__(
+        self, store: Rendezvous, rank: int, device: torch.device, broker: str, host: str | None, exposed: bool = False
+    ) -> None:
         self._store = store
         self.rank = rank
         self._gloo_devices: dict[int, Any] = {}
@@ -40,6 +43,11 @@ class Groups:
         store.set(f"end/{rank}", msgspec.msgpack.encode(own))
         peer = msgspec.msgpack.decode(store.get(f"end/{1 - rank}"), type=End)
         self.address = own.address if host else address_for(peer.address, own.address)
+        if not exposed and not ipaddress.ip_address(self.address).is_loopback:
+            raise ValueError(
+                f"the collectives would listen on {self.address} with no authentication; "
+                "use --link tls, or on a private network give --allow-unauthenticated link"
+            )
         store.set(f"address/{rank}", self.address)
         self.peer_address = store.get(f"address/{1 - rank}").decode()
         self.collectives = collectives_between(own, peer)

@@ -5,8 +5,8 @@ from itertools import count
 from queue import Empty, SimpleQueue
 
 from midspan.shared.costs import LinkCosts
-from midspan.shared.link.collective import CollectiveLink
-from midspan.shared.link.frames import Arrival, FrameShape
+from midspan.shared.link.encoding import Cargo
+from midspan.shared.link.frames import Arrival, FrameShape, RemoteLink
 from midspan.shared.link.rendezvous import MEETING_SECONDS, Rendezvous
 from midspan.shared.messages import DECODE, PREFILL
 
@@ -15,23 +15,32 @@ LONG_ENOUGH_SECONDS = 0.25
 
 
 class Probe:
-    """Takes the link's events until it is done. The store announces each frame's size."""
+    """Takes the link's arrivals until it is done. The store announces each frame's size."""
 
-    def __init__(self, link: CollectiveLink, store: Rendezvous) -> None:
+    def __init__(self, link: RemoteLink, store: Rendezvous) -> None:
         self._link = link
         self._store = store
         self._keys = (f"probe/{number}" for number in count())
         self._events: SimpleQueue[Arrival | str] = SimpleQueue()
-        link.on_arrival = link.on_fault = self._events.put
+        link.on_arrival = self._events.put
 
-    def measure(self, shape: FrameShape) -> LinkCosts:
+    def fail(self, reason: str) -> None:
+        self._events.put(reason)
+        self._store.fail(reason)
+
+    def measure(self, shape: FrameShape, known: LinkCosts | None = None) -> LinkCosts:
+        """A path that is `known` is not measured again, so that streams go on the sooner after a fault."""
+        costs = known or self._measure(shape)
+        self._store.set(next(self._keys), "-1")
+        return costs
+
+    def _measure(self, shape: FrameShape) -> LinkCosts:
         rtt = min(self._ping(0) for _ in range(4))
         rows = min(shape.rows, max(1, FIRST_BYTES // shape.row_bytes))
         while (seconds := self._ping(rows)) < LONG_ENOUGH_SECONDS + 4 * rtt and rows < shape.rows:
             rows = min(shape.rows, 4 * rows)
         # The first large frames pay for TCP's slow start.
         seconds = min([seconds, *(self._ping(rows) for _ in range(2) if seconds < 1 + 4 * rtt)])
-        self._store.set(next(self._keys), "-1")
         return LinkCosts(rtt, 2 * rows * shape.row_bytes / max(seconds - rtt, 1e-5))
 
     def echo(self, shape: FrameShape) -> None:
@@ -47,10 +56,10 @@ class Probe:
         return time.perf_counter() - began
 
     def _send(self, rows: int) -> None:
-        self._link.send(PREFILL if rows else DECODE, rows)
+        self._link.send(PREFILL if rows else DECODE, Cargo(rows))
 
     def _receive(self, rows: int) -> None:
-        self._link.expect(channel := PREFILL if rows else DECODE, rows)
+        self._link.expect(channel := PREFILL if rows else DECODE, Cargo(rows))
         try:
             event = self._events.get(timeout=MEETING_SECONDS)
         except Empty:

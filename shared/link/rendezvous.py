@@ -1,4 +1,4 @@
-"""How the two ends of a link find each other: over NATS, so that there is no store's port to open."""
+"""How the two ends of a link find each other: by messages, so that there is no store's port to open."""
 
 import ipaddress
 import socket
@@ -9,6 +9,7 @@ from datetime import timedelta
 from torch._C._distributed_c10d import Store
 
 MEETING_SECONDS = 20
+MOST_KEYS = 64
 
 
 class Rendezvous(Store):
@@ -19,10 +20,18 @@ class Rendezvous(Store):
         self._publish = publish
         self._values: dict[str, bytes] = {}
         self._changed = threading.Condition()
+        self._failure: str | None = None
 
     def learn(self, key: str, value: bytes) -> None:
         with self._changed:
-            self._values[key] = value
+            if len(self._values) < MOST_KEYS:
+                self._values[key] = value
+            self._changed.notify_all()
+
+    def fail(self, reason: str) -> None:
+        """Ends every wait for a key that has not come."""
+        with self._changed:
+            self._failure = reason
             self._changed.notify_all()
 
     def set(self, key: str, value: str | bytes) -> None:
@@ -39,8 +48,9 @@ class Rendezvous(Store):
 
     def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
         with self._changed:
-            if not self._changed.wait_for(lambda: self.check(keys), MEETING_SECONDS):
-                raise TimeoutError(f"the other end did not answer within {MEETING_SECONDS} seconds")
+            self._changed.wait_for(lambda: self._failure or self.check(keys), MEETING_SECONDS)
+            if not self.check(keys):
+                raise OSError(self._failure or f"the other end did not answer within {MEETING_SECONDS} seconds")
 
 
 def route_to(host: str) -> str:

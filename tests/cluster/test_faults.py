@@ -1,8 +1,7 @@
-"""Starting in any order, mismatches, and processes that die."""
+"""Starting in any order, mismatches, idle links and small brokers."""
 
 import asyncio
 import shutil
-import signal
 import time
 
 import msgspec
@@ -65,34 +64,6 @@ def test_each_mismatch_is_refused_by_name(tiny, tmp_path):
 def running(tiny):
     with cluster(tiny) as running:
         yield running
-
-
-@pytest.mark.parametrize(
-    ("name", "how", "code"),
-    [
-        ("cloud", signal.SIGKILL, "worker_lost"),
-        ("edge", signal.SIGKILL, "worker_lost"),
-        ("cloud", signal.SIGSTOP, "worker_lost"),
-        ("edge", signal.SIGSTOP, "worker_lost"),
-        ("scheduler", signal.SIGKILL, "unavailable"),
-        ("scheduler", signal.SIGTERM, "unavailable"),
-        ("nats-server", signal.SIGKILL, "unavailable"),
-    ],
-)
-def test_a_lost_process_fails_its_requests_and_the_cluster_recovers(running, name, how, code):
-    with Client(running.settings.broker_url) as client:
-        before = client.generate(**GREEDY).text
-        stream = client.stream("Hello", ignore_eos=True)
-        next(stream)
-        running.processes[name].send_signal(how)
-        began = time.monotonic()
-        with pytest.raises(MidspanError) as error:
-            list(stream)
-        assert error.value.code == code and time.monotonic() - began < 15
-        running.processes[name].send_signal(signal.SIGCONT)
-        after = eventually(lambda: running.restart_dead() or client.generate(**GREEDY))
-        assert after.text == before
-        eventually(lambda: client.status()["kv_free_tokens"] == client.status()["kv_cache_tokens"])
 
 
 def test_a_link_idle_for_longer_than_its_timeout_still_serves(tiny, capfd):

@@ -12,7 +12,7 @@ from servers import http_server, recording_relay
 from transformers import LlamaForCausalLM
 
 from midspan import Client
-from midspan.shared.messages import Announcement, Clean, Connect, LinkKey, Move, ToCloud
+from midspan.shared.messages import Announcement, Clean, Connect, Hello, LinkKey, Move, ToCloud
 
 RECORDING_CLOUD = """
 import os
@@ -22,7 +22,7 @@ from midspan.shared.link.frames import Frame
 def record(frame, read=Frame.read_header):
     header = read(frame)
     with open(os.environ["FRAMES"], "ab") as file:
-        file.write(frame.sized(header.rows)[1].numpy().tobytes())
+        file.write(frame.sized(header.rows, header.size)[1].numpy().tobytes())
     return header
 
 Frame.read_header = record
@@ -45,7 +45,7 @@ def nats_messages(recording):
         verb, *fields = line.split()
         if verb in (b"MSG", b"HMSG"):
             headers, size = int(fields[-2]) if verb == b"HMSG" else 0, int(fields[-1])
-            kind = LinkKey if b".link." in fields[0] else ToCloud
+            kind = LinkKey if fields[0].endswith(b".link") else ToCloud
             message = msgspec.msgpack.decode(stream[headers:size], type=kind)
             assert msgspec.msgpack.encode(message) == stream[headers:size], "it carries more than its type"
             yield message, stream[:headers]
@@ -121,7 +121,7 @@ def test_the_link_carries_the_first_layers_output_and_nothing_else(seen, tiny):
     data, rows = seen["frames"], []
     while data:
         number, count, received = struct.unpack_from("<qqq", data)
-        assert received <= number < 20 and data[24:64] == bytes(40)
+        assert received <= number < 20 and data[24:64] == bytes(16) + struct.pack("<q16x", count * 192)
         payload, data = data[64 : 64 + count * 192], data[64 + count * 192 :]
         if any(payload):  # The link is measured with zeros.
             rows.append(torch.frombuffer(bytearray(payload), dtype=torch.float32).view(count, 48))
@@ -136,9 +136,9 @@ def test_the_clouds_message_types_have_no_room_for_more():
         return {(field.name, str(field.type)) for field in msgspec.structs.fields(kind)}
 
     extent = typing.get_args(typing.get_type_hints(Announcement)["extents"])[0]
-    names = {name for kind in (*typing.get_args(ToCloud), LinkKey, extent, Move) for name, _ in fields(kind)}
+    names = {name for kind in (*typing.get_args(ToCloud), LinkKey, Hello, extent, Move) for name, _ in fields(kind)}
     # `reason` says why a worker is refused, and `key` and `value` are the collectives' addresses.
-    setting_up = {"instance", "instances", "reason", "key", "value"}
+    setting_up = {"instance", "instances", "reason", "key", "value", "keep", "address", "protocol", "site", "order"}
     assert names == setting_up | {
         "epoch",
         "channel",
@@ -150,4 +150,5 @@ def test_the_clouds_message_types_have_no_room_for_more():
         "sampled",
         "blocks",
         *("slices", "moves", "way", "source", "target", "timed", "branch", "numbers"),
+        *("serial", "bits", "up", "down"),  # The last two are the codecs, which are fitted to no one's text.
     }

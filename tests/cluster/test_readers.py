@@ -1,6 +1,7 @@
 """Readers that are slow, stall or vanish, and requests that run out of time."""
 
 import asyncio
+import itertools
 import json
 import sys
 import time
@@ -10,8 +11,9 @@ import nats
 import pytest
 from processes import Services, cluster, eventually, raw_request
 
-from midspan import Client, MidspanError
-from midspan.services.scheduler.outlet import WINDOW_BYTES
+from midspan import AsyncClient, Choice, Client, MidspanError, Reply
+from midspan.services.scheduler.outlet import WINDOW_BYTES, Outlet
+from midspan.shared.bus import Bus
 
 GENERATE = "midspan.v1.generate"
 ENDLESS = {"prompt": "Hello", "ignore_eos": True}
@@ -104,24 +106,34 @@ def test_a_cancelled_search_gives_its_best_so_far(client):
     assert first.finish_reason == "cancelled" and first.token_ids and first.beam_score >= second.beam_score
 
 
-def test_a_client_notices_a_missing_delta_or_part():
-    def delta(seq):
-        return json.dumps({"seq": seq, "finished": False}).encode(), None
+@pytest.mark.parametrize("lost", [{0}, {1}, {2, 3, 4}, {3, 4}, {5, 6}, {7}], ids=str)
+def test_a_client_asks_again_for_whatever_was_lost(lost):
+    """The messages are a delta, two deltas in three parts each, and the last delta."""
+    texts = ["a", "b" * 200, "c" * 200, "d"]
 
-    async def serve(url, messages, ready):
-        async with await nats.connect(url) as connection:
-            requests = await connection.subscribe(GENERATE)
-            await connection.flush()
-            reading = asyncio.create_task(asyncio.to_thread(ready))
-            request = await requests.next_msg(20)
-            for payload, headers in messages:
-                await connection.publish(request.reply, payload, headers=headers)
-            await reading
+    async def serve_and_read():
+        await (bus := Bus()).connect(services.url)
+        bus.connection._max_payload, send, numbers, outlets = 200, bus.send, itertools.count(), []
+        bus.send = lambda *message: next(numbers) in lost or send(*message)
 
-    parts = [(b"{", {"Midspan-Part": "1/3"}), (b"}", {"Midspan-Part": "3/3"})]
-    with Services() as services, Client(services.url) as client:
-        broker = services.broker()
-        eventually(lambda: "Server is ready" in broker.log())
-        for messages, cause in (([delta(0), delta(2)], "delta 1 of"), (parts, "part 2 of 3 was lost")):
-            with pytest.raises(MidspanError, match=cause):
-                asyncio.run(serve(services.url, messages, lambda: list(client.stream("a"))))
+        def generate(message):
+            outlets.append(outlet := Outlet(bus, message.reply, True))
+            for seq, text in enumerate(texts):
+                outlet.send(Reply(id="x", seq=seq, finished=seq == 3, choices=[Choice(0, text, [], None)]))
+            assert outlet.sent == 8
+
+        def acknowledge(message):
+            ack = json.loads(message.data)
+            outlets[0].acknowledge(ack["messages"], ack.get("resume") and message.reply)
+            if message.reply and not ack.get("resume"):
+                send(message.reply, json.dumps({"id": "x", "has_job": True, "sent": 8}).encode())
+
+        await bus.listen(GENERATE, generate)
+        await bus.listen("midspan.v1.ack", acknowledge)
+        await bus.settle()
+        async with bus.connection, AsyncClient(services.url) as client:
+            return [delta.text async for delta in client.stream("a")]
+
+    with Services() as services:
+        services.broker()
+        assert asyncio.run(serve_and_read()) == texts

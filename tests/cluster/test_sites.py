@@ -2,14 +2,13 @@
 
 import hashlib
 import json
-import os
-import shutil
 import subprocess
 from pathlib import Path
 
 import psutil
 import pytest
 from checkpoints import save_tiny
+from networks import two_networks
 from processes import MIDSPAN, Services, cluster, eventually, midspan, own_cache
 from servers import http_server
 
@@ -83,33 +82,20 @@ def test_a_model_that_the_hub_lacks_is_named(tmp_path):
 
 @pytest.fixture
 def namespaces():
-    names = {site: f"midspan-{os.getpid()}-{site}" for site in ("edge", "cloud")}
-
-    def ip(*arguments, check=True):
-        return subprocess.run(["ip", *arguments], check=check, capture_output=True).returncode
-
-    if not shutil.which("ip") or ip("netns", "add", names["edge"], check=False):
-        pytest.skip("needs iproute2 and the right to make network namespaces")
-    try:
-        ip("netns", "add", names["cloud"])
-        ip("-n", names["edge"], "link", "add", "wan", "type", "veth", "peer", "name", "wan", "netns", names["cloud"])
-        for number, name in enumerate(names.values(), 1):
-            ip("-n", name, "address", "add", f"10.77.0.{number}/24", "dev", "wan")
-            for interface in ("lo", "wan"):
-                ip("-n", name, "link", "set", interface, "up")
-            ip("-n", name, "route", "change", "10.77.0.0/24", "dev", "wan", "congctl", "reno")
-        yield {site: ["ip", "netns", "exec", name] for site, name in names.items()}
-    finally:
-        for name in names.values():
-            ip("netns", "delete", name, check=False)
+    with two_networks() as prefixes:
+        yield prefixes
 
 
 def test_the_link_takes_the_route_to_the_peer_where_host_names_mean_nothing(tiny, namespaces):
     premises, rented = [*namespaces["edge"], *MIDSPAN], [*namespaces["cloud"], *MIDSPAN]
     with Services() as services:
         services.broker("-a", "0.0.0.0", prefix=namespaces["edge"])
-        scheduler, edge = (services.start(name, tiny, command=premises) for name in ("scheduler", "edge"))
-        cloud = services.start("cloud", tiny, "--nats-url", f"nats://10.77.0.1:{services.port}", command=rented)
+        trust, broker = ("--allow-unauthenticated", "link"), ("--nats-url", f"nats://10.77.0.1:{services.port}")
+        scheduler, edge = (services.start(name, tiny, *trust, command=premises) for name in ("scheduler", "edge"))
+        wary = services.start("cloud", tiny, *broker, command=rented)
+        eventually(lambda: "would listen on 10.77.0.2 with no authentication" in wary.log())
+        wary.kill()
+        cloud = services.start("cloud", tiny, *trust, *broker, command=rented)
         eventually(lambda: "serving" in scheduler.log())
         client = services.spawn(*premises, "generate", "Hello", "--max-tokens", 5, "--nats-url", services.url)
         assert client.wait(60) == 0 and "5 tokens" in client.log()

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from midspan.shared.link.collective import CollectiveLink
+from midspan.shared.link.encoding import Cargo
 from midspan.shared.link.frames import FrameShape
 from midspan.shared.link.groups import End, Groups, collectives_between
 from midspan.shared.link.rendezvous import Rendezvous
@@ -27,11 +28,11 @@ class Side:
     def send(self, channel, rows):
         hidden = torch.randn(rows, WIDTH).bfloat16()
         self.link.outbox(channel)[:rows] = hidden
-        self.link.send(channel, rows, 123)
+        self.link.send(channel, Cargo(rows), 123)
         return hidden
 
     def receive(self, channel, rows):
-        self.link.expect(channel, rows)
+        self.link.expect(channel, Cargo(rows))
         return self.events.get(timeout=20)
 
 
@@ -64,7 +65,7 @@ def test_a_full_window_of_frames_crosses_again_and_again(sides):
 
 def test_a_decode_does_not_wait_behind_a_prefill(sides):
     edge, cloud = sides
-    cloud.link.expect(PREFILL, 64)
+    cloud.link.expect(PREFILL, Cargo(64))
     sent = edge.send(DECODE, 1)
     assert torch.equal(cloud.receive(DECODE, 1).hidden, sent)
 
@@ -80,7 +81,7 @@ def test_the_timeout_applies_only_to_a_frame_that_is_due(sides):
 def test_a_frame_smaller_than_announced_is_a_fault(sides):
     edge, cloud = sides
     edge.send(DECODE, 2)
-    assert cloud.receive(DECODE, 3) == "frame 0 has 2 rows, but frame 0 of 3 was due"
+    assert "frame 0 has 2 rows in 4004 bytes, but frame 0 of 3 in 6006 was due" in cloud.receive(DECODE, 3)
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from midspan.services.edge.pipeline import Pipeline
 from midspan.services.edge.sequence import Sequence
 from midspan.services.scheduler import planner
 from midspan.services.scheduler.blocks import BlockPool
+from midspan.shared.allotment import Allotment
 
 
 @pytest.fixture(autouse=True)
@@ -17,7 +18,18 @@ def short_plans(monkeypatch):
 
 @pytest.mark.parametrize("seed", range(400))
 def test_seed(seed):
-    trial(seed)
+    trial(seed, [(), ("cut",), ("cut", "kill", "freeze")][seed % 3])
+
+
+def test_only_a_lost_worker_costs_a_recompute():
+    def recomputed(faults):
+        runs = [trial(seed, faults) for seed in range(12)]
+        assert sum(world.planner.epoch for world, _ in runs) > 40
+        # A preemption recomputes, and so does a beam whose parent's block has been evicted.
+        plain = [one for _, sequences in runs for one in sequences if not (one.readout and one.readout.candidates)]
+        return sum(one.recomputed for one in plain if not one.preemptions)
+
+    assert recomputed(("cut", "freeze")) == 0 < recomputed(("kill",))
 
 
 def test_a_seed_replays_exactly():
@@ -91,6 +103,27 @@ def publish_early(self, sequence, blocks, publish=planner.Planner._publish):
 )
 def test_a_planted_fault_is_found(monkeypatch, owner, name, fault):
     monkeypatch.setattr(owner, name, fault)
-    with pytest.raises((AssertionError, KeyError)):
+    with pytest.raises((AssertionError, KeyError, ValueError)):
         for seed in range(100):
             trial(seed)
+
+
+def move_twice(self, moves, place=Allotment.place):
+    self.moved = moves[0].number if moves else self.moved
+    return place(self, moves)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "fault"),
+    [
+        (BlockPool, "repeat_moves", lambda self: None),
+        (Allotment, "place", move_twice),
+        (planner.Planner, "resume", lambda self, epoch, _, resume=planner.Planner.resume: resume(self, epoch, None)),
+    ],
+    ids=["moves-not-repeated", "moves-made-twice", "lost-kv-kept"],
+)
+def test_a_planted_fault_in_recovery_is_found(monkeypatch, owner, name, fault):
+    monkeypatch.setattr(owner, name, fault)
+    with pytest.raises((AssertionError, KeyError, ValueError)):
+        for seed in range(400):
+            trial(seed, ("cut", "kill") if name == "resume" else ("cut",))

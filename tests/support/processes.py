@@ -4,7 +4,9 @@ import asyncio
 import contextlib
 import json
 import os
+import random
 import shutil
+import socket
 import subprocess
 import sys
 import tempfile
@@ -18,7 +20,7 @@ from midspan import AsyncClient, MidspanError
 from midspan.cli.cluster import Cluster
 from midspan.cli.nats_server import find_nats_server
 from midspan.shared.ports import free_port
-from midspan.shared.settings import Settings
+from midspan.shared.settings import Settings, read_settings_file
 
 MIDSPAN = [sys.executable, "-P", "-m", "midspan"]
 
@@ -41,6 +43,21 @@ def own_cache(folder):
 def cluster(model, gateway=False, **settings):
     own = {"model": str(model), "nats_port": free_port(), "http_port": free_port(), "device": "cpu"}
     return Cluster(Settings(**own | settings), gateway=gateway)
+
+
+def holder(folder, **changes):
+    """What `midspan up --config FOLDER/midspan.toml` runs, but for the gateway."""
+    return Cluster(read_settings_file(folder / "midspan.toml").model_copy(update=changes))
+
+
+def free_ports(count):
+    """The last of so many in a row, below those that the system gives out."""
+    while True:
+        last = random.SystemRandom().randrange(20_000, 32_000)
+        with contextlib.suppress(OSError):
+            for port in range(last - count + 1, last + 1):
+                socket.create_server(("127.0.0.1", port)).close()
+            return last
 
 
 def eventually(condition, seconds=90):

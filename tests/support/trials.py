@@ -17,7 +17,7 @@ from midspan.services.scheduler.planner import Sequence
 from midspan.shared.costs import LinkCosts, Route, StageCosts
 from midspan.shared.messages import FRAMES_IN_FLIGHT, Grammar, Readout, Sampling
 from midspan.shared.settings import Settings
-from midspan.simulator.world import Model, World
+from midspan.simulator.world import LANES, Model, World
 
 EOS, LAYERS = 0, 3
 DEFAULTS = Settings(speculate="off")
@@ -80,6 +80,11 @@ class Remembering(Model):
             for move in moves:
                 source, target = slots if move.way == "restore" else blocks, slots if move.way == "spill" else blocks
                 target[move.target] = source.get(move.source)
+
+    def wipe(self, site):
+        for layer in ("head", "tail") if site == "edge" else range(LAYERS):
+            self.blocks[layer].clear()
+            self.slots[layer].clear()
 
     def run(self, layer, step, batch):
         """A voided span writes what it has, and may find anything."""
@@ -167,7 +172,33 @@ def branch_beams(planner, expected, chance):
     planner.edit = edit_and_branch
 
 
-def trial(seed):
+def plant_faults(world, chance, kinds):
+    """Each comes a random number of events after the last has been mended, so that it finds work in flight."""
+    advance, countdown = world.advance, [chance.randrange(150)]
+
+    def mend():
+        world.resume()
+        countdown[0] = chance.randrange(chance.choice([10, 150, 600]))
+
+    def advance_with_faults():
+        countdown[0] -= 1
+        if countdown[0] == -1 and world.planner.epoch <= 12:
+            kind, site = chance.choice(kinds), chance.choice(["edge", "cloud"])
+            if kind == "cut":
+                world.cut(*chance.sample(LANES, chance.choice([0, 1, 1, 3])))
+            elif kind == "kill":
+                world.kill(site)
+            else:
+                world.freeze(site, chance.choice([0.1, 20]))
+            noticed = world.now + chance.choice([0, 0.01, 8]) * chance.random()
+            world.at(noticed, world.pause)
+            world.at(noticed + chance.choice([0, 0.01, 3]) * chance.random(), mend)
+        return advance()
+
+    world.advance = advance_with_faults
+
+
+def trial(seed, faults=()):
     """Returns the world once it has come to rest, and the sequences."""
     chance = random.Random(seed)
     pick = chance.choice
@@ -209,6 +240,8 @@ def trial(seed):
     for frugal in (True, False) if chance.random() < 0.2 else ():
         moment = moment * chance.random() if frugal else moment + 3
         world.at(moment, lambda frugal=frugal: (world.planner.be_frugal(frugal), world.schedule()))
+    if faults:
+        plant_faults(world, chance, faults)
     events = 0
     while world.advance():
         check(world, expected)
@@ -216,5 +249,5 @@ def trial(seed):
         assert events < 300_000, "the cluster never came to rest"
     for sequence, tokens in expected.items():
         assert settled(sequence) == (tokens[: len(settled(sequence))] if sequence in cancelled else tokens)
-    assert not (pool.users or world.planner.waiting or world.pipeline.sequences or world.backlog.tables)
+    assert not (world.planner.pool.users or world.planner.waiting or world.pipeline.sequences or world.backlog.tables)
     return world, list(expected)

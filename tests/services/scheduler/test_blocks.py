@@ -29,8 +29,8 @@ def test_an_evicted_block_spills_and_comes_back_and_the_tier_is_bounded():
     for name in (b"a", b"b", b"c", b"d"):
         remember(pool, name)
     assert list(pool.spilled) == [b"b", b"c"]
-    assert pool.take_moves() == [Move("spill", 0, 0), Move("spill", 0, 1), Move("spill", 0, 0)]
-    assert hits(pool, b"b") == 1 and pool.take_moves() == [Move("spill", 0, 0), Move("restore", 1, 0)]
+    assert pool.take_moves() == [Move("spill", 0, 0, 0), Move("spill", 0, 1, 1), Move("spill", 0, 0, 2)]
+    assert hits(pool, b"b") == 1 and pool.take_moves() == [Move("spill", 0, 0, 3), Move("restore", 1, 0, 4)]
 
 
 def test_short_of_memory_it_touches_no_new_block():

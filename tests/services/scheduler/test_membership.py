@@ -6,23 +6,33 @@ from midspan.shared.jobs import WorkerStatus
 from midspan.shared.messages import PROTOCOL, Connect, Heartbeat, Identity
 
 IDENTITY = Identity("org/model", "abc", "cfg", "1,1", "float32", 256)
+EDGE, CLOUD, OTHER = 1, 2, 3
 
 
 def beat(instance, identity=IDENTITY, **state):
     return Heartbeat(PROTOCOL, instance, identity, WorkerStatus("native", 1, "none", 1, 1, 1), 10 * instance, **state)
 
 
-@pytest.fixture
-def serving():
-    membership = Membership(IDENTITY, 100)
-    membership.hear("edge", beat(1, replace(IDENTITY, shards={"a": "1"})), 0)
-    assert membership.begin(0) is None and membership.problem == "waiting for the cloud"
-    membership.hear("cloud", beat(2), 0)
-    assert membership.begin(0) == Connect(101, [1, 2]) and not membership.ready
-    membership.hear("edge", beat(1, replace(IDENTITY, shards={"a": "1"}), epoch=101, linked=True), 0)
-    membership.hear("cloud", beat(2, epoch=101, linked=True), 0)
-    assert membership.ready and membership.problem is None and membership.kv_blocks == 10
-    return membership
+class Serving:
+    def __init__(self, link="collective"):
+        self.membership, self.now, self.orders = Membership(replace(IDENTITY, link=link), 100), 0.0, []
+        self.run(0.25, EDGE)
+        assert self.membership.problem == "waiting for the cloud" and not self.orders
+        self.run(0.5, EDGE, CLOUD)
+        assert self.orders.pop() == Connect(101, [EDGE, CLOUD]) and self.membership.ready
+        assert self.membership.problem is None and self.membership.kv_blocks == 10
+
+    def run(self, seconds, *heard, links=True, **edge):
+        """These workers are heard all the while. The edge obeys each order, if the cloud in it can be reached."""
+        membership = self.membership
+        for _ in range(round(4 * seconds)):
+            self.now += 0.25
+            for instance in heard:
+                state = {"epoch": membership.epoch, "linked": links} | edge if instance == EDGE else {}
+                identity = replace(IDENTITY, shards={"a": "1"})
+                membership.hear("edge" if instance == EDGE else "cloud", beat(instance, identity, **state), self.now)
+            membership.tick(self.now)
+            self.orders += filter(None, [membership.begin(self.now)])
 
 
 @pytest.mark.parametrize(
@@ -34,25 +44,68 @@ def serving():
         ({"split": "2,1"}, "its split is 2,1, but the scheduler's is 1,1"),
         ({"dtype": "float16"}, "its dtype is float16, but the scheduler's is float32"),
         ({"step_tokens": 8}, "its --step-tokens is 8, but the scheduler's is 256"),
+        ({"link": "tls"}, "its --link is tls, but the scheduler's is collective"),
         ({"shards": {"a": "2"}}, "its revision of a is 2, but the edge's is 1"),
         ({"model": "/a/copy", "revision": "", "shards": {"a": "1", "b": "5"}}, None),
     ],
 )
-def test_a_mismatch_is_named(serving, change, reason):
-    assert serving.vet("cloud", beat(3, replace(IDENTITY, **change))) == reason
+def test_a_mismatch_is_named(change, reason):
+    assert Serving().membership.vet("cloud", beat(3, replace(IDENTITY, **change))) == reason
 
 
-def test_late_heartbeats_change_nothing(serving):
-    assert serving.hear("cloud", beat(2, epoch=100, fault="old news"), 1) is None
-    assert serving.hear("cloud", beat(2, epoch=101, linked=False), 1) is None
-    assert serving.ready
+def test_late_heartbeats_change_nothing():
+    membership = Serving().membership
+    membership.hear("cloud", beat(CLOUD, epoch=100, fault="old news"), 1)
+    membership.hear("edge", beat(EDGE, epoch=101, linked=False), 1)
+    assert membership.ready
 
 
-def test_a_second_worker_stands_by_until_the_first_falls_silent(serving):
-    serving.hear("cloud", beat(3), 3)
-    serving.hear("edge", beat(1), 3)
-    assert serving.tick(3) is None and serving.ready
-    assert serving.tick(5) == "the cloud stopped answering" and not serving.ready
-    serving.hear("cloud", beat(3, epoch=500), 7)
-    serving.hear("edge", beat(1), 7)
-    assert serving.begin(7) == Connect(501, [1, 3])
+def test_a_standby_waits_out_a_stall_and_takes_over_after_a_silence():
+    (serving := Serving()).run(2, EDGE, OTHER, CLOUD)
+    serving.run(6, EDGE, OTHER)
+    serving.run(1, EDGE, OTHER, CLOUD)
+    assert not serving.orders
+    serving.run(9, EDGE, OTHER)
+    assert serving.orders == [Connect(102, [EDGE, OTHER], keep=False)]
+
+
+def test_a_worker_that_was_restarted_takes_its_place_at_once():
+    (serving := Serving()).run(3, EDGE)
+    serving.run(1.75, EDGE, OTHER)
+    assert serving.orders == [Connect(102, [EDGE, OTHER], keep=False)]
+
+
+def test_after_a_cut_the_same_cloud_goes_on_though_the_standby_is_heard_first():
+    (serving := Serving()).run(2, EDGE, OTHER, CLOUD)
+    serving.run(30, EDGE, links=False)
+    assert serving.membership.problem == "waiting for the cloud, after: the cloud stopped answering"
+    serving.run(0.5, EDGE, OTHER)
+    serving.run(2, EDGE, OTHER, CLOUD)
+    assert serving.orders == [Connect(102, [EDGE, CLOUD], keep=True)]
+
+
+def test_kv_is_not_kept_across_an_epoch_with_another_worker_even_if_it_never_served():
+    (serving := Serving()).run(3, EDGE, OTHER, links=False)
+    serving.run(3, EDGE, CLOUD, links=False)
+    assert [(order.instances[1], order.keep) for order in serving.orders] == [(OTHER, False), (CLOUD, False)]
+
+
+def test_the_schedulers_own_stall_drops_no_one():
+    serving = Serving()
+    serving.now += 60
+    serving.run(0.25)
+    assert serving.membership.ready
+
+
+def test_an_order_that_may_have_been_lost_is_given_again():
+    (serving := Serving()).run(1, EDGE, CLOUD, losses=1)
+    assert serving.orders == [Connect(102, [EDGE, CLOUD], keep=True)]
+
+
+def test_a_cloud_that_is_dialled_needs_no_broker_to_stay_or_to_come_back():
+    (serving := Serving("tls")).run(30, EDGE, hears_cloud=True)
+    assert not serving.orders
+    serving.run(30, EDGE, links=False)
+    assert serving.orders == [Connect(102, [EDGE, CLOUD], keep=True)] and not serving.membership.ready
+    serving.run(0.5, EDGE, hears_cloud=True)
+    assert serving.membership.ready

@@ -8,6 +8,7 @@ import psutil
 
 from midspan.kernels.batch import BLOCK_TOKENS, blocks_for
 from midspan.kernels.ops import Op
+from midspan.shared.allotment import allot
 from midspan.shared.compute import Compute
 from midspan.shared.cost_cache import CostFile, turn
 from midspan.shared.costs import Processors, SiteCosts, StageCosts
@@ -20,17 +21,20 @@ from midspan.shared.warm_up import fit
 log = logging.getLogger(__name__)
 
 
-class Site:
-    def __init__(self, deployment: Deployment, stages: Mapping[str, Sequence[Op]]) -> None:
+class Resources:
+    def __init__(
+        self, deployment: Deployment, stages: Mapping[str, Sequence[Op]], quotas: Mapping[str, int | None]
+    ) -> None:
         self._settings = settings = deployment.settings
         self._names = list(stages)
         with turn(settings.cache_dir / "costs", alone=False):
             self.compute = compute = Compute(deployment, list(stages.values()))
         fitted = self._fitted(deployment)
         self._working_bytes = sum(stage.working_bytes for stage in fitted)
-        compute.allocate(kept_back=self._working_bytes + self._reserve)
+        compute.allocate(kept_back=self._working_bytes + self._reserve, sites=len(quotas))
         slots = blocks_for(settings.kv_spill_tokens)
-        self.spill = Spill(compute.stages, compute.kv_blocks, slots, settings.kv_spill_dir)
+        self.allotments = allot(quotas, compute.kv_blocks, slots)
+        self.spill = Spill(compute.stages, slots, settings.kv_spill_dir)
         kind = compute.backend.device.type
         cores, threads = (allowed_cores(), compute.threads) if kind == "cpu" else ({0}, 1)
         processors = Processors(f"{machine_id()} {kind}", frozenset(cores), threads)

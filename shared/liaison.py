@@ -1,0 +1,272 @@
+"""A worker's dealings with one site: the epoch, its link and its session. The edge has one, the cloud one a site."""
+
+import asyncio
+import logging
+import ssl
+import threading
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, TypeVar
+
+from msgspec import msgpack
+from msgspec.structs import replace
+
+from midspan.shared.allotment import Allotment
+from midspan.shared.background import in_background
+from midspan.shared.bus import broker_address
+from midspan.shared.costs import LinkCosts, SiteCosts
+from midspan.shared.errors import MidspanError
+from midspan.shared.jobs import PipelineStatus
+from midspan.shared.link.collective import CollectiveLink, brief
+from midspan.shared.link.dialling import dial
+from midspan.shared.link.frames import Arrival, FrameShape, Link, RemoteLink, cargo_of
+from midspan.shared.link.groups import Groups
+from midspan.shared.link.loopback import LoopbackLink
+from midspan.shared.link.probe import Probe
+from midspan.shared.link.rendezvous import Rendezvous
+from midspan.shared.link.tls import TlsLink
+from midspan.shared.messages import QUIET_SECONDS, Announcement, Connect, Heartbeat, LinkKey, Notice, Refusal, Subjects
+
+if TYPE_CHECKING:
+    from midspan.shared.worker import Worker
+
+log = logging.getLogger(__name__)
+
+# How torch reports a dead link, and how kernels and sessions report a message that makes no sense.
+FAULTS = (RuntimeError, ValueError, OverflowError, OSError, MemoryError)
+UNHANDLED_BYTES = 1 << 20
+"""Of notices, after which a link reads no more until the loop has caught up."""
+
+
+class Crossing(NamedTuple):
+    """A link, and what the edge learnt in building it."""
+
+    link: Link
+    shape: FrameShape
+    costs: LinkCosts = LinkCosts()
+    cloud: SiteCosts | None = None
+
+
+class Session(Protocol):
+    """A worker's state for one site within one epoch. A fault throws it away whole, and leaves the KV blocks."""
+
+    @property
+    def busy(self) -> bool:
+        """It holds a sequence."""
+
+    @property
+    def prepared(self) -> bool:
+        """A job would not have to wait for it."""
+
+    def receive(self, message: Any) -> None: ...
+
+    def arrive(self, arrival: Arrival) -> None: ...
+
+    def describe(self) -> PipelineStatus | None:
+        """Called from the heartbeats' thread too."""
+
+
+S = TypeVar("S", bound=Session)
+
+
+class Liaison(Generic[S]):
+    allotment: Allotment
+
+    def __init__(self, worker: "Worker[S]", site: str, state: Heartbeat) -> None:
+        self._worker = worker
+        self._settings = worker.deployment.settings
+        self.subjects = Subjects(site)
+        self._prefix = f"{site}: " if len(worker.quotas) > 1 else ""
+        self.state = state
+        self.session: S | None = None
+        self._link: Link | None = None
+        self._stores: dict[int, Rendezvous] = {}
+        self._path: tuple[str | None, LinkCosts] | None = None
+        self._last_complaint = ""
+        self._unhandled = 0
+
+    # What it says.
+
+    def reading(self) -> Heartbeat:
+        """Safe to call from any thread."""
+        state, session, link = self.state, self.session, self._link
+        return replace(
+            state,
+            worker=state.worker and self._worker.resources.status(),
+            linked=session is not None and state.linked and session.prepared,
+            pipeline=session and session.describe(),
+            hears_cloud=isinstance(link, TlsLink) and time.monotonic() - link.heard < QUIET_SECONDS,
+        )
+
+    def report(self, **changes: Any) -> None:
+        self.state = replace(self.state, **changes)
+        self._send_soon(self.subjects.heartbeats(self._worker.role), self.reading())
+
+    def tell(self, notice: Notice) -> None:
+        if isinstance(self._link, TlsLink):
+            self._link.tell(notice)
+        else:
+            self._worker.bus.send(self.subjects.to("cloud"), notice)
+
+    def _send_soon(self, subject: str, message: Heartbeat | LinkKey) -> None:
+        self._worker.bus.send(subject, message)
+        self._worker.stir()
+
+    def _complain(self, reason: str) -> None:
+        if reason != self._last_complaint:
+            log.warning("%s%s", self._prefix, reason)
+        self._last_complaint = reason
+
+    # What it hears.
+
+    def receive(self, message: Any) -> None:
+        """From the broker."""
+        if isinstance(message, Refusal):
+            if message.instance == self.state.instance:
+                refusal = f"the scheduler refused this {self._worker.role}: {ascii(message.reason[:500])[1:-1]}"
+                if not self._prefix:
+                    raise MidspanError(refusal)
+                self._complain(refusal)  # One site's word must not stop what serves the others.
+        elif self._worker.is_dialled:
+            return
+        elif isinstance(message, Connect):
+            self.connect(message)
+        elif self.session and self._link and message.epoch == self.state.epoch:
+            link = self._link
+            self._pass_on(self.session.receive, message)
+            if self.session and isinstance(message, Announcement):
+                self._pass_on(partial(link.expect, message.channel), cargo_of(message))
+
+    def learn_key(self, message: LinkKey) -> None:
+        if message.epoch >= self.state.epoch:
+            self._store(message.epoch).learn(message.key, message.value)
+
+    def _overhear(self, store: Rendezvous, epoch: int, message: Any, size: int) -> None:
+        """On a TLS link's thread."""
+        if isinstance(message, LinkKey):
+            return store.learn(message.key, message.value)
+        self._worker.bus.soon(self._hear_notice, epoch, message)
+        self._unhandled += max(size, 256)
+        if self._unhandled > UNHANDLED_BYTES:
+            self._unhandled, caught_up = 0, threading.Event()
+            self._worker.bus.soon(caught_up.set)
+            caught_up.wait()
+        return None
+
+    def _hear_notice(self, epoch: int, notice: Notice) -> None:
+        if self.session and epoch == self.state.epoch:
+            self._pass_on(self.session.receive, notice)
+        else:
+            self.fault("a notice came before the link was built", epoch)
+
+    def _arrive(self, epoch: int, arrival: Arrival) -> None:
+        if self.session and epoch == self.state.epoch:
+            self._pass_on(self.session.arrive, arrival)
+
+    def _pass_on(self, handle: Callable[[Any], None], event: Any) -> None:
+        try:
+            handle(event)
+        except FAULTS as error:
+            self.fault(brief(error))
+        self._worker.stir()
+
+    # Epochs.
+
+    def fault(self, reason: str, epoch: int | None = None) -> None:
+        if self.state.epoch and epoch in (None, self.state.epoch) and not self.state.fault:
+            self._complain(reason)
+            self._hang_up()
+            self.report(linked=False, fault=reason)
+
+    def _hang_up(self) -> None:
+        if store := self._stores.get(self.state.epoch):
+            store.fail("the epoch has ended")
+        if self._link:
+            self._link.close()
+        self._link = self.session = None
+
+    def _store(self, epoch: int) -> Rendezvous:
+        """The other end's keys may arrive before the scheduler's word that the epoch has begun."""
+        if epoch not in self._stores:
+            subject = self.subjects.link_keys("cloud" if self._worker.role == "edge" else "edge")
+
+            def publish(key: str, value: bytes) -> None:
+                self._worker.bus.soon(self._send_soon, subject, LinkKey(epoch, key, value))
+
+            recent = sorted(self._stores)[-2:]
+            self._stores = {kept: self._stores[kept] for kept in recent} | {epoch: Rendezvous(publish)}
+        return self._stores[epoch]
+
+    def connect(self, order: Connect, connections: list[ssl.SSLSocket] | None = None) -> None:
+        if (epoch := order.epoch) <= self.state.epoch or not self.state.worker:
+            return
+        self._hang_up()
+        self.report(epoch=epoch, linked=False, fault=None)
+        if self.state.instance not in order.instances:
+            return
+        if not order.keep:
+            self.allotment.moved = 0
+
+        def linked(building: asyncio.Future[tuple[Crossing, Rendezvous]]) -> None:
+            if error := building.exception():
+                return self.fault(f"the link could not be built: {brief(error)}", epoch)
+            crossing, store = building.result()
+            if epoch != self.state.epoch or self.state.fault:
+                return crossing.link.close()
+            self._link, self._last_complaint = crossing.link, ""
+            self.session = self._worker.open_session(self, crossing, epoch)
+            if self._worker.role == "cloud":
+                # The edge waits for this, so its word that it is linked speaks for both.
+                store.set("costs", msgpack.encode(self._worker.resources.costs))
+            return self.report(linked=True)
+
+        building = in_background(partial(self._build, order, self._store(epoch), connections))
+        building.add_done_callback(partial(self._worker.bus.soon, linked))
+
+    def _build(
+        self, order: Connect, store: Rendezvous, connections: list[ssl.SSLSocket] | None
+    ) -> tuple[Crossing, Rendezvous]:
+        """On a thread of its own."""
+        worker, settings, epoch = self._worker, self._settings, order.epoch
+        backend, is_cloud = worker.resources.compute.backend, worker.role == "cloud"
+        shape = FrameShape.of(worker.deployment)
+        if not worker.deployment.middle:
+            return Crossing(LoopbackLink(shape, backend.device, partial(self._arrive, epoch)), shape), store
+        link: RemoteLink
+        if worker.credentials:
+            connections = connections or dial(worker.credentials, self.subjects.site, order)
+            way = f"TLS with {connections[0].getpeername()[0]}"
+            link = tls = TlsLink(connections, shape, settings.link_timeout, Notice | LinkKey if is_cloud else LinkKey)
+            store = Rendezvous(lambda key, value: tls.tell(LinkKey(epoch, key, value)))
+            tls.on_message = partial(self._overhear, store, epoch)
+        else:
+            broker, exposed = broker_address(settings.broker_url)[0], settings.allows_unauthenticated("link")
+            groups = Groups(store, int(is_cloud), backend.device, broker, settings.link_host, exposed)
+            link, way = (
+                CollectiveLink(groups, shape, settings.link_timeout),
+                f"{groups.collectives} from {groups.address}",
+            )
+        probe = Probe(link, store)
+
+        def broke(reason: str) -> None:
+            probe.fail(reason)
+            worker.bus.soon(self.fault, reason, epoch)
+
+        link.on_fault = broke
+        if isinstance(link, TlsLink):
+            link.start()
+        try:
+            crossing = Crossing(link, shape)
+            if is_cloud:
+                probe.echo(shape)
+            else:
+                costs = probe.measure(shape, self._path[1] if self._path and self._path[0] == order.address else None)
+                crossing = Crossing(link, shape, costs, msgpack.decode(store.get("costs"), type=SiteCosts))
+                self._path = order.address, costs
+        except BaseException:
+            link.close()
+            raise
+        link.on_arrival = partial(worker.bus.soon, self._arrive, epoch)
+        log.info("%slinked over %s", self._prefix, way)
+        return crossing, store
