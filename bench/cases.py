@@ -20,7 +20,8 @@ FORMS = (
     "prefix:N, mixed:N, overlap:N, planning:S"
 )
 PEERS = (
-    *("unsplit", "http", "traced", "off", "stepwise", "simulated", "simulated-off", "transformers"),
+    *("unsplit", "collective", "lossless"),
+    *("http", "traced", "off", "stepwise", "simulated", "simulated-off", "transformers"),
     *("llama.cpp", "llama-rpc", "llama-server", "llama-remote", "llama-remote-draft"),
 )
 SHORT_PROMPT = 4

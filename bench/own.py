@@ -15,8 +15,10 @@ from midspan.shared.client import AsyncClient
 from midspan.shared.deployment import Deployment
 from midspan.shared.errors import MidspanError
 from midspan.shared.jobs import Stats
+from midspan.shared.link.encoding import BITS
+from midspan.shared.link.frames import FrameShape
 from midspan.shared.ports import free_port
-from midspan.shared.settings import Settings
+from midspan.shared.settings import SERVICES, Settings
 
 
 def private_cluster(
@@ -28,7 +30,8 @@ def private_cluster(
         "http_host": "127.0.0.1",
         "http_port": free_port(),
         "api_key": None,
-        "data_dir": None,
+        **dict.fromkeys(("data_dir", "nats_config", "certificates", "sites", "link_address")),
+        "services": ",".join(SERVICES),
     }
     return Cluster(settings.model_copy(update=own | changes), cores, gateway)
 
@@ -38,7 +41,8 @@ class Midspan:
         self._settings = cluster.settings
         self._jump_forward = jump_forward
         self._vocabulary = deployment.config.vocab_size
-        self._row_bits = 8 * deployment.row_bytes
+        self._row_bytes = {wire: FrameShape.of(deployment).wires(wire)[wire] for wire in BITS}
+        self._wire = "full"
         self._stats = Stats()
 
     def variants(self, case: Case) -> Sequence[str]:
@@ -68,7 +72,7 @@ class Midspan:
     def _overhead_ms(self, case: Case, total_ms: float) -> float:
         settings, stats = self._settings, self._stats
         crossings = 2 if settings.edge_layers[1] else 1
-        bits = crossings * case.prompt_tokens * self._row_bits if case.kind == "prefill" else 0
+        bits = crossings * case.prompt_tokens * 8 * self._row_bytes[self._wire] if case.kind == "prefill" else 0
         transfer_ms = bits / 1000 / settings.bandwidth_mbit if settings.bandwidth_mbit else 0
         return (total_ms - stats.edge_ms - stats.cloud_ms - transfer_ms) / case.new_tokens - settings.rtt_ms
 
@@ -83,6 +87,6 @@ class Midspan:
             return times
 
         async with AsyncClient(self._settings.broker_url) as client:
-            await client.status()
+            self._wire = (await client.status())["pipeline"]["chosen"]["wire"]
             began = time.perf_counter()
             return await asyncio.gather(*map(stream, requests))

@@ -100,6 +100,7 @@ def overlap(case: Case, deployment: Deployment) -> Iterator[Run]:
     (prompt,), half = case.prompts(config.vocab_size), config.num_hidden_layers // 2
     pinned = {"edge": {cores[0]}, "cloud": {cores[-1]}}
     halves = {"edge_layers": (half // 2, half - half // 2), "threads": 1, "prefix_cache": False, "unsplit": False}
+    halves["wire"] = "full"
     megabits = len(prompt) * deployment.row_bytes * 8e-6
 
     def compute_ms() -> float:

@@ -29,6 +29,13 @@ from midspan.shared.deployment import Deployment
 from midspan.shared.errors import MidspanError
 from midspan.shared.machine import cpu_name, usable_cores
 
+OTHERWISE: dict[str, dict[str, Any]] = {
+    "unsplit": {"unsplit": True, **NO_WIRE},
+    "collective": {"link": "collective"},
+    "lossless": {"wire": "full"},
+}
+"""The peers that are Midspan with other settings."""
+
 
 @dataclass
 class Suite:
@@ -117,8 +124,8 @@ class Suite:
             return Midspan(self._plain, self.deployment, jump_forward=name == "off")
         if name.startswith("simulated"):
             return Replay(self._real_models, speculate="off" if name == "simulated-off" else settings.speculate)
-        if name == "unsplit":
-            return Midspan(stack.enter_context(private_cluster(settings, unsplit=True, **NO_WIRE)), self.deployment)
+        if name in OTHERWISE:
+            return Midspan(stack.enter_context(private_cluster(settings, **OTHERWISE[name])), self.deployment)
         if name == "transformers":
             return Transformers(settings, self._threads)
         if name == "llama-server":

@@ -11,8 +11,13 @@ def print_status(url: str, as_json: bool) -> int:
     """Returns the exit status: 1 if it cannot serve yet."""
     with Client(url) as client:
         status = client.status()
-    print(json.dumps(status, indent=2) if as_json else "\n".join(f"{name:<9}{text}" for name, text in _rows(status)))
+    print(json.dumps(status, indent=2) if as_json else "\n".join(map(_line, _rows(status))))
     return int(not status["ready"])
+
+
+def _line(row: tuple[str, str]) -> str:
+    """Some of it is the cloud's own words, which must not steer the terminal."""
+    return f"{row[0]:<9}" + "".join(char if char.isprintable() else ascii(char)[1:-1] for char in row[1])
 
 
 def _rows(status: dict[str, Any]) -> Iterator[tuple[str, str]]:
@@ -20,12 +25,17 @@ def _rows(status: dict[str, Any]) -> Iterator[tuple[str, str]]:
     split = "{} + {} layers on the edge".format(*status["edge_layers"]) if status["edge_layers"] else "unsplit"
     yield "model", f"{status['model']}, {status['dtype']}, {split}, a context of {status['context_tokens']:,}"
     yield "choices", f"{status['running']} running, {status['waiting']} waiting, {status['preemptions']} preemptions"
+    if status["recoveries"]:
+        yield "faults", f"{status['recoveries']} recovered from"
     used = status["kv_cache_tokens"] - status["kv_free_tokens"]
     yield "KV", f"{used:,} of {status['kv_cache_tokens']:,} tokens in use, {status['kv_cached_tokens']:,} cached"
     if measured := status["pipeline"] and status["pipeline"]["measured"]:
         if measured["rtt_ms"] is not None:
             rate = f", {measured['bandwidth_mbit']:,.0f} Mbit/s" if measured["bandwidth_mbit"] else ""
-            yield "link", f"a round trip of {measured['rtt_ms']:.1f} ms{rate}"
+            yield (
+                "link",
+                f"a round trip of {measured['rtt_ms']:.1f} ms{rate}, wire {status['pipeline']['chosen']['wire']}",
+            )
         yield "a token", ", ".join(f"{name} {one['decode_ms']:.1f} ms" for name, one in measured["stages"].items())
     for role, worker in status["workers"].items():
         memory = f"weights {worker['weight_bytes'] / 1e6:,.0f} MB, resident {worker['resident_bytes'] / 1e6:,.0f} MB"

@@ -19,7 +19,7 @@ from midspan.shared.costs import LinkCosts, SiteCosts
 from midspan.shared.errors import MidspanError
 from midspan.shared.jobs import PipelineStatus
 from midspan.shared.link.collective import CollectiveLink, brief
-from midspan.shared.link.dialling import dial
+from midspan.shared.link.dialling import Refused, dial
 from midspan.shared.link.frames import Arrival, FrameShape, Link, RemoteLink, cargo_of
 from midspan.shared.link.groups import Groups
 from midspan.shared.link.loopback import LoopbackLink
@@ -209,13 +209,19 @@ class Liaison(Generic[S]):
             self.allotment.moved = 0
 
         def linked(building: asyncio.Future[tuple[Crossing, Rendezvous]]) -> None:
-            if error := building.exception():
+            if isinstance(error := building.exception(), Refused) and error.heartbeat:
+                self._worker.bus.send(self.subjects.heartbeats("cloud"), error.heartbeat)
+                self._worker.stir()
+            if error:
                 return self.fault(f"the link could not be built: {brief(error)}", epoch)
             crossing, store = building.result()
             if epoch != self.state.epoch or self.state.fault:
                 return crossing.link.close()
             self._link, self._last_complaint = crossing.link, ""
-            self.session = self._worker.open_session(self, crossing, epoch)
+            try:
+                self.session = self._worker.open_session(self, crossing, epoch)
+            except (*FAULTS, LookupError, ArithmeticError) as unusable:
+                return self.fault(f"the other end's costs make no sense: {unusable!r}")
             if self._worker.role == "cloud":
                 # The edge waits for this, so its word that it is linked speaks for both.
                 store.set("costs", msgpack.encode(self._worker.resources.costs))

@@ -288,7 +288,7 @@ class Void(Struct, tag=True):
     """These decode frames rest on a wrong guess. The cloud answers them, and need not compute them."""
 
     epoch: int
-    numbers: list[int]
+    numbers: Annotated[list[int], Meta(max_length=FRAMES_IN_FLIGHT)]
 
 
 class SliceTimes(Struct, array_like=True):

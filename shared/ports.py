@@ -1,7 +1,9 @@
 """Listening sockets, with a failure that says which flag to change."""
 
+import contextlib
 import ipaddress
 import os
+import secrets
 import socket
 
 from midspan.shared.errors import MidspanError
@@ -30,5 +32,11 @@ def listen_for_http(settings: Settings) -> socket.socket:
 
 
 def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return int(server.getsockname()[1])
+    """From below those that the system gives out, so that no connection takes it before its user, or between two."""
+    for _ in range(1000):
+        with (
+            contextlib.suppress(OSError),
+            socket.create_server(("127.0.0.1", 10_000 + secrets.randbelow(22_000))) as one,
+        ):
+            return int(one.getsockname()[1])
+    raise MidspanError("no port on 127.0.0.1 is free")

@@ -56,7 +56,7 @@ class Cloud(Worker[Tenant]):
     def open_up(self) -> str | None:
         if not self.credentials:
             return None
-        listener = Listener(self._server, self.credentials, self.quotas, self.instance)
+        listener = Listener(self._server, self.credentials, {site: one.reading for site, one in self.liaisons.items()})
         listener.on_call = lambda site, order, connections: self.bus.soon(
             self.liaisons[site].connect, order, connections
         )

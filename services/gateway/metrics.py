@@ -57,6 +57,7 @@ class Metrics:
         if not status:
             return
         yield from (GaugeMetricFamily(f"midspan_{name}", meaning, status[name]) for name, meaning in GAUGES.items())
-        yield CounterMetricFamily("midspan_preemptions", "Since the link was built", status["preemptions"])
+        yield CounterMetricFamily("midspan_preemptions", "Since the scheduler started", status["preemptions"])
+        yield CounterMetricFamily("midspan_recoveries", "Faults after which it served again", status["recoveries"])
         if status["pipeline"] and (rtt_ms := status["pipeline"]["measured"]["rtt_ms"]) is not None:
             yield GaugeMetricFamily("midspan_link_rtt_seconds", "The link's round trip", rtt_ms / 1000)

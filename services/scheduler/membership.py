@@ -9,7 +9,7 @@ SILENCE_SECONDS = 8.0
 LINKING_SECONDS = 60.0
 RETRY_SECONDS = 0.2
 MOST_WORKERS = 16
-"""Of a role, the standbys included."""
+"""That are remembered for a role."""
 
 
 def mismatch(theirs: Identity, ours: Identity, other: str) -> str | None:
@@ -121,7 +121,8 @@ class Membership:
         self._refused.pop(role, None)
         known = self._known[role]
         if heartbeat.instance not in known and len(known) >= MOST_WORKERS:
-            return
+            others = (one for one in known.values() if one is not self.members.get(role))
+            del known[min(others, key=lambda one: one.heard).heartbeat.instance]
         member = known.setdefault(heartbeat.instance, Member(heartbeat, now, now, now, heartbeat.losses))
         member.note_life(now)
         # Heartbeats come by two connections, so an older one can arrive late. Nothing here goes backwards.
@@ -143,9 +144,6 @@ class Membership:
 
     def tick(self, now: float) -> None:
         self._pass_time(now)
-        for role, known in self._known.items():
-            kept = self.members.get(role), *self._alive(role, SILENCE_SECONDS)
-            self._known[role] = {instance: member for instance, member in known.items() if member in kept}
         self._choose(now)
         watched = self.roles if self.ready else self.ordered
         if self._began is not None and (silent := [role for role in watched if role not in self.present]):
@@ -173,14 +171,10 @@ class Membership:
                     break
 
     def _gives_way(self, chosen: Member, other: Member, now: float) -> bool:
-        """Silence counts only while the other is heard, since a cut silences both.
-
-        A standby waits out a stall, unless the link has failed too. One that appeared since is likely a restart.
-        """
-        patient = self.ready and other.appeared < chosen.heard
-        return chosen.leaving or now - max(chosen.heard, other.steady_since) > (
-            SILENCE_SECONDS if patient else QUIET_SECONDS
-        )
+        if chosen.leaving or other.appeared > chosen.heard:  # Likely the same one, started again.
+            return chosen.leaving or now - chosen.heard > QUIET_SECONDS
+        # A cut silences a standby too, so only the time in which it was heard counts.
+        return now - max(chosen.heard, other.steady_since) > (SILENCE_SECONDS if self.ready else QUIET_SECONDS)
 
     def fault(self, reason: str, now: float) -> None:
         """Ends the epoch, if one is running."""

@@ -8,7 +8,7 @@ import ssl
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -17,7 +17,7 @@ import msgspec
 from midspan.shared.link.congestion import keep_window_open
 from midspan.shared.link.credentials import Credentials, explain
 from midspan.shared.link.parser import Parser, record_of
-from midspan.shared.messages import CHANNELS, PROTOCOL, Connect, Hello
+from midspan.shared.messages import CHANNELS, PROTOCOL, Connect, Heartbeat, Hello
 from midspan.shared.settings import split_address
 
 log = logging.getLogger(__name__)
@@ -29,11 +29,20 @@ DEAD_PATH_SECONDS = 2.0
 ABANDONED_SECONDS = 60.0
 MOST_CALLERS, MOST_CALLERS_FROM_A_HOST = 256, 32
 """Of those that have not yet proved who they are."""
-GREETING_BYTES = 1024
+HELLO_BYTES, WELCOME_BYTES = 1024, 64 << 10
 
 
 class Welcome(msgspec.Struct):
     problem: str | None
+    heartbeat: bytes = b""
+
+
+class Refused(OSError):
+    """A cloud that has been started again gives its heartbeat, since the leaf node may be slow to notice."""
+
+    def __init__(self, reason: str, heartbeat: bytes) -> None:
+        super().__init__(reason)
+        self.heartbeat = heartbeat
 
 
 class _Greeter:
@@ -48,8 +57,8 @@ class _Greeter:
                 raise OSError("the other end hung up")
             view = view[count:]
 
-    def read(self, kind: Any) -> Any:
-        parser = Parser(self, kind, GREETING_BYTES)
+    def read(self, kind: Any, most_bytes: int) -> Any:
+        parser = Parser(self, kind, most_bytes)
         return parser.message(parser.header())
 
 
@@ -72,8 +81,8 @@ def dial(credentials: Credentials, site: str, order: Connect) -> list[ssl.SSLSoc
             connection = credentials.context.wrap_socket(plain, server_hostname=host)
         connections.append(connection)
         connection.sendall(record_of(Hello(PROTOCOL, site, channel, order)))
-        if problem := _Greeter(connection).read(Welcome).problem:
-            raise OSError(f"the cloud says: {problem!r}")
+        if (welcome := _Greeter(connection).read(Welcome, WELCOME_BYTES)).problem:
+            raise Refused(f"dialling {order.address}: the cloud says: {welcome.problem[:200]!r}", welcome.heartbeat)
         return connection
 
     connections: list[ssl.SSLSocket] = []
@@ -84,6 +93,8 @@ def dial(credentials: Credentials, site: str, order: Connect) -> list[ssl.SSLSoc
     except (OSError, ValueError) as error:
         for connection in connections:
             connection.close()
+        if isinstance(error, Refused):
+            raise
         raise OSError(f"dialling {order.address}: {explain(error, 'cloud')}") from None
 
 
@@ -93,11 +104,12 @@ class Listener:
     on_call: Callable[[str, Connect, list[ssl.SSLSocket]], None]
     on_change: Callable[[], None]
 
-    def __init__(self, server: socket.socket, credentials: Credentials, sites: Collection[str], instance: int) -> None:
+    def __init__(
+        self, server: socket.socket, credentials: Credentials, sites: Mapping[str, Callable[[], Heartbeat]]
+    ) -> None:
         self._server = server
         self._credentials = credentials
         self._sites = sites
-        self._instance = instance
         self._lock = threading.Lock()
         self._callers: Counter[str] = Counter()
         self._halves: dict[str, tuple[int, dict[int, ssl.SSLSocket]]] = {}
@@ -134,12 +146,17 @@ class Listener:
             _tune(plain, ABANDONED_SECONDS)
             connection = self._credentials.context.wrap_socket(plain, server_side=True, do_handshake_on_connect=False)
             connection.do_handshake()
-            hello = _Greeter(connection).read(Hello)
+            hello = _Greeter(connection).read(Hello, HELLO_BYTES)
             problem = self._vet(hello, _name_in(connection))
-            connection.sendall(record_of(Welcome(problem)))
             if problem:
+                connection.sendall(record_of(Welcome(problem)))
                 raise ValueError(problem)
-            self._pair(hello, connection)
+            if (own := self._sites[hello.site]()).instance in hello.order.instances:
+                connection.sendall(record_of(Welcome(None)))
+                self._pair(hello, connection)
+            else:
+                connection.sendall(record_of(Welcome("it has been started again", msgspec.msgpack.encode(own))))
+                _linger(connection)
         except (OSError, ValueError) as error:
             self._complain(f"refused a caller at {host}: {explain(error, 'edge')}")
             _linger(connection)
@@ -152,9 +169,7 @@ class Listener:
             return f"its protocol version is {hello.protocol}, but the cloud's is {PROTOCOL}"
         if hello.site != name:
             return f"the certificate is for the site {name!r}, not {hello.site[:64]!r}"
-        if name not in self._sites:
-            return f"the site {name!r} is not among its --sites"
-        return None if self._instance in hello.order.instances else "the cloud that was asked for is no longer here"
+        return None if name in self._sites else f"the site {name!r} is not among its --sites"
 
     def _pair(self, hello: Hello, connection: ssl.SSLSocket) -> None:
         """A connection that is let go of is closed."""

@@ -1,10 +1,11 @@
-"""Random faults under load. `./test -s tests/cluster/test_chaos.py --faults 100` runs more, and prints the pauses."""
+"""Random faults under load. `./test -n 0 -s tests/cluster/test_chaos.py --faults 100` runs more, and prints the pauses."""
 
 import asyncio
 import contextlib
 import random
 import signal
 import socket
+import ssl
 import statistics
 import threading
 import time
@@ -86,6 +87,16 @@ class Load(threading.Thread):
         return flowing() - moment
 
 
+def dialled(site):
+    """When its cloud first answers in TLS, which it does once its weights are in."""
+    while True:
+        with site.network(), contextlib.suppress(OSError):
+            connection = socket.create_connection(("127.0.0.1", site.settings.link_port))
+            ssl._create_unverified_context().wrap_socket(connection).close()
+            return time.monotonic()
+        time.sleep(0.02)
+
+
 def stop(site, name, how, load, seconds):
     """Each fault returns when what it hit was ready again."""
     process = site.processes[name]
@@ -102,6 +113,8 @@ def stop(site, name, how, load, seconds):
             with contextlib.suppress(OSError), socket.create_connection(broker_address(site.settings.broker_url)):
                 break
             time.sleep(0.01)
+    if name == "cloud" and site.settings.link == "tls":
+        return dialled(site)
     if name in ("edge", "cloud"):
         load.until(lambda: site.processes[name].pid in load.loaded)
         return load.loaded[site.processes[name].pid]
@@ -144,13 +157,18 @@ def shake(premises, faults, few, config):
 def test_streams_across_two_networks_are_as_if_undisturbed(tiny, tmp_path, pytestconfig):
     assert midspan("init", tmp_path, "--cloud", ADDRESSES["cloud"], "--model", tiny).returncode == 0
 
-    def break_link(rule, _, seconds):
+    def break_link(rule, load, seconds, reboot=()):
         firewall(networks["cloud"], rule)
         firewall(networks["edge"], rule)
+        for name in reboot:
+            rented.processes[name].kill()
+            rented.processes[name].wait()
         time.sleep(seconds)
+        with rented.network():
+            eventually(lambda: rented.restart_dead() or all(one.poll() is None for one in rented.processes.values()))
         firewall(networks["cloud"], "accept")
         firewall(networks["edge"], BEHIND_NAT)
-        return time.monotonic()
+        return dialled(rented) if reboot else time.monotonic()
 
     with two_networks() as networks, contextlib.ExitStack() as stack:
         firewall(networks["edge"], BEHIND_NAT)
@@ -167,7 +185,8 @@ def test_streams_across_two_networks_are_as_if_undisturbed(tiny, tmp_path, pytes
         )
         faults |= {"cut link": partial(break_link, "drop")}
         faults |= {"reset link": partial(break_link, "meta l4proto tcp reject with tcp reset")}
-        few = "cut link", "kill broker", "kill cloud", "reset link", "kill hub", "freeze cloud", "restart edge"
+        faults |= {"reboot cloud": partial(break_link, "drop", reboot=("cloud", "nats-server"))}
+        few = "cut link", "kill broker", "reboot cloud", "reset link", "freeze cloud", "restart edge"
         shake(premises, faults, few, pytestconfig)
 
 

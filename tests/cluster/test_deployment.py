@@ -148,15 +148,17 @@ def test_a_site_that_rewrites_its_own_broker_still_gets_no_other_sites_subjects(
     async def pry(url):
         hub = read_settings_file(shared.root / "cloud" / "midspan.toml").broker_url
         async with await nats.connect(url) as own, await nats.connect(hub) as rented:
-            heard, crossed = await own.subscribe("midspan.span.*.down.>"), await rented.subscribe("midspan.span.*.up.x")
+            heard = await own.subscribe("midspan.span.*.down.>")
+            theirs, ours = [await rented.subscribe(f"midspan.span.{site}.up.x") for site in "ab"]
             subjects = {(await heard.next_msg(20)).subject for _ in range(4)}
             for site in "ab":
                 await own.publish(f"midspan.span.{site}.up.x", b"")
-            return subjects, (await crossed.next_msg(20)).subject
+            await ours.next_msg(20)
+            return subjects, theirs.pending_msgs
 
     with Services() as services:
         services.broker("-c", "nats.conf", "-js", "-sd", tmp_path, prefix=("env", "-C", folder))
-        assert asyncio.run(pry(services.url)) == ({"midspan.span.b.down.heartbeat"}, "midspan.span.b.up.x")
+        assert asyncio.run(pry(services.url)) == ({"midspan.span.b.down.heartbeat"}, 0)
 
 
 def test_a_frozen_site_holds_no_one_up_and_a_revoked_one_is_shut_out_at_once(shared):
@@ -172,8 +174,10 @@ def test_a_frozen_site_holds_no_one_up_and_a_revoked_one_is_shut_out_at_once(sha
     assert midspan("init", shared.root, "--revoke", "site-b").returncode == 0
     eventually(lambda: "our certificate has been revoked" in (b.status()["problem"] or ""))
     assert a.generate("Hello", **GREEDY).choices == expected
-    shared.hub.send_signal(signal.SIGHUP)
-    eventually(lambda: "authentication error" in shared.hub.log().lower())
+    shared.hub.kill()
+    shared.hub.wait()
+    hub = shared.spawn(*shared.hub.args)
+    eventually(lambda: "authentication error" in hub.log().lower(), 20)
     time.sleep(0.2)
     with pytest.raises(MidspanError, match="within 200 ms"):
         b.generate("Hello", timeout_ms=200)

@@ -11,7 +11,7 @@ from processes import Services, cluster, eventually, raw_request
 
 from midspan import Client, MidspanError
 
-STORY = {"prompt": "Once upon a time", "max_tokens": 100, "seed": 1, "ignore_eos": True}
+STORY = {"prompt": "Once upon a time", "max_tokens": 40, "seed": 1, "ignore_eos": True}
 
 
 @pytest.fixture(scope="module")

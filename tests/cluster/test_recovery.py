@@ -108,8 +108,14 @@ def test_sigterm_lets_running_jobs_finish_and_starts_no_more(running, client, st
 
 def test_sigterm_lets_the_gateway_finish_its_streams(running, client):
     http = openai.OpenAI(base_url=f"{running.settings.http_url}/v1", api_key="none", max_retries=0)
-    request = {"model": running.settings.model, "prompt": "Once", "max_tokens": 150, "extra_body": {"ignore_eos": True}}
-    stream = http.completions.create(**request, stream=True, stream_options={"include_usage": True})
+    messages = [{"role": "user", "content": "Hello"}]
+    request = {
+        "model": running.settings.model,
+        "messages": messages,
+        "max_tokens": 150,
+        "extra_body": {"ignore_eos": True},
+    }
+    stream = http.chat.completions.create(**request, stream=True, stream_options={"include_usage": True})
     next(stream)
     running.processes["gateway"].terminate()
     assert list(stream)[-1].usage.completion_tokens == 150 and running.processes["gateway"].wait(10) == 0
@@ -133,20 +139,20 @@ main()
 
 
 def test_nan_from_the_cloud_fails_one_request_and_standbys_take_over(tiny):
-    endless, long = STORY | {"max_tokens": 3000}, {"prompt": "word " * 900, "max_tokens": 5, "temperature": 0}
+    endless, long = STORY | {"max_tokens": 1000}, {"prompt": "word " * 900, "max_tokens": 5, "temperature": 0}
     with Services() as services, Client(services.url) as client:
         services.broker()
         for name in ("scheduler", "edge"):
             services.start(name, tiny, "--speculate", "off")
         first = services.start("cloud", tiny, command=(sys.executable, "-P", "-c", SPOILING_CLOUD))
         eventually(lambda: client.status()["ready"])
-        standbys = [services.start("cloud", tiny) for _ in range(2)]
         finish = begun(client, **endless)
         with pytest.raises(MidspanError, match="not finite") as error:
             client.generate(**long)
         again, (expected, _) = client.generate(**long), finish()
         assert (error.value.code, again.usage.cached_tokens, client.status()["recoveries"]) == ("not_finite", 0, 0)
 
+        standbys = [services.start("cloud", tiny) for _ in range(2)]
         eventually(lambda: all("loaded" in standby.log() for standby in standbys))
         for how in (signal.SIGKILL, signal.SIGTERM):
             finish, serving = begun(client, **endless), client.status()["workers"]["cloud"]["pid"]

@@ -7,6 +7,7 @@ import threading
 import time
 from queue import SimpleQueue
 
+import msgspec
 import pytest
 import torch
 
@@ -17,7 +18,7 @@ from midspan.shared.link.dialling import Listener, dial
 from midspan.shared.link.encoding import Cargo
 from midspan.shared.link.frames import RING, FrameShape
 from midspan.shared.link.tls import TlsLink
-from midspan.shared.messages import DECODE, FRAMES_IN_FLIGHT, PREFILL, Announcement, Connect, Extent, Notice
+from midspan.shared.messages import DECODE, FRAMES_IN_FLIGHT, PREFILL, Announcement, Connect, Extent, Greeting, Notice
 
 SHAPE, INSTANCE = FrameShape(64, 4001, torch.bfloat16), 5
 
@@ -36,7 +37,9 @@ class Deployment:
     def listen(self, folder):
         server, self.calls = socket.create_server(("127.0.0.1", 0)), SimpleQueue()
         self.port = server.getsockname()[1]
-        listener = Listener(server, Credentials(folder, listens=True), ["a", "b"], INSTANCE)
+        listener = Listener(
+            server, Credentials(folder, listens=True), dict.fromkeys("ab", lambda: Greeting(1, INSTANCE))
+        )
         listener.on_call, listener.on_change = lambda *call: self.calls.put(call), lambda: self.calls.put("changed")
         threading.Thread(target=listener.run, daemon=True).start()
 
@@ -105,8 +108,9 @@ def test_a_site_that_is_not_served_and_a_call_for_another_cloud_are_refused(depl
     deployment.listen(deployment.issue("cloud", "127.0.0.1"))
     with pytest.raises(OSError, match="'c' is not among its --sites"):
         deployment.dial(deployment.issue("c"), "c")
-    with pytest.raises(OSError, match="no longer here"):
+    with pytest.raises(OSError, match="it has been started again") as error:
         deployment.dial(deployment.issue("a"), instance=6)
+    assert msgspec.msgpack.decode(error.value.heartbeat, type=Greeting).instance == INSTANCE
 
 
 def test_a_revocation_needs_no_restart_and_silent_callers_hold_no_one_up(deployment):

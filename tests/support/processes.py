@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import json
 import os
-import random
 import shutil
 import socket
 import subprocess
@@ -51,9 +50,9 @@ def holder(folder, **changes):
 
 
 def free_ports(count):
-    """The last of so many in a row, below those that the system gives out."""
+    """The last of so many in a row."""
     while True:
-        last = random.SystemRandom().randrange(20_000, 32_000)
+        last = free_port()
         with contextlib.suppress(OSError):
             for port in range(last - count + 1, last + 1):
                 socket.create_server(("127.0.0.1", port)).close()

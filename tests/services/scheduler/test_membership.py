@@ -71,7 +71,7 @@ def test_a_standby_waits_out_a_stall_and_takes_over_after_a_silence():
 
 def test_a_worker_that_was_restarted_takes_its_place_at_once():
     (serving := Serving()).run(3, EDGE)
-    serving.run(1.75, EDGE, OTHER)
+    serving.run(0.25, EDGE, OTHER)
     assert serving.orders == [Connect(102, [EDGE, OTHER], keep=False)]
 
 

@@ -1,0 +1,53 @@
+"""Encoded hidden states and private edge layers, through real processes."""
+
+import shutil
+
+import pytest
+import torch
+from processes import cluster, eventually, generate_together
+from safetensors.torch import load_file, save_file
+from transformers import LlamaForCausalLM
+
+from midspan import Client
+
+PROMPTS = [[7], list(range(100, 140)), list(range(500, 800))]
+REQUESTS = [
+    {"prompt_token_ids": prompt, "max_tokens": 6, "temperature": 0, "ignore_eos": True, "include": ["logits"]}
+    for prompt in PROMPTS
+]
+
+
+def error_against(folder, replies):
+    """The distance of the logits from transformers', as a share of their size."""
+    model, errors = LlamaForCausalLM.from_pretrained(folder), []
+    for prompt, reply in zip(PROMPTS, replies, strict=True):
+        with torch.no_grad():
+            expected = model(torch.tensor([prompt + reply.choices[0].token_ids[:-1]])).logits[0, -6:]
+        errors.append(float((torch.tensor(reply.choices[0].logits) - expected).norm() / expected.norm()))
+    return max(errors)
+
+
+@pytest.mark.parametrize(
+    ("settings", "least", "most"),
+    [({"wire": "int8", "link": "tls"}, 1e-3, 0.04), ({"wire": "int4", "edge_layers": (1, 0)}, 0.04, 0.45)],
+)
+def test_an_encoded_link_serves_private_layers_alike_in_any_batch_and_after_a_fault(
+    tiny, tmp_path, settings, least, most
+):
+    private, weights = shutil.copytree(tiny, tmp_path / "private"), load_file(tiny / "model.safetensors")
+    weights["model.layers.0.mlp.down_proj.weight"] *= -1
+    save_file(weights, private / "model.safetensors", {"format": "pt"})
+    with cluster(tiny, edge_model=str(private), **settings) as running, Client(running.settings.broker_url) as client:
+        alone = [client.generate(**request) for request in REQUESTS]
+        assert client.status()["pipeline"]["chosen"]["wire"] == settings["wire"]
+        running.processes["nats-server"].kill()
+        eventually(lambda: running.restart_dead() or client.status()["recoveries"])
+        together = generate_together(running.settings.broker_url, [one | {"cache_salt": "new"} for one in REQUESTS])
+    assert [reply.choices for reply in together] == [reply.choices for reply in alone]
+    assert least < error_against(private, alone) < most < error_against(tiny, alone)
+
+
+def test_auto_encodes_a_link_that_is_the_bottleneck_and_says_so(tiny):
+    with cluster(tiny, dtype="bfloat16", bandwidth_mbit=2) as running, Client(running.settings.broker_url) as client:
+        assert client.status()["pipeline"]["chosen"]["wire"] == "int8"
+        assert error_against(tiny, [client.generate(**request) for request in REQUESTS]) < 0.05
