@@ -68,7 +68,7 @@ def test_connections_share_the_bandwidth(relay):
 
 def test_only_a_link_keys_address_is_replaced_however_it_is_cut(relay):
     address = b"\x02\x00\x00\x09\x7f\x00\x00\x02" + bytes(8)
-    other, key = (b"PUB %s 18\r\n\r\n%s\r\n" % (subject, address) for subject in (b"a.to.cloud", b"a.link.edge"))
+    other, key = (b"PUB %s 18\r\n\r\n%s\r\n" % (subject, address) for subject in (b"a.up.control", b"a.down.link"))
     answer, _ = relay(0, 0, 100, nats=True)(*(bytes([byte]) for byte in b"PING\r\n" + other + key))
     assert answer.startswith(b"PING\r\n" + other + key[:-16]) and answer.endswith(key[-14:])
     assert len(answer) == len(b"PING\r\n" + other + key) and answer[-16:-14] != b"\x00\x09"

@@ -1,4 +1,4 @@
-"""Random faults under load. `./test -n 0 -s tests/cluster/test_chaos.py --faults 100` runs more, and prints the pauses."""
+"""Random faults under load. `./test -n 0 -s tests/cluster/test_chaos.py --faults 100` runs more, and times them."""
 
 import asyncio
 import contextlib
@@ -28,7 +28,7 @@ REQUESTS = [
     {"prompt": "The best of all", "beam_width": 3, "max_tokens": 40, "ignore_eos": True},
     {"prompt": "Score " * 300, "temperature": 0, "prompt_logprobs": 1, "max_tokens": 20},
 ]
-TIGHT = {"kv_cache_tokens": 1536, "kv_spill_tokens": 1024, "drain_timeout": 1, "threads": 1}
+TIGHT = {"kv_cache_tokens": 1536, "kv_spill_tokens": 1024, "drain_timeout": 1}
 
 
 async def whole(client, request):

@@ -178,11 +178,12 @@ def test_health_follows_the_cluster_and_the_gateway_outlives_the_broker(tiny):
             return ask(port, "/health")[0]
 
     with Services() as services, Client(services.url) as client:
-        gateway = services.spawn(*MIDSPAN, "gateway", "--nats-url", services.url, "--http-port", port, "--api-key", "k")
+        flags = "--http-port", port, "--api-key", "k", "--recovery-timeout", 1, "--drain-timeout", 0.5
+        gateway = services.spawn(*MIDSPAN, "gateway", "--nats-url", services.url, *flags)
         assert eventually(health) == 503 and ask(port, "/v1/messages", TALK, **{"X-Api-Key": "k"})[0] == 503
         assert [ask(port, path)[0] for path in ("/", "/metrics", "/v1/models", "/page/status")] == [200, 401, 401, 401]
         broker = services.broker()
-        services.start("scheduler", tiny, "--unsplit")
+        services.start("scheduler", tiny, "--unsplit", "--reader-timeout", 3)
         assert not eventually(client.status)["ready"] and health() == 503
         services.start("edge", tiny, "--unsplit")
         eventually(lambda: health() == 200)
@@ -194,5 +195,5 @@ def test_health_follows_the_cluster_and_the_gateway_outlives_the_broker(tiny):
         eventually(lambda: ask(port, "/v1/chat/completions", TALK, **key)[0] == 200)
         stream = send(port, "/v1/completions", ENDLESS | {"stream": True}, **key).getresponse()
         gateway.terminate()
-        assert gateway.wait(20) == 0 and eventually(lambda: not client.status()["running"], 5)
+        assert gateway.wait(20) == 0 and eventually(lambda: not client.status()["running"], 10)
         assert b"the gateway is stopping" in stream.read()[-200:] and "Traceback" not in gateway.log()

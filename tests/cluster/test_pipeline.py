@@ -98,7 +98,8 @@ def test_all_of_the_clouds_sockets_cross_the_relay_and_status_shows_the_link(tin
         far_ends = {one.raddr for one in cloud if one.raddr}
         assert len(far_ends) >= 2 and far_ends <= {one.laddr for one in relay}
         running.processes["relay"].kill()
-        assert eventually(lambda: running.restart_dead() or client.generate("Hello", max_tokens=2)).stats.link_ms >= 120
+        eventually(lambda: running.restart_dead() or client.status()["recoveries"])
+        assert client.generate("Hello", max_tokens=2).stats.link_ms >= 120
 
 
 def test_the_cost_model_is_fitted_once(tiny, tmp_path, capfd):

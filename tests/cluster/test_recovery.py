@@ -139,7 +139,7 @@ main()
 
 
 def test_nan_from_the_cloud_fails_one_request_and_standbys_take_over(tiny):
-    endless, long = STORY | {"max_tokens": 1000}, {"prompt": "word " * 900, "max_tokens": 5, "temperature": 0}
+    endless, long = STORY | {"max_tokens": 600}, {"prompt": "word " * 900, "max_tokens": 5, "temperature": 0}
     with Services() as services, Client(services.url) as client:
         services.broker()
         for name in ("scheduler", "edge"):

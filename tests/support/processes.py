@@ -46,7 +46,7 @@ def cluster(model, gateway=False, **settings):
 
 def holder(folder, **changes):
     """What `midspan up --config FOLDER/midspan.toml` runs, but for the gateway."""
-    return Cluster(read_settings_file(folder / "midspan.toml").model_copy(update=changes))
+    return Cluster(read_settings_file(folder / "midspan.toml").model_copy(update={"threads": 1} | changes))
 
 
 def free_ports(count):
