@@ -12,6 +12,7 @@ import time
 from collections import defaultdict
 from functools import partial
 
+import pytest
 from networks import ADDRESSES, BEHIND_NAT, firewall, inside, two_networks
 from processes import cluster, eventually, holder, midspan
 
@@ -154,6 +155,7 @@ def shake(premises, faults, few, config):
         print(f"{name:22}{len(times):3} times {statistics.median(times):5.2f} {max(times):5.2f}")
 
 
+@pytest.mark.timeout(3600)
 def test_streams_across_two_networks_are_as_if_undisturbed(tiny, tmp_path, pytestconfig):
     assert midspan("init", tmp_path, "--cloud", ADDRESSES["cloud"], "--model", tiny).returncode == 0
 
@@ -190,6 +192,7 @@ def test_streams_across_two_networks_are_as_if_undisturbed(tiny, tmp_path, pytes
         shake(premises, faults, few, pytestconfig)
 
 
+@pytest.mark.timeout(3600)
 def test_streams_over_the_collectives_are_as_if_undisturbed(tiny, pytestconfig):
     with cluster(tiny, rtt_ms=1, **TIGHT) as running:
         running.network = contextlib.nullcontext

@@ -1,5 +1,6 @@
 """The prefix cache, the second tier, the emulated link and the memory watcher, through real processes."""
 
+import contextlib
 import mmap
 from pathlib import Path
 
@@ -130,19 +131,28 @@ def test_memory_depends_on_the_chunk_and_not_on_the_prompt(tmp_path):
 
 
 def test_nothing_is_admitted_while_memory_is_short(tiny):
-    hog = 2 << 30
-    reserve = (free_memory() - hog) >> 20
-    if reserve <= 0:
-        pytest.skip("needs more than 2 GiB of free memory")
+    """Other tests take and free memory meanwhile, so the hog grows until it is noticed."""
+    room, bite = 3 << 30, 256 << 20
+    reserve = (free_memory() - room) >> 20
+    if reserve <= 2048:
+        pytest.skip("needs more than 5 GiB of free memory")
     with cluster(tiny, unsplit=True, memory_reserve_mb=reserve) as running, Client(running.settings.broker_url) as c:
-        stream = c.stream("Hello", ignore_eos=True, id="running")
-        next(stream)
-        with mmap.mmap(-1, hog) as memory:
-            memory[::4096] = b"x" * (hog // 4096)
-            eventually(lambda: c.status()["workers"]["edge"]["short_of_memory"])
-            with pytest.raises(MidspanError, match="the edge is short of memory") as error:
-                c.generate("Hello", max_tokens=2)
-            assert error.value.code == "overloaded" and c.cancel("running")
+        eventually(lambda: not c.status()["workers"]["edge"]["short_of_memory"])
+        stream = c.stream("Hello", ignore_eos=True, max_tokens=400)
+        first = next(stream)
+        with contextlib.ExitStack() as hog:
+
+            def refusal():
+                while free_memory() > (reserve << 20) - 2 * bite:
+                    hog.enter_context(mmap.mmap(-1, bite))[::4096] = b"x" * (bite // 4096)
+                try:
+                    c.generate("Hello", max_tokens=2)
+                except MidspanError as error:
+                    return error
+
+            error = eventually(refusal)
+            assert error.code == "overloaded" and "the edge is short of memory" in str(error)
+            assert [first, *stream][-1].usage.completion_tokens == 400
         assert eventually(lambda: c.generate("Hello", max_tokens=2)).usage.completion_tokens == 2
         worker = c.status()["workers"]["edge"]
         assert sum(stage["weight_bytes"] for stage in worker["stages"].values()) == worker["weight_bytes"]

@@ -57,6 +57,7 @@ def test_atheris_finds_nothing(tmp_path, pytestconfig):
         "-seed=1",
         "-max_len=2048",
         "-timeout=20",
+        "-rss_limit_mb=0",  # It would count this process's peak. The script caps its own address space.
     ]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, errors="replace")
     assert done.returncode == 0 and f"Done {runs}" in done.stderr, done.stdout + done.stderr[-3000:]

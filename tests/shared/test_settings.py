@@ -40,7 +40,8 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path, encoding):
         ("threads =", "cannot read the settings"),
     ],
 )
-def test_a_wrong_setting_is_named(tmp_path, text, cause):
+def test_a_wrong_setting_is_named(tmp_path, monkeypatch, text, cause):
+    monkeypatch.delenv("MIDSPAN_THREADS")
     (file := tmp_path / "midspan.toml").write_text(text)
     with pytest.raises(MidspanError, match=cause):
         read_settings({}, file)
