@@ -11,7 +11,7 @@ from torch.nn import functional
 from midspan.audit.stage import Stage
 from midspan.kernels.ops import Backend
 from midspan.shared.models.config import ModelConfig
-from midspan.shared.models.llama import Llama
+from midspan.shared.models.families import Model
 
 CONTEXT = "user\nHere is a note. It says:"
 """The table's tokens follow it, since a sequence's first rows are like no others."""
@@ -61,7 +61,7 @@ def _steadied(gram: torch.Tensor, share: float) -> torch.Tensor:
 class Rehearsal:
     """What the cloud works out beforehand from the public weights: the table, and the states of texts of its own."""
 
-    def __init__(self, backend: Backend, model: Llama, config: ModelConfig, tokenizer: Tokenizer, opening: int) -> None:
+    def __init__(self, backend: Backend, model: Model, config: ModelConfig, tokenizer: Tokenizer, opening: int) -> None:
         self._backend, self._model, self._depth = backend, model, 0
         self._drills = _drills(config, tokenizer, opening)
         embed = Stage(backend, [model.embed()], DRILL_TOKENS)

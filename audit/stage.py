@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from midspan.kernels.batch import Batch, Span, blocks_for, branch
-from midspan.kernels.ops import Backend, Logits, Op, linears
+from midspan.kernels.ops import Backend, Logits, Op, width_of
 from midspan.shared.errors import MidspanError
 
 STEP_ROWS = 256
@@ -22,7 +22,7 @@ class Stage:
             raise MidspanError(f"cannot load the model: {error}") from None
         self._backend, self._blocks = backend, array("i", range(blocks_for(tokens)))
         self._program.allocate(len(self._blocks) + STEP_ROWS)
-        last, width = ops[-1], next(linears(ops[0])).weight.shape[1]
+        last, width = ops[-1], width_of(ops[0])
         self._width = last.table.weight.shape[0] if isinstance(last, Logits) else width
         self._dtype = torch.float32 if isinstance(last, Logits) else backend.dtype
 

@@ -15,7 +15,7 @@ from midspan.shared.compute import open_backend
 from midspan.shared.deployment import Deployment
 from midspan.shared.errors import MidspanError
 from midspan.shared.link.encoding import BITS
-from midspan.shared.models.llama import Llama
+from midspan.shared.models.families import build_model
 from midspan.shared.private import edge_weights
 from midspan.shared.weights import Weights
 
@@ -58,8 +58,8 @@ class Survey:
         # Every chat opens with its template's first token, so the cloud knows that one.
         opening = deployment.checkpoint.config.get("bos_token_id")
         self._opening = opening if isinstance(opening, int) and 0 <= opening < config.vocab_size else 0
-        self._public = Llama(config, Weights(deployment.checkpoint))
-        self._own = {split: Llama(config, edge_weights(self._at(split))) for split in self.splits}
+        self._public = build_model(config, Weights(deployment.checkpoint))
+        self._own = {split: build_model(config, edge_weights(self._at(split))) for split in self.splits}
 
     def _at(self, split: tuple[int, int]) -> Deployment:
         return Deployment(self._deployment.settings.model_copy(update={"edge_layers": split}))

@@ -12,7 +12,7 @@ from midspan.shared.deployment import Deployment
 from midspan.shared.errors import MidspanError
 from midspan.shared.link.calibration import calibration_prompts, secret_of
 from midspan.shared.link.encoding import Cargo, Codec
-from midspan.shared.models.llama import Llama
+from midspan.shared.models.families import Model
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Answer(NamedTuple):
 
 
 class Victim:
-    def __init__(self, deployment: Deployment, edge: tuple[Backend, Llama], cloud: tuple[Backend, Llama], tokens: int):
+    def __init__(self, deployment: Deployment, edge: tuple[Backend, Model], cloud: tuple[Backend, Model], tokens: int):
         (self._backend, own), (rented, public) = edge, cloud
         self._prompts = calibration_prompts(deployment, secret_of(head := own.head(deployment.head)))
         tokens = max(tokens, *map(len, self._prompts))

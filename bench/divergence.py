@@ -23,7 +23,7 @@ from midspan.shared.deployment import Deployment
 from midspan.shared.errors import MidspanError
 from midspan.shared.link.calibration import calibration_prompts, secret_of
 from midspan.shared.link.encoding import BITS, Cargo, Codec
-from midspan.shared.models.llama import Llama
+from midspan.shared.models.families import build_model
 from midspan.shared.private import edge_weights
 from midspan.shared.weights import Weights
 
@@ -50,8 +50,8 @@ def measure_divergence(deployment: Deployment, llama_cpp: Install | None) -> dic
 def _log_probabilities(deployment: Deployment, chunks: list[list[int]], changes: dict[str, str]) -> torch.Tensor:
     """Through the same stages and codecs as a cluster's, so that the wire's rounding counts."""
     deployment = Deployment(deployment.settings.model_copy(update=changes | {"kv_cache_tokens": CHUNK_TOKENS}))
-    config, edge = deployment.config, Llama(deployment.config, edge_weights(deployment))
-    middle = Llama(config, Weights(deployment.checkpoint)).layers(deployment.middle)
+    config, edge = deployment.config, build_model(deployment.config, edge_weights(deployment))
+    middle = build_model(config, Weights(deployment.checkpoint)).layers(deployment.middle)
     stages = edge.head(deployment.head), middle, edge.tail(deployment.tail)
     compute = Compute(deployment, [ops for ops in stages if ops])
     compute.allocate()

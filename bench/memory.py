@@ -16,7 +16,7 @@ from midspan.cli.cluster import Cluster
 from midspan.cli.relay import NO_WIRE
 from midspan.shared.client import Client
 from midspan.shared.deployment import Deployment
-from midspan.shared.models.llama import Llama
+from midspan.shared.models.families import build_model
 from midspan.shared.weights import Weights
 
 
@@ -74,6 +74,6 @@ def _write_speck(folder: Path, deployment: Deployment) -> None:
         return tensors.setdefault(name, torch.ones(shape, dtype=torch.bfloat16))
 
     speck = Deployment(deployment.settings.model_copy(update={"model": str(folder), "unsplit": True}))
-    model = Llama(speck.config, cast(Weights, make))
+    model = build_model(speck.config, cast(Weights, make))
     model.embed(), model.layers(speck.head), model.logits()
     save_file(tensors, folder / "model.safetensors")

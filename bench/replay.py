@@ -17,7 +17,7 @@ from midspan.shared.compute import Compute
 from midspan.shared.costs import LinkCosts, Route, StageCosts
 from midspan.shared.deployment import Deployment
 from midspan.shared.messages import Admission
-from midspan.shared.models.llama import Llama
+from midspan.shared.models.families import Model, build_model
 from midspan.shared.weights import Weights
 from midspan.simulator.forecast import CROSSING_SECONDS
 from midspan.simulator.world import Model, World
@@ -41,7 +41,7 @@ class _Oracle:
     def __init__(self, deployment: Deployment) -> None:
         changes = {"unsplit": True, "kv_cache_tokens": KV_TOKENS}
         deployment = Deployment(deployment.settings.model_copy(update=changes))
-        model = Llama(deployment.config, Weights(deployment.checkpoint))
+        model = build_model(deployment.config, Weights(deployment.checkpoint))
         compute = Compute(deployment, [[*model.head(deployment.head), model.logits()]])
         compute.allocate()
         self._model = DraftModel(compute.backend, compute.stages[0], deployment.config.vocab_size)

@@ -1,7 +1,8 @@
 """The interface of every back end. A model is a list of fused ops, which a back end compiles into a program."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from enum import IntEnum
 from typing import Protocol, TypeAlias
 
 import torch
@@ -34,6 +35,8 @@ class Weight(Protocol):
 class Linear:
     weight: Weight
     bias: Weight | None = None
+    exact: bool = False
+    """Held and multiplied in float32, whatever the others are."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +47,7 @@ class Norm:
 
 @dataclass(frozen=True)
 class Rotary:
-    """Turns dimensions i and i + half of each head by position x frequencies[i]."""
+    """Of a head's last dimensions, turns i and i + half by position x frequencies[i]."""
 
     frequencies: tuple[float, ...]
     scale: float = 1.0
@@ -71,10 +74,28 @@ class Attention:
     output: Linear
     rotary: Rotary
     narrow: bool = False
+    query_norm: Norm | None = None
+    key_norm: Norm | None = None
+    """Both act on each head, before it is turned."""
+    window: int = 0
+    """If not 0, a row sees only so many tokens, its own included."""
 
     @property
     def head_dim(self) -> int:
         return 2 * len(self.rotary.frequencies)
+
+    @property
+    def value_dim(self) -> int:
+        return self.head_dim
+
+    @property
+    def scale(self) -> float:
+        return float(self.head_dim**-0.5)
+
+    @property
+    def cached_dims(self) -> int:
+        """Of one token."""
+        return 2 * self.kv_heads * self.head_dim
 
     @property
     def heads(self) -> int:
@@ -83,6 +104,49 @@ class Attention:
     @property
     def kv_heads(self) -> int:
         return self.key.weight.shape[0] // self.head_dim
+
+
+@dataclass(frozen=True)
+class LatentAttention:
+    """Attention whose cache holds one key for all heads: a normed latent, then the dimensions that are turned.
+
+    The latent is the value too. Each head's query is brought into the latent's space by its matrix in `keys`, and
+    what it attends to is brought out by its matrix in `values`, so the cache is never expanded.
+    """
+
+    norm: Norm
+    query: Linear
+    """For each head, the inputs of `keys` and then the dimensions that are turned."""
+    key: Linear
+    key_norm: Norm
+    keys: tuple[Linear, ...]
+    values: tuple[Linear, ...]
+    output: Linear
+    rotary: Rotary
+    scale: float
+    narrow: bool = False
+    query_down: Linear | None = None
+    query_norm: Norm | None = None
+    """If given, these two come before `query`."""
+
+    kv_heads = 1
+    window = 0
+
+    @property
+    def heads(self) -> int:
+        return len(self.keys)
+
+    @property
+    def head_dim(self) -> int:
+        return self.key.weight.shape[0]
+
+    @property
+    def value_dim(self) -> int:
+        return self.key_norm.weight.shape[0]
+
+    @property
+    def cached_dims(self) -> int:
+        return self.head_dim
 
 
 @dataclass(frozen=True)
@@ -96,6 +160,41 @@ class GatedMlp:
 
 
 @dataclass(frozen=True)
+class Routing:
+    """How a row picks `chosen` experts from the router's scores, and weighs them."""
+
+    chosen: int
+    sigmoid: bool = False
+    """Or else softmax."""
+    bias: Weight | None = None
+    """Added to the scores for picking, and not for weighing."""
+    groups: int = 1
+    kept_groups: int = 1
+    group_best: int = 1
+    """Experts are picked from the kept groups, which are ranked by the sum of their best one or two."""
+    normalise: bool = False
+    scale: float = 1.0
+
+
+@dataclass(frozen=True)
+class Experts:
+    """Norm, then the weighted sum of the gated MLPs that each row picks and a shared one, added to the residual."""
+
+    norm: Norm
+    router: Linear
+    routing: Routing
+    gates: tuple[Linear, ...]
+    ups: tuple[Linear, ...]
+    downs: tuple[Linear, ...]
+    shared: GatedMlp | None = None
+    """Its norm is the same."""
+    shared_gate: Linear | None = None
+    """One output, whose sigmoid weighs the shared MLP."""
+    first: int = 0
+    """The number of the first expert that is held here. Those not held add nothing."""
+
+
+@dataclass(frozen=True)
 class Logits:
     """Norm, then a float32 score for every token."""
 
@@ -103,23 +202,89 @@ class Logits:
     table: Linear
 
 
-Op: TypeAlias = Embed | Attention | GatedMlp | Logits
+Attending: TypeAlias = Attention | LatentAttention
+Op: TypeAlias = Embed | Attending | GatedMlp | Experts | Logits
+
+
+class Part(IntEnum):
+    """A piece of one op, for ranks that exchange rows in the middle of it. None narrows, or adds the residual."""
+
+    NORM = 0
+    WHOLE = 1
+    """All that the op would add to the residual, or the logits."""
+    NORMED = 2
+    """The same, from rows that have been normed."""
+    OPEN = 3
+    """From normed rows to their queries, keys and, unless they are latent, values, side by side and not yet turned."""
+    ATTEND = 4
+    """From those to float32: for each head its output, then the log of its sum of weights. A block number of -1 means
+    that another rank has the block. A head that sees no token gives zeros and minus infinity."""
+    CLOSE = 5
+    """From the heads' outputs to the addition."""
+    ROUTE = 6
+    """From normed rows to their *picks*, in float32: the experts' numbers, then their weights."""
+    ROUTED = 7
+    """From normed rows and their picks to what the experts held here add."""
+    SHARED = 8
+    """From normed rows to what the shared MLP adds."""
+
+
+def width_of(op: Op) -> int:
+    """Of the hidden state."""
+    return op.table.weight.shape[1] if isinstance(op, Embed) else op.norm.weight.shape[0]
+
+
+def part_widths(op: Op, part: Part) -> tuple[int, int]:
+    """Of the rows that it takes and gives."""
+    width = width_of(op)
+    if isinstance(op, Attending):
+        opened = op.heads * op.head_dim + op.cached_dims
+        own = {
+            Part.OPEN: (width, opened),
+            Part.ATTEND: (opened, op.heads * (op.value_dim + 1)),
+            Part.CLOSE: (op.heads * op.value_dim, width),
+        }
+    elif isinstance(op, Experts):
+        own = {Part.ROUTE: (width, 2 * op.routing.chosen), Part.ROUTED: (width, width), Part.SHARED: (width, width)}
+    else:
+        own = {}
+    whole = width, op.table.weight.shape[0] if isinstance(op, Logits) else width
+    return ({Part.NORM: (width, width), Part.WHOLE: whole, Part.NORMED: whole} | own)[part]
 
 
 def linears(op: Op) -> Iterator[Linear]:
-    """An op's matrices, in the order of its fields. The first one reads, or is, the hidden state."""
-    return (value for value in vars(op).values() if isinstance(value, Linear))
+    """An op's matrices, in the order of its fields."""
+    for value in vars(op).values():
+        if isinstance(value, Linear):
+            yield value
+        elif isinstance(value, tuple):
+            yield from value
+        elif isinstance(value, GatedMlp):
+            yield from linears(value)
+
+
+def vectors(op: Op) -> Iterator[Weight]:
+    """Its norms' weights and its biases."""
+    yield from (value.weight for value in vars(op).values() if isinstance(value, Norm))
+    yield from (linear.bias for linear in linears(op) if linear.bias)
+    if isinstance(op, Experts) and op.routing.bias:
+        yield op.routing.bias
 
 
 def multiplied(ops: Sequence[Op]) -> Iterator[Linear]:
-    return (linear for op in ops if not isinstance(op, Embed) for linear in linears(op))
+    """The matrices that one row meets. The first experts stand for those that it picks."""
+    for op in ops:
+        if isinstance(op, Experts):
+            count = op.routing.chosen
+            op = replace(op, gates=op.gates[:count], ups=op.ups[:count], downs=op.downs[:count])
+        yield from () if isinstance(op, Embed) else linears(op)
 
 
 def ops_of(ops: Sequence[Op], layers: range | None) -> range:
     """The ops that make up some of a stage's layers. A layer starts with its attention."""
     if layers is None:
         return range(len(ops))
-    borders = [0, *[index for index, op in enumerate(ops) if isinstance(op, Attention)][1:], len(ops)]
+    borders = [0, *[index for index, op in enumerate(ops) if isinstance(op, Attending)][1:], len(ops)]
     return range(borders[layers.start], borders[layers.stop])
 
 
@@ -136,7 +301,7 @@ class Taps:
         """`ends` has each op's end, from the start of the run."""
         self.laps = []
         for op, began, ended in zip(ops, [0, *ends], ends, strict=False):
-            if isinstance(op, Embed | Attention | Logits) or not self.laps:
+            if isinstance(op, Embed | Attending | Logits) or not self.laps:
                 self.laps.append(0)
             self.laps[-1] += ended - began
 
@@ -179,6 +344,13 @@ class Program(Protocol):
         """
 
 
+class Divisible(Program, Protocol):
+    def part(
+        self, index: int, part: Part, rows: torch.Tensor, batch: Batch = (), picks: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        """Runs a part of the op at `index`. Rows have the `carry_dtype` unless the part says otherwise, and may be none."""
+
+
 class Backend(Protocol):
     @property
     def name(self) -> str: ...
@@ -196,7 +368,7 @@ class Backend(Protocol):
     def weight_bytes(self) -> int:
         """Held for all the programs compiled so far."""
 
-    def compile(self, ops: Sequence[Op]) -> Program: ...
+    def compile(self, ops: Sequence[Op]) -> Divisible: ...
 
     def wait(self) -> None:
         """Returns once the device has done all that it was given."""

@@ -1,29 +1,14 @@
-"""Every op in plain torch: the definition that other back ends are tested against, and the fallback."""
+"""All the arithmetic in plain torch: the definition that other back ends are tested against, and the fallback."""
 
-import time
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch.nn import functional
 
-from midspan.kernels.batch import BLOCK_TOKENS, Batch, Span, blocks_for
+from midspan.kernels.batch import BLOCK_TOKENS, ELSEWHERE, Batch, Span
 from midspan.kernels.draw import BROKEN, Draw
-from midspan.kernels.ops import (
-    Attention,
-    Embed,
-    GatedMlp,
-    Linear,
-    Logits,
-    Norm,
-    Op,
-    Rotary,
-    Taps,
-    Weight,
-    linears,
-    multiplied,
-    ops_of,
-)
+from midspan.kernels.eager import EagerProgram
+from midspan.kernels.ops import Attending, Experts, GatedMlp, Linear, Norm, Op, Rotary, Routing, linears, vectors
 
 
 class ReferenceBackend:
@@ -32,19 +17,33 @@ class ReferenceBackend:
         self.device = device
         self.dtype = self.carry_dtype = dtype
         self.tensors: dict[str, torch.Tensor] = {}
+        self._stacks: dict[str, torch.Tensor] = {}
+        """By the name of the first matrix. `tensors` has views of them."""
 
     @property
     def weight_bytes(self) -> int:
         return sum(tensor.nbytes for tensor in self.tensors.values())
 
-    def compile(self, ops: Sequence[Op]) -> "ReferenceProgram":
+    def compile(self, ops: Sequence[Op]) -> EagerProgram:
         for op in ops:
-            weights: list[Weight | None] = [] if isinstance(op, Embed) else [op.norm.weight]
-            weights += [weight for linear in linears(op) for weight in (linear.weight, linear.bias)]
-            for weight in weights:
-                if weight and weight.name not in self.tensors:
-                    self.tensors[weight.name] = weight.read().to(self.device, self.dtype, copy=True)
-        return ReferenceProgram(self, ops)
+            self._load(op)
+        return EagerProgram(self, ops)
+
+    def _load(self, op: Op) -> None:
+        for stack in (value for value in vars(op).values() if isinstance(value, tuple)):
+            if (first := stack[0].weight).name not in self._stacks:
+                self._stacks[first.name] = torch.empty(len(stack), *first.shape, dtype=self.dtype, device=self.device)
+                for linear, matrix in zip(stack, self._stacks[first.name], strict=True):
+                    self.tensors[linear.weight.name] = matrix.copy_(linear.weight.read())
+        exact = {linear.weight.name for linear in linears(op) if linear.exact}
+        exact |= {op.routing.bias.name} if isinstance(op, Experts) and op.routing.bias else set()
+        for weight in (*vectors(op), *(linear.weight for linear in linears(op))):
+            if weight.name not in self.tensors:
+                dtype = torch.float32 if weight.name in exact else self.dtype
+                self.tensors[weight.name] = weight.read().to(self.device, dtype, copy=True)
+
+    def size(self, linear: Linear) -> int:
+        return self.tensors[linear.weight.name].nbytes
 
     def wait(self) -> None:
         if self.device.type != "cpu":
@@ -53,153 +52,107 @@ class ReferenceBackend:
     def sample(self, logits: torch.Tensor, draws: Sequence[Draw]) -> list[int]:
         return [_sample(row, draw) for row, draw in zip(logits[: len(draws)].cpu(), draws, strict=True)]
 
+    # What a program calls. An accelerator's back end replaces these.
 
-class ReferenceProgram:
-    def __init__(self, backend: ReferenceBackend, ops: Sequence[Op]) -> None:
-        self._backend = backend
-        self._ops = ops
-        self._layers = {index: op for index, op in enumerate(ops) if isinstance(op, Attention)}
-        self.layers = len(self._layers)
-        numbers = sum(2 * op.kv_heads * op.head_dim for op in self._layers.values())
-        self.block_bytes = BLOCK_TOKENS * numbers * backend.dtype.itemsize
-        self.step_bytes = sum(backend.tensors[linear.weight.name].nbytes for linear in multiplied(ops))
-        self.allocate(0)
+    def embed(self, table: Linear, tokens: torch.Tensor) -> torch.Tensor:
+        return self.tensors[table.weight.name][tokens]
 
-    def allocate(self, blocks: int) -> None:
-        self._blocks = blocks
-        backend, slots = self._backend, blocks * BLOCK_TOKENS
-        self._caches = {
-            index: torch.empty(2, slots, op.kv_heads, op.head_dim, dtype=backend.dtype, device=backend.device)
-            for index, op in self._layers.items()
-        }
-
-    def block(self, number: int) -> list[torch.Tensor]:
-        slots = slice(number * BLOCK_TOKENS, (number + 1) * BLOCK_TOKENS)
-        return [half[slots].view(-1).view(torch.uint8) for cache in self._caches.values() for half in cache]
-
-    def run(
-        self,
-        batch: Batch,
-        inputs: Sequence[int] | torch.Tensor,
-        out: torch.Tensor,
-        layers: range | None = None,
-        taps: Taps | None = None,
-    ) -> int:
-        if self._layers:
-            self._check(batch, len(inputs))
-        stopwatch, chosen = taps and _Stopwatch(self._backend.device), ops_of(self._ops, layers)
-        hidden = torch.as_tensor(inputs, device=self._backend.device)
-        for index in chosen:
-            match op := self._ops[index]:
-                case Embed():
-                    if not 0 <= hidden.min() <= hidden.max() < op.table.weight.shape[0]:
-                        raise ValueError("a token id is outside the vocabulary")
-                    hidden = self._backend.tensors[op.table.weight.name][hidden]
-                case Attention():
-                    hidden, batch = self._attention(op, self._caches[index], hidden, batch)
-                case GatedMlp():
-                    normed = self._norm(op.norm, hidden)
-                    gated = functional.silu(self._linear(op.gate, normed)) * self._linear(op.up, normed)
-                    hidden = hidden + self._linear(op.down, gated)
-                case Logits():
-                    normed = self._norm(op.norm, hidden)
-                    if taps and taps.states is not None:
-                        taps.states[: len(normed)] = normed
-                    hidden = self._linear(op.table, normed)
-            if stopwatch:
-                stopwatch.mark()
-        out[: len(hidden)] = hidden
-        if taps and stopwatch:
-            taps.note_ends(self._ops[chosen.start : chosen.stop], stopwatch.read())
-        return len(hidden)
-
-    def _check(self, batch: Batch, rows: int) -> None:
-        fits = all(
-            span.start >= 0 and 0 <= span.sampled <= span.rows > 0
-            and blocks_for(span.start + span.rows) <= len(span.blocks)
-            for span in batch
-        )  # fmt: skip
-        if not fits or sum(span.rows for span in batch) != rows:
-            raise ValueError("the batch's spans do not match its rows and blocks")
-        if not all(0 <= block < self._blocks for span in batch for block in (*span.blocks, span.source or 0)):
-            raise ValueError("a block number is outside the KV cache")
-
-    def _linear(self, linear: Linear, x: torch.Tensor) -> torch.Tensor:
-        tensors = self._backend.tensors
-        return functional.linear(x, tensors[linear.weight.name], tensors[linear.bias.name] if linear.bias else None)
-
-    def _norm(self, norm: Norm, x: torch.Tensor) -> torch.Tensor:
+    def norm(self, norm: Norm, x: torch.Tensor) -> torch.Tensor:
         wide = x.float()
         wide = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + norm.epsilon)
-        return wide.to(x.dtype) * self._backend.tensors[norm.weight.name]
+        return wide.to(x.dtype) * self.tensors[norm.weight.name]
 
-    def _attention(
-        self, op: Attention, cache: torch.Tensor, hidden: torch.Tensor, batch: Batch
-    ) -> tuple[torch.Tensor, Batch]:
-        normed = self._norm(op.norm, hidden)
-        heads = (
-            self._linear(linear, normed).unflatten(1, (-1, op.head_dim)) for linear in (op.query, op.key, op.value)
-        )
-        sizes = [span.rows for span in batch]
-        residuals, attended, spans = [], [], []
-        for span, residual, queries, keys, values in zip(
-            batch, *(x.split(sizes) for x in (hidden, *heads)), strict=True
-        ):
-            end = span.start + span.rows
-            positions = torch.arange(end, device=hidden.device)
-            table = torch.tensor(span.blocks.tolist(), device=hidden.device)
-            slots = table[positions // BLOCK_TOKENS] * BLOCK_TOKENS + positions % BLOCK_TOKENS
+    def linear(self, linear: Linear, x: torch.Tensor) -> torch.Tensor:
+        weight = self.tensors[linear.weight.name]
+        return functional.linear(x.to(weight.dtype), weight, self.tensors[linear.bias.name] if linear.bias else None)
+
+    def by_head(self, stack: Sequence[Linear], x: torch.Tensor) -> torch.Tensor:
+        """Multiplies [rows, heads, inputs] by a matrix for each head."""
+        return torch.einsum("rhi,hoi->rho", x, self._stacks[stack[0].weight.name])
+
+    def mlp(self, op: GatedMlp, x: torch.Tensor) -> torch.Tensor:
+        return self.linear(op.down, functional.silu(self.linear(op.gate, x)) * self.linear(op.up, x))
+
+    def route(self, routing: Routing, logits: torch.Tensor) -> torch.Tensor:
+        scores = logits.sigmoid() if routing.sigmoid else logits.softmax(1)
+        ranked = scores + self.tensors[routing.bias.name] if routing.bias else scores
+        if routing.kept_groups < routing.groups:
+            grouped = ranked.unflatten(1, (routing.groups, -1))
+            merits = grouped.topk(routing.group_best).values.sum(2)
+            dropped = torch.ones_like(merits, dtype=torch.bool).scatter(1, merits.topk(routing.kept_groups)[1], False)
+            ranked = grouped.masked_fill(dropped[..., None], -torch.inf).flatten(1)
+        weights = scores.gather(1, numbers := ranked.topk(routing.chosen).indices)
+        if routing.normalise:
+            weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
+        return torch.cat([numbers.float(), weights * routing.scale], 1)
+
+    def experts(self, op: Experts, x: torch.Tensor, picks: torch.Tensor) -> torch.Tensor:
+        numbers, weights = picks.chunk(2, 1)
+        held, total = numbers.long() - op.first, torch.zeros_like(x, dtype=torch.float32)
+        for expert in (expert for expert in held.unique().tolist() if 0 <= expert < len(op.gates)):
+            rows, places = torch.where(held == expert)
+            mlp = GatedMlp(op.norm, op.gates[expert], op.ups[expert], op.downs[expert])
+            total.index_add_(0, rows, self.mlp(mlp, x[rows]) * weights[rows, places, None])
+        return total.to(x.dtype)
+
+    def turn_and_write(self, op: Attending, cache: torch.Tensor, batch: Batch, heads: torch.Tensor) -> torch.Tensor:
+        """Takes [rows, the heads of queries, keys and values, head_dim], and returns the queries, turned."""
+        positions = torch.cat([torch.arange(span.start, span.start + span.rows) for span in batch]).to(self.device)
+        heads, turned = heads.clone(), op.heads + op.kv_heads
+        heads[:, :turned] = _rotate(op.rotary, heads[:, :turned], positions)
+        new = heads[:, op.heads :].unflatten(1, (len(cache), -1)).transpose(0, 1)
+        for span, rows in zip(batch, new.split([span.rows for span in batch], 1), strict=True):
             if span.source is not None:  # It comes after the span that it branches from.
                 by_block = cache.unflatten(1, (-1, BLOCK_TOKENS))
                 by_block[:, span.blocks[span.start // BLOCK_TOKENS]] = by_block[:, span.source].clone()
-            cache[0, slots[span.start :]] = _rotate(op.rotary, keys, positions[span.start :])
-            cache[1, slots[span.start :]] = values
-            kept = span.sampled if op.narrow else span.rows
-            if not kept:
-                continue
-            output = functional.scaled_dot_product_attention(
-                _rotate(op.rotary, queries[-kept:], positions[-kept:]).transpose(0, 1)[None],
-                cache[0, slots].transpose(0, 1)[None],
-                cache[1, slots].transpose(0, 1)[None],
-                attn_mask=positions <= positions[-kept:, None],
-                enable_gqa=True,
+            positions, slots = self._held(span, span.start)
+            cache[:, slots] = rows[:, positions - span.start]
+        return heads[:, : op.heads]
+
+    def attend(self, op: Attending, cache: torch.Tensor, batch: Batch, queries: torch.Tensor) -> torch.Tensor:
+        """From [rows, heads, head_dim] to [rows, heads, value_dim]."""
+        outputs = [
+            functional.scaled_dot_product_attention(
+                own[None], keys[None], values[None], seen, scale=op.scale, enable_gqa=True
             )
-            residuals.append(residual[-kept:])
-            attended.append(output[0].transpose(0, 1).flatten(1))
-            spans.append(Span(end - kept, kept, span.sampled, span.blocks, span.source))
-        if not spans:
-            return hidden[:0], spans
-        return torch.cat(residuals) + self._linear(op.output, torch.cat(attended)), spans
+            for own, keys, values, seen in self._contexts(op, cache, batch, queries)
+        ]
+        return torch.cat(outputs, 2)[0].transpose(0, 1)
 
+    def attend_partly(self, op: Attending, cache: torch.Tensor, batch: Batch, queries: torch.Tensor) -> torch.Tensor:
+        """The same over the blocks that are here, in the form of `Part.ATTEND`."""
+        outputs = []
+        for own, keys, values, seen in self._contexts(op, cache, batch, queries):
+            scores = own.float().unflatten(0, (op.kv_heads, -1)) @ keys.float()[:, None].mT * op.scale
+            totals = (scores := scores.masked_fill(~seen, -torch.inf)).logsumexp(3, keepdim=True)
+            weights = (scores - totals).exp().masked_fill(~seen, 0)
+            outputs.append(torch.cat([weights @ values.float()[:, None], totals], 3).flatten(0, 1))
+        return torch.cat(outputs, 1).transpose(0, 1)
 
-class _Stopwatch:
-    """An accelerator runs behind the host, so there the marks are events in its own stream."""
+    def _contexts(
+        self, op: Attending, cache: torch.Tensor, batch: Batch, queries: torch.Tensor
+    ) -> Iterator[tuple[torch.Tensor, ...]]:
+        """Each span's queries, keys and values, head first, and which tokens each row sees."""
+        for span, own in zip(batch, queries.split([span.rows for span in batch]), strict=True):
+            positions, slots = self._held(span, max(0, span.start + 1 - op.window) if op.window else 0)
+            back = torch.arange(span.start, span.start + span.rows, device=self.device)[:, None] - positions
+            seen = (back >= 0) & (back < op.window) if op.window else back >= 0
+            held = cache[:, slots].transpose(1, 2)
+            yield own.transpose(0, 1), held[0], held[-1, ..., : op.value_dim], seen
 
-    def __init__(self, device: torch.device) -> None:
-        self._event = None if device.type == "cpu" else getattr(torch, device.type).Event
-        self._marks: list[Any] = []
-        self.mark()
-
-    def mark(self) -> None:
-        if self._event:
-            self._marks.append(event := self._event(enable_timing=True))
-            event.record()
-        else:
-            self._marks.append(time.perf_counter_ns())
-
-    def read(self) -> list[int]:
-        first, *later = self._marks
-        if not self._event:
-            return [mark - first for mark in later]
-        later[-1].synchronize()
-        return [round(1e6 * first.elapsed_time(mark)) for mark in later]
+    def _held(self, span: Span, first: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """The positions from `first` to the span's end whose blocks are here, and their slots."""
+        positions = torch.arange(first, span.start + span.rows)
+        blocks = torch.tensor(span.blocks.tolist())[positions // BLOCK_TOKENS]
+        slots, here = blocks * BLOCK_TOKENS + positions % BLOCK_TOKENS, blocks != ELSEWHERE
+        return positions[here].to(self.device), slots[here].to(self.device)
 
 
 def _rotate(rotary: Rotary, heads: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
     angles = positions[:, None, None].float() * torch.tensor(rotary.frequencies, device=heads.device)
-    cos, sin = angles.cos() * rotary.scale, angles.sin() * rotary.scale
-    low, high = heads.float().chunk(2, dim=-1)
-    return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(heads.dtype)
+    cos, sin, half = angles.cos() * rotary.scale, angles.sin() * rotary.scale, len(rotary.frequencies)
+    rest, low, high = heads.float().split([heads.shape[2] - 2 * half, half, half], dim=2)
+    return torch.cat([rest, low * cos - high * sin, high * cos + low * sin], dim=2).to(heads.dtype)
 
 
 def _scramble(x: torch.Tensor) -> torch.Tensor:

@@ -14,7 +14,8 @@ from midspan.shared.checkpoint import Checkpoint
 from midspan.shared.deployment import Deployment
 from midspan.shared.errors import MidspanError
 from midspan.shared.models.config import ModelConfig, read_config
-from midspan.shared.models.llama import TOKEN_TABLE, Llama
+from midspan.shared.models.families import build_model
+from midspan.shared.models.llama import TOKEN_TABLE
 from midspan.shared.weights import Weights, weights_of
 
 log = logging.getLogger(__name__)
@@ -55,8 +56,10 @@ class _Private(Weights):
 
     def _used(self) -> dict[str, Weight]:
         deployment = self._deployment
-        model = Llama(deployment.config, self)
-        return {weight.name: weight for weight in weights_of(model.head(deployment.head) + model.tail(deployment.tail))}
+        used: dict[str, Weight] = {}
+        model = build_model(deployment.config, lambda name, *shape: used.setdefault(name, self(name, *shape)))
+        model.head(deployment.head), model.tail(deployment.tail)
+        return used
 
     def _take_model(self, checkpoint: Checkpoint) -> None:
         config = self._deployment.config
@@ -78,8 +81,8 @@ class _Private(Weights):
         """A checkpoint need not have the cloud's layers. Where it does, a few rows tell whether they were trained."""
         config, layers = self._deployment.config, range(layer, layer + 1)
         try:
-            ours = list(weights_of(Llama(config, own).layers(layers)))
-            theirs = weights_of(Llama(config, Weights(self._deployment.checkpoint)).layers(layers))
+            ours = list(weights_of(build_model(config, own).layers(layers)))
+            theirs = weights_of(build_model(config, Weights(self._deployment.checkpoint)).layers(layers))
         except MidspanError:
             return False
         return not all(torch.equal(a.read(0, 8), b.read(0, 8).to(a.dtype)) for a, b in zip(ours, theirs, strict=True))

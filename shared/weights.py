@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from safetensors import SafetensorError, safe_open
 
-from midspan.kernels.ops import Embed, Op, Weight, linears
+from midspan.kernels.ops import Op, Weight, linears, vectors
 from midspan.shared.checkpoint import Checkpoint
 from midspan.shared.errors import MidspanError
 
@@ -81,7 +81,5 @@ class Weights:
 
 def weights_of(ops: Iterable[Op]) -> Iterator[Weight]:
     for op in ops:
-        if not isinstance(op, Embed):
-            yield op.norm.weight
-        for linear in linears(op):
-            yield from filter(None, (linear.weight, linear.bias))
+        yield from vectors(op)
+        yield from (linear.weight for linear in linears(op))

@@ -19,7 +19,7 @@ from midspan.shared.deployment import Deployment
 from midspan.shared.liaison import Crossing, Liaison, S
 from midspan.shared.link.credentials import Credentials
 from midspan.shared.messages import HEARTBEAT_SECONDS, PROTOCOL, Heartbeat, LinkKey, Role
-from midspan.shared.models.llama import Llama
+from midspan.shared.models.families import Model, build_model
 from midspan.shared.resources import Resources
 from midspan.shared.weights import Weights
 
@@ -46,7 +46,7 @@ class Worker(ABC, Generic[S]):
     def weights(self) -> Weights: ...
 
     @abstractmethod
-    def stages(self, model: Llama) -> Mapping[str, Sequence[Op]]: ...
+    def stages(self, model: Model) -> Mapping[str, Sequence[Op]]: ...
 
     @abstractmethod
     def open_session(self, liaison: Liaison[S], crossing: Crossing, epoch: int) -> S: ...
@@ -62,7 +62,7 @@ class Worker(ABC, Generic[S]):
     async def serve(self) -> None:
         self._stirred = asyncio.Event()
         weights = await in_background(self.weights)
-        stages = await in_background(lambda: self.stages(Llama(self.deployment.config, weights)))
+        stages = await in_background(lambda: self.stages(build_model(self.deployment.config, weights)))
         state = Heartbeat(PROTOCOL, self.instance, self.deployment.identity(weights.shards))
         self.bus = Bus(self._lose_messages)
         await self.bus.connect(self.deployment.settings.broker_url)

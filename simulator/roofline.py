@@ -3,15 +3,14 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import torch
 
 from midspan.kernels.ops import Attention, Embed, Linear, Logits, Op, linears
 from midspan.shared.costs import StageCosts, doublings
 from midspan.shared.deployment import Deployment
-from midspan.shared.models.llama import Llama
-from midspan.shared.weights import Weights
+from midspan.shared.models.families import Model, build_model
 
 STAGE_SECONDS = 0.0004
 """What a service adds to each stage."""
@@ -41,9 +40,9 @@ class MadeUpWeight:
         return row.expand(len(range(self.shape[0])[first:end]), *self.shape[1:])
 
 
-def made_up_model(deployment: Deployment) -> Llama:
+def made_up_model(deployment: Deployment) -> Model:
     stored = getattr(torch, deployment.config.dtype)
-    return Llama(deployment.config, cast(Weights, lambda name, *shape: MadeUpWeight(name, shape, stored)))
+    return build_model(deployment.config, lambda name, *shape: MadeUpWeight(name, shape, stored))
 
 
 def parameters(matrices: Sequence[Linear]) -> int:

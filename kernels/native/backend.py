@@ -15,12 +15,11 @@ import torch
 from midspan.kernels.batch import Batch
 from midspan.kernels.draw import Draw
 from midspan.kernels.native import library
+from midspan.kernels.native.description import describe
 from midspan.kernels.native.library import Engine, Format, checked
 from midspan.kernels.native.packing import FORMATS, PackedWeights
 from midspan.kernels.native.pages import HUGE_PAGE, Pages
-from midspan.kernels.ops import Attention, Embed, GatedMlp, Logits, Op, Taps, linears, multiplied, ops_of
-
-_KINDS = (Embed, Attention, GatedMlp, Logits)
+from midspan.kernels.ops import Attending, Embed, Logits, Op, Part, Taps, multiplied, ops_of, part_widths, width_of
 
 
 class NativeBackend:
@@ -77,30 +76,16 @@ class NativeProgram:
     def __init__(self, backend: NativeBackend, ops: Sequence[Op]) -> None:
         self._backend = backend
         self._sources = ops
-        self._ops = (library.Op * len(ops))(*map(self._describe, ops))
-        self._width = self._ops[0].matrices[0].inputs
+        self._ops = (library.Op * len(ops))(*(describe(op, backend.weights) for op in ops))
+        self._width = width_of(ops[0])
         self._blocks = 0
         self._slices: dict[range | None, _Slice] = {}
+        self._parts: dict[tuple[int, Part], tuple[library.Program, int, int]] = {}
         head_bytes = backend.engine.library.midspan_cache_head_bytes
-        self._layer_bytes = [op.kv_heads * head_bytes(backend.kv_format, op.head_dim) for op in self._ops]
-        self.layers = sum(isinstance(op, Attention) for op in ops)
+        self._layer_bytes = [op.kv_heads * head_bytes(backend.kv_format, op) for op in self._ops]
+        self.layers = sum(isinstance(op, Attending) for op in ops)
         self.block_bytes: int = sum(self._layer_bytes)
         self.step_bytes = sum(backend.weights.size(backend.weights.matrix(linear)) for linear in multiplied(ops))
-
-    def _describe(self, op: Op) -> library.Op:
-        weights = self._backend.weights
-        described = library.Op(_KINDS.index(type(op)), matrices=tuple(map(weights.matrix, linears(op))))
-        if len({weights.matrix(linear).format for linear in linears(op)}) > 1:
-            raise ValueError(f"{next(linears(op)).weight.name} and its neighbours are stored in different dtypes")
-        if not isinstance(op, Embed):
-            described.norm, described.epsilon = weights.vector(op.norm.weight), op.norm.epsilon
-        if isinstance(op, Attention):
-            if op.head_dim > library.MOST_HEAD_DIM:
-                raise ValueError(f"heads of {op.head_dim} dimensions are over the limit of {library.MOST_HEAD_DIM}")
-            described.heads, described.kv_heads, described.head_dim = op.heads, op.kv_heads, op.head_dim
-            described.frequencies, described.rotary_scale = weights.vector(op.rotary.frequencies), op.rotary.scale
-            described.narrow = op.narrow
-        return described
 
     def allocate(self, blocks: int) -> None:
         # A block's layers lie together, so that only the blocks in use take memory.
@@ -111,20 +96,25 @@ class NativeProgram:
             address += size
         self._blocks = blocks
         self._slices.clear()
+        self._parts.clear()
 
     def block(self, number: int) -> list[torch.Tensor]:
         size = self.block_bytes
         return [torch.frombuffer(self._cache.view, dtype=torch.uint8, offset=number * size, count=size)] if size else []
+
+    def _program(self, ops: range, taken: torch.dtype, given: torch.dtype) -> library.Program:
+        backend = self._backend
+        return library.Program(
+            *(ctypes.pointer(self._ops[ops.start]), len(ops), self._width, self._blocks),
+            *(backend.dtype == torch.float32, self.block_bytes, backend.kv_format, FORMATS[taken], FORMATS[given]),
+        )
 
     def _slice(self, layers: range | None) -> _Slice:
         backend, chosen = self._backend, ops_of(self._sources, layers)
         first, last = self._sources[chosen[0]], self._sources[chosen[-1]]
         taken = backend.carry_dtype if chosen.start else backend.dtype
         given = backend.carry_dtype if chosen.stop < len(self._ops) or isinstance(last, Logits) else backend.dtype
-        program = library.Program(
-            *(ctypes.pointer(self._ops[chosen.start]), len(chosen), self._width, self._blocks),
-            *(backend.dtype == torch.float32, self.block_bytes, backend.kv_format, FORMATS[taken], FORMATS[given]),
-        )
+        program = self._program(chosen, taken, given)
         narrows = any(self._ops[index].narrow for index in chosen)
         width = last.table.weight.shape[0] if isinstance(last, Logits) else self._width
         sources = self._sources[chosen.start : chosen.stop]
@@ -139,14 +129,7 @@ class NativeProgram:
         taps: Taps | None = None,
     ) -> int:
         part = self._slices.get(layers) or self._slices.setdefault(layers, self._slice(layers))
-        words = array("i")
-        sampled = 0
-        for span in batch:
-            words.extend(
-                (span.start, span.rows, span.sampled, -1 if span.source is None else span.source, len(span.blocks))
-            )
-            words.extend(span.blocks)
-            sampled += span.sampled
+        words = _words(batch)
         if part.input_dtype is None:
             tokens = array("i", inputs)
             source, rows = tokens.buffer_info()
@@ -154,7 +137,7 @@ class NativeProgram:
             assert isinstance(inputs, torch.Tensor)
             source, rows = inputs.data_ptr(), inputs.shape[0]
             _require(inputs, part.input_dtype, rows, self._width)
-        kept = min(sampled, rows) if part.narrows else rows
+        kept = min(sum(span.sampled for span in batch), rows) if part.narrows else rows
         _require(out, part.output_dtype, kept, part.output_width)
         engine = self._backend.engine
         arguments = engine.handle, part.program, words.buffer_info()[0], len(batch), rows, source, out.data_ptr()
@@ -167,6 +150,34 @@ class NativeProgram:
         written = checked(engine.library.midspan_run(*arguments, ends, states))
         taps.note_ends(part.sources, list(ends))
         return written
+
+    def part(
+        self, index: int, part: Part, rows: torch.Tensor, batch: Batch = (), picks: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        if (index, part) not in self._parts:
+            program = self._program(range(index, index + 1), torch.float32, torch.float32)
+            self._parts[index, part] = program, *part_widths(self._sources[index], part)
+        (program, taken, given), count, words = self._parts[index, part], rows.shape[0], _words(batch)
+        _require(rows, torch.float32, count, taken)
+        if part == Part.ROUTED:
+            assert picks is not None
+            _require(picks, torch.float32, count, 2 * self._ops[index].routing.chosen)
+        out, engine = torch.empty(count, given, dtype=torch.float32), self._backend.engine
+        tensors = rows.data_ptr(), None if picks is None else picks.data_ptr(), out.data_ptr()
+        if count:
+            call = engine.library.midspan_part
+            checked(call(engine.handle, program, part, words.buffer_info()[0], len(batch), count, *tensors))
+        return out
+
+
+def _words(batch: Batch) -> "array[int]":
+    words = array("i")
+    for span in batch:
+        words.extend(
+            (span.start, span.rows, span.sampled, -1 if span.source is None else span.source, len(span.blocks))
+        )
+        words.extend(span.blocks)
+    return words
 
 
 def _require(tensor: torch.Tensor, dtype: torch.dtype, rows: int, width: int) -> None:

@@ -10,7 +10,8 @@ from typing import Any
 
 PATH = Path(__file__).with_name("_library.abi3.so")
 PIECE = 32
-MOST_HEAD_DIM = 256
+MOST_HEAD_DIM = 576
+MOST_EXPERTS = 1024
 
 
 class Format(IntEnum):
@@ -25,19 +26,36 @@ class Matrix(ctypes.Structure):
     _fields_ = (("data", c_void_p), ("bias", c_void_p), ("outputs", c_int32), ("inputs", c_int32), ("format", c_int32))
 
 
+class Norm(ctypes.Structure):
+    _fields_ = (("weights", c_void_p), ("epsilon", c_float))
+
+
+class Routing(ctypes.Structure):
+    _fields_ = (
+        ("bias", c_void_p),
+        *((name, c_int32) for name in ("chosen", "sigmoid", "groups", "kept_groups", "group_best", "normalise")),
+        ("scale", c_float),
+        ("first", c_int32),
+        ("held", c_int32),
+    )
+
+
 class Op(ctypes.Structure):
     _fields_ = (
         ("kind", c_int32),
-        ("epsilon", c_float),
-        ("norm", c_void_p),
-        ("matrices", Matrix * 4),
-        ("heads", c_int32),
-        ("kv_heads", c_int32),
-        ("head_dim", c_int32),
-        ("narrow", c_int32),
+        ("norm", Norm),
+        ("matrices", Matrix * 5),
+        *((name, c_int32) for name in ("heads", "kv_heads", "head_dim", "value_dim", "turned_dim")),
         ("frequencies", c_void_p),
         ("rotary_scale", c_float),
+        ("scale", c_float),
         ("cache", c_void_p),
+        ("narrow", c_int32),
+        ("window", c_int32),
+        ("query_norm", Norm),
+        ("key_norm", Norm),
+        ("stack", POINTER(Matrix)),
+        ("routing", Routing),
     )
 
 
@@ -64,9 +82,10 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "open": (c_void_p, c_int, c_int),
     "close": (None, c_void_p),
     "matrix_bytes": (c_size_t, c_int32, c_int, c_int),
-    "cache_head_bytes": (c_size_t, c_int32, c_int),
+    "cache_head_bytes": (c_size_t, c_int32, POINTER(Op)),
     "pack": (None, c_void_p, POINTER(Matrix), c_void_p, c_int32, c_int, c_int),
     "run": (c_int, c_void_p, POINTER(Program), c_void_p, c_int, c_int, c_void_p, c_void_p, c_void_p, c_void_p),
+    "part": (c_int, c_void_p, POINTER(Program), c_int32, c_void_p, c_int, c_int, c_void_p, c_void_p, c_void_p),
     "sample": (c_int, c_void_p, c_void_p, c_int, POINTER(Draw), c_int, c_void_p),
     "read_memory": (c_float, c_void_p, c_void_p, c_size_t, c_int),
     "multiply_add": (c_double, c_void_p, c_int),

@@ -35,9 +35,9 @@ class PackedWeights:
     def load(self, ops: Sequence[Op]) -> None:
         wanted: dict[str, tuple[Weight, Matrix]] = {}
         for op in ops:
-            for weight in (linear.weight for linear in linears(op)):
-                if weight.name not in self._matrices:
-                    wanted[weight.name] = weight, Matrix(None, None, *weight.shape, self._format(op, weight))
+            for linear in linears(op):
+                if (weight := linear.weight).name not in self._matrices:
+                    wanted[weight.name] = weight, Matrix(None, None, *weight.shape, self._format(op, linear))
         if not wanted:
             return
         pairs = list(wanted.values())
@@ -63,9 +63,11 @@ class PackedWeights:
             self._vectors[key] = torch.cat([values.float(), torch.zeros(-len(values) % PIECE)])
         return self._vectors[key].data_ptr()
 
-    def _format(self, op: Op, weight: Weight) -> Format:
+    def _format(self, op: Op, linear: Linear) -> Format:
+        if linear.exact:
+            return Format.FLOAT32
         if self._quantize is None:
-            return FORMATS[weight.dtype]
+            return FORMATS[linear.weight.dtype]
         # The token table's errors go straight into the logits, so it never drops below 8 bits.
         return Format.INT8 if isinstance(op, Embed | Logits) else self._quantize
 
@@ -98,5 +100,5 @@ class PackedWeights:
         step = max(1, READ_BYTES // (matrix.inputs * weight.dtype.itemsize * PIECE)) * PIECE
         for first in range(0, matrix.outputs, step):
             rows = weight.read(first, min(first + step, matrix.outputs)).contiguous()
-            engine = self._engine
-            engine.library.midspan_pack(engine.handle, matrix, rows.data_ptr(), FORMATS[weight.dtype], first, len(rows))
+            engine, rows = self._engine, rows.float() if matrix.format == Format.FLOAT32 else rows
+            engine.library.midspan_pack(engine.handle, matrix, rows.data_ptr(), FORMATS[rows.dtype], first, len(rows))

@@ -20,7 +20,7 @@ from midspan.shared.liaison import FAULTS, Crossing, Liaison
 from midspan.shared.link.collective import brief
 from midspan.shared.link.dialling import Listener
 from midspan.shared.messages import DECODE, ToCloud
-from midspan.shared.models.llama import Llama
+from midspan.shared.models.families import Model
 from midspan.shared.ports import listen
 from midspan.shared.settings import join_address
 from midspan.shared.weights import Weights
@@ -50,7 +50,7 @@ class Cloud(Worker[Tenant]):
     def weights(self) -> Weights:
         return Weights(self.deployment.checkpoint)
 
-    def stages(self, model: Llama) -> Mapping[str, Sequence[Op]]:
+    def stages(self, model: Model) -> Mapping[str, Sequence[Op]]:
         return {"middle": model.layers(self.deployment.middle)}
 
     def open_up(self) -> str | None:

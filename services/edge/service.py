@@ -40,7 +40,7 @@ from midspan.shared.messages import (
     ToEdge,
     Void,
 )
-from midspan.shared.models.llama import Llama
+from midspan.shared.models.families import Model, build_model
 from midspan.shared.private import edge_weights
 from midspan.shared.weights import Weights
 from midspan.shared.worker import Worker
@@ -65,10 +65,10 @@ class Edge(Worker["EdgeSession"]):
     def weights(self) -> Weights:
         return edge_weights(self.deployment)
 
-    def stages(self, model: Llama) -> Mapping[str, Sequence[Op]]:
+    def stages(self, model: Model) -> Mapping[str, Sequence[Op]]:
         stages = {"head": model.head(self.deployment.head), "tail": model.tail(self.deployment.tail)}
         if draft := self.deployment.draft:
-            small = Llama(draft.config, Weights(draft.checkpoint, "draft "))
+            small = build_model(draft.config, Weights(draft.checkpoint, "draft "))
             stages["draft"] = [*small.head(draft.head), small.logits()]
         return stages
 

@@ -1,6 +1,7 @@
 """A checkpoint's config.json, checked. An option that is not implemented is refused by name, never ignored."""
 
 import hashlib
+from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -8,8 +9,10 @@ from msgspec import Meta, Struct
 
 from midspan.shared.checkpoint import Checkpoint
 from midspan.shared.errors import MidspanError
+from midspan.shared.models.architectures import ARCHITECTURES, NEEDED, Architecture
 
 Size = Annotated[int, Meta(ge=1, lt=2**31)]
+Count = Annotated[int, Meta(ge=0, lt=2**31)]
 Positive = Annotated[float, Meta(gt=0)]
 
 _ROPE_NEEDS = {
@@ -50,10 +53,35 @@ class ModelConfig(Struct, frozen=True):
     max_position_embeddings: Size = 2048
     rms_norm_eps: Positive = 1e-6
     tie_word_embeddings: bool = False
-    attention_bias: bool = False
-    mlp_bias: bool = False
     hidden_act: str = "silu"
     dtype: Literal["float32", "bfloat16", "float16"] = "float32"
+
+    # From here on, an option is read only for the architectures that have it.
+    attention_bias: bool = False
+    mlp_bias: bool = False
+    qkv_bias: bool = True
+    sliding_window: Count = 0
+    layer_types: tuple[Literal["full_attention", "sliding_attention"], ...] = ()
+    num_experts: Count = 0
+    num_experts_per_tok: Size = 1
+    moe_intermediate_size: Count = 0
+    norm_topk_prob: bool = False
+    decoder_sparse_step: Size = 1
+    mlp_only_layers: tuple[int, ...] = ()
+    shared_expert_intermediate_size: Count = 0
+    first_k_dense_replace: Count = 0
+    n_shared_experts: Count = 0
+    routed_scaling_factor: Positive = 1.0
+    topk_method: Literal["greedy", "group_limited_greedy", "noaux_tc"] = "greedy"
+    n_group: Size = 1
+    topk_group: Size = 1
+    q_lora_rank: Count = 0
+    kv_lora_rank: Count = 0
+    qk_nope_head_dim: Count = 0
+    qk_rope_head_dim: Count = 0
+    v_head_dim: Count = 0
+    rope_interleave: bool = True
+    num_nextn_predict_layers: Count = 0
 
     @property
     def kv_heads(self) -> int:
@@ -61,7 +89,11 @@ class ModelConfig(Struct, frozen=True):
 
     @property
     def head_size(self) -> int:
-        return self.head_dim or self.hidden_size // self.num_attention_heads
+        """The dimensions of a head that are turned: all of them, unless attention is latent."""
+        return self.qk_rope_head_dim or self.head_dim or self.hidden_size // self.num_attention_heads
+
+    def window(self, layer: int) -> int:
+        return self.sliding_window if not self.layer_types or self.layer_types[layer] == "sliding_attention" else 0
 
     def digest(self) -> str:
         """The same for the same model, however its config.json spells it."""
@@ -69,47 +101,86 @@ class ModelConfig(Struct, frozen=True):
         return hashlib.sha256(msgspec.json.encode(filled)).hexdigest()[:12]
 
 
+_COMMON = ModelConfig.__struct_fields__[: ModelConfig.__struct_fields__.index("attention_bias")]
+_NEVER: dict[str, Any] = {"quantization_config": {}, "dual_chunk_attention_config": {}}
+_SYNONYMS = {
+    "torch_dtype": "dtype",
+    "n_routed_experts": "num_experts",
+    "num_local_experts": "num_experts",
+    "num_mtp_layers": "num_nextn_predict_layers",
+}
+
+
 def read_config(checkpoint: Checkpoint) -> ModelConfig:
     def refuse(reason: str) -> MidspanError:
         return MidspanError(f"the model {checkpoint.model} is not supported: {reason}")
 
-    raw = _without_nulls(checkpoint.config)
-    if raw.get("model_type") != "llama":
-        raise refuse(f"its model_type is {raw.get('model_type')!r}, and only 'llama' is implemented")
-    if raw.get("architectures", ["LlamaForCausalLM"]) not in (["LlamaForCausalLM"], ["LLaMAForCausalLM"]):
-        raise refuse(f"its architectures are {raw['architectures']}, and only LlamaForCausalLM is implemented")
-    for option in ("quantization_config", "sliding_window", "rope_interleaved"):
-        if raw.get(option):
-            raise refuse(f"its config.json sets {option}")
+    raw = checkpoint.config
+    if not (architecture := ARCHITECTURES.get(str(raw.get("model_type")))):
+        raise refuse(f"its model_type is {raw.get('model_type')!r}, not one of {', '.join(ARCHITECTURES)}")
+    if str(names := raw.get("architectures") or [architecture.name]).lower() != str([architecture.name]).lower():
+        raise refuse(f"its architectures are {names}, and only {architecture.name} is implemented")
+    for option, value in (architecture.fixed | _NEVER).items():
+        if raw.get(option) not in (None, value):
+            raise refuse(f"its config.json sets {option} to {str(raw[option])[:80]}")
     try:
-        config = msgspec.convert(_modernise(raw), ModelConfig, strict=False)
-    except msgspec.ValidationError as error:
+        config = msgspec.convert(_modernise(raw, architecture), ModelConfig, strict=False)
+    except (msgspec.ValidationError, TypeError, ValueError) as error:
         raise MidspanError(f"config.json of {checkpoint.model} is wrong: {error}") from None
+    if reason := next(_problems(config), None):
+        raise refuse(reason)
+    return config
 
+
+def _problems(config: ModelConfig) -> Iterator[str]:
     rope = config.rope_parameters
     if config.hidden_act not in ("silu", "swish"):
-        raise refuse(f"its hidden_act is {config.hidden_act!r}")
+        yield f"its hidden_act is {config.hidden_act!r}"
     if rope.rope_type not in _ROPE_NEEDS:
-        raise refuse(f"its rope_type is {rope.rope_type!r}, not one of {', '.join(_ROPE_NEEDS)}")
+        yield f"its rope_type is {rope.rope_type!r}, not one of {', '.join(_ROPE_NEEDS)}"
     if missing := [name for name in _ROPE_NEEDS[rope.rope_type] if getattr(rope, name) is None]:
-        raise refuse(f"its {rope.rope_type} RoPE scaling lacks {', '.join(missing)}")
+        yield f"its {rope.rope_type} RoPE scaling lacks {', '.join(missing)}"
     if rope.partial_rotary_factor != 1:
-        raise refuse("its config.json sets partial_rotary_factor")
+        yield "its config.json sets partial_rotary_factor"
     if config.num_attention_heads % config.kv_heads:
-        raise refuse("its num_attention_heads is not a multiple of num_key_value_heads")
+        yield "its num_attention_heads is not a multiple of num_key_value_heads"
     if config.head_size % 2 or not config.head_size:
-        raise refuse(f"its head_dim, {config.head_size}, is not a positive even number")
-    return config
+        yield f"its head_dim, {config.head_size}, is not a positive even number"
+    if len(config.layer_types) not in (0, config.num_hidden_layers):
+        yield "its layer_types are not one for each layer"
+    if config.model_type.startswith("deepseek"):
+        sizes = "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim", "moe_intermediate_size"
+        yield from (f"its {name} is missing or 0" for name in sizes if not getattr(config, name))
+    if config.topk_method == "noaux_tc" and config.model_type != "deepseek_v3":
+        yield "its topk_method is 'noaux_tc'"
+    groups, kept = (1, 1) if config.topk_method == "greedy" else (config.n_group, config.topk_group)
+    size, left_over = divmod(config.num_experts, groups)
+    if config.num_experts and (left_over or kept > groups or (size < 2 and config.topk_method == "noaux_tc")):
+        yield f"its {config.num_experts} experts do not make n_group groups, {groups}, of which to keep {kept}"
+    if config.num_experts_per_tok > kept * size and (config.num_experts or config.model_type == "mixtral"):
+        yield f"its num_experts_per_tok is over the {kept * size} that a token can pick from"
 
 
 def _without_nulls(values: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in values.items() if value is not None}
 
 
-def _modernise(raw: dict[str, Any]) -> dict[str, Any]:
-    """Move what transformers 4 wrote to where transformers 5 writes it."""
-    rope = raw.get("rope_scaling") or raw.get("rope_parameters") or {}
+def _modernise(raw: dict[str, Any], architecture: Architecture) -> dict[str, Any]:
+    """Fills in the defaults, and moves what transformers 4 wrote to where transformers 5 writes it."""
+    older = {name: raw[synonym] for synonym, name in _SYNONYMS.items() if synonym in raw}
+    values = _without_nulls(older) | _without_nulls(architecture.options | older | raw)
+    if missing := [name for name, value in values.items() if value is NEEDED]:
+        raise ValueError(f"it lacks {', '.join(missing)}")
+    rope = values.get("rope_scaling") or values.get("rope_parameters") or {}
     if isinstance(rope, dict):
-        outer = {key: raw.get(key) for key in ("rope_theta", "partial_rotary_factor")} | {"rope_type": rope.get("type")}
-        rope = _without_nulls(outer) | _without_nulls(rope)
-    return _without_nulls({"dtype": raw.get("torch_dtype")}) | raw | {"rope_parameters": rope}
+        outer = {key: values.get(key) for key in ("rope_theta", "partial_rotary_factor")}
+        rope = _without_nulls(outer | {"rope_type": rope.get("type")}) | _without_nulls(rope)
+    if "use_sliding_window" in architecture.options:
+        if not values.get("use_sliding_window"):
+            values |= {"sliding_window": 0, "layer_types": ()}
+        elif "layer_types" not in values:
+            layers = range(min(int(values.get("num_hidden_layers", 0)), 4096))
+            full = int(values.get("max_window_layers", 0))
+            values["layer_types"] = ["sliding_attention" if layer >= full else "full_attention" for layer in layers]
+    read = {*_COMMON, *architecture.options}
+    return {name: value for name, value in values.items() if name in read} | {"rope_parameters": rope}

@@ -31,12 +31,15 @@ def rotary_for(config: ModelConfig) -> Rotary:
             first, last = math.floor(first), math.ceil(last)
         first, last = max(first, 0), min(last, size - 1)
         slowed = ((torch.arange(size // 2) - first) / (last - first or 0.001)).clamp(0, 1)
-        scale = rope.attention_factor or _yarn_scale(rope, factor)
+        scale = rope.attention_factor or _yarn_scale(rope)
     return Rotary(tuple((frequencies * (1 - slowed) + frequencies / factor * slowed).tolist()), scale)
 
 
-def _yarn_scale(rope: Rope, factor: float) -> float:
-    growth = 0.1 * math.log(max(factor, 1.0))
+def yarn_growth(rope: Rope, mscale: float = 1.0) -> float:
+    return 1.0 if rope.rope_type == "default" else 1 + 0.1 * mscale * math.log(max(rope.factor or 1.0, 1.0))
+
+
+def _yarn_scale(rope: Rope) -> float:
     if rope.mscale and rope.mscale_all_dim:
-        return (1 + growth * rope.mscale) / (1 + growth * rope.mscale_all_dim)
-    return 1 + growth
+        return yarn_growth(rope, rope.mscale) / yarn_growth(rope, rope.mscale_all_dim)
+    return yarn_growth(rope)

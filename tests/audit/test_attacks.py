@@ -12,7 +12,7 @@ from midspan.audit.survey import Survey
 from midspan.audit.victim import Victim
 from midspan.shared.compute import open_backend
 from midspan.shared.deployment import Deployment
-from midspan.shared.models.llama import Llama
+from midspan.shared.models.families import build_model
 from midspan.shared.settings import Settings
 from midspan.shared.weights import Weights
 
@@ -28,7 +28,7 @@ def load(model, **settings):
     deployment = Deployment(Settings(model=model, threads=1, **settings))
     return deployment, (
         open_backend(deployment.settings, torch.float32),
-        Llama(deployment.config, Weights(deployment.checkpoint)),
+        build_model(deployment.config, Weights(deployment.checkpoint)),
     )
 
 

@@ -1,5 +1,6 @@
 // Runs one layer and samples, through the C interface alone, for a CPU that has no Python here.
 // Reads sizes, weights and inputs from standard input in the order of test_neon.py; writes logits and tokens.
+#include <cmath>
 #include <cstdio>
 #include <cstdlib>
 #include <vector>
@@ -27,22 +28,23 @@ int main() {
     };
     constexpr int BLOCKS = 16;
     const int queries = heads * head_dim, keys = kv_heads * head_dim;
-    const int64_t block_bytes = kv_heads * midspan_cache_head_bytes(cached, head_dim);
-    const Op ops[] = {
+    Op ops[] = {
         {ATTENTION,
-         1e-5f,
-         take<float>(width),
+         {take<float>(width), 1e-5f},
          {matrix(queries, width), matrix(keys, width), matrix(keys, width), matrix(width, queries)},
          heads,
          kv_heads,
          head_dim,
-         0,
+         head_dim,
+         head_dim,
          take<float>(head_dim / 2),
          *take<float>(1),
-         new uint8_t[BLOCKS * block_bytes]},
-        {GATED_MLP, 1e-5f, take<float>(width), {matrix(inner, width), matrix(inner, width), matrix(width, inner)}},
-        {LOGITS, 1e-5f, take<float>(width), {matrix(vocabulary, width)}},
+         1 / sqrtf(head_dim)},
+        {GATED_MLP, {take<float>(width), 1e-5f}, {matrix(inner, width), matrix(inner, width), matrix(width, inner)}},
+        {LOGITS, {take<float>(width), 1e-5f}, {matrix(vocabulary, width)}},
     };
+    const int64_t block_bytes = kv_heads * midspan_cache_head_bytes(cached, ops);
+    ops[0].cache = new uint8_t[BLOCKS * block_bytes];
     const Program program{ops, 3, width, BLOCKS, 1, block_bytes, cached, F32, F32};
     for (int step = 0, start = 0; step < steps; ++step) {
         const int rows = *take<int32_t>(1);

@@ -1,12 +1,13 @@
 """Every native op against the reference, on every instruction set that this CPU can run."""
 
 from array import array
+from dataclasses import replace
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from random_ops import Held, attention, linear, mlp, norm, run, run_op, run_steps
+from random_ops import ROUTINGS, Held, attention, experts, latent, linear, mlp, norm, run, run_op, run_steps
 
 from midspan.kernels.batch import Span
 from midspan.kernels.native import library
@@ -96,11 +97,63 @@ def test_attention_matches_the_reference(engine, width, kv_heads, sharing, head_
     assert_close(run_steps(native(engine), ops, sequences, steps), run_steps(reference(), ops, sequences, steps))
 
 
+@settings(max_examples=15)
+@given(st.sampled_from([0, 1, 7, 32, 40, 256, 290]), st.booleans(), st.booleans(), schedules())
+def test_windows_and_normed_heads_match_the_reference(engine, window, normed, narrow, steps):
+    torch.manual_seed(0)
+    op, sequences = replace(attention(20, 2, 3, 34, narrow=narrow), window=window), sequences_for(steps, 20)
+    ops = [replace(op, query_norm=norm(34), key_norm=norm(34)) if normed else op]
+    assert_close(run_steps(native(engine), ops, sequences, steps), run_steps(reference(), ops, sequences, steps))
+
+
+@settings(max_examples=20)
+@given(
+    st.sampled_from([1, 3, 50]),
+    st.sampled_from([(6, 3, 2, 5), (32, 32, 32, 32), (70, 33, 6, 40), (512, 8, 64, 8)]),
+    st.sampled_from([0, 9, 64]),
+    stored,
+    st.booleans(),
+    st.booleans(),
+    schedules(),
+)
+def test_latent_attention_matches_the_reference(engine, heads, shape, low, dtype, bias, narrow, steps):
+    torch.manual_seed(0)
+    ops = [latent(45, heads if shape[0] < 512 else 2, *shape, low, dtype, bias, narrow)]
+    sequences = sequences_for(steps, 45)
+    assert_close(run_steps(native(engine), ops, sequences, steps), run_steps(reference(), ops, sequences, steps))
+
+
+@few
+@given(
+    st.integers(8, 70) | st.just(300),
+    sizes,
+    st.sampled_from([(8, 1), (8, 4), (40, 5)]),
+    st.sampled_from(list(ROUTINGS)),
+    st.sampled_from([0, 50]),
+    st.booleans(),
+    stored,
+    row_counts | st.just(700),
+)
+def test_experts_match_the_reference(engine, width, inner, counts, routing, shared, gated, dtype, rows):
+    torch.manual_seed(0)
+    op, hidden = experts(width, inner, *counts, routing, shared, gated, dtype), torch.randn(rows, width)
+    assert_close(run_op(native(engine), op, hidden), run_op(reference(), op, hidden))
+
+
+def test_a_row_of_nan_picks_experts_and_spoils_no_other(engine):
+    torch.manual_seed(0)
+    op, hidden = experts(40, 40, routing="biased", shared=8), torch.randn(3, 40)
+    clean = run_op(native(engine), op, hidden)
+    hidden[1, 5] = torch.nan
+    spoilt = run_op(native(engine), op, hidden)
+    assert spoilt[1].isnan().all() and torch.equal(spoilt[::2], clean[::2])
+
+
 @settings(max_examples=12)
 @given(st.sampled_from(DTYPES[1:]), st.booleans(), schedules())
 def test_sixteen_bit_modes_and_int8_kv_stay_near_the_reference(engine, dtype, int8_kv, steps):
     torch.manual_seed(0)
-    ops = [attention(50, 2, 3, 34, dtype), mlp(50, 90, dtype)]
+    ops = [attention(50, 2, 3, 34, dtype), mlp(50, 90, dtype), latent(50, 3, 40, 9, 6, 7, 12, dtype)]
     sequences = [rows.to(dtype).float() for rows in sequences_for(steps, 50)]
     actual = run_steps(native(engine, dtype, int8_kv=int8_kv), ops, sequences, steps)
     assert_close(actual, run_steps(reference(), ops, sequences, steps), 0.06 if int8_kv else 0.03)

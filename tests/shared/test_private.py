@@ -14,7 +14,7 @@ from midspan.shared.compute import Compute
 from midspan.shared.deployment import Deployment
 from midspan.shared.errors import MidspanError
 from midspan.shared.link.calibration import secret_of
-from midspan.shared.models.llama import Llama
+from midspan.shared.models.families import build_model
 from midspan.shared.private import edge_weights
 from midspan.shared.settings import Settings
 from midspan.shared.weights import Weights
@@ -85,8 +85,8 @@ def deploy(base, **settings):
 
 def logits_of(base, **settings):
     deployment = deploy(base, kv_cache_tokens=32, **settings)
-    edge, cloud = Llama(deployment.config, edge_weights(deployment)), Weights(deployment.checkpoint)
-    middle = Llama(deployment.config, cloud).layers(deployment.middle)
+    edge, cloud = build_model(deployment.config, edge_weights(deployment)), Weights(deployment.checkpoint)
+    middle = build_model(deployment.config, cloud).layers(deployment.middle)
     compute = Compute(deployment, [edge.head(deployment.head) + middle + edge.tail(deployment.tail)])
     compute.allocate()
     compute.stages[0].run([Span(0, 20, 20, array("i", [0]))], TOKENS, out := torch.empty(20, 101))
@@ -138,7 +138,7 @@ def test_only_public_shards_are_compared_and_only_private_layers_make_a_secret(t
     own, adapter = save_fine_tune(tmp_path / "own", base), save_adapter(tmp_path / "adapter", base)
     for settings in ({}, {}, {"edge_adapter": adapter}, {"edge_model": own}):
         deployment = deploy(base, **settings)
-        model = Llama(deployment.config, weights := edge_weights(deployment))
+        model = build_model(deployment.config, weights := edge_weights(deployment))
         model.tail(deployment.tail)
         found.append((secret_of(model.head(deployment.head)), set(weights.shards)))
     (public, used), again, (adapted, adapted_used), (private, private_used) = found

@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import torch
 from tokenizers import Tokenizer
-from transformers import LlamaConfig, LlamaForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
 
 from midspan.shared.checkpoint import Checkpoint
 
@@ -22,13 +22,27 @@ TINY = {
     "initializer_range": 0.2,
     "eos_token_id": 2,
 }
+EXPERTS = {"num_experts_per_tok": 3, "moe_intermediate_size": 40}
+LATENT = {"num_key_value_heads": 4, "q_lora_rank": 24, "kv_lora_rank": 36, "first_k_dense_replace": 1}
+LATENT |= {"qk_nope_head_dim": 10, "qk_rope_head_dim": 8, "v_head_dim": 14, "n_routed_experts": 12, **EXPERTS}
+FAMILIES = {
+    "llama": {},
+    "mistral": {"sliding_window": 37},
+    "mixtral": {"num_local_experts": 4},
+    "qwen2": {},
+    "qwen2_moe": {"num_experts": 6, "shared_expert_intermediate_size": 56, **EXPERTS},
+    "qwen3": {"head_dim": 20},
+    "qwen3_moe": {"num_experts": 8, "norm_topk_prob": True, **EXPERTS},
+    "deepseek_v2": LATENT,
+    "deepseek_v3": LATENT | {"n_group": 4, "topk_group": 2},
+}
 
 
-def save_tiny(folder, seed=0, dtype=torch.float32, shard_size="1GB", **config):
+def save_tiny(folder, seed=0, dtype=torch.float32, shard_size="1GB", family="llama", **config):
     torch.manual_seed(seed)
-    model = LlamaForCausalLM(LlamaConfig(**TINY | config))
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **TINY | FAMILIES[family] | config))
     with torch.no_grad():
-        for name, parameter in model.named_parameters():
+        for name, parameter in model.state_dict().items():
             if "norm" in name or "bias" in name:
                 parameter += 0.3 * torch.randn_like(parameter)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)

@@ -32,17 +32,43 @@ struct Matrix {
     Format format;
 };
 
-enum Kind : int32_t { EMBED, ATTENTION, GATED_MLP, LOGITS };
+// ops.py says what these are.
+enum Kind : int32_t { EMBED, ATTENTION, LATENT_ATTENTION, GATED_MLP, EXPERTS, LOGITS };
+enum Part : int32_t { NORM, WHOLE, NORMED, OPEN, ATTEND, CLOSE, ROUTE, ROUTED, SHARED };
 
+constexpr bool attends(Kind kind) { return kind == ATTENTION || kind == LATENT_ATTENTION; }
+
+struct Norm {
+    const float* weights;  // padded, or null for no norm
+    float epsilon;
+};
+
+struct Routing {
+    const float* bias;
+    int32_t chosen, sigmoid, groups, kept_groups, group_best, normalise;
+    float scale;
+    int32_t first, held;
+};
+
+// A matrix that an op lacks has no data.
+//                     matrices                                    stack
+//   ATTENTION         query, key, value, output
+//   LATENT_ATTENTION  query, key, query_down, output              keys, values
+//   GATED_MLP         gate, up, down
+//   EXPERTS           the shared MLP's three, router, shared_gate  gates, ups, downs
+//   EMBED, LOGITS     table
 struct Op {
     Kind kind;
-    float epsilon;
-    const float* norm;   // padded
-    Matrix matrices[4];  // query, key, value, output; or gate, up, down; or the one table
-    int32_t heads, kv_heads, head_dim, narrow;
+    Norm norm;
+    Matrix matrices[5];
+    int32_t heads, kv_heads, head_dim, value_dim, turned_dim;
     const float* frequencies;
-    float rotary_scale;
+    float rotary_scale, scale;
     uint8_t* cache;  // this layer's part of block 0
+    int32_t narrow, window;
+    Norm query_norm, key_norm;
+    const Matrix* stack;
+    Routing routing;
 };
 
 struct Program {
@@ -63,10 +89,11 @@ struct Draw {
 enum Failure : int32_t { BAD_SPAN = -1, BAD_BLOCK = -2, BAD_TOKEN = -3, NO_MEMORY = -4 };
 
 // One KV head's share of a block: keys [dimension][token], values [strip][token][dimension], and for
-// INT8 a float scale per token for each.
+// INT8 a float scale per token for each. A latent has the keys alone.
 constexpr size_t cache_element_bytes(Format format) { return format == F32 ? 4 : format == F16 ? 2 : 1; }
-constexpr size_t cache_head_bytes(Format format, int head_dim) {
-    return 2 * PIECE * (padded(head_dim) * cache_element_bytes(format) + (format == INT8 ? 4 : 0));
+constexpr size_t cache_head_bytes(Format format, const Op& op) {
+    return (op.kind == ATTENTION ? 2 : 1) * PIECE *
+           (padded(op.head_dim) * cache_element_bytes(format) + (format == INT8 ? 4 : 0));
 }
 
 struct Engine;
@@ -79,7 +106,7 @@ Engine* midspan_open(int instruction_set, int threads);
 void midspan_close(Engine* engine);
 
 size_t midspan_matrix_bytes(Format format, int outputs, int inputs);
-size_t midspan_cache_head_bytes(Format format, int head_dim);
+size_t midspan_cache_head_bytes(Format format, const Op* op);
 // Packs row-major `source` as the rows from `first` on, which is a multiple of PIECE.
 void midspan_pack(Engine* engine, const Matrix* matrix, const void* source, Format format, int first, int rows);
 
@@ -88,6 +115,9 @@ void midspan_pack(Engine* engine, const Matrix* matrix, const void* source, Form
 // rows that the logits come from. Returns the rows written, or a Failure.
 int midspan_run(Engine* engine, const Program* program, const int32_t* spans, int span_count, int rows,
                 const void* input, void* output, int64_t* ends, float* states);
+// A part of the program's one op, from float rows to float rows. Returns 0 or a Failure.
+int midspan_part(Engine* engine, const Program* program, Part part, const int32_t* spans, int span_count, int rows,
+                 const float* input, const float* picks, float* output);
 // Writes a token for each row, or -1 for a row that holds NaN or has no finite maximum.
 int midspan_sample(Engine* engine, const float* logits, int vocabulary, const Draw* draws, int rows, int32_t* tokens);
 

@@ -24,58 +24,76 @@ struct Partial {
     static size_t floats(int queries, int head_dim) { return padded(queries * (padded(head_dim) + 2)); }
 };
 
+// The blocks of one chunk that are here and that some query sees, and the position at which each starts.
+struct Stretch {
+    int count = 0, blocks[CHUNK_BLOCKS], starts[CHUNK_BLOCKS];
+};
+
 // One bundle on one KV head.
 struct Attender {
     const Pass& pass;
     const Op& op;
     const Bundle& bundle;
-    const int head, sharing = op.heads / op.kv_heads, count = bundle.count, strips = pieces(op.head_dim);
+    const int head, sharing = op.heads / op.kv_heads, count = bundle.count, strips = pieces(op.value_dim);
     const CachedHead cache{pass.program, op, head};
 
-    int token(int query) const { return (bundle.first + query) / sharing; }
-    int length(int query) const { return bundle.span->start + token(query) + 1; }
+    size_t row(int query) const { return bundle.span->row + (bundle.first + query) / sharing; }
+    int query_head(int query) const { return head * sharing + (bundle.first + query) % sharing; }
+    int length(int query) const { return bundle.span->start + (bundle.first + query) / sharing + 1; }
+    int oldest(int query) const { return op.window ? length(query) - op.window : 0; }
     int chunks() const { return divide_up(length(count - 1), CHUNK); }
 
     float* place(float* rows, int query) const {
-        const size_t row = bundle.span->row + token(query);
-        return rows + row * padded(op.heads * op.head_dim) +
-               (head * sharing + (bundle.first + query) % sharing) * op.head_dim;
+        return rows + row(query) * padded(op.heads * op.head_dim) + query_head(query) * op.head_dim;
     }
 
     void gather(float* rows, float* cells) const {
         alignas(64) float rotated[MOST_HEAD_DIM] = {};
         for (int query = 0; query < count; ++query) {
-            const float* turn = pass.turns + size_t(bundle.span->row + token(query)) * op.head_dim;
-            rotate(place(rows, query), turn, op.head_dim, 1 / sqrtf(op.head_dim), rotated);
-            for (int strip = 0; strip < strips; ++strip)
+            rotate(pass, op, row(query), place(rows, query), op.scale, rotated);
+            for (int strip = 0; strip < pieces(op.head_dim); ++strip)
                 memcpy(cells + (strip * count + query) * PIECE, rotated + strip * PIECE, PIECE * sizeof(float));
         }
     }
 
     // Turns one query's scores into weights, with zeros for the tokens that it may not see.
-    void weigh(float* scores, const int32_t* blocks, int block_count, int visible, float& peak, float& total) const {
+    void weigh(float* scores, const Stretch& stretch, int first, int end, float& peak, float& total) const {
         const bool scaled = pass.program.cache_format == INT8;
         Floats peaks = splat(-INFINITY), totals{};
-        for (int block = 0; block < block_count; ++block) {
+        for (int block = 0; block < stretch.count; ++block) {
+            const int start = stretch.starts[block];
+            const bool masked = start < first || start + PIECE > end;
             UNROLL for (int at = 0; at < PIECE; at += LANES) {
                 float* cell = scores + block * count * PIECE + at;
                 Floats score = load<Floats>(cell);
-                if (scaled) score *= load<Floats>(cache.key_scales(blocks[block]) + at);
-                score = lane_numbers() < visible - block * PIECE - at ? score : splat(-INFINITY);
+                if (scaled) score *= load<Floats>(cache.key_scales(stretch.blocks[block]) + at);
+                if (masked) {
+                    score = lane_numbers() < end - start - at ? score : splat(-INFINITY);
+                    score = lane_numbers() >= first - start - at ? score : splat(-INFINITY);
+                }
                 store(cell, score);
                 peaks = greater(peaks, score);
             }
         }
-        peak = visible > 0 ? max_of(peaks) : 0;
-        for (int block = 0; block < block_count; ++block) {
+        peak = max_of(peaks);
+        if (peak == -INFINITY) peak = 0;
+        for (int block = 0; block < stretch.count; ++block) {
             UNROLL for (int at = 0; at < PIECE; at += LANES) {
                 float* cell = scores + block * count * PIECE + at;
                 const Floats weight = exponential(load<Floats>(cell) - peak);
                 totals += weight;
-                store(cell, scaled ? weight * load<Floats>(cache.value_scales(blocks[block]) + at) : weight);
+                store(cell, scaled ? weight * load<Floats>(cache.value_scales(stretch.blocks[block]) + at) : weight);
             }
         }
         total = sum_of(totals);
+    }
+
+    const uint8_t* values(int block, int strip, uint8_t* room) const {
+        if (!cache.latent) return cache.values(block, strip);
+        const size_t size = cache.element_bytes;
+        const auto transpose = size == 4 ? transpose_strip<uint32_t> : size == 2 ? transpose_strip<uint16_t> : transpose_strip<uint8_t>;
+        transpose(cache.keys(block) + strip * PIECE * PIECE * size, lesser(PIECE, op.value_dim - strip * PIECE), room);
+        return room;
     }
 
     void attend(const float* queries, int chunk, float* scores, const Partial& partial) const {
@@ -83,56 +101,72 @@ struct Attender {
         const auto multiply = format == F32   ? multiply_floats<Float32Reader>
                               : format == F16 ? multiply_floats<Float16Reader>
                                               : multiply_floats<Int8Reader>;
-        const int32_t* blocks = bundle.span->blocks + chunk * CHUNK_BLOCKS;
-        const int left = length(count - 1) - chunk * CHUNK, tokens = lesser(left, CHUNK), block_count = pieces(tokens);
+        const int32_t* table = bundle.span->blocks;
+        const int end = length(count - 1), next_chunk = (chunk + 1) * CHUNK;
+        Stretch stretch;
+        for (int start = chunk * CHUNK; start < lesser(end, next_chunk); start += PIECE) {
+            if (table[start / PIECE] < 0 || start + PIECE <= oldest(0)) continue;
+            stretch.blocks[stretch.count] = table[start / PIECE];
+            stretch.starts[stretch.count++] = start;
+        }
+        const int* blocks = stretch.blocks;
         const size_t stride = count * PIECE * sizeof(float);
-        for (int block = 0; block < block_count; ++block) {
+        for (int block = 0; block < stretch.count; ++block) {
             const uint8_t* keys = cache.keys(blocks[block]);
-            const uint8_t* next = block + 1 < block_count ? cache.keys(blocks[block + 1]) : cache.values(blocks[0], 0);
+            const uint8_t* next = block + 1 < stretch.count ? cache.keys(blocks[block + 1]) : cache.values(blocks[0], 0);
             multiply({keys, reinterpret_cast<const uint8_t*>(queries), stride, op.head_dim, count,
                       scores + block * count * PIECE, false, next - keys});
         }
         for (int query = 0; query < count; ++query)
-            weigh(scores + query * PIECE, blocks, block_count, length(query) - chunk * CHUNK, partial.peaks[query], partial.totals[query]);
-        for (int block = 0; block < block_count; ++block) {
-            const uint8_t* next = block + 1 < block_count ? cache.values(blocks[block + 1], 0)
-                                  : left > CHUNK          ? cache.keys(blocks[CHUNK_BLOCKS])
-                                                          : CachedHead(pass.program, op, head + 1).keys(bundle.span->blocks[0]);
-            // Slots past the last token may hold anything, NaN included, so they are not even read.
+            weigh(scores + query * PIECE, stretch, oldest(query), length(query), partial.peaks[query], partial.totals[query]);
+        alignas(64) uint8_t room[PIECE * PIECE * sizeof(float)];
+        for (int block = 0; block < stretch.count; ++block) {
+            const uint8_t* next = block + 1 < stretch.count ? cache.values(blocks[block + 1], 0)
+                                  : end > next_chunk        ? cache.keys(greater(table[next_chunk / PIECE], 0))
+                                                            : CachedHead(pass.program, op, head + 1).keys(greater(table[0], 0));
+            // Slots past the last token may hold anything, NaN included, so they are not even multiplied.
             for (int strip = 0; strip < strips; ++strip)
-                multiply({cache.values(blocks[block], strip), reinterpret_cast<const uint8_t*>(scores + block * count * PIECE), stride,
-                          lesser(PIECE, tokens - block * PIECE), count, partial.outputs + strip * count * PIECE, block > 0,
-                          next - cache.values(blocks[block], 0)});
+                multiply({values(blocks[block], strip, room), reinterpret_cast<const uint8_t*>(scores + block * count * PIECE), stride,
+                          lesser(PIECE, end - stretch.starts[block]), count, partial.outputs + strip * count * PIECE, block > 0,
+                          cache.latent ? 0 : next - cache.values(blocks[block], 0)});
         }
     }
 
+    // The outputs of a query that saw no token may hold anything.
     void merge(const Partial& whole, const Partial& part) const {
         for (int query = 0; query < count; ++query) {
             if (part.totals[query] == 0) continue;
-            const float peak = greater(whole.peaks[query], part.peaks[query]);
-            const float old_share = expf(whole.peaks[query] - peak), new_share = expf(part.peaks[query] - peak);
+            const bool first = whole.totals[query] == 0;
+            const float peak = first ? part.peaks[query] : greater(whole.peaks[query], part.peaks[query]);
+            const float old_share = first ? 0 : expf(whole.peaks[query] - peak), new_share = expf(part.peaks[query] - peak);
             whole.peaks[query] = peak;
             whole.totals[query] = whole.totals[query] * old_share + part.totals[query] * new_share;
             for (int at = 0; at < strips * PIECE; at += LANES) {
                 const int index = (at / PIECE * count + query) * PIECE + at % PIECE;
-                store(whole.outputs + index, load<Floats>(whole.outputs + index) * old_share + load<Floats>(part.outputs + index) * new_share);
+                const Floats added = load<Floats>(part.outputs + index) * new_share;
+                store(whole.outputs + index, first ? added : load<Floats>(whole.outputs + index) * old_share + added);
             }
         }
     }
 
-    void scatter(const Partial& whole, float* rows) const {
+    void scatter(const Partial& whole, float* rows, float* partly) const {
         alignas(64) float output[MOST_HEAD_DIM];
         for (int query = 0; query < count; ++query) {
-            const float scale = 1 / whole.totals[query];
+            const float total = whole.totals[query], scale = 1 / total;
             for (int at = 0; at < strips * PIECE; at += LANES)
                 store(output + at, load<Floats>(whole.outputs + (at / PIECE * count + query) * PIECE + at % PIECE) * scale);
-            memcpy(place(rows, query), output, op.head_dim * sizeof(float));
+            float* to = partly ? partly + (row(query) * op.heads + query_head(query)) * (op.value_dim + 1) : place(rows, query);
+            memcpy(to, output, op.value_dim * sizeof(float));
+            if (partly && total == 0) memset(to, 0, op.value_dim * sizeof(float));
+            if (partly) to[op.value_dim] = whole.peaks[query] + logf(total);
         }
     }
 };
 
 // Replaces each query in `rows`, which is [rows][padded width of all heads], with its attention.
-inline void attend(Pass& pass, const Op& op, float* rows) {
+// Or, if `partly` is given, writes there what the part ATTEND gives.
+inline void attend(Pass& pass, const Op& op, float* rows, float* partly = nullptr) {
+    compute_turns(pass, op);
     Pool& pool = pass.engine.pool;
     const int sharing = op.heads / op.kv_heads;
     Bundle* bundles = pass.engine.tiles.reserve<Bundle>(size_t(pass.rows) * sharing);
@@ -172,6 +206,6 @@ inline void attend(Pass& pass, const Op& op, float* rows) {
         };
         const Partial whole = partial_of(0);
         for (int chunk = 1; chunk < one.chunks(); ++chunk) one.merge(whole, partial_of(chunk));
-        one.scatter(whole, rows);
+        one.scatter(whole, rows, partly);
     });
 }

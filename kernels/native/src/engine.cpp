@@ -54,7 +54,7 @@ struct Awake {
 };
 
 // The cloud takes these numbers from the network, so none is trusted.
-int read_spans(const Program& program, const int32_t* words, Span* spans, int span_count, int rows) {
+int read_spans(const Program& program, const int32_t* words, Span* spans, int span_count, int rows, int least = 0) {
     int row = 0;
     for (int index = 0; index < span_count; ++index) {
         const Span span = spans[index] = {row, words[0], words[1], words[2], words[3], words + 5};
@@ -64,7 +64,8 @@ int read_spans(const Program& program, const int32_t* words, Span* spans, int sp
             return BAD_SPAN;
         if (span.source < -1 || span.source >= program.blocks) return BAD_BLOCK;
         for (int block = 0; block < blocks; ++block)
-            if (span.blocks[block] < 0 || span.blocks[block] >= program.blocks) return BAD_BLOCK;
+            if (span.blocks[block] < least || span.blocks[block] >= program.blocks) return BAD_BLOCK;
+        if (span.source >= 0 && span.blocks[span.start / PIECE] < 0) return BAD_BLOCK;
         row += span.count;
         words += 5 + blocks;
     }
@@ -110,7 +111,7 @@ size_t midspan_matrix_bytes(Format format, int outputs, int inputs) {
     return record_bytes(format) * pieces(outputs) * pieces(inputs);
 }
 
-size_t midspan_cache_head_bytes(Format format, int head_dim) { return cache_head_bytes(format, head_dim); }
+size_t midspan_cache_head_bytes(Format format, const Op* op) { return cache_head_bytes(format, *op); }
 
 void midspan_pack(Engine* engine, const Matrix* matrix, const void* source, Format format, int first, int rows) {
     Awake awake(engine);
@@ -122,18 +123,33 @@ int midspan_run(Engine* engine, const Program* program, const int32_t* words, in
     const int64_t began = nanoseconds();
     Awake awake(engine);
     Span* spans = engine->spans.reserve<Span>(span_count);
-    bool attends = false;
-    for (int index = 0; index < program->op_count; ++index) attends |= program->ops[index].kind == ATTENTION;
-    if (attends)
+    bool caches = false;
+    for (int index = 0; index < program->op_count; ++index) caches |= attends(program->ops[index].kind);
+    if (caches)
         if (int failure = read_spans(*program, words, spans, span_count, rows)) return failure;
     if (program->ops[0].kind == EMBED)
         for (int row = 0; row < rows; ++row)
             if (static_cast<const uint32_t*>(input)[row] >= uint32_t(program->ops[0].matrices[0].outputs))
                 return BAD_TOKEN;
     float* hidden = engine->hidden.reserve<float>(size_t(rows) * padded(program->width));
-    Pass pass{*engine, *program, spans, span_count, rows, hidden, nullptr, nullptr, began, ends, states};
+    Pass pass{*engine, *program, spans, span_count, rows, hidden, nullptr, nullptr, began, ends, states, hidden, false};
     engine->kernels.run(pass, input, output);
     return pass.rows;
+} catch (const std::bad_alloc&) {
+    return NO_MEMORY;
+}
+
+int midspan_part(Engine* engine, const Program* program, Part part, const int32_t* words, int span_count, int rows,
+                 const float* input, const float* picks, float* output) try {
+    Awake awake(engine);
+    Span* spans = engine->spans.reserve<Span>(span_count);
+    if (attends(program->ops->kind) && (part == WHOLE || part == NORMED || part == ATTEND))
+        if (int failure = read_spans(*program, words, spans, span_count, rows, part == ATTEND ? -1 : 0)) return failure;
+    const size_t size = size_t(rows) * padded(program->width);
+    float *hidden = engine->hidden.reserve<float>(size), *sums = engine->sums.reserve<float>(size);
+    Pass pass{*engine, *program, spans, span_count, rows, hidden, nullptr, nullptr, 0, nullptr, nullptr, sums, part > WHOLE};
+    engine->kernels.part(pass, part, input, picks, output);
+    return 0;
 } catch (const std::bad_alloc&) {
     return NO_MEMORY;
 }

@@ -40,6 +40,8 @@ struct Pass {
     int64_t began;
     int64_t* ends;  // [op], or null
     float* states;  // [rows][width], or null
+    float* sums;    // what an op adds to: `hidden` itself, unless a part is run
+    bool normed;    // `hidden` has been through the op's norm
 };
 
 int64_t nanoseconds();
@@ -47,6 +49,7 @@ int64_t nanoseconds();
 struct Kernels {
     void (*pack)(Engine&, const Matrix&, const void*, Format, int, int);
     void (*run)(Pass&, const void*, void*);
+    void (*part)(Pass&, Part, const float*, const float*, float*);
     void (*sample)(Engine&, const float*, int, const Draw*, int, int32_t*);
     float (*read_memory)(Engine&, const uint8_t*, size_t, int);
     double (*multiply_add)(Engine&, int);
@@ -55,5 +58,5 @@ struct Kernels {
 struct Engine {
     const Kernels& kernels;
     Pool pool;
-    Buffer spans{}, hidden{}, turns{}, operand{}, wide{}, tiles{}, partials{}, per_thread{};
+    Buffer spans{}, hidden{}, sums{}, turns{}, operand{}, wide{}, inner{}, picks{}, tiles{}, partials{}, per_thread{};
 };

@@ -21,9 +21,12 @@ namespace {
 #include "project.h"
 #include "kv_cache.h"
 #include "attention.h"
+#include "heads.h"
+#include "experts.h"
 #include "program.h"
+#include "part.h"
 #include "sample.h"
 #include "roofline.h"
 }  // namespace
 
-extern const Kernels MIDSPAN_KERNELS = {pack, run, sample, read_memory, multiply_add};
+extern const Kernels MIDSPAN_KERNELS = {pack, run, run_part, sample, read_memory, multiply_add};

@@ -45,13 +45,30 @@ struct Operand {
     uint8_t* cells;
 
     // The stride is odd in cells, so that successive groups fall in different cache sets.
-    Operand(const Pass& pass, const Matrix& reader, Buffer& buffer)
-        : method(method_for(reader.format, pass.program.exact)),
-          group_stride((pass.rows | 1) * method.cell_bytes),
-          cells(buffer.reserve<uint8_t>(pieces(reader.inputs) * group_stride)) {}
+    Operand(const Pass& pass, const Matrix& reader, uint8_t* memory, int rows)
+        : method(method_for(reader.format, pass.program.exact)), group_stride((rows | 1) * method.cell_bytes), cells(memory) {}
+
+    Operand(const Pass& pass, const Matrix& reader, Buffer& buffer, int rows) : Operand(pass, reader, nullptr, rows) {
+        cells = buffer.reserve<uint8_t>(pieces(reader.inputs) * group_stride);
+    }
 
     uint8_t* cell(int group, int row) const { return cells + group * group_stride + row * method.cell_bytes; }
 };
+
+// Over `width` numbers, of which `count` are read: any past the width are zeros.
+INLINE float norm_scale(const float* values, int count, int width, const Norm& norm) {
+    Floats squares{};
+    int at = 0;
+    for (; at + LANES <= count; at += LANES) squares = fused(load<Floats>(values + at), load<Floats>(values + at), squares);
+    float total = sum_of(squares);
+    for (; at < count; ++at) total += values[at] * values[at];
+    return 1 / sqrtf(total / width + norm.epsilon);
+}
+
+inline void normalise(const float* values, int width, const Norm& norm, float* to) {
+    const float scale = norm_scale(values, width, width, norm);
+    for (int at = 0; at < width; ++at) to[at] = values[at] * scale * norm.weights[at];
+}
 
 // Calls work(row) for every row, a few to a task.
 template <class Work>
@@ -62,35 +79,26 @@ void for_rows(Pass& pass, const Work& work) {
     });
 }
 
-// `values` is [rows][padded inputs].
-inline Operand plain_operand(Pass& pass, const float* values, const Matrix& reader) {
-    const Operand operand(pass, reader, pass.engine.operand);
-    const int groups = pieces(reader.inputs);
+// `values` is [rows][padded inputs]. `copy`, if given, gets the normed rows as [rows][inputs].
+inline Operand operand_of(Pass& pass, const float* values, const Norm& norm, const Matrix& reader, float* copy = nullptr) {
+    const Operand operand(pass, reader, pass.engine.operand, pass.rows);
+    const int width = reader.inputs;
     for_rows(pass, [&](int row) {
-        for (int group = 0; group < groups; ++group)
-            operand.method.write_cell(values + (size_t(row) * groups + group) * PIECE, operand.cell(group, row));
+        const float* own = values + size_t(row) * padded(width);
+        const float scale = norm.weights ? norm_scale(own, padded(width), width, norm) : 1;
+        for (int group = 0; group < pieces(width); ++group) {
+            const int first = group * PIECE;
+            alignas(64) float normed[PIECE];
+            if (norm.weights)
+                UNROLL for (int at = 0; at < PIECE; at += LANES)
+                    store(normed + at, load<Floats>(own + first + at) * scale * load<Floats>(norm.weights + first + at));
+            operand.method.write_cell(norm.weights ? normed : own + first, operand.cell(group, row));
+            if (copy) narrow(normed, lesser(PIECE, width - first), F32, copy + size_t(row) * width + first);
+        }
     });
     return operand;
 }
 
-// `copy`, if given, gets the normed rows as [rows][width].
-inline Operand normed_operand(Pass& pass, const Op& op, float* copy = nullptr) {
-    const Operand operand(pass, op.matrices[0], pass.engine.operand);
-    const int width = pass.program.width;
-    for_rows(pass, [&](int row) {
-        const float* hidden = pass.hidden + size_t(row) * padded(width);
-        Floats squares{};
-        for (int at = 0; at < padded(width); at += LANES)
-            squares = fused(load<Floats>(hidden + at), load<Floats>(hidden + at), squares);
-        const float scale = 1 / sqrtf(sum_of(squares) / width + op.epsilon);
-        for (int group = 0; group < pieces(width); ++group) {
-            alignas(64) float values[PIECE];
-            UNROLL for (int at = 0; at < PIECE; at += LANES)
-                store(values + at, load<Floats>(hidden + group * PIECE + at) * scale * load<Floats>(op.norm + group * PIECE + at));
-            operand.method.write_cell(values, operand.cell(group, row));
-            const int first = group * PIECE;
-            if (copy) narrow(values, lesser(PIECE, width - first), F32, copy + size_t(row) * width + first);
-        }
-    });
-    return operand;
+inline Operand normed_operand(Pass& pass, const Op& op, const Matrix& reader, float* copy = nullptr) {
+    return operand_of(pass, pass.hidden, pass.normed ? Norm{} : op.norm, reader, copy);
 }

@@ -20,44 +20,33 @@ inline void keep_sampled_rows(Pass& pass) {
 }
 
 inline void run_attention(Pass& pass, const Op& op) {
-    const size_t query_width = padded(op.matrices[0].outputs), kv_width = padded(op.matrices[1].outputs);
-    float* queries = pass.engine.wide.reserve<float>(pass.rows * (query_width + 2 * kv_width));
-    float* const targets[] = {queries, queries + pass.rows * query_width,
-                              queries + pass.rows * (query_width + kv_width)};
-    const auto project_range = [&](int first, int end) {
-        project(pass, normed_operand(pass, op), op.matrices + first, end - first,
-                [&](int which, int row, int output, const float* sums) {
-                    memcpy(targets[first + which] + row * (first + which ? kv_width : query_width) + output, sums,
-                           PIECE * sizeof(float));
-                });
-        compute_turns(pass, op);
-    };
     int sampled = 0;
     for (int index = 0; index < pass.span_count; ++index) sampled += pass.spans[index].sampled;
-    const bool narrows = op.narrow && sampled < pass.rows;
-
-    project_range(narrows ? 1 : 0, 3);
-    write_cache(pass, op, targets[1], targets[2]);
+    const bool narrows = op.narrow && sampled < pass.rows && pass.sums == pass.hidden;
+    const Heads heads(pass, op);
+    open_heads(pass, op, heads, narrows ? KEYS : BOTH);
+    write_cache(pass, op, heads.keys, heads.values);
     if (narrows) {
         keep_sampled_rows(pass);
         if (!pass.rows) return;
-        project_range(0, 1);
+        open_heads(pass, op, heads, QUERIES);
     }
-    attend(pass, op, queries);
-    project_into_residual(pass, plain_operand(pass, queries, op.matrices[3]), op.matrices[3]);
-}
-
-inline void run_gated_mlp(Pass& pass, const Op& op) {
-    const Matrix& down = op.matrices[2];
-    project_into_residual(pass, project_gated(pass, normed_operand(pass, op), op.matrices[0], op.matrices[1], down),
-                          down);
+    attend(pass, op, heads.queries);
+    close_heads(pass, op, heads);
 }
 
 inline void run_logits(Pass& pass, const Op& op, float* logits) {
     const int vocabulary = op.matrices[0].outputs;
-    project(pass, normed_operand(pass, op, pass.states), op.matrices, 1, [&](int, int row, int output, const float* sums) {
+    project(pass, normed_operand(pass, op, op.matrices[0], pass.states), op.matrices, 1, [&](int, int row, int output, const float* sums) {
         memcpy(logits + size_t(row) * vocabulary + output, sums, lesser(PIECE, vocabulary - output) * sizeof(float));
     });
+}
+
+inline void run_op(Pass& pass, const Op& op, float* logits) {
+    if (attends(op.kind)) run_attention(pass, op);
+    if (op.kind == GATED_MLP) project_into_residual(pass, project_gated(pass, op), op.matrices[2]);
+    if (op.kind == EXPERTS) run_experts(pass, op);
+    if (op.kind == LOGITS) run_logits(pass, op, logits);
 }
 
 void run(Pass& pass, const void* input, void* output) {
@@ -73,9 +62,7 @@ void run(Pass& pass, const void* input, void* output) {
     });
     for (int index = 0; index < program.op_count; ++index) {
         const Op& op = program.ops[index];
-        if (pass.rows && op.kind == ATTENTION) run_attention(pass, op);
-        if (pass.rows && op.kind == GATED_MLP) run_gated_mlp(pass, op);
-        if (pass.rows && op.kind == LOGITS) run_logits(pass, op, static_cast<float*>(output));
+        if (pass.rows) run_op(pass, op, static_cast<float*>(output));
         if (pass.ends) pass.ends[index] = nanoseconds() - pass.began;
         if (op.kind == LOGITS) return;
     }

@@ -13,7 +13,7 @@ struct Patch {
 struct Blocking {
     int all_rows, rows, strips;
 
-    Blocking(const Pass& pass, int all_strips) : all_rows(pass.rows) {
+    Blocking(const Pass& pass, int all_strips, int count) : all_rows(count) {
         rows = divide_up(all_rows, divide_up(all_rows, MOST_TASK_ROWS));
         // Few rows are bound by reading weights, and want small tasks that end together. Many rows want
         // wide ones, to reuse the operand while it is in the second-level cache.
@@ -62,7 +62,7 @@ template <class Finish>
 void project(Pass& pass, const Operand& operand, const Matrix* matrices, int count, const Finish& finish) {
     int strips = 0, tasks = 0;
     for (int which = 0; which < count; ++which) strips += pieces(matrices[which].outputs);
-    const Blocking blocking(pass, strips);
+    const Blocking blocking(pass, strips, pass.rows);
     for (int which = 0; which < count; ++which) tasks += blocking.tasks(matrices[which]);
     float* scratch = pass.engine.per_thread.reserve<float>(size_t(pass.engine.pool.threads) * TASK_SUMS);
     pass.engine.pool.run(tasks, [&](int task, int thread) {
@@ -78,32 +78,47 @@ void project(Pass& pass, const Operand& operand, const Matrix* matrices, int cou
     });
 }
 
-inline void project_into_residual(Pass& pass, const Operand& operand, const Matrix& matrix) {
+// `rows` is [rows][padded outputs].
+inline void project_into(Pass& pass, const Operand& operand, const Matrix& matrix, float* rows) {
     project(pass, operand, &matrix, 1, [&](int, int row, int output, const float* sums) {
-        float* hidden = pass.hidden + size_t(row) * padded(matrix.outputs) + output;
-        UNROLL for (int at = 0; at < PIECE; at += LANES) store(hidden + at, load<Floats>(hidden + at) + load<Floats>(sums + at));
+        memcpy(rows + size_t(row) * padded(matrix.outputs) + output, sums, PIECE * sizeof(float));
     });
 }
 
-// silu(gate x) * (up x), written straight into the operand of the matrix that reads it.
-inline Operand project_gated(Pass& pass, const Operand& operand, const Matrix& gate, const Matrix& up, const Matrix& reader) {
-    const Operand result(pass, reader, pass.engine.wide);
-    const Blocking blocking(pass, pieces(gate.outputs));
+INLINE void add_piece(const Pass& pass, int row, int output, const float* sums, float weight) {
+    float* to = pass.sums + size_t(row) * padded(pass.program.width) + output;
+    UNROLL for (int at = 0; at < PIECE; at += LANES) store(to + at, load<Floats>(to + at) + load<Floats>(sums + at) * weight);
+}
+
+inline void project_into_residual(Pass& pass, const Operand& operand, const Matrix& matrix) {
+    project(pass, operand, &matrix, 1, [&](int, int row, int output, const float* sums) { add_piece(pass, row, output, sums, 1); });
+}
+
+// silu(gate x) * (up x), written straight into the operand of the matrix that reads it. `gates` is room for two tasks.
+inline void gate_patch(const Matrix& gate, const Matrix& up, const Operand& operand, const Blocking& blocking,
+                       const Patch& patch, float* gates, const Operand& result) {
+    float* ups = gates + patch.strips * patch.rows * PIECE;
+    multiply_patch(gate, operand, blocking, patch, gates);
+    multiply_patch(up, operand, blocking, patch, ups);
+    for (int strip = 0; strip < patch.strips; ++strip) {
+        for (int row = 0; row < patch.rows; ++row, gates += PIECE, ups += PIECE) {
+            UNROLL for (int at = 0; at < PIECE; at += LANES) {
+                const Floats x = load<Floats>(gates + at);
+                store(gates + at, x / (1 + exponential(lesser(-x, splat(87)))) * load<Floats>(ups + at));
+            }
+            result.method.write_cell(gates, result.cell(patch.first_strip + strip, patch.first_row + row));
+        }
+    }
+}
+
+// The first half of an op's gated MLP.
+inline Operand project_gated(Pass& pass, const Op& op) {
+    const Matrix& gate = op.matrices[0];
+    const Operand operand = normed_operand(pass, op, gate), result(pass, op.matrices[2], pass.engine.wide, pass.rows);
+    const Blocking blocking(pass, pieces(gate.outputs), pass.rows);
     float* scratch = pass.engine.per_thread.reserve<float>(size_t(pass.engine.pool.threads) * 2 * TASK_SUMS);
     pass.engine.pool.run(blocking.tasks(gate), [&](int task, int thread) {
-        const Patch patch = blocking.patch(gate, task);
-        float *gates = scratch + size_t(thread) * 2 * TASK_SUMS, *ups = gates + patch.strips * patch.rows * PIECE;
-        multiply_patch(gate, operand, blocking, patch, gates);
-        multiply_patch(up, operand, blocking, patch, ups);
-        for (int strip = 0; strip < patch.strips; ++strip) {
-            for (int row = 0; row < patch.rows; ++row, gates += PIECE, ups += PIECE) {
-                UNROLL for (int at = 0; at < PIECE; at += LANES) {
-                    const Floats x = load<Floats>(gates + at);
-                    store(gates + at, x / (1 + exponential(lesser(-x, splat(87)))) * load<Floats>(ups + at));
-                }
-                result.method.write_cell(gates, result.cell(patch.first_strip + strip, patch.first_row + row));
-            }
-        }
+        gate_patch(gate, op.matrices[1], operand, blocking, blocking.patch(gate, task), scratch + size_t(thread) * 2 * TASK_SUMS, result);
     });
     return result;
 }

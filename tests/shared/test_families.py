@@ -1,19 +1,19 @@
-"""The Llama family's variants, against transformers' logits."""
+"""Every family's variants, against transformers' logits."""
 
 import json
 from array import array
 
 import pytest
 import torch
-from checkpoints import edit_json, save_tiny
-from transformers import LlamaForCausalLM
+from checkpoints import FAMILIES, edit_json, save_tiny
+from transformers import AutoModelForCausalLM
 
 from midspan import MidspanError
 from midspan.kernels.batch import Span
 from midspan.kernels.native import library
 from midspan.shared.compute import Compute
 from midspan.shared.deployment import Deployment
-from midspan.shared.models.llama import Llama
+from midspan.shared.models.families import build_model
 from midspan.shared.settings import Settings
 from midspan.shared.weights import Weights
 
@@ -40,6 +40,24 @@ VARIANTS = {
         "rope_parameters": {"rope_type": "yarn", "rope_theta": 500.0, "mscale": 0.7, "mscale_all_dim": 1.3}
         | {"beta_fast": 4.0, "truncate": False, **ROPES["yarn"]}
     },
+    **{family: {"family": family} for family in FAMILIES if family != "llama"},
+    "mistral-whole": {"family": "mistral", "sliding_window": None},
+    "qwen2-windows": {"family": "qwen2", "use_sliding_window": True, "sliding_window": 5, "max_window_layers": 2},
+    "qwen3-biases": {"family": "qwen3", "attention_bias": True, "tie_word_embeddings": True},
+    "qwen3-some-dense": {"family": "qwen3_moe", "decoder_sparse_step": 2, "mlp_only_layers": [3]},
+    "deepseek-lite": {"family": "deepseek_v2", "q_lora_rank": None, "attention_bias": True, "rms_norm_eps": 0.1},
+    "deepseek-grouped": {"family": "deepseek_v2", "topk_method": "group_limited_greedy", "routed_scaling_factor": 4.0}
+    | {"n_group": 3, "topk_group": 1},
+    "deepseek-halves": {"family": "deepseek_v3", "rope_interleave": False, "norm_topk_prob": False},
+    "deepseek-bfloat16": {"family": "deepseek_v3", "dtype": torch.bfloat16, "shard_size": "30KB"},
+    **{
+        f"{family}-yarn": {
+            "family": family,
+            "rope_parameters": {"rope_type": "yarn", "rope_theta": 500.0, "mscale": 0.7, "mscale_all_dim": 0.9}
+            | ROPES["yarn"],
+        }
+        for family in ("deepseek_v2", "deepseek_v3")
+    },
 }
 
 
@@ -49,7 +67,7 @@ def save(folder, **config):
 
 def load(folder, **settings):
     deployment = Deployment(Settings(**{"model": str(folder), "dtype": "float32", "device": "cpu"} | settings))
-    model = Llama(deployment.config, Weights(deployment.checkpoint))
+    model = build_model(deployment.config, Weights(deployment.checkpoint))
     return Compute(deployment, [[model.embed(), *model.layers(range(4)), model.logits()]])
 
 
@@ -65,7 +83,7 @@ def logits_of(compute):
 def test_logits_equal_transformers(tmp_path, variant, kernels):
     folder = save(tmp_path, **VARIANTS[variant])
     with torch.no_grad():
-        expected = LlamaForCausalLM.from_pretrained(folder, dtype=torch.float32)(torch.tensor([TOKENS])).logits[0]
+        expected = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)(torch.tensor([TOKENS])).logits[0]
     torch.testing.assert_close(logits_of(load(folder, kernels=kernels)), expected, atol=5e-4, rtol=1e-4)
 
 
@@ -94,11 +112,34 @@ def test_an_older_config_spelling_is_the_same_model(tmp_path, key):
         ({"hidden_size": "wide"}, "hidden_size"),
         ({"vocab_size": None}, "vocab_size"),
         ({"intermediate_size": 81}, r"gate_proj.weight .* is \[80, 48\], but its config.json implies \[81, 48\]"),
+        ({"sliding_window": 64}, "sets sliding_window to 64"),
+        ({"model_type": "qwen3_moe", "architectures": None}, "lacks num_experts, num_experts_per_tok"),
         ({"mlp_bias": True}, "no tensor model.layers.0.mlp.gate_proj.bias"),
     ],
 )
 def test_a_config_that_cannot_be_honoured_is_refused_by_name(tmp_path, changes, cause):
     edit_json(save(tmp_path) / "config.json", **changes)
+    with pytest.raises(MidspanError, match=cause):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "cause"),
+    [
+        ("deepseek_v3", {"scoring_func": "softmax"}, "sets scoring_func to softmax"),
+        ("deepseek_v3", {"moe_layer_freq": 2}, "sets moe_layer_freq to 2"),
+        ("deepseek_v3", {"n_group": 5}, "12 experts do not make n_group groups"),
+        ("deepseek_v3", {"num_experts_per_tok": 7}, "over the 6 that a token can pick from"),
+        ("deepseek_v3", {"kv_lora_rank": None}, "kv_lora_rank is missing"),
+        ("deepseek_v2", {"norm_topk_prob": True}, "sets norm_topk_prob"),
+        ("deepseek_v2", {"topk_method": "gumbel"}, "gumbel.*topk_method"),
+        ("qwen2", {"use_sliding_window": True, "layer_types": ["linear_attention"] * 4}, "linear_attention"),
+        ("qwen2", {"dual_chunk_attention_config": {"chunk_size": 8}}, "dual_chunk_attention_config"),
+        ("qwen3_moe", {"use_sliding_window": True}, "sets use_sliding_window"),
+    ],
+)
+def test_a_familys_option_that_is_not_implemented_is_refused_by_name(tmp_path, family, changes, cause):
+    edit_json(save(tmp_path, family=family) / "config.json", **changes)
     with pytest.raises(MidspanError, match=cause):
         load(tmp_path)
 

@@ -1,0 +1,154 @@
+// A mixture of experts. Rows are grouped by expert, so that each expert's weights are read once for all of its rows.
+// A row's experts are added in the order of their numbers, whatever else is in the batch.
+#pragma once
+
+constexpr int MOST_EXPERTS = 1024;
+
+// The largest that has not been taken. With NaN about it is any of them, and the weights then carry the NaN on.
+INLINE int take_best(const float* values, bool* taken, int count) {
+    int best = -1;
+    for (int at = 0; at < count; ++at)
+        if (!taken[at] && (best < 0 || values[at] > values[best])) best = at;
+    taken[best] = true;
+    return best;
+}
+
+inline void pick_experts(const Routing& routing, float* scores, int experts, float* picks) {
+    float peak = -INFINITY, total = 0, ranked[MOST_EXPERTS];
+    for (int at = 0; at < experts; ++at) peak = greater(peak, scores[at]);
+    for (int at = 0; at < experts; ++at)
+        total += scores[at] = routing.sigmoid ? 1 / (1 + expf(-scores[at])) : expf(scores[at] - peak);
+    for (int at = 0; at < experts; ++at) {
+        if (!routing.sigmoid) scores[at] /= total;
+        ranked[at] = scores[at] + (routing.bias ? routing.bias[at] : 0);
+    }
+    bool taken[MOST_EXPERTS] = {};
+    if (routing.kept_groups < routing.groups) {
+        const int size = experts / routing.groups;
+        float merits[MOST_EXPERTS] = {};
+        bool kept[MOST_EXPERTS] = {};
+        for (int group = 0; group < routing.groups; ++group)
+            for (int best = 0; best < routing.group_best; ++best)
+                merits[group] += ranked[group * size + take_best(ranked + group * size, taken + group * size, size)];
+        for (int group = 0; group < routing.kept_groups; ++group) take_best(merits, kept, routing.groups);
+        for (int at = 0; at < experts; ++at) taken[at] = !kept[at / size];
+    }
+    float *weights = picks + routing.chosen, sum = 1e-20f;
+    for (int at = 0; at < routing.chosen; ++at) {
+        const int expert = take_best(ranked, taken, experts);
+        picks[at] = expert;
+        sum += weights[at] = scores[expert];
+    }
+    for (int at = 0; at < routing.chosen; ++at) weights[at] = weights[at] / (routing.normalise ? sum : 1) * routing.scale;
+}
+
+// Writes `picks` as the part ROUTE gives them.
+inline void route(Pass& pass, const Op& op, float* picks) {
+    const Matrix& router = op.matrices[3];
+    const size_t stride = padded(router.outputs);
+    float* scores = pass.engine.wide.reserve<float>(pass.rows * stride);
+    project_into(pass, normed_operand(pass, op, router), router, scores);
+    for_rows(pass, [&](int row) {
+        pick_experts(op.routing, scores + row * stride, router.outputs, picks + size_t(row) * 2 * op.routing.chosen);
+    });
+}
+
+// One row's visit to one expert.
+struct Visit {
+    int row;
+    float weight;
+};
+
+// Consecutive visits to one expert: no more than a task takes.
+struct Party {
+    int expert, first, count;
+};
+
+// The visits to the experts that are held here, in the order of the experts.
+struct Visits {
+    Visit* visits;
+    Party* parties;
+    int count = 0, party_count = 0;
+
+    Visits(Pass& pass, const Routing& routing, const float* picks)
+        : visits(pass.engine.tiles.reserve<Visit>(size_t(pass.rows) * routing.chosen)),
+          parties(pass.engine.partials.reserve<Party>(size_t(pass.rows) * routing.chosen)) {
+        const auto for_each = [&](const auto& note) {
+            for (int row = 0; row < pass.rows; ++row) {
+                const float* own = picks + size_t(row) * 2 * routing.chosen;
+                for (int at = 0; at < routing.chosen; ++at)
+                    if (own[at] >= routing.first && own[at] < routing.first + routing.held)
+                        note(int(own[at]) - routing.first, Visit{row, own[routing.chosen + at]});
+            }
+        };
+        int places[MOST_EXPERTS] = {};
+        for_each([&](int expert, Visit) { ++places[expert]; });
+        for (int expert = 0; expert < routing.held; ++expert) {
+            const int end = count + places[expert];
+            for (places[expert] = count; count < end; count += parties[party_count++].count)
+                parties[party_count] = {expert, count, lesser(MOST_TASK_ROWS, end - count)};
+        }
+        for_each([&](int expert, Visit visit) { visits[places[expert]++] = visit; });
+    }
+};
+
+inline void add_routed(Pass& pass, const Op& op, const float* picks) {
+    const Visits all(pass, op.routing, picks);
+    if (!all.count) return;
+    Pool& pool = pass.engine.pool;
+    const Matrix *gates = op.stack, *ups = gates + op.routing.held, *downs = ups + op.routing.held;
+    const Operand rows = normed_operand(pass, op, *gates);
+    const Operand grouped(pass, *gates, pass.engine.inner, all.count), gated(pass, *downs, pass.engine.wide, all.count);
+    pool.run(pieces(gates->inputs), [&](int group, int) {
+        for (int at = 0; at < all.count; ++at)
+            memcpy(grouped.cell(group, at), rows.cell(group, all.visits[at].row), rows.method.cell_bytes);
+    });
+    float* scratch = pass.engine.per_thread.reserve<float>(size_t(pool.threads) * 2 * TASK_SUMS);
+    const auto patch_of = [](const Party& party, const Matrix& matrix, int first, int strips) {
+        return Patch{party.first, party.count, first, lesser(strips, pieces(matrix.outputs) - first)};
+    };
+
+    int strips = lesser(divide_up(pieces(gates->outputs) * all.party_count, 8 * pool.threads), MOST_TASK_STRIPS);
+    const int across = divide_up(pieces(gates->outputs), strips);
+    pool.run(all.party_count * across, [&](int task, int thread) {
+        const Party& party = all.parties[task / across];
+        gate_patch(gates[party.expert], ups[party.expert], grouped, Blocking(pass, 1, party.count),
+                   patch_of(party, *gates, task % across * strips, strips), scratch + size_t(thread) * 2 * TASK_SUMS, gated);
+    });
+
+    // A task owns some outputs, and walks the experts.
+    strips = lesser(divide_up(pieces(downs->outputs), 4 * pool.threads), MOST_TASK_STRIPS);
+    pool.run(divide_up(pieces(downs->outputs), strips), [&](int task, int thread) {
+        float* sums = scratch + size_t(thread) * 2 * TASK_SUMS;
+        for (const Party* party = all.parties; party < all.parties + all.party_count; ++party) {
+            const Patch patch = patch_of(*party, *downs, task * strips, strips);
+            multiply_patch(downs[party->expert], gated, Blocking(pass, 1, party->count), patch, sums);
+            for (int row = 0; row < patch.rows; ++row) {
+                const Visit& visit = all.visits[party->first + row];
+                for (int strip = 0; strip < patch.strips; ++strip)
+                    add_piece(pass, visit.row, (patch.first_strip + strip) * PIECE, sums + (strip * patch.rows + row) * PIECE, visit.weight);
+            }
+        }
+    });
+}
+
+inline void add_shared(Pass& pass, const Op& op) {
+    if (!op.matrices[0].data) return;
+    const Matrix& gate = op.matrices[4];
+    float* logits = gate.data ? pass.engine.inner.reserve<float>(size_t(pass.rows) * PIECE) : nullptr;
+    if (logits) project_into(pass, normed_operand(pass, op, gate), gate, logits);
+    project(pass, project_gated(pass, op), op.matrices + 2, 1, [&](int, int row, int output, const float* sums) {
+        add_piece(pass, row, output, sums, logits ? 1 / (1 + expf(-logits[row * PIECE])) : 1);
+    });
+}
+
+inline void run_experts(Pass& pass, const Op& op) {
+    const size_t size = size_t(pass.rows) * padded(pass.program.width);
+    float* picks = pass.engine.picks.reserve<float>(size + size_t(pass.rows) * 2 * op.routing.chosen);
+    // The shared MLP reads the rows as they were, after the routed experts have added to them.
+    Pass before = pass;
+    if (op.matrices[0].data) before.hidden = static_cast<float*>(memcpy(picks, pass.hidden, size * sizeof(float)));
+    route(pass, op, picks + size);
+    add_routed(pass, op, picks + size);
+    add_shared(before, op);
+}
