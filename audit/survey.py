@@ -11,7 +11,7 @@ from midspan.audit.report import Finding
 from midspan.audit.search import Search
 from midspan.audit.stage import Stage
 from midspan.audit.victim import Victim
-from midspan.shared.compute import open_backend
+from midspan.shared.backends import open_backend
 from midspan.shared.deployment import Deployment
 from midspan.shared.errors import MidspanError
 from midspan.shared.link.encoding import BITS

@@ -20,7 +20,7 @@ FORMS = (
     "prefix:N, mixed:N, overlap:N, planning:S"
 )
 PEERS = (
-    *("unsplit", "collective", "lossless"),
+    *("unsplit", "collective", "lossless", "one-rank"),
     *("http", "traced", "off", "stepwise", "simulated", "simulated-off", "transformers"),
     *("llama.cpp", "llama-rpc", "llama-server", "llama-remote", "llama-remote-draft"),
 )
@@ -62,7 +62,7 @@ def parse_cases(text: str, new_tokens: int) -> list[Case]:
     for name in dict.fromkeys(word.strip() for word in text.split(",")):
         size = "[1-9][0-9]{0,8}"
         forms = f"decode|start|kl|(decode|prefill):{size}(x{size})?|(streams|prefix|mixed|overlap|planning):{size}"
-        if not re.fullmatch(f"{forms}|(chat|edit|json)(:{size})?", name):
+        if not re.fullmatch(f"{forms}|({'|'.join(TEXT_KINDS)})(:{size})?", name):
             raise MidspanError(f"--cases has {name!r}; a case is one of {FORMS}")
         kind, sizes = cast(Kind, name.partition(":")[0]), [int(number) for number in re.findall(size, name)]
         if kind in ("start", "kl"):

@@ -11,7 +11,7 @@ import torch
 from msgspec import Struct
 from safetensors.torch import save_file
 
-from midspan.bench.own import private_cluster
+from midspan.bench.own import ONE_RANK, private_cluster
 from midspan.cli.cluster import Cluster
 from midspan.cli.relay import NO_WIRE
 from midspan.shared.client import Client
@@ -21,7 +21,7 @@ from midspan.shared.weights import Weights
 
 
 class Memory(Struct):
-    """In bytes. `ratio` is the peak above the bare runtime, over weights and KV."""
+    """In bytes, over all of a worker's ranks. `ratio` is the peak above the bare runtime, over weights and KV."""
 
     peak: int
     bare_runtime: int
@@ -37,6 +37,7 @@ def measure_memory(cluster: Cluster, deployment: Deployment) -> dict[str, Memory
         changes = {"model": folder, "edge_layers": (1, 1), "quantize": "none", "kv_cache_tokens": 64}
         # Its own warm-up must add nothing to it.
         changes |= {"step_tokens": 1, "chunk_tokens": None, "max_running": 1, "kv_spill_tokens": 0}
+        changes |= {"speculate": "off", "edge_model": None, "edge_adapter": None, **ONE_RANK}
         with (
             private_cluster(cluster.settings, **changes, **NO_WIRE) as bare,
             Client(bare.settings.broker_url) as client,
@@ -46,8 +47,10 @@ def measure_memory(cluster: Cluster, deployment: Deployment) -> dict[str, Memory
     with Client(cluster.settings.broker_url) as client:
         kv_tokens, memory = client.status()["kv_touched_tokens"], {}
     for role, worker in _workers(cluster).items():
-        peak, weights, kv = _peak(worker["pid"]), worker["weight_bytes"], worker["kv_bytes_per_token"] * kv_tokens
-        memory[role] = Memory(peak, runtimes[role], weights, kv, (peak - runtimes[role]) / (weights + kv))
+        peaks = [_peak(rank["pid"]) for rank in worker["ranks"] or [worker]]
+        runtime, weights, kv = len(peaks) * runtimes[role], worker["weight_bytes"], worker["kv_bytes_per_token"]
+        kv *= kv_tokens
+        memory[role] = Memory(sum(peaks), runtime, weights, kv, (sum(peaks) - runtime) / (weights + kv))
     return memory
 
 
@@ -65,8 +68,9 @@ def _peak(pid: int) -> int:
 
 def _write_speck(folder: Path, deployment: Deployment) -> None:
     sizes = {"hidden_size": 32, "intermediate_size": 32, "head_dim": 32, "num_hidden_layers": 3}
-    sizes |= {"num_attention_heads": 1, "num_key_value_heads": 1}
-    (folder / "config.json").write_text(json.dumps(deployment.checkpoint.config | sizes))
+    sizes |= {"num_attention_heads": 1, "vocab_size": deployment.config.vocab_size}
+    config = {"model_type": "llama", "dtype": deployment.config.dtype, "tie_word_embeddings": True, **sizes}
+    (folder / "config.json").write_text(json.dumps(config))
     shutil.copy(deployment.checkpoint.file("tokenizer.json"), folder / "tokenizer.json")
     tensors: dict[str, torch.Tensor] = {}
 

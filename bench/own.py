@@ -20,6 +20,8 @@ from midspan.shared.link.frames import FrameShape
 from midspan.shared.ports import free_port
 from midspan.shared.settings import SERVICES, Settings
 
+ONE_RANK = {**dict.fromkeys(("tp", "pp", "dp", "cp", "ep", "edge_tp"), 1), "disaggregate": False}
+
 
 def private_cluster(
     settings: Settings, cores: Mapping[str, Set[int]] = {}, gateway: bool = False, /, **changes: object
@@ -30,7 +32,9 @@ def private_cluster(
         "http_host": "127.0.0.1",
         "http_port": free_port(),
         "api_key": None,
-        **dict.fromkeys(("data_dir", "nats_config", "certificates", "sites", "link_address")),
+        **dict.fromkeys(("data_dir", "nats_config", "certificates", "sites", "link_address", "leader")),
+        "hosts": 1,
+        "host_index": 0,
         "services": ",".join(SERVICES),
     }
     return Cluster(settings.model_copy(update=own | changes), cores, gateway)

@@ -13,7 +13,7 @@ from midspan.cli.relay import NO_WIRE
 from midspan.services.edge.pace import Pace
 from midspan.services.edge.pipeline import Pipeline, Step
 from midspan.services.scheduler.account import Account
-from midspan.services.scheduler.blocks import BlockPool
+from midspan.services.scheduler.banks import BlockPool
 from midspan.services.scheduler.docket import Docket
 from midspan.services.scheduler.intake import Intake
 from midspan.services.scheduler.job import Job

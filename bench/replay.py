@@ -11,13 +11,13 @@ from midspan.services.edge.grammars import Grammars
 from midspan.services.edge.pipeline import Drafting, Step
 from midspan.services.edge.sequence import Guide, Sequence, shared_length
 from midspan.services.edge.speculation import Drafted
-from midspan.services.scheduler.blocks import BlockPool
+from midspan.services.scheduler.banks import BlockPool
 from midspan.services.scheduler.intake import Intake
 from midspan.shared.compute import Compute
 from midspan.shared.costs import LinkCosts, Route, StageCosts
 from midspan.shared.deployment import Deployment
 from midspan.shared.messages import Admission
-from midspan.shared.models.families import Model, build_model
+from midspan.shared.models.families import build_model
 from midspan.shared.weights import Weights
 from midspan.simulator.forecast import CROSSING_SECONDS
 from midspan.simulator.world import Model, World

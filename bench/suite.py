@@ -13,7 +13,7 @@ from midspan.bench.divergence import measure_divergence
 from midspan.bench.extras import Http, span_sink
 from midspan.bench.llama_cpp import Install, LlamaAnswers, LlamaBench, LlamaRpc, LlamaServer
 from midspan.bench.memory import measure_memory
-from midspan.bench.own import Midspan, private_cluster
+from midspan.bench.own import ONE_RANK, Midspan, private_cluster
 from midspan.bench.replay import RealModels, Replay
 from midspan.bench.report import Figure, Machine, Report
 from midspan.bench.roofs import Roofs
@@ -30,9 +30,10 @@ from midspan.shared.errors import MidspanError
 from midspan.shared.machine import cpu_name, usable_cores
 
 OTHERWISE: dict[str, dict[str, Any]] = {
-    "unsplit": {"unsplit": True, **NO_WIRE},
+    "unsplit": {"unsplit": True, **NO_WIRE, **ONE_RANK},
     "collective": {"link": "collective"},
     "lossless": {"wire": "full"},
+    "one-rank": {"threads": None, **ONE_RANK},
 }
 """The peers that are Midspan with other settings."""
 

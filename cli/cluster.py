@@ -1,21 +1,19 @@
 """A local cluster, or one site's part of one: nats-server and each service as a process of its own."""
 
 import contextlib
-import ctypes
 import logging
 import os
 import signal
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Mapping, Set
-from functools import partial
 from http.client import HTTPConnection
 from pathlib import Path
 from typing import Self
 
 from midspan.cli.nats_server import find_nats_server
+from midspan.cli.processes import MIDSPAN, spawn
 from midspan.cli.relay import NO_WIRE, Wire
 from midspan.shared.bus import broker_address
 from midspan.shared.client import Client
@@ -46,6 +44,8 @@ class Cluster:
     def __init__(self, settings: Settings, cores: Mapping[str, Set[int]] = {}, gateway: bool = False) -> None:
         self.settings = settings
         left_out = ["gateway"] * (not gateway) + ["cloud"] * settings.unsplit
+        if settings.host_index:  # It only follows the cloud's leader.
+            left_out = [name for name in SERVICES if name != "cloud"]
         self.services = [name for name in SERVICES if name in settings.services.split(",") and name not in left_out]
         self.is_whole = {"scheduler", "edge", "edge" if settings.unsplit else "cloud"} <= set(self.services)
         self._cores = cores
@@ -72,7 +72,7 @@ class Cluster:
         if settings.emulates_link and (settings.nats_url or settings.unsplit or not self.is_whole):
             flag = "--nats-url" if settings.nats_url else "--unsplit" if settings.unsplit else "--services"
             raise MidspanError(f"--rtt-ms, --jitter-ms and --bandwidth-mbit cannot be used with {flag}")
-        if settings.nats_config or not settings.nats_url:
+        if (settings.nats_config or not settings.nats_url) and not settings.host_index:
             self._commands[BROKER] = self._broker_command()
         if "gateway" in self.services:
             listen_for_http(settings).close()
@@ -83,7 +83,7 @@ class Cluster:
         if settings.emulates_link:
             self._emulate_link()
         for service in self.services:
-            self._commands[service] = [sys.executable, "-P", "-m", "midspan", service]
+            self._commands[service] = [*MIDSPAN, service]
         for name in self._commands:
             self._start(name)
 
@@ -109,6 +109,7 @@ class Cluster:
     def _download(self) -> None:
         """Once, here, where progress shows and a mistake is reported a single time."""
         checkpoint = (deployment := Deployment(self.settings)).checkpoint
+        deployment.layout("edge"), deployment.layout("cloud")
         for name in TEXT_FILES:
             checkpoint.find(name)
         for model in filter(None, (deployment, deployment.draft)):
@@ -148,17 +149,8 @@ class Cluster:
         self._started[name] = time.monotonic()
         # The services get every setting from here, and know nothing of the relay.
         changes, config = NO_WIRE | self._changes.get(name, {}), self.settings.nats_config
-        inherited = {key: value for key, value in os.environ.items() if not key.upper().startswith("MIDSPAN_")}
-        self.processes[name] = subprocess.Popen(
-            self._commands[name],
-            cwd=config.parent if config and name == BROKER else None,
-            env=inherited | self.settings.model_copy(update=changes).as_environment(),
-            stdin=subprocess.DEVNULL,
-            # Ctrl-C reaches the launcher alone, which stops them in order.
-            start_new_session=True,
-            # PR_SET_PDEATHSIG: they end even if the launcher is killed.
-            preexec_fn=partial(ctypes.CDLL(None).prctl, 1, int(signal.SIGKILL)) if sys.platform == "linux" else None,
-        )
+        folder = config.parent if config and name == BROKER else None
+        self.processes[name] = spawn(self._commands[name], self.settings.model_copy(update=changes), folder=folder)
         if name in self._cores:
             os.sched_setaffinity(self.processes[name].pid, self._cores[name])
 

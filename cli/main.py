@@ -161,9 +161,8 @@ def _up(settings: "Settings") -> None:
     try:
         with Cluster(settings.model_copy(update={"data_dir": settings.data_dir or store}), gateway=True) as cluster:
             http = f"{settings.http_url} and " if "gateway" in cluster.services else ""
-            log.info(
-                "%s on %sNATS %s:%d; Ctrl-C stops it", "ready" if cluster.is_whole else "started", http, host, port
-            )
+            where = f"as host {settings.host_index}" if settings.host_index else f"on {http}NATS {host}:{port}"
+            log.info("%s %s; Ctrl-C stops it", "ready" if cluster.is_whole else "started", where)
             try:
                 while True:
                     time.sleep(0.2)

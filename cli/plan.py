@@ -18,7 +18,8 @@ def add_plan_flags(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
     add("--json", action="store_true", default=False, help="print JSON in place of the text")
     for site in ("edge", "cloud"):
-        add(f"--{site}-hardware", default=None, metavar="GB/S,TFLOP/S", help="what it sustains (this machine's)")
+        add(f"--{site}-hardware", default=None, metavar="GB/S,TFLOP/S", help="what a rank sustains (this machine's)")
+    add("--fabric", type=float, default=25.0, metavar="GB/S", help="from one rank to the others (%(default)s)")
     add("--streams", type=int, default=1, metavar="N", help="requests that arrive at once (%(default)s)")
     add("--prompt-tokens", type=int, default=512, metavar="N", help="of each request (%(default)s)")
     add("--new-tokens", type=int, default=128, metavar="N", help="of each answer (%(default)s)")
@@ -46,6 +47,8 @@ def print_plan(settings: "Settings", flags: dict[str, Any]) -> None:
         )
     if streams * (prompt_tokens + new_tokens) > MOST_TOKENS:
         raise MidspanError(f"the streams may have {MOST_TOKENS} tokens in all")
+    if not 1e-3 <= flags["fabric"] <= 1e9:
+        raise MidspanError(f"--fabric cannot be {flags['fabric']}: give a positive number of GB/s")
     edge, cloud = (_hardware(site, flags[f"{site}_hardware"]) for site in ("edge", "cloud"))
 
     from midspan.shared.deployment import Deployment
@@ -56,13 +59,15 @@ def print_plan(settings: "Settings", flags: dict[str, Any]) -> None:
     if not (edge and cloud):
         here = edge if edge and settings.unsplit else measure_hardware(deployment)
         edge, cloud = edge or here, cloud or here
+    edge, cloud = (one._replace(fabric=flags["fabric"] * 1e9) for one in (edge, cloud))
     result = forecast(deployment, Workload(streams, prompt_tokens, new_tokens), edge, cloud, shared)
     if flags["json"]:
         return print(msgspec.json.format(msgspec.json.encode(result)).decode())
     print(f"Simulated: {settings.model}, {streams} x ({prompt_tokens} tokens in, {new_tokens} out)")
     for name, site in result.sites.items():
         print(
-            f"{name}: {site.gb_per_second:.0f} GB/s, {site.tflops:.3g} TFLOP/s; needs {site.memory_bytes / 1e9:.2f} GB"
+            f"{name}{f', each of {site.ranks} ranks' * (site.ranks > 1)}: {site.gb_per_second:.0f} GB/s,"
+            f" {site.tflops:.3g} TFLOP/s; needs {site.memory_bytes / 1e9:.2f} GB"
             f" (weights {site.weight_bytes / 1e9:.2f}, KV {site.kv_bytes / 1e9:.2f})"
         )
     print(f"first token after {result.first_token_ms:.0f} ms")

@@ -11,8 +11,11 @@ from typing import NoReturn, Protocol
 
 import uvloop
 
+from midspan.cli.ranks import join
 from midspan.shared.deployment import Deployment
 from midspan.shared.errors import MidspanError
+from midspan.shared.messages import Role
+from midspan.shared.ranks.fate import Fate
 from midspan.shared.settings import Settings
 from midspan.shared.telemetry import Tracer
 
@@ -26,26 +29,32 @@ class Service(Protocol):
         """While it serves: takes no new work, and returns once it has finished what it has."""
 
 
-def _create(name: str, settings: Settings, tracer: Tracer) -> Service:
+def _create(name: str, settings: Settings, tracer: Tracer) -> tuple[Service, Fate | None]:
     """Imports only the one service: the scheduler needs no torch, and the cloud no tokenizer."""
     if name == "gateway":
         from midspan.services.gateway.service import Gateway
 
-        return Gateway(settings, tracer)
+        return Gateway(settings, tracer), None
     deployment = Deployment(settings)
     if name == "scheduler":
         from midspan.services.scheduler.service import Scheduler
 
-        return Scheduler(deployment, tracer)
-    if name == "edge":
+        return Scheduler(deployment, tracer), None
+    role: Role = "edge" if name == "edge" else "cloud"
+    if role == "cloud" and not deployment.middle:
+        raise MidspanError("--unsplit leaves the cloud nothing to run")
+    if (mesh := join(deployment, role)) and mesh.rank:
+        from midspan.shared.ranks.rank import follow
+
+        follow(deployment, role, mesh)
+    fate = mesh.fate if mesh else None
+    if role == "edge":
         from midspan.services.edge.service import Edge
 
-        return Edge(deployment)
-    if not deployment.middle:
-        raise MidspanError("--unsplit leaves the cloud nothing to run")
+        return Edge(deployment, mesh), fate
     from midspan.services.cloud.service import Cloud
 
-    return Cloud(deployment)
+    return Cloud(deployment, mesh), fate
 
 
 def serve(name: str, settings: Settings) -> NoReturn:
@@ -57,16 +66,18 @@ def serve(name: str, settings: Settings) -> NoReturn:
     # Imports make a million objects that never die. Walking them slows the start, and later stalls a step.
     gc.disable()
     tracer = Tracer.of(settings.otlp_endpoint) if name in ("gateway", "scheduler") else Tracer()
-    service = _create(name, settings, tracer)
+    service, fate = _create(name, settings, tracer)
     gc.freeze()
     gc.enable()
-    uvloop.run(_run(service, tracer, settings.drain_timeout))
+    uvloop.run(_run(service, tracer, settings.drain_timeout, fate))
     raise AssertionError("the process ends inside the event loop")
 
 
-async def _run(service: Service, tracer: Tracer, drain_seconds: float) -> None:
+async def _run(service: Service, tracer: Tracer, drain_seconds: float, fate: Fate | None) -> None:
     async def drain() -> None:
         await terminated.wait()
+        if fate:
+            fate.leaving = True
         loop.add_signal_handler(signal.SIGTERM, serving.cancel)  # A second one means now.
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(service.drain(), drain_seconds)
@@ -87,6 +98,8 @@ async def _run(service: Service, tracer: Tracer, drain_seconds: float) -> None:
         status = 1
     draining.cancel()
     tracer.close()
+    if fate:
+        fate.end(status)
     sys.stderr.flush()
     # Threads may be inside torch or the kernels, and tearing the interpreter down under them can crash or hang.
     os._exit(status)

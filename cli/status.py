@@ -40,3 +40,5 @@ def _rows(status: dict[str, Any]) -> Iterator[tuple[str, str]]:
     for role, worker in status["workers"].items():
         memory = f"weights {worker['weight_bytes'] / 1e6:,.0f} MB, resident {worker['resident_bytes'] / 1e6:,.0f} MB"
         yield role, f"{worker['backend']}, quantize {worker['quantize']}, {memory}"
+        for number, rank in enumerate(worker["ranks"]):
+            yield "", f"rank {number}: process {rank['pid']} on {rank['host']}, {rank['weight_bytes'] / 1e6:,.0f} MB"

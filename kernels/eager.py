@@ -69,7 +69,7 @@ class EagerProgram:
                 normed = backend.norm(op.norm, hidden)
                 if taps and taps.states is not None:
                     taps.states[: len(normed)] = normed
-                hidden = backend.linear(op.table, normed)
+                hidden = backend.linear(op.table, normed[sampled_rows(batch)] if op.narrow else normed)
             elif isinstance(op, Attending) and op.narrow:
                 queries = self._write(index, op, batch, self._open(op, backend.norm(op.norm, hidden)))
                 kept, batch = sampled_rows(batch), narrowed(batch)

@@ -196,10 +196,11 @@ class Experts:
 
 @dataclass(frozen=True)
 class Logits:
-    """Norm, then a float32 score for every token."""
+    """Norm, then a float32 score for every token. With `narrow`, every row is normed and the sampled ones scored."""
 
     norm: Norm
     table: Linear
+    narrow: bool = False
 
 
 Attending: TypeAlias = Attention | LatentAttention
@@ -293,7 +294,7 @@ class Taps:
     """What a run gives besides its rows."""
 
     states: torch.Tensor | None = None
-    """float32 [rows, width], for the normed hidden states that Logits multiplies."""
+    """float32 [rows, width], for the hidden states that Logits has normed."""
     laps: list[int] = field(default_factory=list)
     """The nanoseconds that the embedding, each layer and the logits took, of those that ran."""
 
@@ -322,9 +323,6 @@ class Program(Protocol):
 
     def allocate(self, blocks: int) -> None: ...
 
-    def block(self, number: int) -> list[torch.Tensor]:
-        """A block's KV, as flat views of bytes."""
-
     def run(
         self,
         batch: Batch,
@@ -344,11 +342,16 @@ class Program(Protocol):
         """
 
 
-class Divisible(Program, Protocol):
+class LocalProgram(Program, Protocol):
+    """One whose weights and KV are in this process."""
+
+    def block(self, number: int) -> list[torch.Tensor]:
+        """A block's KV, as flat views of bytes."""
+
     def part(
         self, index: int, part: Part, rows: torch.Tensor, batch: Batch = (), picks: torch.Tensor | None = None
     ) -> torch.Tensor:
-        """Runs a part of the op at `index`. Rows have the `carry_dtype` unless the part says otherwise, and may be none."""
+        """Runs a part of the op at `index`. Rows, of which there may be none, default to the `carry_dtype`."""
 
 
 class Backend(Protocol):
@@ -368,7 +371,7 @@ class Backend(Protocol):
     def weight_bytes(self) -> int:
         """Held for all the programs compiled so far."""
 
-    def compile(self, ops: Sequence[Op]) -> Divisible: ...
+    def compile(self, ops: Sequence[Op]) -> LocalProgram: ...
 
     def wait(self) -> None:
         """Returns once the device has done all that it was given."""

@@ -16,10 +16,12 @@ class Allotment:
     first_slot: int = 0
     moved: int = 0
     """The number of the next move to make."""
+    shards: int = 1
+    """Ranks hold the blocks by turns, so a spare takes a whole turn: it may be needed on any of them."""
 
     @property
     def spares(self) -> range:
-        return range(end := self.first_block + self.blocks, end + MOST_BRANCHES)
+        return range(end := self.first_block + self.blocks, end + MOST_BRANCHES * self.shards, self.shards)
 
     def block(self, number: int) -> int:
         if not 0 <= number < self.blocks:
@@ -44,16 +46,17 @@ class Allotment:
         return placed
 
 
-def allot(quotas: Mapping[str, int | None], kv_blocks: int, slots: int) -> dict[str, Allotment]:
+def allot(quotas: Mapping[str, int | None], kv_blocks: int, slots: int, shards: int = 1) -> dict[str, Allotment]:
     """The second tier is shared in the same proportions. Each site's spare blocks follow its own."""
-    fixed = {site: blocks_for(tokens) for site, tokens in quotas.items() if tokens}
+    fixed = {site: -(-blocks_for(tokens) // shards) * shards for site, tokens in quotas.items() if tokens}
     rest, sharers = kv_blocks - sum(fixed.values()), len(quotas) - len(fixed)
-    if rest < sharers:
-        wanted, held = (kv_blocks - rest + sharers) * BLOCK_TOKENS, kv_blocks * BLOCK_TOKENS
+    if rest < sharers * shards:
+        wanted, held = (kv_blocks - rest + sharers * shards) * BLOCK_TOKENS, kv_blocks * BLOCK_TOKENS
         raise MidspanError(f"--sites needs {wanted} tokens of KV, and the cache holds {held}; see --kv-cache-tokens")
     allotments, first_block, first_slot = {}, 0, 0
     for site in quotas:
-        blocks = fixed.get(site) or rest // sharers
-        allotments[site] = own = Allotment(blocks, slots * blocks // kv_blocks, first_block, first_slot)
+        blocks = fixed.get(site) or rest // sharers // shards * shards
+        own_slots = slots * blocks // kv_blocks // shards * shards
+        allotments[site] = own = Allotment(blocks, own_slots, first_block, first_slot, shards=shards)
         first_block, first_slot = own.spares.stop, first_slot + own.slots
     return allotments

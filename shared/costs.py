@@ -1,9 +1,9 @@
 """The cost model: how long a step takes in each stage and on the link. All times are in seconds."""
 
 from bisect import bisect_left
-from typing import NamedTuple, Self, TypeAlias
+from typing import Annotated, NamedTuple, Self, TypeAlias
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from midspan.kernels.batch import Batch
 
@@ -87,6 +87,9 @@ class SiteCosts(Struct, frozen=True):
     processors: Processors
     restore: float
     """To bring a block back from the second tier."""
+    depth: Annotated[int, Meta(ge=1)] = 1
+    """How many steps it works on at once, each in a part of its layers."""
+    banks: Annotated[int, Meta(ge=1)] = 1
 
 
 class LinkCosts(NamedTuple):
@@ -114,6 +117,9 @@ class Route(NamedTuple):
     row_bytes: int
     shared: bool = False
     """Edge and cloud take turns on the same cores."""
+    depth: int = 1
+    banks: int = 1
+    """Both are the cloud's."""
 
     def trip(self, load: Load) -> Trip:
         row = self.row_bytes / self.link.bytes_per_second
@@ -125,5 +131,5 @@ class Route(NamedTuple):
 
     def period(self, trip: Trip) -> float:
         """The time in the busiest place: how often such steps can follow each other."""
-        edge = trip.head + trip.tail
-        return max(edge + trip.middle if self.shared else max(edge, trip.middle), trip.up, trip.down, 1e-6)
+        edge, cloud = trip.head + trip.tail, trip.middle / self.depth
+        return max(edge + cloud if self.shared else max(edge, cloud), trip.up, trip.down, 1e-6)

@@ -1,12 +1,13 @@
 """The model and its split, as every service works them out from the same settings."""
 
-from collections.abc import Iterable
+from collections.abc import Mapping
 from functools import cached_property
 
 from midspan.shared.checkpoint import Checkpoint
 from midspan.shared.errors import MidspanError
-from midspan.shared.messages import Identity
+from midspan.shared.messages import Identity, Role
 from midspan.shared.models.config import read_config
+from midspan.shared.ranks.layout import Layout
 from midspan.shared.settings import Settings
 
 
@@ -25,12 +26,23 @@ class Deployment:
             )
         self.head, self.middle, self.tail = range(first), range(first, layers - last), range(layers - last, layers)
 
+    def layout(self, role: Role) -> Layout:
+        """Refuses one that cannot run this model."""
+        layout = Layout.of(self.settings, role)
+        if role == "cloud" and not self.middle and layout != Layout():
+            raise MidspanError("--unsplit has no cloud to divide among ranks; the edge has --edge-tp")
+        for model in filter(None, (self, self.draft if role == "edge" else None)):
+            layout.check(model.config, len(self.middle), "--edge-tp" if role == "edge" else "--tp")
+        return layout
+
     @cached_property
     def draft(self) -> "Deployment | None":
         """The edge's draft model, if it is to use one."""
         settings = self.settings
-        if settings.speculate == "mtp":
+        if settings.speculate == "mtp" and not self.config.num_nextn_predict_layers:
             raise MidspanError(f"--speculate mtp needs a multi-token-prediction layer, and {settings.model} has none")
+        if settings.speculate == "mtp" and self.middle and not self.tail:
+            raise MidspanError("--speculate mtp needs the model's last layer on the edge; see --edge-layers")
         if settings.speculate == "draft" and not settings.draft_model:
             raise MidspanError("--speculate draft needs --draft-model")
         if settings.speculate not in ("auto", "draft") or not settings.draft_model:
@@ -53,7 +65,7 @@ class Deployment:
         """Of one token's hidden state on the link."""
         return self.config.hidden_size * (4 if self.dtype == "float32" else 2)
 
-    def identity(self, shards: Iterable[str] = ()) -> Identity:
+    def identity(self, files: Mapping[str, str] = {}) -> Identity:
         return Identity(
             model=self.checkpoint.model,
             revision=self.checkpoint.revision,
@@ -61,6 +73,6 @@ class Deployment:
             split=f"{len(self.head)},{len(self.tail)}" if self.middle else "unsplit",
             dtype=self.dtype,
             step_tokens=self.settings.step_tokens,
-            shards=self.checkpoint.digests(shards),
+            shards=dict(files),
             link=self.settings.link,
         )

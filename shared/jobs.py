@@ -336,6 +336,12 @@ class StageStatus(Struct):
     working_bytes: int
 
 
+class RankStatus(Struct):
+    host: str
+    pid: int
+    weight_bytes: int
+
+
 class WorkerStatus(Struct):
     backend: str
     pid: int
@@ -347,6 +353,8 @@ class WorkerStatus(Struct):
     free_bytes: int = 0
     short_of_memory: bool = False
     stages: dict[str, StageStatus] = {}
+    ranks: list[RankStatus] = []
+    """If it has several. The sizes above are then over all of them, but for `resident_bytes`."""
 
 
 class StageTimes(Struct):

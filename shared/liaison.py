@@ -76,7 +76,7 @@ class Liaison(Generic[S]):
     def __init__(self, worker: "Worker[S]", site: str, state: Heartbeat) -> None:
         self._worker = worker
         self._settings = worker.deployment.settings
-        self.subjects = Subjects(site)
+        self.site, self.subjects = site, Subjects(site)
         self._prefix = f"{site}: " if len(worker.quotas) > 1 else ""
         self.state = state
         self.session: S | None = None

@@ -18,6 +18,7 @@ FRAMES_IN_FLIGHT = 32
 HEARTBEAT_SECONDS = 0.5
 QUIET_SECONDS = 1.2
 """A peer that has been silent for this long has missed two heartbeats."""
+MOST_RANKS = 256
 TRIAL = -1
 """The handle of rows that belong to no sequence. They stand alone, in the spare blocks."""
 
@@ -87,6 +88,8 @@ class Heartbeat(Greeting):
     """None while the weights load."""
     kv_blocks: Count = 0
     spill_blocks: Count = 0
+    banks: Annotated[int, Meta(ge=1, le=MOST_RANKS)] = 1
+    """Block or slot n is in bank n % banks, and a sequence keeps to one bank."""
     epoch: Epoch = 0
     linked: bool = False
     fault: str | None = None

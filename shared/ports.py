@@ -1,4 +1,4 @@
-"""Listening sockets, with a failure that says which flag to change."""
+"""This machine's addresses and listening sockets, with a failure that says which flag to change."""
 
 import contextlib
 import ipaddress
@@ -40,3 +40,13 @@ def free_port() -> int:
         ):
             return int(one.getsockname()[1])
     raise MidspanError("no port on 127.0.0.1 is free")
+
+
+def route_to(host: str) -> str:
+    """This machine's address on the route to `host`. Connecting a UDP socket sends nothing."""
+    candidates = socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM)
+    # Both ends must pick the same family, and nearly every host has IPv4.
+    family, kind, _, _, address = min(candidates, key=lambda candidate: candidate[0] != socket.AF_INET)
+    with socket.socket(family, kind) as probe:
+        probe.connect(address)
+        return str(probe.getsockname()[0])

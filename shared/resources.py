@@ -2,20 +2,21 @@
 
 import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import psutil
 
 from midspan.kernels.batch import BLOCK_TOKENS, blocks_for
-from midspan.kernels.ops import Op
 from midspan.shared.allotment import allot
 from midspan.shared.compute import Compute
 from midspan.shared.cost_cache import CostFile, turn
 from midspan.shared.costs import Processors, SiteCosts, StageCosts
 from midspan.shared.deployment import Deployment
 from midspan.shared.jobs import StageStatus, WorkerStatus
-from midspan.shared.machine import allowed_cores, cpu_name, free_memory, machine_id
-from midspan.shared.spill import Spill
+from midspan.shared.machine import allowed_cores, cpu_name, machine_id
+from midspan.shared.ranks.lead import Lead
+from midspan.shared.ranks.mesh import Mesh
+from midspan.shared.stages import Stages
 from midspan.shared.warm_up import fit
 
 log = logging.getLogger(__name__)
@@ -23,22 +24,22 @@ log = logging.getLogger(__name__)
 
 class Resources:
     def __init__(
-        self, deployment: Deployment, stages: Mapping[str, Sequence[Op]], quotas: Mapping[str, int | None]
+        self, deployment: Deployment, stages: Stages, quotas: Mapping[str, int | None], mesh: Mesh | None = None
     ) -> None:
         self._settings = settings = deployment.settings
-        self._names = list(stages)
+        self._names = list(stages.ops)
         with turn(settings.cache_dir / "costs", alone=False):
-            self.compute = compute = Compute(deployment, list(stages.values()))
+            compute = Lead(deployment, mesh, stages) if mesh else Compute(deployment, list(stages.ops.values()))
+        self.compute = compute
         fitted = self._fitted(deployment)
         self._working_bytes = sum(stage.working_bytes for stage in fitted)
         compute.allocate(kept_back=self._working_bytes + self._reserve, sites=len(quotas))
         slots = blocks_for(settings.kv_spill_tokens)
-        self.allotments = allot(quotas, compute.kv_blocks, slots)
-        self.spill = Spill(compute.stages, slots, settings.kv_spill_dir)
+        self.allotments = allot(quotas, compute.kv_blocks, slots, compute.layout.shards)
         kind = compute.backend.device.type
         cores, threads = (allowed_cores(), compute.threads) if kind == "cpu" else ({0}, 1)
         processors = Processors(f"{machine_id()} {kind}", frozenset(cores), threads)
-        self.costs = SiteCosts(fitted, processors, self.spill.time_restore())
+        self.costs = SiteCosts(fitted, processors, compute.open_tier(slots), compute.layout.pp, compute.layout.dp)
 
     @property
     def _reserve(self) -> int:
@@ -52,6 +53,7 @@ class Resources:
             *(settings.quantize, settings.kv_cache_dtype, settings.step_tokens, settings.max_running),
             *([deployment.draft.config.digest()] if "draft" in self._names and deployment.draft else []),
             *(cpu_name(), compute.device_name, compute.backend.name, compute.threads),
+            *([compute.layout] if compute.layout.size > 1 else []),
         )
         if not (stages := file.read()):
             with turn(file.path.parent, alone=True):
@@ -61,12 +63,12 @@ class Resources:
 
     def status(self) -> WorkerStatus:
         """The memory watcher's reading, taken for each heartbeat. Safe to call from any thread."""
-        compute, free = self.compute, free_memory()
+        compute, free = self.compute, self.compute.least_free_memory()
         return WorkerStatus(
             backend=compute.backend.name,
             pid=os.getpid(),
             quantize=self._settings.quantize,
-            weight_bytes=compute.backend.weight_bytes,
+            weight_bytes=sum(compute.weight_bytes),
             step_bytes=sum(stage.step_bytes for stage in compute.stages),
             kv_bytes_per_token=sum(stage.block_bytes for stage in compute.stages) // BLOCK_TOKENS,
             resident_bytes=psutil.Process().memory_info().rss,
@@ -78,4 +80,5 @@ class Resources:
                     self._names, compute.weight_bytes, compute.stages, self.costs.stages, strict=True
                 )
             },
+            ranks=compute.ranks(),
         )

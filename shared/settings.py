@@ -13,13 +13,14 @@ from pydantic import Field, NonNegativeInt, ValidationError, ValidationInfo, fie
 from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, SettingsConfigDict
 
 from midspan.shared.errors import MidspanError
-from midspan.shared.messages import FRAMES_IN_FLIGHT
+from midspan.shared.messages import FRAMES_IN_FLIGHT, MOST_RANKS
 from midspan.shared.text import decode_text
 
 SITE_NAME = "[a-z0-9][a-z0-9-]{0,39}"
 SERVICES = "gateway", "cloud", "edge", "scheduler"
 """In the order that they are started."""
-OPEN_DOORS = "gateway", "link"
+OPEN_DOORS = "gateway", "link", "ranks"
+LEADER_PORT = 7424
 PATHS = "cache_dir", "kv_spill_dir", "certificates", "nats_config", "data_dir"
 
 
@@ -71,7 +72,17 @@ class Settings(BaseSettings):
     kernels: Literal["auto", "reference", "portable", "avx2", "avx512", "avx512vnni", "avx512bf16", "neon"] = Field(
         "auto", description="the torch reference, or an instruction set for the native kernels"
     )
-    threads: int | None = Field(None, ge=1, le=1024, description="a worker's compute threads (the usable cores)")
+    threads: int | None = Field(None, ge=1, le=1024, description="a rank's compute threads (its share of the cores)")
+    tp: int = Field(1, ge=1, le=MOST_RANKS, description="cloud ranks that divide each layer's heads and matrices")
+    pp: int = Field(1, ge=1, le=MOST_RANKS, description="ranges of the cloud's layers, each on its own ranks")
+    dp: int = Field(1, ge=1, le=MOST_RANKS, description="sets of cloud ranks that each attend to their own sequences")
+    cp: int = Field(1, ge=1, le=MOST_RANKS, description="sets of cloud ranks that divide each sequence's tokens")
+    ep: int = Field(1, ge=1, le=MOST_RANKS, description="cloud ranks that divide the experts")
+    disaggregate: bool = Field(False, description="give prefill a second pool of cloud ranks, like the first")
+    edge_tp: int = Field(1, ge=1, le=MOST_RANKS, description="as --tp, for the edge")
+    hosts: int = Field(1, ge=1, le=MOST_RANKS, description="the machines that the cloud's ranks are spread over")
+    host_index: int = Field(0, ge=0, description="which of them this is; 0 has the leader")
+    leader: str | None = Field(None, description=f"HOST[:PORT] of host 0, where the ranks meet (port {LEADER_PORT})")
     kv_cache_tokens: int | None = Field(None, ge=32, le=2**30, description="KV capacity (from free memory)")
     step_tokens: int = Field(256, ge=1, le=8192, description="the most tokens in one step")
     max_running: int = Field(64, ge=1, le=4096, description="the most requests that run at once")
@@ -108,7 +119,9 @@ class Settings(BaseSettings):
     services: str = Field(",".join(SERVICES), description="those that `up` starts")
     nats_config: Path | None = Field(None, description="a configuration file for the broker that `up` starts")
     data_dir: Path | None = Field(None, description="where that broker stores jobs (~/.local/share/midspan/jobs-PORT)")
-    allow_unauthenticated: str | None = Field(None, description="gateway,link: what may listen so beyond loopback")
+    allow_unauthenticated: str | None = Field(
+        None, description="gateway,link,ranks: what may listen so beyond loopback"
+    )
     link: Literal["collective", "tls"] = Field("collective", description="how hidden states cross")
     certificates: Path | None = Field(None, description="for --link tls, this site's folder from `midspan init`")
     link_port: int = Field(7423, ge=1, le=65535, description="where the cloud listens for --link tls")
@@ -136,11 +149,19 @@ class Settings(BaseSettings):
             raise ValueError("must start with http:// or https://")
         return value
 
-    @field_validator("sites", "link_address")
+    @field_validator("sites", "link_address", "leader")
     @classmethod
     def _readable(cls, value: str | None, info: ValidationInfo) -> str | None:
         if value is not None:
-            _quotas(value) if info.field_name == "sites" else split_address(value)
+            port = LEADER_PORT if info.field_name == "leader" else None
+            _quotas(value) if info.field_name == "sites" else split_address(value, port)
+        return value
+
+    @field_validator("host_index")
+    @classmethod
+    def _among_the_hosts(cls, value: int, info: ValidationInfo) -> int:
+        if value >= info.data.get("hosts", value + 1):
+            raise ValueError(f"must be less than --hosts, {info.data['hosts']}")
         return value
 
     @field_validator("services", "allow_unauthenticated")

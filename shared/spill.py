@@ -9,14 +9,14 @@ from pathlib import Path
 
 import torch
 
-from midspan.kernels.ops import Program
+from midspan.kernels.ops import LocalProgram
 from midspan.shared.errors import MidspanError
 from midspan.shared.machine import free_memory
 from midspan.shared.messages import Move
 
 
 class Spill:
-    def __init__(self, stages: Sequence[Program], slots: int, folder: Path | None) -> None:
+    def __init__(self, stages: Sequence[LocalProgram], slots: int, folder: Path | None) -> None:
         self._stages = stages
         self.slots = slots
         self._slot_bytes = sum(stage.block_bytes for stage in stages)

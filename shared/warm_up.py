@@ -67,8 +67,8 @@ class _Trial:
         self._hidden = torch.ones(rows, config.hidden_size, dtype=backend.dtype, device=backend.device)
         self._carry = torch.empty(rows, config.hidden_size, dtype=backend.carry_dtype, device=backend.device)
         self._out = torch.empty_like(self._hidden)
-        if self.samples:
-            self._out = torch.empty(rows, config.vocab_size, device=backend.device)
+        if isinstance(last := compute.ops[index][-1], Logits):
+            self._out = torch.empty(rows, last.table.weight.shape[0], device=backend.device)
         self._turns = itertools.count()
 
     def seconds(self, rows: int, sampled: int = 0, start: int = 0) -> float:

@@ -9,19 +9,20 @@ import logging
 import secrets
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, Generic
 
-from midspan.kernels.ops import Op
+import torch
+
 from midspan.shared.background import in_background
 from midspan.shared.bus import Bus
 from midspan.shared.deployment import Deployment
 from midspan.shared.liaison import Crossing, Liaison, S
 from midspan.shared.link.credentials import Credentials
 from midspan.shared.messages import HEARTBEAT_SECONDS, PROTOCOL, Heartbeat, LinkKey, Role
-from midspan.shared.models.families import Model, build_model
+from midspan.shared.ranks.mesh import Mesh
 from midspan.shared.resources import Resources
-from midspan.shared.weights import Weights
+from midspan.shared.stages import Stages, name_stages
 
 log = logging.getLogger(__name__)
 
@@ -34,19 +35,14 @@ class Worker(ABC, Generic[S]):
     inbox: Any
     """The union of the messages that this worker accepts."""
 
-    def __init__(self, deployment: Deployment, quotas: Mapping[str, int | None]) -> None:
+    def __init__(self, deployment: Deployment, quotas: Mapping[str, int | None], mesh: Mesh | None) -> None:
+        self._mesh = mesh
         self.deployment, self.quotas, settings = deployment, quotas, deployment.settings
         tls = settings.link == "tls" and bool(deployment.middle)
         self.is_dialled = tls and self.role == "cloud"
         self.credentials = Credentials(settings.certificates, self.is_dialled) if tls else None
         self.instance = secrets.randbits(63)
         self.liaisons: dict[str, Liaison[S]] = {}
-
-    @abstractmethod
-    def weights(self) -> Weights: ...
-
-    @abstractmethod
-    def stages(self, model: Model) -> Mapping[str, Sequence[Op]]: ...
 
     @abstractmethod
     def open_session(self, liaison: Liaison[S], crossing: Crossing, epoch: int) -> S: ...
@@ -61,9 +57,8 @@ class Worker(ABC, Generic[S]):
 
     async def serve(self) -> None:
         self._stirred = asyncio.Event()
-        weights = await in_background(self.weights)
-        stages = await in_background(lambda: self.stages(build_model(self.deployment.config, weights)))
-        state = Heartbeat(PROTOCOL, self.instance, self.deployment.identity(weights.shards))
+        stages = await in_background(lambda: name_stages(self.deployment, self.role))
+        state = Heartbeat(PROTOCOL, self.instance, self.deployment.identity(stages.files))
         self.bus = Bus(self._lose_messages)
         await self.bus.connect(self.deployment.settings.broker_url)
         self.liaisons = {site: Liaison(self, site, state) for site in self.quotas}
@@ -107,13 +102,19 @@ class Worker(ABC, Generic[S]):
             if self.bus.connection.is_connected:
                 liaison.report(losses=liaison.state.losses + 1)
 
-    async def _work(self, stages: Mapping[str, Sequence[Op]]) -> None:
-        self.resources = await in_background(lambda: Resources(self.deployment, stages, self.quotas))
+    async def _work(self, stages: Stages) -> None:
+        self.resources = await in_background(lambda: Resources(self.deployment, stages, self.quotas, self._mesh))
+        compute = self.resources.compute
+        # A thread has its own current device, and the weights were loaded on another.
+        if (device := compute.backend.device).type != "cpu":
+            getattr(torch, device.type).set_device(device)
         status, address = self.resources.status(), self.open_up()
         log.info("loaded %.0f MB of weights on %s", status.weight_bytes / 1e6, status.backend)
         for site, liaison in self.liaisons.items():
             liaison.allotment = own = self.resources.allotments[site]
-            liaison.report(worker=status, kv_blocks=own.blocks, spill_blocks=own.slots, address=address)
+            liaison.report(
+                worker=status, kv_blocks=own.blocks, spill_blocks=own.slots, banks=compute.layout.dp, address=address
+            )
         while True:
             self._stirred.clear()
             worked = await self.work()

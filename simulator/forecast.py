@@ -6,7 +6,8 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from midspan.kernels.batch import BLOCK_TOKENS, blocks_for
-from midspan.services.scheduler.blocks import BlockPool
+from midspan.kernels.ops import Op
+from midspan.services.scheduler.banks import BlockPool
 from midspan.services.scheduler.planner import Sequence
 from midspan.shared.costs import LinkCosts, Route
 from midspan.shared.deployment import Deployment
@@ -14,6 +15,8 @@ from midspan.shared.errors import MidspanError
 from midspan.shared.jobs import Chosen
 from midspan.shared.link.frames import FrameShape
 from midspan.shared.messages import Sampling
+from midspan.shared.ranks.layout import Layout
+from midspan.shared.stages import edge_ops
 from midspan.simulator.roofline import Hardware, Roofline, made_up_model
 from midspan.simulator.world import Model, World
 
@@ -32,11 +35,14 @@ class Workload(NamedTuple):
 
 
 class SiteForecast(Struct):
+    """Of one of its ranks."""
+
     gb_per_second: float
     tflops: float
     weight_bytes: int
     kv_bytes: int
     memory_bytes: int
+    ranks: int = 1
 
 
 class Forecast(Struct, kw_only=True):
@@ -55,37 +61,44 @@ class Forecast(Struct, kw_only=True):
 def forecast(deployment: Deployment, workload: Workload, edge: Hardware, cloud: Hardware, shared: bool) -> Forecast:
     settings, config, (streams, prompt_tokens, new_tokens) = deployment.settings, deployment.config, workload
     running, length = min(streams, settings.max_running), prompt_tokens + new_tokens
-    blocks = blocks_for(settings.kv_cache_tokens) if settings.kv_cache_tokens else running * blocks_for(length)
+    near, far = deployment.layout("edge"), deployment.layout("cloud")
+    blocks = -(-running // far.dp) * far.dp * blocks_for(length)
+    pool = BlockPool(blocks_for(settings.kv_cache_tokens) if settings.kv_cache_tokens else blocks, banks=far.dp)
     for limit, name in (
         (config.max_position_embeddings, "the model's context"),
-        (blocks * BLOCK_TOKENS, "the KV cache"),
+        (pool.longest * BLOCK_TOKENS, "the KV cache"),
     ):
         if length > limit:
             raise MidspanError(f"a prompt and its answer have {length} tokens, and {name} holds {limit}")
-    model, roofline = made_up_model(deployment), Roofline(deployment)
+    model, here, there = made_up_model(deployment), Roofline(deployment, near), Roofline(deployment, far, running)
     head, middle, tail = model.head(deployment.head), model.layers(deployment.middle), model.tail(deployment.tail)
     link = LinkCosts(settings.rtt_ms / 1000 + CROSSING_SECONDS, (settings.bandwidth_mbit or float("inf")) * 1e6 / 8)
     route = Route(
-        *(roofline.costs(head, edge), roofline.costs(middle, cloud), roofline.costs(tail, edge)),
+        *(here.costs(head, edge), there.costs(middle, cloud), here.costs(tail, edge)),
         link if middle else LinkCosts(),
         deployment.row_bytes,
-        shared,
+        *(shared, far.pp, far.dp),
     )
     # How often guesses are right depends on the text, so the forecast is without them.
     wires = FrameShape.of(deployment).wires(settings.wire)
-    world = World(settings.model_copy(update={"speculate": "off"}), route, BlockPool(blocks), Model(), wires=wires)
+    world = World(settings.model_copy(update={"speculate": "off"}), route, pool, Model(), wires=wires, pools=far.pools)
     for _ in range(streams):
         world.submit([Sequence([0] * prompt_tokens, length, [], Sampling(0, 0, 1, 0))])
     while world.advance():
         pass
 
-    sites = {}
-    for name, ops, hardware, logit_rows in (("edge", head + tail, edge, running), ("cloud", middle, cloud, 0)):
-        if ops:
-            weights, kv = roofline.weight_bytes(ops), roofline.kv_bytes_per_token(ops) * blocks * BLOCK_TOKENS
-            numbers = settings.step_tokens * (4 * config.hidden_size + config.intermediate_size)
-            memory = RUNTIME_BYTES + weights + kv + 4 * (numbers + logit_rows * config.vocab_size)
-            sites[name] = SiteForecast(hardware.bytes_per_second / 1e9, hardware.flops / 1e12, weights, kv, memory)
+    def size_up(ops: list[Op], roofline: Roofline, layout: Layout, hardware: Hardware, logits: int) -> SiteForecast:
+        tokens = -(-pool.capacity // layout.shards) * BLOCK_TOKENS
+        weights, kv = roofline.weight_bytes(ops), roofline.kv_bytes_per_token(ops) * tokens
+        numbers = settings.step_tokens * (4 * config.hidden_size + config.intermediate_size)
+        memory = RUNTIME_BYTES + weights + kv + 4 * (numbers + logits * config.vocab_size)
+        return SiteForecast(hardware.bytes_per_second / 1e9, hardware.flops / 1e12, weights, kv, memory, layout.size)
+
+    kept = [op for ops in edge_ops(deployment, model).values() for op in ops]
+    sites = {"edge": size_up(kept, here, near, edge, running)}
+    if middle:
+        stages = (model.layers(far.layers(deployment.middle, stage)) for stage in range(far.pp))
+        sites["cloud"] = max((size_up(ops, there, far, cloud, 0) for ops in stages), key=lambda one: one.memory_bytes)
     times = list(world.token_times.values())
     return Forecast(
         sites=sites,

@@ -8,7 +8,7 @@ import torch
 
 from midspan.kernels.batch import Span, blocks_for
 from midspan.kernels.ops import multiplied
-from midspan.shared.compute import open_backend
+from midspan.shared.backends import open_backend
 from midspan.shared.deployment import Deployment
 from midspan.simulator.roofline import Hardware, Roofline, made_up_model, pair_flops, parameters
 
@@ -43,4 +43,4 @@ def measure_hardware(deployment: Deployment) -> Hardware:
     one, near, far = map(statistics.median, zip(*rounds, strict=True))
     flops = 2 * ROWS * parameters(list(multiplied(layer))) / near
     attention = pair_flops(layer) * ROWS * FAR_CONTEXT / max(far - near, 1e-9)
-    return Hardware(roofline.weight_bytes(ops) / one, flops, attention or flops)
+    return Hardware(stage.step_bytes / one, flops, attention or flops)

@@ -13,7 +13,7 @@ from midspan.services.edge.pipeline import Drafting, Pipeline, Step
 from midspan.services.edge.sequence import Guide
 from midspan.services.edge.speculation import Drafted
 from midspan.services.scheduler import planner
-from midspan.services.scheduler.blocks import BlockPool
+from midspan.services.scheduler.banks import BlockPool
 from midspan.shared.allotment import Allotment
 from midspan.shared.costs import Load, Route, StageCosts, Trip
 from midspan.shared.messages import CHANNELS, DECODE, Admission, Announcement, Clean, Edit, Move, Plan, Role
@@ -73,7 +73,9 @@ class World:
         chaos: float = 0.0,
         draft: StageCosts | None = None,
         wires: Mapping[str, int] = {},
+        pools: int = 1,
     ) -> None:
+        self._pools = pools
         self.now = 0.0
         self.planner = planner.Planner(1, pool, settings.max_running)
         self.pace = Pace(route, settings, draft=draft, wires=wires)
@@ -92,7 +94,8 @@ class World:
     def _link_up(self) -> None:
         capacity = self.planner.pool.capacity
         self.pipeline = Pipeline(self.planner.epoch, self._settings, self.pace, capacity)
-        self.backlog = Backlog(self._settings.step_tokens, self._allotments["cloud"], self._route.middle.layers)
+        layers, sliced = self._route.middle.layers, self._route.depth * self._pools == 1
+        self.backlog = Backlog(self._settings.step_tokens, self._allotments["cloud"], layers, sliced)
         self._edge, self._cloud = _Worker(self._edge_stage), _Worker(self._cloud_stage)
         self._cut: set[str] = set()
         self._frames: list[deque[Step]] = [deque() for _ in CHANNELS]
@@ -132,7 +135,8 @@ class World:
     def resume(self) -> None:
         pool, wiped, self._wiped = self.planner.pool, self._wiped, False
         self._edge.alive = self._cloud.alive = False
-        self.planner.resume(self.planner.epoch + 1, BlockPool(pool.capacity, pool.slots) if wiped else None)
+        fresh = BlockPool(pool.capacity, pool.slots, len(pool.banks))
+        self.planner.resume(self.planner.epoch + 1, fresh if wiped else None)
         for allotment in self._allotments.values() if wiped else ():
             allotment.moved = 0
         self._link_up()
@@ -288,12 +292,26 @@ class World:
         part = self.backlog.next()
         trip = self._trip(step := self._frames[part.task.channel][0])
         share = 0 if part.task.voided else len(part.layers) / self._route.middle.layers
-        return trip.middle * share, partial(self._end_slice, step, part, trip)
+        # The leader has the first pipeline stage of the first pool.
+        pool, seconds = part.task.channel % self._pools, trip.middle * share / self._route.depth
+        later = [(pool, stage) for stage in range(not pool, self._route.depth)]
+        return seconds * (not pool), partial(self._end_slice, step, part, trip, later, seconds)
 
-    def _end_slice(self, step: Step, part: Slice, trip: Trip) -> None:
+    def _end_slice(self, step: Step, part: Slice, trip: Trip, later: list[tuple[int, int]], seconds: float) -> None:
         if not part.task.voided:
             self._model.middle(step, part)
         if part.last:
             self._frames[step.channel].popleft()
+            self._pass_on(step, trip, later, seconds)
+
+    def _pass_on(self, step: Step, trip: Trip, stages: list[tuple[int, int]], seconds: float) -> None:
+        lane = f"down {step.channel}"
+        if stages:
+            rest = partial(self._pass_on, step, trip, stages[1:], seconds)
+            self.at(
+                self._occupy(stages[0], self._stretched(seconds)),
+                partial(self._deliver, lane, self.planner.epoch, rest),
+            )
+        else:
             hear = partial(self._tell, self._edge, partial(self.pipeline.arrive, step.channel))
-            self._send(f"down {step.channel}", hear, far=True, transfer=trip.down)
+            self._send(lane, hear, far=True, transfer=trip.down)

@@ -145,7 +145,10 @@ class NativeProgram:
             return checked(engine.library.midspan_run(*arguments, None, None))
         ends, states = (ctypes.c_int64 * len(part.sources))(), None
         if taps.states is not None:
-            _require(taps.states, torch.float32, kept, self._width)
+            last = part.sources[-1]
+            _require(
+                taps.states, torch.float32, rows if isinstance(last, Logits) and last.narrow else kept, self._width
+            )
             states = taps.states.data_ptr()
         written = checked(engine.library.midspan_run(*arguments, ends, states))
         taps.note_ends(part.sources, list(ends))

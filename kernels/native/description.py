@@ -34,6 +34,8 @@ def describe(op: Op, weights: PackedWeights) -> library.Op:
     described = library.Op(_KINDS.index(type(op)), matrices=tuple(own), stack=(Matrix * len(stack))(*stack))
     if not isinstance(op, Embed):
         described.norm = norm(op.norm)
+    if isinstance(op, Logits):
+        described.narrow = op.narrow
     if isinstance(op, Attending):
         if op.head_dim > MOST_HEAD_DIM:
             raise ValueError(f"heads of {op.head_dim} dimensions are over the limit of {MOST_HEAD_DIM}")

@@ -6,6 +6,7 @@ the magic, the format's version, a digest of the sources' versions and a digest 
 
 import contextlib
 import ctypes
+import fcntl
 import logging
 import mmap
 import os
@@ -64,13 +65,18 @@ class CacheFile:
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             for abandoned in self.path.parent.glob(f"{self.path.stem}.*.partial"):
-                abandoned.unlink(missing_ok=True)
+                # One that is locked is another rank's, which has the same weights.
+                with contextlib.suppress(OSError), abandoned.open("rb") as other:
+                    fcntl.flock(other, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    abandoned.unlink()
             with partial.open("wb") as file:
+                with contextlib.suppress(OSError):
+                    fcntl.flock(file, fcntl.LOCK_EX)
                 file.write(self._header(matrices).ljust(HEADER_BYTES, b"\0"))
                 file.write(matrices)
                 file.flush()
                 os.fsync(file.fileno())
-            partial.replace(self.path)
+                partial.replace(self.path)
         except OSError as error:
             log.warning("cannot cache the converted weights in %s: %s", self.path.parent, error.strerror)
             with contextlib.suppress(OSError):

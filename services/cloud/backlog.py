@@ -5,6 +5,7 @@ All that a site announces is checked here, so that nothing it says can fail a st
 
 from array import array
 from collections import deque
+from collections.abc import Container
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -16,7 +17,7 @@ CROWDED_ROWS = 16
 """An edge knows only its own streams. With other sites about, a prefill has a slice for each so many rows."""
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Task:
     announcement: Announcement
     channel: int
@@ -39,7 +40,8 @@ class Slice(NamedTuple):
 
 
 class Backlog:
-    def __init__(self, step_tokens: int, allotment: Allotment, layers: int) -> None:
+    def __init__(self, step_tokens: int, allotment: Allotment, layers: int, sliced: bool = True) -> None:
+        self._sliced = sliced
         self._step_tokens = step_tokens
         self._allotment = allotment
         self._layers = layers
@@ -93,26 +95,29 @@ class Backlog:
     def clean(self, handle: int) -> None:
         self.tables.pop(handle, None)
 
-    def arrive(self, channel: int) -> None:
+    def arrive(self, channel: int) -> Task:
         if not self.announced[channel]:
             raise ValueError("a frame came that was not announced")
-        self._arrived[channel].append(self.announced[channel].popleft())
+        self._arrived[channel].append(task := self.announced[channel].popleft())
+        return task
 
-    def _decodes_owed(self) -> int:
+    def _decodes_owed(self, closed: Container[int]) -> int:
         decodes, prefills = self._arrived
-        return len(decodes) if self._owed is None or not prefills else self._owed
+        if DECODE in closed:
+            return 0
+        return len(decodes) if self._owed is None or not prefills or PREFILL in closed else self._owed
 
-    def due(self) -> Task | None:
+    def due(self, closed: Container[int] = ()) -> Task | None:
         """The decodes that are waiting, then one slice of the oldest prefill, and so on by turns."""
-        tasks = self._arrived[DECODE if self._decodes_owed() else PREFILL]
-        return tasks[0] if tasks else None
+        channel = DECODE if self._decodes_owed(closed) else PREFILL
+        return self._arrived[channel][0] if self._arrived[channel] and channel not in closed else None
 
-    def next(self, crowded: bool = False) -> Slice:
+    def next(self, crowded: bool = False, closed: Container[int] = ()) -> Slice:
         """Of the task that is due."""
-        owed = self._decodes_owed()
+        owed = self._decodes_owed(closed)
         self._owed = owed - 1 if owed and self._arrived[PREFILL] else None
         task = (tasks := self._arrived[DECODE if owed else PREFILL])[0]
-        if not owed and not task.done:
+        if not owed and not task.done and self._sliced:
             task.slices = min(max(task.announcement.slices, crowded * task.rows // CROWDED_ROWS), self._layers)
         layers = range(self._layers * task.done // task.slices, self._layers * (task.done + 1) // task.slices)
         task.done += 1

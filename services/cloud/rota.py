@@ -1,6 +1,6 @@
 """Which site the cloud serves next, and whose decodes share a step. A state machine with no I/O and no tensors."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import TypeAlias
 
 from midspan.services.cloud.backlog import Backlog, Slice
@@ -20,8 +20,9 @@ class Rota:
         self._used: dict[str, float] = {}
         self._clock = self._last_turn = 0.0
 
-    def next(self, backlogs: Mapping[str, Backlog]) -> Turn:
-        due = {site: task for site, backlog in backlogs.items() if (task := backlog.due())}
+    def next(self, backlogs: Mapping[str, Backlog], closed: Container[int] = ()) -> Turn:
+        """Nothing is taken from the `closed` channels."""
+        due = {site: task for site, backlog in backlogs.items() if (task := backlog.due(closed))}
         if not due:
             return {}
         for site in due:
@@ -33,7 +34,7 @@ class Rota:
             if near and task.channel == DECODE and not task.voided and task.rows <= room:
                 sites.append(site)
                 room -= task.rows
-        return {site: backlogs[site].next(crowded=len(backlogs) > 1) for site in sites}
+        return {site: backlogs[site].next(len(backlogs) > 1, closed) for site in sites}
 
     def charge(self, turn: Turn, seconds: float) -> None:
         rows = sum(part.task.rows for part in turn.values())

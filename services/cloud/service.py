@@ -5,25 +5,25 @@ import contextlib
 import logging
 import threading
 import time
-from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
 
 import torch
 
-from midspan.kernels.ops import Op, Taps
-from midspan.services.cloud.backlog import Slice
+from midspan.kernels.batch import Batch
+from midspan.kernels.ops import Taps
+from midspan.services.cloud.flights import Flight, Flights
 from midspan.services.cloud.rota import Rota
-from midspan.services.cloud.tenant import Tenant
+from midspan.services.cloud.tenant import Parts, Tenant
 from midspan.shared.deployment import Deployment
 from midspan.shared.errors import MidspanError
 from midspan.shared.liaison import FAULTS, Crossing, Liaison
 from midspan.shared.link.collective import brief
 from midspan.shared.link.dialling import Listener
 from midspan.shared.messages import DECODE, ToCloud
-from midspan.shared.models.families import Model
 from midspan.shared.ports import listen
+from midspan.shared.ranks.lead import Lead
+from midspan.shared.ranks.mesh import Mesh
 from midspan.shared.settings import join_address
-from midspan.shared.weights import Weights
 from midspan.shared.worker import Worker
 
 log = logging.getLogger(__name__)
@@ -36,8 +36,9 @@ class Cloud(Worker[Tenant]):
     role = "cloud"
     inbox = ToCloud
 
-    def __init__(self, deployment: Deployment) -> None:
-        super().__init__(deployment, (settings := deployment.settings).quotas)
+    def __init__(self, deployment: Deployment, mesh: Mesh | None = None) -> None:
+        super().__init__(deployment, (settings := deployment.settings).quotas, mesh)
+        self._flights: Flights | None = None
         self._rota = Rota(settings.step_tokens)
         self.decode_arrived = asyncio.Event()
         if self.is_dialled:
@@ -47,13 +48,9 @@ class Cloud(Worker[Tenant]):
             self._address = settings.link_address or join_address(host, settings.link_port)
             self._server = listen(host, settings.link_port, "--link-port")
 
-    def weights(self) -> Weights:
-        return Weights(self.deployment.checkpoint)
-
-    def stages(self, model: Model) -> Mapping[str, Sequence[Op]]:
-        return {"middle": model.layers(self.deployment.middle)}
-
     def open_up(self) -> str | None:
+        if isinstance(compute := self.resources.compute, Lead) and compute.layout.pipelined:
+            self._flights = Flights(compute, partial(self.bus.soon, self.stir))
         if not self.credentials:
             return None
         listener = Listener(self._server, self.credentials, {site: one.reading for site, one in self.liaisons.items()})
@@ -71,27 +68,31 @@ class Cloud(Worker[Tenant]):
             liaison.fault("the certificates have changed")
 
     def open_session(self, liaison: Liaison[Tenant], crossing: Crossing, epoch: int) -> Tenant:
+        if self._flights:
+            self._flights.settle()
         return Tenant(self, liaison, crossing, epoch)
 
     async def work(self) -> bool:
+        for flight in self._flights.landed() if self._flights else ():
+            self._land(flight)
         tenants = {site: liaison.session for site, liaison in self.liaisons.items() if liaison.session}
-        if not (turn := self._rota.next({site: tenant.backlog for site, tenant in tenants.items()})):
+        closed = self._flights.closed if self._flights else ()
+        if not (turn := self._rota.next({site: tenant.backlog for site, tenant in tenants.items()}, closed)):
             return False
         parts, began = [(tenants[site], part) for site, part in turn.items()], time.perf_counter_ns()
         first, taps = parts[0][1].task, Taps() if any(part.task.announcement.timed for _, part in parts) else None
         try:
-            if not first.voided:
+            if self._flights:
+                self._flights.launch(parts, _batch(parts), None if first.voided else self._inputs(parts))
+            elif not first.voided:
                 self._run(parts, taps)
         except FAULTS as error:
             for site in turn:
                 self.liaisons[site].fault(brief(error))
             return True
-        for site, part in turn.items():
-            try:
-                tenants[site].finish(part, began, taps.laps if taps else [])
-            except FAULTS as error:
-                self.liaisons[site].fault(brief(error))
-        self._rota.charge(turn, (time.perf_counter_ns() - began) / 1e9)
+        if not self._flights:
+            self._finish(parts, began, taps.laps if taps else [])
+            self._rota.charge(turn, (time.perf_counter_ns() - began) / 1e9)
         backlogs = [tenant.backlog for tenant in tenants.values()]
         # Word may have come that a decode is void, or a frame that can share the next step.
         if first.channel != DECODE or len(backlogs) > 1 or backlogs[0].decodes_wait or backlogs[0].announced[DECODE]:
@@ -103,20 +104,44 @@ class Cloud(Worker[Tenant]):
                 await asyncio.wait_for(self.decode_arrived.wait(), HANDOVER_SECONDS)
         return True
 
-    def _run(self, parts: list[tuple[Tenant, Slice]], taps: Taps | None) -> None:
+    def _run(self, parts: Parts, taps: Taps | None) -> None:
         compute, (tenant, first) = self.resources.compute, parts[0]
         if len(parts) == 1:
             compute.stages[0].run(first.task.batch, tenant.inputs(first), tenant.outputs(first), first.layers, taps)
         else:
-            batch = [span for _, part in parts for span in part.task.batch]
-            inputs = torch.cat([tenant.inputs(part).to(self._joint.device) for tenant, part in parts])
-            rows = compute.stages[0].run(batch, inputs, self._joint, first.layers, taps)
-            counts = [part.task.rows if self.deployment.tail else part.task.sampled for _, part in parts]
-            for (tenant, part), own in zip(parts, self._joint[:rows].split(counts), strict=True):
-                tenant.outputs(part)[: len(own)] = own
+            rows = compute.stages[0].run(_batch(parts), self._inputs(parts), self._joint, first.layers, taps)
+            self._hand_out(parts, self._joint[:rows])
         compute.backend.wait()
+
+    def _land(self, flight: Flight) -> None:
+        if flight.rows:
+            self._hand_out(flight.parts, flight.rows.result())
+            self.resources.compute.backend.wait()
+        self._finish(flight.parts, flight.began, [])
+        self._rota.charge({tenant.liaison.site: part for tenant, part in flight.parts}, flight.share)
+
+    def _inputs(self, parts: Parts) -> torch.Tensor:
+        return torch.cat([tenant.inputs(part).to(self._joint.device) for tenant, part in parts])
+
+    def _hand_out(self, parts: Parts, rows: torch.Tensor) -> None:
+        counts = [part.task.rows if self.deployment.tail else part.task.sampled for _, part in parts]
+        for (tenant, part), own in zip(parts, rows.split(counts), strict=True):
+            if tenant.current:
+                tenant.outputs(part)[: len(own)] = own
+
+    def _finish(self, parts: Parts, began: int, laps: list[int]) -> None:
+        for tenant, part in parts:
+            try:
+                if tenant.current:
+                    tenant.finish(part, began, laps)
+            except FAULTS as error:
+                tenant.liaison.fault(brief(error))
 
     @cached_property
     def _joint(self) -> torch.Tensor:
         backend, rows = self.resources.compute.backend, self.deployment.settings.step_tokens
         return torch.empty(rows, self.deployment.config.hidden_size, dtype=backend.dtype, device=backend.device)
+
+
+def _batch(parts: Parts) -> Batch:
+    return [span for _, part in parts for span in part.task.batch]

@@ -1,16 +1,15 @@
 """One site's session on the cloud: its link, its backlog, and the frames that it has sent."""
 
 import time
-from collections import deque
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeAlias
 
 import torch
 
-from midspan.services.cloud.backlog import Backlog, Slice
+from midspan.services.cloud.backlog import Backlog, Slice, Task
 from midspan.shared.liaison import Crossing, Liaison
 from midspan.shared.link.encoding import Codec
 from midspan.shared.link.frames import Arrival, cargo_of
-from midspan.shared.messages import CHANNELS, DECODE, Announcement, CloudTimes, Notice, SliceTimes, Statistics, Void
+from midspan.shared.messages import DECODE, Announcement, CloudTimes, Notice, SliceTimes, Statistics, Void
 
 if TYPE_CHECKING:
     from midspan.services.cloud.service import Cloud
@@ -21,11 +20,12 @@ class Tenant:
 
     def __init__(self, cloud: "Cloud", liaison: Liaison["Tenant"], crossing: Crossing, epoch: int) -> None:
         self._cloud = cloud
-        self._liaison = liaison
+        self.liaison = liaison
         self._epoch = epoch
         self._link, self._shape, backend = crossing.link, crossing.shape, cloud.resources.compute.backend
-        self.backlog = Backlog(self._shape.rows, liaison.allotment, len(cloud.deployment.middle))
-        self._arrivals: list[deque[Arrival]] = [deque() for _ in CHANNELS]
+        sliced = not cloud.resources.compute.layout.pipelined
+        self.backlog = Backlog(self._shape.rows, liaison.allotment, len(cloud.deployment.middle), sliced)
+        self._arrivals: dict[Task, Arrival] = {}
         self._carry = torch.empty(self._shape.rows, self._shape.width, dtype=backend.carry_dtype, device=backend.device)
         self._codecs: list[Codec] = []
         """For the way up and the way down."""
@@ -34,11 +34,15 @@ class Tenant:
     def busy(self) -> bool:
         return bool(self.backlog.tables)
 
+    @property
+    def current(self) -> bool:
+        return self.liaison.session is self
+
     def receive(self, message: Notice) -> None:
         if isinstance(message, Announcement):
             if message.bits and not self._codecs:
                 raise ValueError("an encoded frame was announced before its statistics")
-            self._cloud.resources.spill.apply(self.backlog.announce(message))
+            self._cloud.resources.compute.move(self.backlog.announce(message))
         elif isinstance(message, Void):
             self.backlog.void(message.numbers)
         elif isinstance(message, Statistics):
@@ -47,8 +51,7 @@ class Tenant:
             self.backlog.clean(message.handle)
 
     def arrive(self, arrival: Arrival) -> None:
-        self.backlog.arrive(arrival.channel)
-        self._arrivals[arrival.channel].append(arrival)
+        self._arrivals[self.backlog.arrive(arrival.channel)] = arrival
         if arrival.channel == DECODE:
             self._cloud.decode_arrived.set()
 
@@ -56,7 +59,7 @@ class Tenant:
         """Only the edge has choices to tell of."""
 
     def inputs(self, part: Slice) -> torch.Tensor:
-        hidden, announcement = self._arrivals[part.task.channel][0].hidden, part.task.announcement
+        hidden, announcement = self._arrivals[part.task].hidden, part.task.announcement
         if part.layers.start:
             return self._carry[: len(hidden)]
         if announcement.bits:
@@ -69,10 +72,7 @@ class Tenant:
     def finish(self, part: Slice, began: int, laps: list[int]) -> None:
         """The slice has run. A voided frame is answered with what the outbox held, which is this site's own."""
         task, link, channel = part.task, self._link, part.task.channel
-        arrived, cargo = (
-            self._arrivals[channel][0].time_ns,
-            cargo_of(task.announcement, not self._cloud.deployment.tail),
-        )
+        arrived, cargo = self._arrivals[task].time_ns, cargo_of(task.announcement, not self._cloud.deployment.tail)
         if part.last and cargo.bits and not task.voided:
             self._codecs[1].pack(link.outbox(channel)[: cargo.rows], cargo)
         held = time.perf_counter_ns() - arrived
@@ -80,7 +80,11 @@ class Tenant:
         if part.last:
             link.send(channel, cargo, held, sum(one.ended - one.began for one in task.times))
             link.release(channel)
-            self._arrivals[channel].popleft()
+            del self._arrivals[task]
             if task.announcement.timed:
                 times = CloudTimes(self._epoch, channel, task.announcement.number, task.times)
-                self._cloud.bus.send(self._liaison.subjects.cloud_times, times)
+                self._cloud.bus.send(self.liaison.subjects.cloud_times, times)
+
+
+Parts: TypeAlias = list[tuple[Tenant, Slice]]
+"""Those that share a step."""

@@ -33,7 +33,7 @@ class DraftModel:
         )
 
     def run(self, sequences: list[Sequence], batch: list[Span]) -> list[Drafted]:
-        """A guess for each span that is sampled. It is drawn with the noise that the served model will use."""
+        """A guess for each span that is sampled."""
         tokens = [
             token
             for one, span in zip(sequences, batch, strict=True)
@@ -42,18 +42,25 @@ class DraftModel:
         guessing = [sequence for sequence, span in zip(sequences, batch, strict=True) if span.sampled]
         logits = torch.empty(len(guessing), self._vocabulary, dtype=torch.float32, device=self._backend.device)
         self._stage.run(batch, tokens, logits)
-        if not guessing:
-            return []
-        for row, sequence in zip(logits, guessing, strict=True):
-            constrain(row, sequence, len(sequence.tokens))
-        draws = [draw_for(sequence, len(sequence.tokens)) for sequence in guessing]
-        firsts, probabilities = self._backend.sample(logits, draws), []
-        for row, token, draw in zip(logits, firsts, draws, strict=True):
-            scaled = row / draw.temperature if draw.temperature else row
-            probabilities.append(0.0 if token == BROKEN else float(scaled.softmax(0)[token].nan_to_num()))
-            row[token] = -torch.inf
-        seconds = self._backend.sample(logits, draws)
-        return [
-            Drafted(first, probability, None if second == BROKEN else second)
-            for first, probability, second in zip(firsts, probabilities, seconds, strict=True)
-        ]
+        return choose(self._backend, guessing, logits)
+
+
+def choose(
+    backend: Backend, sequences: list[Sequence], logits: torch.Tensor, alternatives: bool = True
+) -> list[Drafted]:
+    """Each is drawn with the noise that the served model will use."""
+    if not sequences:
+        return []
+    for row, sequence in zip(logits, sequences, strict=True):
+        constrain(row, sequence, len(sequence.tokens))
+    draws = [draw_for(sequence, len(sequence.tokens)) for sequence in sequences]
+    firsts, probabilities = backend.sample(logits, draws), []
+    for row, token, draw in zip(logits, firsts, draws, strict=True):
+        scaled = row / draw.temperature if draw.temperature else row
+        probabilities.append(0.0 if token == BROKEN else float(scaled.softmax(0)[token].nan_to_num()))
+        row[token] = -torch.inf
+    seconds = backend.sample(logits, draws) if alternatives else [BROKEN] * len(draws)
+    return [
+        Drafted(first, probability, None if second == BROKEN else second)
+        for first, probability, second in zip(firsts, probabilities, seconds, strict=True)
+    ]

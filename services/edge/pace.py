@@ -71,7 +71,7 @@ class Pace:
         """`wires` has the encodings to choose from, and a row's bytes in each."""
         self._wires = wires or {"full": route.row_bytes}
         self._draft = draft
-        self.has_draft = draft is not None
+        self.has_draft, self.banks = draft is not None, route.banks
         self._prices: dict[tuple[int, int], Prices] = {}
         self._route = route
         self._settings = settings
@@ -204,7 +204,8 @@ class Pace:
         if pinned := self._settings.chunk_tokens:
             self.chosen.chunk_tokens = pinned
             return pinned
-        route, layers = self._route, max(1, self._route.middle.layers)
+        route = self._route
+        pieces = route.depth if route.depth > 1 else max(1, route.middle.layers)
         # However the tokens are cut up, they attend to the same context.
         context = start + min(pending, self._chunks[0]) // 2
         sizes = {size: min(size, pending) for size in self._chunks}
@@ -220,7 +221,7 @@ class Pace:
         cheapest = min(route.period(trip) / sizes[size] for size, trip in trips.items())
         while (half := rows // 2) in trips:
             trip = trips[rows]
-            fits = route.period(trip) <= longest and max(trip.head, trip.middle / layers, trip.tail) <= pause
+            fits = route.period(trip) <= longest and max(trip.head, trip.middle / pieces, trip.tail) <= pause
             if fits or route.period(trips[half]) / sizes[half] > TOLERABLE_WASTE * cheapest:
                 break
             rows = half
@@ -236,7 +237,7 @@ class Pace:
         pause = max(PAUSE_SHARE * route.latency(quiet), quiet.middle, 1e-6) * self._prefill_weight
         measured = 1 if lone or not settings.overlap else math.ceil(self._trip(PREFILL, load).middle / pause)
         wanted = settings.cloud_slices or measured
-        self.chosen.cloud_slices = max(1, min(wanted, route.middle.layers))
+        self.chosen.cloud_slices = max(1, min(wanted, route.middle.layers)) if route.depth == 1 else 1
         return self.chosen.cloud_slices
 
     def choose_prefill_batches(self, load: Load) -> None:

@@ -25,6 +25,7 @@ from midspan.shared.messages import (
     Move,
     Plan,
 )
+from midspan.shared.ranks.layout import even
 from midspan.shared.settings import Settings
 
 DRAFT_ROWS = 32
@@ -312,11 +313,16 @@ class Pipeline:
         queue, pace, streams = self._prefill_queue, self._pace, len(self._decoding)
         step, pending = self._open(PREFILL), sum(sequence.pending for sequence in queue)
         room = pace.chunk_tokens(queue[0].computed, pending, streams)
-        while queue and room:
-            self._add(step, sequence := queue[0], rows := min(sequence.pending, room))
-            room -= rows
+        # Each bank has its own ranks, so a step with rows for all of them takes no longer than with one's share.
+        banks = list(dict.fromkeys(sequence.blocks[0] % pace.banks for sequence in queue))
+        rooms = dict(zip(banks, even(room, len(banks)), strict=True))
+        for sequence in queue:
+            if rows := min(sequence.pending, rooms[bank := sequence.blocks[0] % pace.banks]):
+                self._add(step, sequence, rows)
+                rooms[bank] -= rows
             if not sequence.pending:
-                queue.pop(0).queue = None
+                sequence.queue = None
+        queue[:] = [sequence for sequence in queue if sequence.queue == PREFILL]
         load = Load.of(step.batch)
         step.announcement.slices = pace.cloud_slices(load, streams, lone=len(self.sequences) == 1)
         pace.choose_prefill_batches(load)

@@ -4,19 +4,19 @@ import asyncio
 import time
 from array import array
 from collections import deque
-from collections.abc import Mapping, Sequence
 from functools import cached_property
 from itertools import count
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import torch
 
-from midspan.kernels.batch import Span
-from midspan.kernels.ops import Op, Taps
+from midspan.kernels.batch import Span, sampled_rows
+from midspan.kernels.ops import Taps
 from midspan.services.edge.calibration import Calibration
 from midspan.services.edge.draft_model import DraftModel
 from midspan.services.edge.pace import Observation, Pace
 from midspan.services.edge.pipeline import Drafting, Pipeline, Step
+from midspan.services.edge.predictor import Predictor
 from midspan.services.edge.sampler import Sampler
 from midspan.shared.costs import Load, Route, StageCosts
 from midspan.shared.deployment import Deployment
@@ -40,9 +40,7 @@ from midspan.shared.messages import (
     ToEdge,
     Void,
 )
-from midspan.shared.models.families import Model, build_model
-from midspan.shared.private import edge_weights
-from midspan.shared.weights import Weights
+from midspan.shared.ranks.mesh import Mesh
 from midspan.shared.worker import Worker
 
 if TYPE_CHECKING:
@@ -57,20 +55,10 @@ class Edge(Worker["EdgeSession"]):
     role = "edge"
     inbox = ToEdge
 
-    def __init__(self, deployment: Deployment) -> None:
-        super().__init__(deployment, {deployment.settings.site: None})
+    def __init__(self, deployment: Deployment, mesh: Mesh | None = None) -> None:
+        super().__init__(deployment, {deployment.settings.site: None}, mesh)
         self.codecs: list[Codec] = []
         """For the way up and the way down, once they have been needed."""
-
-    def weights(self) -> Weights:
-        return edge_weights(self.deployment)
-
-    def stages(self, model: Model) -> Mapping[str, Sequence[Op]]:
-        stages = {"head": model.head(self.deployment.head), "tail": model.tail(self.deployment.tail)}
-        if draft := self.deployment.draft:
-            small = build_model(draft.config, Weights(draft.checkpoint, "draft "))
-            stages["draft"] = [*small.head(draft.head), small.logits()]
-        return stages
 
     @cached_property
     def grammars(self) -> "Grammars":
@@ -83,6 +71,7 @@ class Edge(Worker["EdgeSession"]):
         head, tail, *draft = own.stages
         middle, shared = (cloud.stages[0], own.processors.contend(cloud.processors)) if cloud else (StageCosts(), False)
         route = Route(head, middle, tail, crossing.costs, crossing.shape.row_bytes, shared)
+        route = route._replace(depth=cloud.depth, banks=cloud.banks) if cloud else route
         restore, wires = (
             (own.restore + cloud.restore, crossing.shape.wires(settings.wire)) if cloud else (own.restore, {})
         )
@@ -117,7 +106,9 @@ class EdgeSession:
         self._epoch = epoch
         self._backend = edge.resources.compute.backend
         self._head, self._tail, *draft = edge.resources.compute.stages
-        self._draft = DraftModel(self._backend, draft[0], edge.deployment.config.vocab_size) if draft else None
+        config, predicts = edge.deployment.config, edge.deployment.settings.speculate == "mtp"
+        self._predictor = Predictor(self._backend, draft, config) if predicts else None
+        self._draft = self._predictor or (DraftModel(self._backend, draft[0], config.vocab_size) if draft else None)
         self._compiling: dict[int, asyncio.Task[None]] = {}
         self._split = bool(edge.deployment.middle)
         self._pipeline = Pipeline(epoch, edge.deployment.settings, pace, liaison.allotment.blocks)
@@ -140,7 +131,7 @@ class EdgeSession:
         if isinstance(message, Plan):
             if message.serial != next(self._plan_numbers):
                 raise ValueError("a plan from the scheduler was lost")
-            self._edge.resources.spill.apply(self._liaison.allotment.place(message.moves))
+            self._edge.resources.compute.move(self._liaison.allotment.place(message.moves))
             self._pipeline.plan(message, time.monotonic())
             if self._draft:
                 self._draft.plan(message, self._pipeline.sequences.get(message.handle))
@@ -252,11 +243,17 @@ class EdgeSession:
             self._edge.codecs[1].unpack(arrival.hidden, cargo_of(step.announcement, not self._edge.deployment.tail))
         spoilt = _spoilt(step, arrival.hidden) if channel == PREFILL and self._edge.deployment.tail else ()
         logits, taps = self._sampler.buffers(step)
+        if predictor := self._predictor:
+            states = torch.empty_like(arrival.hidden, dtype=torch.float32, device=self._backend.device)
+            taps, live = Taps(states), predictor.expect(step)
         self._tail.run(step.batch, arrival.hidden, logits, taps=taps)
         marks.append(clock())
         tokens = self._sampler.sample(step, logits)
         marks.append(clock())
         edits = self._pipeline.finish(channel, tokens, spoilt)
+        if predictor and taps:
+            predictor.absorb(step, live, states)
+            taps.states = states[sampled_rows(step.batch)]
         self._sampler.read(step, logits, taps, edits)
         marks.append(clock())
         timing = self._timing(step, departure, arrival, marks)

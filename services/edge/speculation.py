@@ -69,7 +69,7 @@ class _Outlook:
 class Speculation:
     def __init__(self, mode: str, has_draft: bool) -> None:
         self._looks_up = mode in ("auto", "ngram")
-        self._drafts = has_draft and mode in ("auto", "draft")
+        self._drafts = has_draft and mode != "ngram"
         self._least = 0 if mode == "auto" else LEAST_NAMED
         self._overall = _Record()
         self._records: dict[Sequence, _Record] = defaultdict(_Record)

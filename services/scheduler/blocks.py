@@ -1,13 +1,13 @@
-"""The KV blocks of both sites: who uses them, which hold a known prefix, and which have moved to the second tier."""
+"""A bank of KV blocks: who uses them, which hold a known prefix, and which have moved to the second tier."""
 
 import hashlib
 from array import array
-from collections import OrderedDict, deque
-from collections.abc import Sequence
-from itertools import count, takewhile
-from typing import Literal
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from itertools import takewhile
+from typing import Literal, TypeAlias
 
-from midspan.shared.messages import Move
+Way: TypeAlias = Literal["spill", "restore", "copy"]
 
 
 def chained(parent: bytes, tokens: Sequence[int]) -> bytes:
@@ -15,11 +15,14 @@ def chained(parent: bytes, tokens: Sequence[int]) -> bytes:
     return hashlib.blake2b(parent + array("i", tokens).tobytes(), digest_size=32).digest()
 
 
-class BlockPool:
-    def __init__(self, capacity: int, spill_slots: int = 0) -> None:
-        self.capacity = capacity
+class Bank:
+    def __init__(self, blocks: range, slots: range, move: Callable[[Way, int, int], None]) -> None:
+        self.blocks, self._slots, self._move = blocks, slots, move
+        self.capacity = len(blocks)
         self.touched = 0
-        """Blocks from this number on have never been used, so they take no memory."""
+        """The blocks after so many have never been used, so they take no memory."""
+        self.uses = 0
+        """The sum of `users`, and so what attention reads in a step."""
         self.frugal = False
         """Memory is short: evict before touching a new block, and admit nothing that needs one."""
         self.users: dict[int, int] = {}
@@ -30,24 +33,28 @@ class BlockPool:
         self.restored = 0
         self._by_hash: dict[bytes, int] = {}
         self._hashes: dict[int, bytes] = {}
-        self.slots, self._touched_slots = spill_slots, 0
+        self._touched_slots = 0
         self._blank_slots: list[int] = []
-        self._moves: list[Move] = []
-        self._unconfirmed: deque[Move] = deque()
-        self._move_numbers = count()
 
     @property
     def free(self) -> int:
         return self.capacity - len(self.users)
 
+    def holds(self, name: bytes) -> bool:
+        return name in self._by_hash
+
+    def known(self, hashes: Sequence[bytes]) -> list[bytes]:
+        return list(takewhile(lambda name: name in self._by_hash or name in self.spilled, hashes))
+
     def claim(self, hashes: Sequence[bytes], wanted: int) -> tuple[list[int], int] | None:
         """`wanted` blocks and how many at their front hold the prefix `hashes`, or None if there is no room."""
-        known = list(takewhile(lambda name: name in self._by_hash or name in self.spilled, hashes))
+        known = self.known(hashes)
         held = [self._by_hash[name] for name in known if name in self._by_hash]
         room = self.free - (self.capacity - self.touched if self.frugal else 0)
         if wanted - sum(block in self.users for block in held) > room:
             return None
         # All that was found is made safe before anything is evicted for the rest.
+        self.uses += len(held)
         for block in held:
             self.idle.pop(block, None)
             self.users[block] = self.users.get(block, 0) + 1
@@ -83,6 +90,7 @@ class BlockPool:
 
     def release(self, blocks: Sequence[int]) -> None:
         # The end of a prefix is evicted first, since it is useless without its beginning.
+        self.uses -= len(blocks)
         for block in reversed(blocks):
             self.users[block] -= 1
             if not self.users[block]:
@@ -92,40 +100,24 @@ class BlockPool:
                 else:
                     self.blank.append(block)
 
-    def take_moves(self) -> list[Move]:
-        """Both sites must make these before they use the blocks that were just given out."""
-        moves, self._moves = self._moves, []
-        return moves
-
-    def confirm_moves(self, made: int) -> None:
-        while self._unconfirmed and self._unconfirmed[0].number < made:
-            self._unconfirmed.popleft()
-
-    def repeat_moves(self) -> None:
-        """After a fault, either site may have missed some."""
-        self._moves = list(self._unconfirmed)
-
-    def _move(self, way: Literal["spill", "restore", "copy"], source: int, target: int) -> None:
-        self._moves.append(move := Move(way, source, target, next(self._move_numbers)))
-        self._unconfirmed.append(move)
-
     def _take(self) -> int:
         if self.blank:
             block = self.blank.pop()
         elif self.touched < self.capacity and not (self.frugal and self.idle):
-            block, self.touched = self.touched, self.touched + 1
+            block, self.touched = self.blocks[self.touched], self.touched + 1
         else:
             block, _ = self.idle.popitem(last=False)
             self._evict(block)
         self.users[block] = 1
+        self.uses += 1
         return block
 
     def _evict(self, block: int) -> None:
         del self._by_hash[name := self._hashes.pop(block)]
         if self._blank_slots:
             slot = self._blank_slots.pop()
-        elif self._touched_slots < self.slots and not self.frugal:
-            slot, self._touched_slots = self._touched_slots, self._touched_slots + 1
+        elif self._touched_slots < len(self._slots) and not self.frugal:
+            slot, self._touched_slots = self._slots[self._touched_slots], self._touched_slots + 1
         elif self.spilled:
             _, slot = self.spilled.popitem(last=False)
         else:

@@ -8,7 +8,7 @@ import msgspec
 from nats.aio.msg import Msg
 
 from midspan.kernels.batch import BLOCK_TOKENS
-from midspan.services.scheduler.blocks import BlockPool
+from midspan.services.scheduler.banks import BlockPool
 from midspan.services.scheduler.docket import Docket
 from midspan.services.scheduler.membership import Membership
 from midspan.services.scheduler.planner import Planner
@@ -120,6 +120,6 @@ class Crew:
             log.info("serving again, with the KV cache as it was")
             self.docket.resume(membership.epoch, None)
         else:
-            pool = BlockPool(membership.kv_blocks, membership.spill_blocks)
+            pool = BlockPool(membership.kv_blocks, membership.spill_blocks, membership.banks)
             log.info("serving %s with room for %d tokens", self._settings.model, pool.capacity * BLOCK_TOKENS)
             self.docket.resume(membership.epoch, pool)

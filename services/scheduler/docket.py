@@ -4,7 +4,7 @@ import time
 from dataclasses import dataclass, field
 
 from midspan.kernels.batch import BLOCK_TOKENS
-from midspan.services.scheduler.blocks import BlockPool
+from midspan.services.scheduler.banks import BlockPool
 from midspan.services.scheduler.job import Job
 from midspan.services.scheduler.planner import Planner, Sequence
 from midspan.services.scheduler.step_spans import StepSpans
@@ -104,7 +104,7 @@ class Docket:
 
     def _fit(self, job: Job, sequences: list[Sequence], pool: BlockPool) -> bool:
         """Other workers may have a smaller cache than the job was checked against."""
-        room = pool.capacity * BLOCK_TOKENS
+        room = pool.longest * BLOCK_TOKENS
         if any(len(sequence.tokens) >= room for sequence in sequences) or job.longest_beam > room:
             self.fail(job, MidspanError(f"the workers that took over hold only {room} tokens", "worker_lost"))
             return False

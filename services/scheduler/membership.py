@@ -68,6 +68,10 @@ class Membership:
         return min(member.heartbeat.kv_blocks for member in self.members.values())
 
     @property
+    def banks(self) -> int:
+        return max(member.heartbeat.banks for member in self.members.values())
+
+    @property
     def spill_blocks(self) -> int:
         """0 unless the edge has found that bringing a block back beats computing it again."""
         pays = self.pipeline and self.pipeline.chosen.spill

@@ -9,7 +9,8 @@ from typing import TypeAlias
 from msgspec.structs import replace
 
 from midspan.kernels.batch import BLOCK_TOKENS, blocks_for
-from midspan.services.scheduler.blocks import BlockPool, chained
+from midspan.services.scheduler.banks import BlockPool
+from midspan.services.scheduler.blocks import chained
 from midspan.shared.messages import Admission, Clean, Edit, Grammar, Plan, Readout, Sampling
 
 LOOKAHEAD_TOKENS = 16
@@ -166,7 +167,7 @@ class Planner:
     def submit(self, choices: list[Sequence], now: float) -> None:
         """One request's sequences, which have the same prompt."""
         leader = choices[0]
-        assert len(leader.tokens) < leader.max_length <= self.pool.capacity * BLOCK_TOKENS + 1
+        assert len(leader.tokens) < leader.max_length <= self.pool.longest * BLOCK_TOKENS + 1
         for sequence in choices:
             sequence.urgency = -(now + sequence.priority * PRIORITY_SECONDS), -next(self._serials)
         leader.followers = choices[1:]
@@ -205,7 +206,7 @@ class Planner:
         if edit.written > sequence.written:
             sequence.written = edit.written
         if edit.guessed or sequence.lookahead > LOOKAHEAD_TOKENS:
-            plenty = 2 * self.pool.free > self.pool.capacity and not self.waiting
+            plenty = 2 * self.pool.bank_of(sequence.blocks).free > self.pool.longest and not self.waiting
             sequence.lookahead = GUESSING_TOKENS if plenty else LOOKAHEAD_TOKENS
         if edit.scores:
             sequence.unscored -= len(edit.scores)
@@ -219,7 +220,7 @@ class Planner:
             is_beam = sequence.readout and sequence.readout.candidates and edit.end != "broken"
             if is_beam and sequence.salt and edit.written % BLOCK_TOKENS:
                 sequence.stub = sequence.next_hash(edit.written)
-                self.pool.publish(sequence.blocks[edit.written // BLOCK_TOKENS], sequence.stub)
+                self.pool.bank_of(sequence.blocks).publish(sequence.blocks[edit.written // BLOCK_TOKENS], sequence.stub)
             sequence.ended = True
             self._retire(sequence)
         elif len(sequence.tokens) + sequence.lookahead > len(sequence.blocks) * BLOCK_TOKENS or sequence.bulky:
@@ -227,12 +228,14 @@ class Planner:
         return sequence
 
     def release(self, handle: int) -> None:
-        self.pool.release(self.draining.pop(handle, []))
+        if blocks := self.draining.pop(handle, None):
+            self.pool.bank_of(blocks).release(blocks)
         self._may_admit = True
 
     def be_frugal(self, frugal: bool) -> None:
         self._may_admit |= frugal != self.pool.frugal
-        self.pool.frugal = frugal
+        for bank in self.pool.banks:
+            bank.frugal = frugal
 
     def schedule(self) -> Orders:
         """What to tell the edge now. Running sequences come first for blocks, and the least urgent is preempted."""
@@ -253,13 +256,15 @@ class Planner:
         return [*plans, *cleans]
 
     def _feed(self, sequence: Sequence, handle: int) -> Plans:
-        blocks = self.pool.take(min(sequence.wanted_blocks, self.pool.free))
+        bank = (bank_of := self.pool.bank_of)(sequence.blocks)
+        blocks = bank.take(min(sequence.wanted_blocks, bank.free))
         sequence.blocks += blocks
         limit = sequence.limit
         if sequence.wanted_blocks <= 0:
             self._hungry.remove(sequence)
-        elif len(sequence.tokens) > limit and not self.draining:
-            self._clean(victim := min(self.running.values(), key=_urgency))
+        elif len(sequence.tokens) > limit and bank not in map(bank_of, self.draining.values()):
+            neighbours = (one for one in self.running.values() if bank_of(one.blocks) is bank)
+            self._clean(victim := min(neighbours, key=_urgency))
             self._queue(victim)
             self.preemptions += 1
             victim.preemptions += 1
@@ -269,14 +274,15 @@ class Planner:
 
     def _admit(self, sequence: Sequence) -> Plans:
         sequence.hash_up_to(shareable := sequence.shareable_blocks)
-        if not (claim := self.pool.claim(sequence.hashes[:shareable], sequence.wanted_blocks)):
+        if not (claim := self.pool.claim(sequence.hashes[:shareable], sequence.wanted_blocks, sequence.stem)):
             return []
         self.waiting.pop()
         sequence.blocks, sequence.published = claim
         sequence.handle = handle = next(self._handles)
         self.running[handle] = sequence
         tokens, cached = sequence.tokens, sequence.published * BLOCK_TOKENS
-        if sequence.stem and sequence.published == shareable and self.pool.copy(sequence.stem, claim[0][shareable]):
+        bank = self.pool.bank_of(sequence.blocks)
+        if sequence.stem and sequence.published == shareable and bank.copy(sequence.stem, claim[0][shareable]):
             cached = len(tokens) - 1
         if sequence.cached_tokens is None:
             sequence.cached_tokens = cached
@@ -306,7 +312,7 @@ class Planner:
     def _publish(self, sequence: Sequence, blocks: int) -> None:
         sequence.hash_up_to(blocks)
         for index in range(sequence.published, blocks):
-            self.pool.publish(sequence.blocks[index], sequence.hashes[index])
+            self.pool.bank_of(sequence.blocks).publish(sequence.blocks[index], sequence.hashes[index])
         sequence.published, self._may_admit = blocks, True
         if sequence.followers and blocks >= sequence.followers[0].shareable_blocks:
             self._call_followers(sequence)

@@ -179,7 +179,7 @@ class Scheduler:
 
     def _tokenize(self, job: Job) -> Sequence | MidspanError:
         try:
-            kv_tokens = self._docket.planner.pool.capacity * BLOCK_TOKENS
+            kv_tokens = self._docket.planner.pool.longest * BLOCK_TOKENS
             return self._intake.sequence(job.request, self._intake.tokens(job.request), kv_tokens)
         except MidspanError as error:
             return error
@@ -250,10 +250,10 @@ class Scheduler:
             context_tokens=deployment.config.max_position_embeddings,
             kv_cache_tokens=pool.capacity * BLOCK_TOKENS,
             kv_free_tokens=pool.free * BLOCK_TOKENS,
-            kv_cached_tokens=len(pool.idle) * BLOCK_TOKENS,
-            kv_touched_tokens=pool.touched * BLOCK_TOKENS,
-            kv_spilled_tokens=len(pool.spilled) * BLOCK_TOKENS,
-            restored_tokens=pool.restored * BLOCK_TOKENS,
+            kv_cached_tokens=sum(len(bank.idle) for bank in pool.banks) * BLOCK_TOKENS,
+            kv_touched_tokens=sum(bank.touched for bank in pool.banks) * BLOCK_TOKENS,
+            kv_spilled_tokens=sum(len(bank.spilled) for bank in pool.banks) * BLOCK_TOKENS,
+            restored_tokens=sum(bank.restored for bank in pool.banks) * BLOCK_TOKENS,
             preemptions=planner.preemptions,
             recoveries=self._crew.recoveries,
             running=len(planner.running),

@@ -26,7 +26,7 @@ def secret_of(ops: Sequence[Op]) -> bytes:
     for weight in weights_of(ops):
         rows = weight.shape[0]
         for first in (rows >> shift for shift in (1, 3, 5, 7)):
-            digest.update(weight.read(first, min(first + 8, rows)).view(torch.uint8).numpy().tobytes())
+            digest.update(weight.read(first, min(first + 8, rows)).contiguous().view(torch.uint8).numpy().tobytes())
     return digest.digest()
 
 

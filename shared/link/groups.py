@@ -12,7 +12,8 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore
 
-from midspan.shared.link.rendezvous import MEETING_SECONDS, Rendezvous, address_for, route_to
+from midspan.shared.link.rendezvous import MEETING_SECONDS, Rendezvous, address_for
+from midspan.shared.ports import route_to
 
 
 class End(msgspec.Struct):
@@ -67,7 +68,7 @@ class Groups:
             options._threads = 1
             options._timeout = timedelta(seconds=MEETING_SECONDS)
             return dist.ProcessGroupGloo(store, self.rank, 2, options)
-        os.environ.setdefault(f"{self.collectives.upper()}_SOCKET_IFNAME", _interface_of(self.address))
+        os.environ.setdefault(f"{self.collectives.upper()}_SOCKET_IFNAME", interface_of(self.address))
         if self.collectives == "nccl":
             return dist.ProcessGroupNCCL(store, self.rank, 2, dist.ProcessGroupNCCL.Options())
         from torch_npu._C._distributed_c10d import ProcessGroupHCCL
@@ -84,7 +85,7 @@ def _card(device: torch.device) -> tuple[str, str]:
     return device.type, str(getattr(properties, "uuid", None) or (socket.gethostname(), device.index))
 
 
-def _interface_of(address: str) -> str:
+def interface_of(address: str) -> str:
     for name, entries in psutil.net_if_addrs().items():
         if any(entry.address == address for entry in entries):
             return name

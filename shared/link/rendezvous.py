@@ -1,12 +1,13 @@
 """How the two ends of a link find each other: by messages, so that there is no store's port to open."""
 
 import ipaddress
-import socket
 import threading
 from collections.abc import Callable
 from datetime import timedelta
 
 from torch._C._distributed_c10d import Store
+
+from midspan.shared.ports import route_to
 
 MEETING_SECONDS = 20
 MOST_KEYS = 64
@@ -51,16 +52,6 @@ class Rendezvous(Store):
             self._changed.wait_for(lambda: self._failure or self.check(keys), MEETING_SECONDS)
             if not self.check(keys):
                 raise OSError(self._failure or f"the other end did not answer within {MEETING_SECONDS} seconds")
-
-
-def route_to(host: str) -> str:
-    """This machine's address on the route to `host`. Connecting a UDP socket sends nothing."""
-    candidates = socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM)
-    # Both ends must pick the same family, and nearly every host has IPv4.
-    family, kind, _, _, address = min(candidates, key=lambda candidate: candidate[0] != socket.AF_INET)
-    with socket.socket(family, kind) as probe:
-        probe.connect(address)
-        return str(probe.getsockname()[0])
 
 
 def address_for(peer: str, toward_broker: str) -> str:

@@ -2,16 +2,34 @@
 
 from dataclasses import replace
 
-from midspan.kernels.ops import Attending, LatentAttention, Linear, Norm, Op, Routing
+from midspan.kernels.ops import Attending, LatentAttention, Linear, Logits, Norm, Op, Routing
 from midspan.shared.models.llama import Llama
 from midspan.shared.models.rope import yarn_growth
-from midspan.shared.views import Cut, Transposed, Unpaired
+from midspan.shared.views import Cut, Transposed, Unpaired, inputs_of
 
 LATENT_EPSILON = 1e-6
 """The inner norms do not follow rms_norm_eps."""
 
 
 class DeepSeek(Llama):
+    def predictor(self) -> tuple[list[Op], list[Op], list[Op]]:
+        """V3's multi-token-prediction layer, and the two stages whose sum is its input: of a token, and of the state
+        that the token was drawn from. It shares the model's token tables."""
+        index, width = self._config.num_hidden_layers, self._config.hidden_size
+        name, logits = f"model.layers.{index}", self.logits()
+        attention, feed_forward = self._layer(index, name)
+        assert isinstance(attention, LatentAttention) and isinstance(logits, Logits)
+        joining = self._linear(f"{name}.eh_proj", width, 2 * width)
+        return (
+            [
+                replace(attention, narrow=True),
+                feed_forward,
+                Logits(self._norm(f"{name}.shared_head.norm"), logits.table),
+            ],
+            [self.embed(), Logits(self._norm(f"{name}.enorm"), inputs_of(joining, range(width)))],
+            [Logits(self._norm(f"{name}.hnorm"), inputs_of(joining, range(width, 2 * width)))],
+        )
+
     def _attention(self, index: int, name: str, norm: Norm) -> Attending:
         config, width, bias = self._config, self._config.hidden_size, self._config.attention_bias
         heads, rank, low = config.num_attention_heads, config.kv_lora_rank, config.q_lora_rank

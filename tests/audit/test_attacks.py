@@ -10,7 +10,7 @@ from transformers import LlamaForCausalLM
 from midspan.audit.stage import STEP_ROWS, Stage
 from midspan.audit.survey import Survey
 from midspan.audit.victim import Victim
-from midspan.shared.compute import open_backend
+from midspan.shared.backends import open_backend
 from midspan.shared.deployment import Deployment
 from midspan.shared.models.families import build_model
 from midspan.shared.settings import Settings

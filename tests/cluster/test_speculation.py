@@ -1,12 +1,9 @@
 """Guesses change how soon tokens come, and never which."""
 
-import shutil
-
 import pytest
 import torch
-from checkpoints import SMOL, edit_json, save_tiny
+from checkpoints import SMOL, edit_json, save_noisy_copy, save_tiny
 from processes import cluster, eventually, generate_together, midspan
-from safetensors.torch import load_file, save_file
 from transformers import LlamaForCausalLM
 
 from midspan import Client
@@ -37,14 +34,7 @@ MODES = {
 
 @pytest.fixture(scope="module")
 def draft(tiny, tmp_path_factory):
-    """The tiny model with noise on its weights, so that it is right about half of the time."""
-    folder = shutil.copytree(tiny, tmp_path_factory.mktemp("draft") / "model")
-    torch.manual_seed(0)
-    tensors = load_file(folder / "model.safetensors")
-    save_file(
-        {name: one + 0.006 * torch.randn_like(one) for name, one in tensors.items()}, folder / "model.safetensors"
-    )
-    return str(folder)
+    return save_noisy_copy(tiny, tmp_path_factory.mktemp("draft"))
 
 
 def answers(model, requests, **settings):

@@ -163,6 +163,7 @@ def test_sixteen_bit_modes_and_int8_kv_stay_near_the_reference(engine, dtype, in
 def test_a_row_is_the_same_to_the_last_bit_in_any_batch(engine, quantize):
     torch.manual_seed(0)
     ops = [attention(40, 1, 3, 34, torch.bfloat16), mlp(40, 300, torch.bfloat16)]
+    ops += [latent(40, 3, 36, 9, 6, 7, 12, torch.bfloat16), experts(40, 50, routing="biased", shared=33)]
     mine, other = torch.randn(600, 40), torch.randn(90, 40)
     one_thread = library.Engine(engine.library, 1, engine.instruction_set)
     (whole,) = run_steps(native(one_thread, quantize=quantize), ops, [mine], [[600]])

@@ -3,7 +3,7 @@
 import pytest
 from trials import DEFAULTS, Remembering, route
 
-from midspan.services.scheduler.blocks import BlockPool
+from midspan.services.scheduler.banks import BlockPool
 from midspan.services.scheduler.planner import Sequence
 from midspan.shared.messages import Sampling
 from midspan.simulator.world import World

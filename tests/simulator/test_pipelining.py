@@ -7,7 +7,7 @@ from itertools import pairwise
 import pytest
 from trials import DEFAULTS, Remembering, route
 
-from midspan.services.scheduler.blocks import BlockPool
+from midspan.services.scheduler.banks import BlockPool
 from midspan.services.scheduler.planner import Sequence
 from midspan.shared.costs import Load
 from midspan.shared.messages import DECODE, PREFILL, Sampling

@@ -7,7 +7,8 @@ from midspan.services.cloud.backlog import Backlog
 from midspan.services.edge.pipeline import Pipeline
 from midspan.services.edge.sequence import Sequence
 from midspan.services.scheduler import planner
-from midspan.services.scheduler.blocks import BlockPool
+from midspan.services.scheduler.banks import BlockPool
+from midspan.services.scheduler.blocks import Bank
 from midspan.shared.allotment import Allotment
 
 
@@ -40,7 +41,7 @@ def test_a_seed_replays_exactly():
 def test_the_seeds_reach_preemption_prefix_hits_and_the_second_tier():
     runs = [trial(seed) for seed in range(40)]
     assert sum(world.planner.preemptions > 0 for world, _ in runs) >= 3
-    assert sum(world.planner.pool.restored > 0 for world, _ in runs) >= 3
+    assert sum(world.planner.pool.banks[0].restored > 0 for world, _ in runs) >= 3
     assert sum(any(sequence.cached_tokens for sequence in sequences) for _, sequences in runs) >= 20
 
 
@@ -86,8 +87,8 @@ def publish_early(self, sequence, blocks, publish=planner.Planner._publish):
         (Pipeline, "_open", forget_the_moves),
         (Sequence, "confirm", accept_any_guess),
         (Sequence, "_roll_back", keep_voided_kv),
-        (BlockPool, "copy", lambda self, name, target: True),
-        (BlockPool, "release", lambda self, blocks, release=BlockPool.release: release(self, blocks[1:])),
+        (Bank, "copy", lambda self, name, target: True),
+        (Bank, "release", lambda self, blocks, release=Bank.release: release(self, blocks[1:])),
         (planner, "chained", lambda _, tokens, chained=planner.chained: chained(b"", tokens)),
     ],
     ids=[

@@ -5,6 +5,7 @@ import shutil
 from itertools import pairwise
 
 import torch
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer
 from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
 
@@ -49,6 +50,17 @@ def save_tiny(folder, seed=0, dtype=torch.float32, shard_size="1GB", family="lla
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copy(Checkpoint(SMOL).file(name), folder / name)
     return folder
+
+
+def save_noisy_copy(model, folder):
+    """A draft that is right about half of the time."""
+    folder = shutil.copytree(model, folder / "model")
+    torch.manual_seed(0)
+    tensors = load_file(folder / "model.safetensors")
+    save_file(
+        {name: one + 0.006 * torch.randn_like(one) for name, one in tensors.items()}, folder / "model.safetensors"
+    )
+    return str(folder)
 
 
 def save_reciter(folder, scripts):

@@ -12,7 +12,7 @@ from functools import partial
 from midspan.kernels.batch import BLOCK_TOKENS
 from midspan.services.edge.sequence import Jump
 from midspan.services.edge.speculation import Drafted
-from midspan.services.scheduler.blocks import BlockPool
+from midspan.services.scheduler.banks import BlockPool
 from midspan.services.scheduler.planner import Sequence
 from midspan.shared.costs import LinkCosts, Route, StageCosts
 from midspan.shared.messages import FRAMES_IN_FLIGHT, Grammar, Readout, Sampling
@@ -142,16 +142,19 @@ def settled(sequence):
 def check(world, expected):
     planner, pool = world.planner, world.planner.pool
     tables = [sequence.blocks for sequence in planner.running.values()] + list(planner.draining.values())
-    assert Counter(block for table in tables for block in table) == pool.users
-    assert sorted([*pool.users, *pool.idle, *pool.blank]) == list(range(pool.touched)) and pool.touched <= pool.capacity
-    assert len(set(pool.spilled.values())) == len(pool.spilled)
+    for bank in pool.banks:
+        assert Counter(block for table in tables if pool.bank_of(table) is bank for block in table) == bank.users
+        assert sorted([*bank.users, *bank.idle, *bank.blank]) == list(bank.blocks[: bank.touched])
+        assert len(set(bank.spilled.values())) == len(bank.spilled) and bank.uses == sum(bank.users.values())
     for sequence in planner.running.values():
         assert settled(sequence) == expected[sequence][: len(settled(sequence))]
     for steps in world.pipeline.in_flight:
         assert len(steps) <= FRAMES_IN_FLIGHT
         for span in (span for step in steps for span in step.batch if span.source is None):
             written = span.blocks[span.start // BLOCK_TOKENS : (span.start + span.rows - 1) // BLOCK_TOKENS + 1]
-            assert all(pool.users.get(block) == 1 for block in written), "a block in flight is free or shared"
+            assert all(pool.bank_of([block]).users.get(block) == 1 for block in written), (
+                "a block in flight is free or shared"
+            )
 
 
 def branch_beams(planner, expected, chance):
@@ -160,7 +163,7 @@ def branch_beams(planner, expected, chance):
 
     def edit_and_branch(message):
         if (beam := edit(message)) and message.end and beam.readout and beam.readout.candidates:
-            room = len(beam.tokens) < planner.pool.capacity * BLOCK_TOKENS
+            room = len(beam.tokens) < planner.pool.longest * BLOCK_TOKENS
             tokens = chance.sample(range(1, 150), min(budget[0], chance.choice([0, 1, 1, 2, 2])) if room else 0)
             children = [beam.branch(token) for token in tokens]
             budget[0] -= len(children)
@@ -206,10 +209,11 @@ def trial(seed, faults=()):
     changes |= {name: pick([None, None, 1, 3]) for name in ("cloud_slices", "prefill_batches", "decode_batches")}
     changes["speculate"] = pick(["off", "auto", "auto", "ngram", "draft"])
     settings = DEFAULTS.model_copy(update=changes | {"chunk_tokens": pick([None, None, 3]), "jitter_ms": pick([0, 20])})
-    pool = BlockPool(pick([4, 5, 8, 40]), pick([0, 1, 3, 20]))
+    banks, depth = (2 + seed % 2, 1 + seed % 3) if seed % 5 == 4 else (1, 1)
+    pool = BlockPool(banks * pick([4, 5, 8, 40]), pick([0, 1, 3, 20]), banks)
     way = route(
         pick([1e-5, 1e-3]), pick([0, 0.002, 0.08]), pick([1e5, 1e9]), pick([True, False]), chance.random() > 0.1
-    )
+    )._replace(depth=depth, banks=banks)
     world = World(
         settings, way, pool, Remembering(seed, pick([0.3, 0.8, 0.97])), seed, pick([0, 1, 20]), route(1e-5).head
     )
@@ -218,7 +222,7 @@ def trial(seed, faults=()):
     for _ in range(9):
         prompt = pick(stems)[: pick([0, 31, 32, 64, 65, 100])] + [chance.randrange(150) for _ in range(pick([0, 1, 9]))]
         prompt, salt = prompt or [7], pick([0, 0, 0, 1, None])
-        length = min(len(prompt) + pick([1, 5, 70]), pool.capacity * BLOCK_TOKENS)
+        length = min(len(prompt) + pick([1, 5, 70]), pool.longest * BLOCK_TOKENS)
         first = Sequence(prompt, length, [EOS], Sampling(0, 0, 1, salt), None if salt is None else bytes([salt]))
         first.priority = pick([0, 0, -1, 1])
         first.prompt, first.unscored = len(prompt), pick([0, 0, 0, len(prompt) - 1])
@@ -249,5 +253,6 @@ def trial(seed, faults=()):
         assert events < 300_000, "the cluster never came to rest"
     for sequence, tokens in expected.items():
         assert settled(sequence) == (tokens[: len(settled(sequence))] if sequence in cancelled else tokens)
-    assert not (world.planner.pool.users or world.planner.waiting or world.pipeline.sequences or world.backlog.tables)
+    assert world.planner.pool.free == pool.capacity
+    assert not (world.planner.waiting or world.pipeline.sequences or world.backlog.tables)
     return world, list(expected)

@@ -124,7 +124,8 @@ int midspan_run(Engine* engine, const Program* program, const int32_t* words, in
     Awake awake(engine);
     Span* spans = engine->spans.reserve<Span>(span_count);
     bool caches = false;
-    for (int index = 0; index < program->op_count; ++index) caches |= attends(program->ops[index].kind);
+    for (int index = 0; index < program->op_count; ++index)
+        caches |= attends(program->ops[index].kind) || program->ops[index].narrow;
     if (caches)
         if (int failure = read_spans(*program, words, spans, span_count, rows)) return failure;
     if (program->ops[0].kind == EMBED)

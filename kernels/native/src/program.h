@@ -37,6 +37,16 @@ inline void run_attention(Pass& pass, const Op& op) {
 
 inline void run_logits(Pass& pass, const Op& op, float* logits) {
     const int vocabulary = op.matrices[0].outputs;
+    if (op.narrow && pass.sums == pass.hidden) {
+        const size_t width = pass.program.width;
+        if (float* states = pass.states)
+            for_rows(pass, [&](int row) {
+                normalise(pass.hidden + row * padded(width), width, op.norm, states + row * width);
+            });
+        pass.states = nullptr;
+        keep_sampled_rows(pass);
+        if (!pass.rows) return;
+    }
     project(pass, normed_operand(pass, op, op.matrices[0], pass.states), op.matrices, 1, [&](int, int row, int output, const float* sums) {
         memcpy(logits + size_t(row) * vocabulary + output, sums, lesser(PIECE, vocabulary - output) * sizeof(float));
     });

@@ -1,0 +1,37 @@
+"""Starts a process that gets its settings from this one, and does not outlive it."""
+
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from functools import partial
+from pathlib import Path
+
+from midspan.shared.settings import Settings
+
+MIDSPAN = sys.executable, "-P", "-m", "midspan"
+RANK_VARIABLES = "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"
+"""As torchrun sets them."""
+
+
+def spawn(
+    command: Sequence[str], settings: Settings, variables: Mapping[str, str] = {}, folder: Path | None = None
+) -> "subprocess.Popen[bytes]":
+    """Call it from a thread that outlives the process: on Linux, that ends when the thread does."""
+    inherited = {
+        name: value
+        for name, value in os.environ.items()
+        if not name.upper().startswith(("MIDSPAN_", "TORCHELASTIC_")) and name not in RANK_VARIABLES
+    }
+    return subprocess.Popen(
+        command,
+        cwd=folder,
+        env=inherited | settings.as_environment() | dict(variables),
+        stdin=subprocess.DEVNULL,
+        # Ctrl-C reaches the parent alone, which stops its children in order.
+        start_new_session=True,
+        # PR_SET_PDEATHSIG: it ends even if the parent is killed.
+        preexec_fn=partial(ctypes.CDLL(None).prctl, 1, int(signal.SIGKILL)) if sys.platform == "linux" else None,
+    )

@@ -1,0 +1,88 @@
+"""Brings a worker's ranks together on torch.distributed, and forms their teams."""
+
+import os
+from datetime import timedelta
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+import torch.distributed as dist
+from msgspec import msgpack
+
+from midspan.shared.link.groups import interface_of
+from midspan.shared.ranks.decisions import Decisions
+from midspan.shared.ranks.fate import Fate
+from midspan.shared.ranks.layout import Layout
+from midspan.shared.ranks.line import Broker, Line
+from midspan.shared.ranks.team import Courier, Team
+
+T = TypeVar("T")
+
+PATIENCE = timedelta(days=7)
+"""A rank may be slow to come or to load. That it is still alive is for `Fate` to say."""
+COLLECTIVES = {"cpu": "gloo", "cuda": "nccl", "npu": "hccl"}
+
+
+class Place(NamedTuple):
+    """Where a rank is, and how it finds the others."""
+
+    rank: int
+    local_rank: int
+    local_ranks: int
+    address: str
+    """Its own."""
+    store: tuple[str, int]
+    listener: int | None = None
+    """A socket for the store, if this rank is to serve it."""
+    broker: Broker | None = None
+    """Known at first to the leader alone."""
+    attempt: str = ""
+    """Sets this start apart in a store that outlives it."""
+
+
+class Mesh:
+    def __init__(self, layout: Layout, place: Place, fate: Fate) -> None:
+        self.layout, self.place, self.fate = layout, place, fate
+        self.rank, self.seat = place.rank, layout.seats[place.rank]
+        serves = place.listener is not None
+        store = dist.TCPStore(  # type: ignore[attr-defined]
+            *place.store, is_master=serves, timeout=PATIENCE, wait_for_workers=False, master_listen_fd=place.listener
+        )
+        self._store = dist.PrefixStore(f"midspan{place.attempt}", store)  # type: ignore[attr-defined]
+        if place.broker:
+            self._store.set("broker", msgpack.encode(place.broker))  # type: ignore[arg-type]
+        broker = msgpack.decode(self._store.get("broker"), type=Broker)
+        fate.connect(Line(broker, "pulses"))
+        if self._store.add(f"joined/{self.rank}", 1) > 1:
+            fate.end(1, f"rank {self.rank} has started again, or has been started twice")
+        self.decisions = Decisions(Line(broker, "decisions", listens=self.rank > 0))
+
+    def compare(self, topic: str, note: T, ranks: int | None = None) -> list[T]:
+        """Every rank's note on a topic, or that of the first few, once they have given it."""
+        self._store.set(f"{topic}/{self.rank}", msgpack.encode(note))  # type: ignore[arg-type]
+        notes = (self._store.get(f"{topic}/{rank}") for rank in range(ranks or self.layout.size))
+        return [msgpack.decode(one, type=type(note)) for one in notes]
+
+    def form_teams(self, device: torch.device) -> None:
+        layout, collectives, self.device = self.layout, COLLECTIVES[device.type], device
+        os.environ.setdefault(f"{collectives.upper()}_SOCKET_IFNAME", interface_of(self.place.address))
+        dist.init_process_group(
+            collectives, store=self._store, rank=self.rank, world_size=layout.size, timeout=PATIENCE
+        )
+        self._teams: dict[tuple[int, int], Team] = {}
+        self.tp, self.cp = self._team(layout.tp), self._team(layout.cp, layout.tp)
+        self.ep, self.stage = self._team(layout.ep), self._team(layout.stage_size)
+        # Each kind of traffic between two ranks has its own order, and so its own group.
+        self.rows = Courier(dist.group.WORLD, layout.pp + 1)
+        self.answers = Courier(self._everyone(layout.pipelined), layout.pp + 1)
+        self.blocks = Courier(self._everyone(layout.pools * layout.shards > 1), layout.pp + 1)
+
+    def _everyone(self, needed: bool) -> Any:
+        return dist.new_group(timeout=PATIENCE) if needed else None
+
+    def _team(self, size: int, step: int = 1) -> Team:
+        if size == 1:
+            return Team(None, 1, 0)
+        if (size, step) not in self._teams:
+            group, _ = dist.new_subgroups_by_enumeration(self.layout.teams(size, step), PATIENCE)
+            self._teams[size, step] = Team(group, size, self.rank // step % size)
+        return self._teams[size, step]

@@ -1,0 +1,48 @@
+"""The ops that each worker runs. Naming them downloads their files, and reads no weights."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from midspan.kernels.ops import Attending, Logits, Op
+from midspan.shared.deployment import Deployment
+from midspan.shared.messages import Role
+from midspan.shared.models.deepseek import DeepSeek
+from midspan.shared.models.families import Model, build_model
+from midspan.shared.private import edge_weights
+from midspan.shared.ranks.layout import Layout
+from midspan.shared.weights import Weights
+
+
+class Stages(NamedTuple):
+    ops: Mapping[str, Sequence[Op]]
+    files: dict[str, str]
+    """A digest for each of the public model's files that they read."""
+
+
+def name_stages(deployment: Deployment, role: Role, pipeline_stage: int = 0) -> Stages:
+    weights = edge_weights(deployment) if role == "edge" else Weights(deployment.checkpoint)
+    model = build_model(deployment.config, weights)
+    if role == "cloud":
+        ops = {"middle": model.layers(Layout.of(deployment.settings, role).layers(deployment.middle, pipeline_stage))}
+    else:
+        ops = edge_ops(deployment, model)
+        if draft := deployment.draft:
+            small = build_model(draft.config, Weights(draft.checkpoint, "draft "))
+            ops["draft"] = [*small.head(draft.head), small.logits()]
+    return Stages(ops, deployment.checkpoint.digests(weights.shards))
+
+
+def edge_ops(deployment: Deployment, model: Model) -> dict[str, list[Op]]:
+    """All that come from the served model."""
+    stages = {"head": model.head(deployment.head), "tail": model.tail(deployment.tail)}
+    if deployment.settings.speculate != "mtp":
+        return stages
+    assert isinstance(model, DeepSeek)
+    stages = {name: list(map(_keeping_rows, ops)) for name, ops in stages.items()}
+    return stages | dict(zip(("draft", "draft tokens", "draft states"), model.predictor(), strict=True))
+
+
+def _keeping_rows(op: Op) -> Op:
+    """The multi-token-prediction layer needs every row's last state, so rows are dropped only for the logits."""
+    return replace(op, narrow=isinstance(op, Logits)) if isinstance(op, Attending | Logits) else op

@@ -1,0 +1,68 @@
+"""Every kind of parallelism, as real processes over gloo, gives one rank's tokens."""
+
+import functools
+
+import pytest
+from checkpoints import save_noisy_copy, save_tiny
+from processes import cluster, eventually, generate_together
+
+from midspan import Client
+
+SHARED = list(range(900, 1000))
+REQUESTS = [
+    {"prompt_token_ids": prompt, "max_tokens": tokens, "seed": tokens, "temperature": 0.5} | more
+    for prompt, tokens, more in [
+        ([*SHARED, 5, 6], 40, {"temperature": 0}),
+        ([50], 70, {"temperature": 0}),
+        (list(range(50, 81)), 45, {"n": 2, "top_k": 4}),
+        (list(range(150, 283)), 9, {"prompt_logprobs": 1}),
+        ([*SHARED[:70], 7], 50, {}),
+        (list(range(300, 330)), 8, {"use_beam_search": True, "n": 3, "temperature": 0}),
+    ]
+]
+MODES = {
+    "tp": ("qwen2", {"tp": 2, "cloud_slices": 2}),
+    "tp-over-kv-heads": ("qwen3_moe", {"tp": 3, "edge_layers": "1,0"}),
+    "edge-tp": ("deepseek_v3", {"edge_tp": 2, "edge_layers": "2,1"}),
+    "ep": ("qwen3_moe", {"ep": 3}),
+    "dp": ("qwen2", {"dp": 2, "edge_layers": "0,0"}),
+    "cp": ("mistral", {"cp": 3}),
+    "pp": ("qwen2", {"pp": 3, "edge_layers": "1,0"}),
+    "pools": ("qwen2", {"disaggregate": True}),
+    "tp-pp": ("deepseek_v3", {"tp": 2, "pp": 2, "ep": 2}),
+    "dp-ep": ("deepseek_v3", {"dp": 2, "ep": 2, "edge_layers": "0,0", "kernels": "reference"}),
+    "cp-tp": ("deepseek_v3", {"cp": 2, "tp": 2}),
+    "pools-cp": ("mistral", {"disaggregate": True, "cp": 2, "edge_layers": "1,0"}),
+}
+CRAMPED = {"kv_cache_tokens": 384, "kv_spill_tokens": 256, "step_tokens": 100, "speculate": "draft", "rtt_ms": 6}
+
+
+def answers(model, **settings):
+    with cluster(model, dtype="float32", **settings) as running, Client(url := running.settings.broker_url) as client:
+        replies = [*generate_together(url, REQUESTS), client.generate(**REQUESTS[0]), client.generate(**REQUESTS[0])]
+        eventually(lambda: (status := client.status())["kv_free_tokens"] == status["kv_cache_tokens"], 10)
+        return replies, client.status()["workers"]
+
+
+@pytest.fixture(scope="module")
+def alone(tmp_path_factory):
+    @functools.cache
+    def alone(family):
+        model = save_tiny(tmp_path_factory.mktemp(family), family=family)
+        replies, _ = answers(model, unsplit=True, speculate="off")
+        return model, save_noisy_copy(model, tmp_path_factory.mktemp("draft")), replies
+
+    return alone
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_uneven_batches_preemption_and_speculation_give_one_ranks_tokens(alone, mode, capfd):
+    family, settings = MODES[mode]
+    model, draft, expected = alone(family)
+    replies, workers = answers(model, draft_model=draft, **CRAMPED | settings)
+    for ours, theirs in zip(replies, expected, strict=True):
+        assert [one.token_ids for one in ours.choices] == [one.token_ids for one in theirs.choices]
+    assert len(workers["edge" if "edge_tp" in settings else "cloud"]["ranks"]) > 1
+    assert any(one.stats.preemptions for one in replies) and any(one.stats.accepted_tokens for one in replies)
+    assert replies[-1].usage.cached_tokens == 96
+    assert capfd.readouterr().err.count("linked over gloo") == 2, "a fault was recovered from"
