@@ -80,7 +80,7 @@ def join(deployment: Deployment, role: Role) -> "Mesh | None":
         children[f"rank {sibling.rank}"] = spawn([*MIDSPAN, role], settings, variables)
     if start.rank == 0:
         broker, children["the ranks' nats-server"] = _start_broker(settings, address)
-    fate = Fate(start.rank, children)
+    fate = Fate(start.rank, start.local_rank == 0, children)
 
     from midspan.shared.ranks.mesh import Mesh, Place
 

@@ -43,20 +43,20 @@ class Run(Struct, tag=True, array_like=True):
     """Blocks that it sends back afterwards."""
 
 
-class Install(Struct, tag=True):
+class Install(Struct, tag=True, array_like=True):
     """The decode pool takes in the oldest shipment."""
 
 
-class Allocate(Struct, tag=True):
+class Allocate(Struct, tag=True, array_like=True):
     stage: int
     blocks: int
 
 
-class OpenTier(Struct, tag=True):
+class OpenTier(Struct, tag=True, array_like=True):
     slots: int
 
 
-class Moves(Struct, tag=True):
+class Moves(Struct, tag=True, array_like=True):
     moves: list[Move]
 
 

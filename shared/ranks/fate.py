@@ -37,8 +37,8 @@ class Farewell(Struct, tag=True):
 
 
 class Fate:
-    def __init__(self, rank: int, children: Mapping[str, "subprocess.Popen[bytes]"]) -> None:
-        self._rank = rank
+    def __init__(self, rank: int, first_on_host: bool, children: Mapping[str, "subprocess.Popen[bytes]"]) -> None:
+        self._rank, self._first_on_host = rank, first_on_host
         self._children = children
         self._line: Line | None = None
         self._ending = threading.Lock()
@@ -64,7 +64,7 @@ class Fate:
 
     def end(self, status: int, reason: str = "", own: bool = True) -> NoReturn:
         self._ending.acquire()
-        if reason and (self._rank == 0 or self._children or not self._line or (own and status == 1)):
+        if reason and (self._first_on_host or not self._line or (own and status == 1)):
             log.error("%s", reason)
         if self._line and own:
             with contextlib.suppress(OSError):

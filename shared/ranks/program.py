@@ -16,8 +16,8 @@ class RankProgram:
     def __init__(self, mesh: Mesh, backend: Backend, ops: Sequence[Op], first_layer: int = 0) -> None:
         self._mesh, self._backend, self._first_layer = mesh, backend, first_layer
         self.width, self.embeds = width_of(ops[0]), isinstance(ops[0], Embed)
-        tokens = max((op.table.weight.shape[0] for op in ops if isinstance(op, Embed | Logits)), default=0)
-        self._vocabularies = aligned(tokens, mesh.tp.size)
+        self._tables = [aligned(op.table.weight.shape[0], mesh.tp.size) for op in ops if isinstance(op, Embed | Logits)]
+        """Each rank's rows of the embedding and of the logits' table, of those that the stage has."""
         own = [shard(op, mesh.layout, mesh.rank) for op in ops]
         self._table = backend.compile(own[:1]) if self.embeds else None
         self._ops = own[self.embeds :]
@@ -64,7 +64,7 @@ class RankProgram:
     def embed(self, tokens: torch.Tensor) -> torch.Tensor:
         assert self._table
         backend, team, ids = self._backend, self._mesh.tp, tokens.tolist()
-        held = self._vocabularies[team.index]
+        held = self._tables[0][team.index]
         rows = torch.empty(len(ids), self.width, dtype=backend.dtype, device=backend.device)
         self._table.run((), [one - held.start if one in held else 0 for one in ids], rows)
         rows[[row for row, one in enumerate(ids) if one not in held]] = 0
@@ -75,7 +75,7 @@ class RankProgram:
         if taps and taps.states is not None:
             taps.states[: len(hidden)] = self.local.part(index, Part.NORM, hidden)
         hidden = share.narrow(hidden) if op.narrow else hidden
-        widths = [len(one) for one in self._vocabularies]
+        widths = [len(one) for one in self._tables[-1]]
         sizes = [len(hidden) * width for width in widths]
         scores = team.collect(self.local.part(index, Part.WHOLE, hidden).float().flatten(), sizes)
         if team.index:

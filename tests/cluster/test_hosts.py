@@ -46,14 +46,14 @@ def test_a_rank_that_dies_or_freezes_pauses_a_stream_and_changes_no_token(tiny, 
             tokens += delta.choices[0].token_ids
             if faults and len(tokens) >= min(faults):
                 rank, number = faults.pop(min(faults))
-                seen += (ranks := pids(observer))
+                seen.extend(ranks := pids(observer))
                 os.kill(ranks[rank], number)
                 eventually(lambda: running.processes["cloud"].poll() is not None, 30)
                 eventually(lambda: running.restart_dead() or running.processes["cloud"].poll() is None)
-                eventually(lambda: observer.status()["ready"] and not set(pids(observer)) & set(seen))
+                eventually(lambda: observer.status()["ready"] and set(pids(observer)).isdisjoint(seen))
         assert tokens == expected and len(set(seen)) == 6 and all(map(is_gone, seen))
-        seen = pids(observer)
-    eventually(lambda: all(map(is_gone, seen)), 10)
+        last = pids(observer)
+    eventually(lambda: all(map(is_gone, last)), 10)
 
 
 def test_two_hosts_in_two_networks_serve_and_lose_each_other_cleanly(tiny, expected):

@@ -12,12 +12,12 @@ SHARED = list(range(900, 1000))
 REQUESTS = [
     {"prompt_token_ids": prompt, "max_tokens": tokens, "seed": tokens, "temperature": 0.5} | more
     for prompt, tokens, more in [
-        ([*SHARED, 5, 6], 40, {"temperature": 0}),
-        ([50], 70, {"temperature": 0}),
-        (list(range(50, 81)), 45, {"n": 2, "top_k": 4}),
-        (list(range(150, 283)), 9, {"prompt_logprobs": 1}),
+        ([*SHARED, 5, 6], 24, {"temperature": 0}),
+        ([50], 110, {"n": 2}),
+        (list(range(50, 81)), 80, {"n": 2, "top_k": 4}),
+        (list(range(150, 268)), 9, {"prompt_logprobs": 1}),
         ([*SHARED[:70], 7], 50, {}),
-        (list(range(300, 330)), 8, {"use_beam_search": True, "n": 3, "temperature": 0}),
+        (list(range(300, 330)), 8, {"beam_width": 3, "n": 2}),
     ]
 ]
 MODES = {
@@ -63,6 +63,7 @@ def test_uneven_batches_preemption_and_speculation_give_one_ranks_tokens(alone, 
     for ours, theirs in zip(replies, expected, strict=True):
         assert [one.token_ids for one in ours.choices] == [one.token_ids for one in theirs.choices]
     assert len(workers["edge" if "edge_tp" in settings else "cloud"]["ranks"]) > 1
-    assert any(one.stats.preemptions for one in replies) and any(one.stats.accepted_tokens for one in replies)
+    assert any(one.stats.preemptions for one in replies)
+    assert any(one.stats.accepted_tokens for one in replies)
     assert replies[-1].usage.cached_tokens == 96
     assert capfd.readouterr().err.count("linked over gloo") == 2, "a fault was recovered from"

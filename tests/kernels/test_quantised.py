@@ -9,7 +9,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from random_ops import Held, attention, held_values, linear, mlp, norm, run_op, run_steps, with_weights
+from random_ops import Held, attention, experts, held_values, latent, linear, mlp, norm, run_op, run_steps, with_weights
 
 from midspan.kernels.native import library, weight_cache
 from midspan.kernels.native.backend import NativeBackend
@@ -54,9 +54,14 @@ def test_products_match_the_reference_on_the_same_weights(engine, format, width,
 
 
 @pytest.mark.parametrize("format", [Format.INT8, Format.INT4])
-def test_attention_matches_the_reference_on_the_same_weights(engine, format):
+@pytest.mark.parametrize(
+    "make",
+    [lambda: attention(70, 2, 3, 34), lambda: latent(70, 3, 40, 9, 6, 7, 12), lambda: experts(70, 50, shared=33)],
+    ids=["attention", "latent", "experts"],
+)
+def test_other_ops_match_the_reference_on_the_same_weights(engine, format, make):
     torch.manual_seed(0)
-    op, sequences, steps = attention(70, 2, 3, 34), [torch.randn(41, 70)], [[39], [1], [1]]
+    op, sequences, steps = make(), [torch.randn(41, 70)], [[39], [1], [1]]
     same = with_weights(op, lambda matrix: held_values(engine, format, matrix))
     (actual,) = run_steps(NativeBackend(engine, torch.float32, format), [op], sequences, steps)
     assert relative_error(actual, run_steps(REFERENCE, [same], sequences, steps)[0]) < 0.01
