@@ -6,7 +6,9 @@ from checkpoints import SMOL, save_tiny
 from hypothesis import HealthCheck, settings
 from tokenizers import Tokenizer
 
+from midspan.cli.nats_server import find_nats_server
 from midspan.shared.checkpoint import Checkpoint
+from midspan.shared.settings import Settings
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -29,6 +31,12 @@ def pytest_addoption(parser):
 @pytest.fixture(scope="session", autouse=True)
 def own_job_stores(tmp_path_factory):
     os.environ["XDG_DATA_HOME"] = str(tmp_path_factory.mktemp("data"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def broker_at_hand():
+    """A test in a network of its own could not fetch it."""
+    find_nats_server(Settings().cache_dir)
 
 
 @pytest.fixture(scope="session")
