@@ -4,6 +4,7 @@ import shutil
 import pytest
 from checkpoints import SMOL
 from processes import midspan
+from transformers import AutoConfig
 
 from midspan.shared.checkpoint import Checkpoint
 
@@ -38,6 +39,18 @@ def test_a_narrow_link_bounds_the_first_token(config_only, wire, bits):
         config_only, "--edge-hardware", IDEAL, "--cloud-hardware", IDEAL, "--bandwidth-mbit", 1, "--wire", wire
     )
     assert 1 < result["first_token_ms"] / (512 * 576 * bits / 1000) < 1.1
+
+
+def test_deepseek_v3_is_spread_over_sixteen_cards(tmp_path):
+    AutoConfig.for_model("deepseek_v3", dtype="bfloat16").save_pretrained(tmp_path)
+    flags = "--quantize", "int8", "--edge-hardware", "200,4", "--cloud-hardware", "2300,550", "--new-tokens", 8
+    whole, tp, ep = (
+        plan(tmp_path, *flags, *layout)["sites"]["cloud"] for layout in ([], ["--tp", 8, "--pp", 2], ["--ep", 16])
+    )
+    experts = 57 * 256 * 3 * 7168 * 2048 * 8.5 / 8
+    assert whole["weight_bytes"] == pytest.approx((671e9 - 14e9) * 8.5 / 8, rel=0.01), "but for the edge's layers"
+    assert tp["ranks"] == ep["ranks"] == 16 and 1 < tp["weight_bytes"] * 16 / whole["weight_bytes"] < 1.05
+    assert ep["weight_bytes"] == pytest.approx(whole["weight_bytes"] - experts * 15 / 16)
 
 
 def test_without_hardware_it_measures_this_machine(tiny):
