@@ -1,0 +1,1 @@
+"""The back end for Ascend, on torch_npu."""

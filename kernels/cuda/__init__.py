@@ -1,0 +1,1 @@
+"""The back end for NVIDIA cards, in Triton."""
