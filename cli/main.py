@@ -13,6 +13,7 @@ from midspan.cli.answer import print_answer
 from midspan.cli.audit import add_audit_flags, print_audit
 from midspan.cli.bench import add_bench_flags, print_bench
 from midspan.cli.chat import chat
+from midspan.cli.doctor import print_doctor
 from midspan.cli.generate import add_generate_flags, add_option_flags, generate
 from midspan.cli.init import add_init_flags, init
 from midspan.cli.plan import add_plan_flags, print_plan
@@ -28,6 +29,7 @@ DEMO_QUESTION = "Why is the sky blue? Answer in a short paragraph."
 COMMANDS = {
     "up": "start a local cluster, or one site of a deployment, and keep it running",
     "init": "write the certificates and settings for a deployment on two sites",
+    "doctor": "check this machine's kernels, memory, broker and link",
     "audit": "measure how much of a text a curious cloud could read",
     "demo": "start a local cluster, stream one answer and stop",
     "generate": "stream an answer from a running cluster, or answer a file of requests",
@@ -86,7 +88,7 @@ def _parser() -> argparse.ArgumentParser:
             add_generate_flags(command)
         if name == "chat":
             add_option_flags(command)
-        if name == "status":
+        if name in ("status", "doctor"):
             command.add_argument("--json", action="store_true", default=False, help="print JSON")
     return parser
 
@@ -120,6 +122,9 @@ def _run(arguments: dict[str, Any]) -> None:
             print_bench(settings, arguments)
         case "init":
             init(settings, arguments)
+        case "doctor":
+            _interrupt_once()
+            sys.exit(print_doctor(settings, arguments["json"]))
         case "audit":
             print_audit(settings, arguments)
         case "plan":

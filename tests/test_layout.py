@@ -12,6 +12,7 @@ ROOT = Path(__file__).parent.parent
 MAY_IMPORT = {
     "kernels": ["kernels"],
     "audit": ["audit", "shared", "kernels"],
+    "doctor": ["doctor", "simulator.roofline", "simulator.forecast", "shared", "kernels"],
     "shared": ["shared", "kernels"],
     "services/edge": ["services.edge", "shared", "kernels"],
     "services/cloud": ["services.cloud", "shared", "kernels"],
@@ -39,6 +40,7 @@ def test_a_folder_imports_only_what_it_may(folder):
     ("module", "absent"),
     [
         ("midspan", ["torch", "numpy", "tokenizers", "pydantic"]),
+        ("midspan.doctor.examination", ["torch"]),
         ("midspan.services.scheduler.service", ["torch", "transformers"]),
         ("midspan.services.cloud.service", ["tokenizers", "transformers", "starlette", "opentelemetry"]),
         ("midspan.services.gateway.service", ["torch", "tokenizers"]),
@@ -51,7 +53,7 @@ def test_a_part_loads_no_more_than_it_needs(module, absent):
 
 
 def test_nothing_is_installed_under_a_bare_name():
-    names = ["shared", "services", "kernels", "cli", "audit", "bench", "simulator", "midspan"]
+    names = ["shared", "services", "kernels", "cli", "audit", "bench", "doctor", "simulator", "midspan"]
     code = f"from importlib.util import find_spec; [print(s.origin) for s in map(find_spec, {names}) if s]"
     found = subprocess.check_output([sys.executable, "-P", "-c", code], text=True).splitlines()
     # transformers brings a package of its own called kernels.

@@ -1,0 +1,43 @@
+"""The output of `midspan doctor`."""
+
+import json
+import os
+import shutil
+from contextlib import closing
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from midspan.cli.nats_server import SYSTEM_FOLDERS
+from midspan.doctor.finding import Finding
+
+if TYPE_CHECKING:
+    from midspan.shared.settings import Settings
+
+
+def print_doctor(settings: "Settings", as_json: bool) -> int:
+    """Returns the exit status: 1 if any check fails."""
+    from midspan.doctor.examination import examine
+
+    # Where `up` looks. A doctor installs nothing.
+    folders = os.environ.get("PATH", ""), *SYSTEM_FOLDERS, str(settings.cache_dir / "bin")
+    program, findings = shutil.which("nats-server", path=os.pathsep.join(folders)), []
+    with closing(examine(settings, Path(program) if program else None)) as examination:
+        for finding in examination:
+            findings.append(finding)
+            if not as_json:
+                print(_line(finding), flush=True)
+    failed = sum(finding.status == "failed" for finding in findings)
+    if as_json:
+        print(json.dumps({"version": 1, "ok": not failed, "checks": msgspec.to_builtins(findings)}, indent=2))
+    else:
+        print(f"\n{failed} of {len(findings)} checks failed" if failed else "\nno check failed")
+    return int(failed > 0)
+
+
+def _line(finding: Finding) -> str:
+    """Some of it is a broker's or a cloud's own words, which must not steer the terminal."""
+    status = "FAILED" if finding.status == "failed" else finding.status
+    line = f"{status:<8}{finding.name:<29} {finding.detail}{f' -> {finding.remedy}' if finding.remedy else ''}"
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in line)

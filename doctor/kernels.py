@@ -1,0 +1,87 @@
+"""Runs each trial on the chosen back end and on the reference, and judges the difference."""
+
+from collections.abc import Iterable, Iterator
+from functools import partial
+
+import torch
+
+from midspan.doctor import trials
+from midspan.doctor.finding import Finding, cause_of
+from midspan.doctor.trials import Trial
+from midspan.kernels.draw import Draw, draw_key
+from midspan.kernels.ops import Attention, Backend
+from midspan.kernels.reference import ReferenceBackend
+from midspan.shared.backends import open_backend
+from midspan.shared.deployment import Deployment
+from midspan.shared.settings import Settings
+from midspan.simulator.roofline import made_up_model
+
+ROUNDING = {torch.float32: 2e-4, torch.float16: 2e-2, torch.bfloat16: 4e-2}
+"""A float16 back end may still multiply a bfloat16 checkpoint in bfloat16."""
+EIGHT_BITS = 5e-2
+"""The trials' weights lose next to nothing by quantising. This is for inputs, or KV, rounded to 8 bits."""
+REMEDY = "do not serve with this back end: use --kernels reference, and report this line"
+
+
+def check_kernels(settings: Settings, deployment: Deployment | None) -> Iterator[Finding]:
+    name = deployment.dtype if deployment else "bfloat16" if settings.dtype == "auto" else settings.dtype
+    backend = open_backend(settings, getattr(torch, name), cached=False)
+    summary = f"{backend.name} on {backend.device}, {name}, quantize {settings.quantize}, torch {torch.__version__}"
+    yield Finding("back end", "ok", summary)
+    layer = made_up_model(deployment).layers(range(1)) if deployment else []
+    own = next((op for op in layer if isinstance(op, Attention)), None)
+    stored = getattr(torch, deployment.config.dtype if deployment else name)
+    eight_bits = settings.quantize != "none" or settings.kv_cache_dtype == "int8"
+    yield from compare(backend, trials.every_trial(stored, own), eight_bits)
+
+
+def compare(backend: Backend, every_trial: Iterable[tuple[str, Trial]], eight_bits: bool) -> Iterator[Finding]:
+    limit = (ROUNDING[backend.dtype] ** 2 + eight_bits * EIGHT_BITS**2) ** 0.5
+    checks = ((name, partial(_judge, name, trial, backend, limit)) for name, trial in every_trial)
+    for name, check in (*checks, ("sampling", partial(_sampling, backend))):
+        try:
+            yield check()
+        except Exception as error:
+            yield Finding(name, "failed", f"{type(error).__name__}: {cause_of(error)}", REMEDY)
+
+
+def _judge(name: str, trial: Trial, backend: Backend, limit: float) -> Finding:
+    results = []
+    for one in (backend, ReferenceBackend(torch.device("cpu"), torch.float32)):
+        torch.manual_seed(0)
+        results.append(dict(trial(one)))
+    errors = {what: _error(results[0][what], expected) for what, expected in results[1].items()}
+    if wrong := [f"{what} by {error:.2g}" for what, error in errors.items() if error > limit]:
+        return Finding(name, "failed", f"off the reference: {', '.join(wrong)}; the limit is {limit:.2g}", REMEDY)
+    return Finding(name, "ok", f"{len(errors)} compared, off by {max(errors.values()):.2g} at most (limit {limit:.2g})")
+
+
+def _error(actual: torch.Tensor, expected: torch.Tensor) -> float:
+    """Of the worst row, beside its own length or a usual row's, whichever is more."""
+    finite = expected.isfinite()
+    if actual.shape != expected.shape or not torch.equal(actual[~finite], expected[~finite]):
+        return torch.inf
+    lengths, misses = expected.where(finite, 0).norm(dim=1), (actual - expected).where(finite, 0).norm(dim=1)
+    errors = misses / lengths.clamp(min=float(lengths.mean()) + 1e-12)
+    return float(errors.nan_to_num(torch.inf, torch.inf).max())
+
+
+def _sampling(backend: Backend) -> Finding:
+    torch.manual_seed(0)
+    kinds = {
+        "greedy": Draw(),
+        "temperature": Draw(temperature=1.3),
+        "top-k": Draw(temperature=2.0, top_k=5),
+        "top-p": Draw(temperature=1.0, top_p=0.4),
+        "min-p": Draw(temperature=1.5, min_p=0.3),
+        "all at once": Draw(0, 0.9, 0.8, 40, 0.02),
+    }
+    names = [name for name in kinds for _ in range(12)]
+    draws = [kinds[name]._replace(key=draw_key(1, 0, position)) for position, name in enumerate(names)]
+    logits = 2 * torch.randn(len(draws), 4099)
+    logits[0, 7], logits[1, 100:], logits[-1, :4000] = torch.nan, -torch.inf, -torch.inf
+    expected = ReferenceBackend(torch.device("cpu"), torch.float32).sample(logits, draws)
+    actual = backend.sample(logits.to(backend.device), draws)
+    if wrong := dict.fromkeys(name for name, one, other in zip(names, actual, expected, strict=True) if one != other):
+        return Finding("sampling", "failed", f"other tokens than the reference's: {', '.join(wrong)}", REMEDY)
+    return Finding("sampling", "ok", f"{len(draws)} draws equal the reference's")
