@@ -1,0 +1,217 @@
+"""The Ascend back end against the reference, with stand-ins for torch_npu's ops under their real schemas."""
+
+import re
+import sys
+from array import array
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from random_ops import attention, experts, latent, linear, mlp, run, run_op, run_steps, with_weights
+from torch_npu_stand_in import stand_in
+
+from midspan.doctor.kernels import compare
+from midspan.doctor.specimens import on_a_grid
+from midspan.doctor.trials import every_trial
+from midspan.kernels.ascend import attention as fused
+from midspan.kernels.ascend import backend as ascend
+from midspan.kernels.ascend import step
+from midspan.kernels.ascend.backend import OPS, AscendBackend
+from midspan.kernels.batch import ELSEWHERE, Span
+from midspan.kernels.ops import Part
+from midspan.kernels.reference import ReferenceBackend
+from midspan.shared.ranks.layout import Layout
+from midspan.shared.ranks.shards import shard
+
+CPU, WIDTH = torch.device("cpu"), 64
+ATTEND = "npu_fused_infer_attention_score"
+FUSED = {
+    "grouped": lambda: attention(WIDTH, 2, 3, 32, bias=True),
+    "windowed": lambda: replace(attention(WIDTH, 1, 2, 16), window=37),
+    "latent": lambda: latent(WIDTH, 2, 512, 16, 64, 16),
+}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def npu():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(sys.modules, "torch_npu", stand_in())
+        yield stand_in()
+
+
+@pytest.fixture
+def calls(npu):
+    torch.manual_seed(0)
+    npu.calls.clear()
+    return npu.calls
+
+
+def backend(quantize="none"):
+    return AscendBackend(CPU, torch.float16, quantize)
+
+
+def reference():
+    return ReferenceBackend(CPU, torch.float32)
+
+
+def assert_close(actual, expected):
+    torch.testing.assert_close(actual, expected, atol=0.015, rtol=0.01, check_dtype=False)
+
+
+def test_a_call_that_the_registered_schema_does_not_allow_is_refused(npu):
+    x = torch.ones(2, 8)
+    for arguments in ({"eps": 1e-5}, {"epsilon": "small"}):
+        with pytest.raises(RuntimeError, match=r"npu_rms_norm\(Tensor input, Tensor gamma"):
+            npu.npu_rms_norm(x, x[0], **arguments)
+
+
+def test_the_ops_that_it_asks_for_at_the_start_are_those_that_it_calls():
+    source = "".join(file.read_text() for file in Path(ascend.__file__).parent.glob("*.py"))
+    assert set(re.findall(r"npu\.(\w+)\(", source)) == set(OPS)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "quantize", "unused"),
+    [
+        (torch.float32, "none", ["int4pack", "weight_quant", "attention"]),
+        (torch.float16, "none", ["int4pack", "weight_quant"]),
+        (torch.float16, "int8", ["int4pack"]),
+        (torch.bfloat16, "int4", []),
+    ],
+)
+def test_every_op_and_part_equals_the_reference_by_way_of_the_fused_ops(calls, dtype, quantize, unused):
+    findings = list(compare(AscendBackend(CPU, dtype, quantize), every_trial(dtype), quantize != "none"))
+    assert [one for one in findings if one.status != "ok"] == []
+    assert set(calls) == {name for name in OPS if not any(word in name for word in unused)}
+
+
+@pytest.mark.parametrize("kind", FUSED)
+@settings(max_examples=8)
+@given(st.lists(st.tuples(*[st.sampled_from([1, 2, 8, 9, 17, 32, 45])] * 2), min_size=1, max_size=3), st.booleans())
+def test_ragged_steps_equal_the_reference_and_never_fall_back(kind, steps, narrow):
+    torch.manual_seed(0)
+    ops = [replace(FUSED[kind](), narrow=narrow)]
+    sequences = [torch.randn(sum(rows), WIDTH).half().float() for rows in zip(*steps, strict=True)]
+    expected = run_steps(reference(), ops, sequences, steps)
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("attend", "turn_and_write", "norm"):
+            patch.delattr(ReferenceBackend, name)
+        assert_close(run_steps(backend(), ops, sequences, steps), expected)
+
+
+@pytest.mark.parametrize("kind", FUSED)
+@settings(max_examples=10)
+@given(st.lists(st.booleans(), min_size=4, max_size=4), st.lists(st.integers(1, 42), min_size=1, max_size=3))
+def test_attention_over_some_blocks_gives_the_references_heads_and_sums(kind, here, steps):
+    torch.manual_seed(0)
+    op, table = FUSED[kind](), array("i", [3 - at if held else ELSEWHERE for at, held in enumerate(here)])
+    actual, expected, start = backend().compile([op]), reference().compile([op]), 0
+    actual.allocate(4), expected.allocate(4)
+    for rows in steps:
+        opened, batch = torch.randn(rows, op.heads * op.head_dim + op.cached_dims).half(), [Span(start, rows, 1, table)]
+        assert_close(actual.part(0, Part.ATTEND, opened, batch), expected.part(0, Part.ATTEND, opened.float(), batch))
+        start += rows
+
+
+def decode_after_a_shared_prefix(one, op, blocks=6):
+    torch.manual_seed(0)
+    program, tables = one.compile([op]), [array("i", [1, 0, 2 + at]) for at in range(4)]
+    program.allocate(blocks)
+    run(one, program, [Span(0, 64, 0, tables[0])], torch.randn(64, WIDTH).half().to(one.dtype), WIDTH)
+    batch = [Span(64, 1, 1, table) for table in tables]
+    return run(one, program, batch, torch.randn(4, WIDTH).half().to(one.dtype), WIDTH)
+
+
+@pytest.mark.parametrize("kind", FUSED)
+@pytest.mark.parametrize(
+    ("module", "limit", "value"),
+    [(step, "MOST_PIECES", 3), (step, "LONGEST_CONTEXT", 64), (fused, "MOST_ELEMENTS", 3 * 32 * 16)],
+)
+def test_sharing_more_blocks_than_there_are_and_passing_a_limit_change_no_result(
+    calls, monkeypatch, kind, module, limit, value
+):
+    op = FUSED[kind]()
+    expected = decode_after_a_shared_prefix(reference(), op)
+    assert_close(decode_after_a_shared_prefix(backend(), op), expected)
+    calls.clear()
+    decode_after_a_shared_prefix(backend(), op, blocks=20)
+    within = calls.pop(ATTEND)
+    monkeypatch.setattr(module, limit, value)
+    assert_close(decode_after_a_shared_prefix(backend(), op, blocks=20), expected)
+    assert calls[ATTEND] != within
+
+
+@pytest.mark.parametrize(
+    "make",
+    [lambda: attention(WIDTH, 1, 2, 24), lambda: attention(WIDTH, 1, 65, 16), lambda: latent(WIDTH, 2, 64, 8, 16, 8)],
+    ids=["a head of 24", "65 heads to a key", "a latent of 64"],
+)
+def test_heads_outside_the_ops_limits_go_to_the_reference(calls, make):
+    op = make()
+    assert_close(decode_after_a_shared_prefix(backend(), op), decode_after_a_shared_prefix(reference(), op))
+    assert not calls[ATTEND] and calls["npu_scatter_nd_update_"]
+
+
+def test_a_decode_step_is_worked_out_once_and_is_one_call_a_layer(calls, monkeypatch):
+    plans, plan = [], step.Step._plan
+    monkeypatch.setattr(step.Step, "_plan", lambda *arguments: plans.append(1) or plan(*arguments))
+    one, table = backend(), array("i", [0])
+    program, hidden = one.compile([attention(WIDTH, 1, 2, 16) for _ in range(3)]), torch.randn(5, WIDTH).half()
+    program.allocate(8)
+    batch = [Span(0, 1, 1, table), *(Span(0, 1, 1, array("i", [at])) for at in range(1, 5))]
+    run(one, program, batch, hidden, WIDTH)
+    assert (len(plans), calls[ATTEND]) == (1, 3)
+    table[0] = 7
+    run(one, program, batch, hidden, WIDTH)
+    assert len(plans) == 2, "the block table was changed in place"
+    assert torch.equal(program.block(7)[0][:32], program.block(0)[0][:32])
+
+
+@pytest.mark.parametrize("quantize", ["none", "int4"])
+@pytest.mark.parametrize("layout", [Layout(tp=3), Layout(dp=3, ep=3), Layout(dp=8, ep=8)])
+def test_ranks_pieces_of_experts_sum_to_the_op(calls, layout, quantize):
+    op = with_weights(experts(WIDTH, 192, routing="grouped"), on_a_grid)
+    whole, normed = reference().compile([op]), torch.randn(3, WIDTH).half()
+    picks = whole.part(0, Part.ROUTE, normed.float())
+    programs = [backend(quantize).compile([shard(op, layout, rank)]) for rank in range(layout.size)]
+    actual = sum(one.part(0, Part.ROUTED, normed, picks=picks).float() for one in programs)
+    assert_close(actual, whole.part(0, Part.ROUTED, normed.float(), picks=picks))
+    assert calls["npu_grouped_matmul"]
+
+
+def test_experts_with_biases_and_groups_of_two_go_to_the_reference(calls):
+    op = experts(WIDTH, 32, routing="grouped")
+    op, hidden = replace(op, downs=tuple(linear(WIDTH, 32, bias=True) for _ in op.downs)), torch.randn(4, WIDTH).half()
+    assert_close(run_op(backend(), op, hidden), run_op(reference(), op, hidden.float()))
+    assert set(calls) == {"npu_rms_norm"}
+
+
+@pytest.mark.parametrize(("quantize", "bits", "error"), [("none", 16, 0.002), ("int8", 8, 0.02), ("int4", 4.5, 0.2)])
+def test_quantising_saves_what_it_should_and_costs_no_more(calls, quantize, bits, error):
+    op, one, hidden = mlp(512, 512), backend(quantize), torch.randn(4, 512).half()
+    op.up.weight.tensor[3] = 0
+    added, expected = run_op(one, op, hidden) - hidden, run_op(reference(), op, hidden.float()) - hidden
+    assert (added - expected).norm() / expected.norm() < error
+    assert one.weight_bytes == pytest.approx(3 * 512 * 512 * bits / 8, rel=0.01)
+    assert one.compile([op]).step_bytes == one.weight_bytes - 2 * 512
+
+
+def test_a_matrix_too_long_for_the_quantised_product_is_kept_whole(calls):
+    op, hidden = mlp(8, 65536), torch.randn(1, 8).half()
+    assert_close(run_op(backend("int8"), op, hidden), run_op(reference(), op, hidden.float()))
+    assert not calls["npu_weight_quant_batchmatmul"]
+
+
+def test_what_it_cannot_do_is_refused_by_name(monkeypatch):
+    with pytest.raises(ValueError, match="--quantize int8 needs --dtype bfloat16 or float16"):
+        AscendBackend(CPU, torch.float32, "int8")
+    monkeypatch.setitem(sys.modules, "torch_npu", SimpleNamespace(**dict.fromkeys(set(OPS) - {"npu_swiglu"})))
+    with pytest.raises(ValueError, match="has no npu_swiglu; upgrade"):
+        backend()
+    monkeypatch.setitem(sys.modules, "torch_npu", None)
+    with pytest.raises(ValueError, match="need torch_npu and CANN"):
+        backend()
