@@ -13,7 +13,7 @@ from midspan.kernels.ops import Weight
 from midspan.shared.checkpoint import Checkpoint
 from midspan.shared.errors import MidspanError
 from midspan.shared.models.config import Size
-from midspan.shared.weights import Shard
+from midspan.shared.shard import Shard
 
 CONFIG, TENSORS = "adapter_config.json", "adapter_model.safetensors"
 
@@ -106,7 +106,9 @@ class Adapter:
                 raise MidspanError(f"it has both {other} and {key}")
         if not self._keys:
             raise MidspanError(f"its {TENSORS} holds no tensors")
-        self._ops = {_op_of(name) for name in self._keys if name.endswith("_proj.weight")}
+        matrices = {key for key, entry in self._shard.tensors.items() if len(entry.shape) == 2}
+        changed = (name for name, keys in self._keys.items() if matrices.intersection(keys.values()))
+        self._ops = {_op_of(name) for name in changed if name.startswith("model.layers.")}
 
     @property
     def layers(self) -> set[int]:
@@ -127,7 +129,7 @@ class Adapter:
             base = self._tensor(keys.pop("saved"), base.shape)
         if not keys:
             # The kernels want an op's matrices in one dtype, so a changed one's neighbours are widened with it.
-            if name.endswith("_proj.weight") and _op_of(name) in self._ops:
+            if len(base.shape) == 2 and _op_of(name) in self._ops:
                 return Merged(name, base, {})
             return Merged(name, base, {}, dtype=base.dtype) if name in self._keys else base
         module, options = name.rpartition(".")[0], self._options
@@ -151,7 +153,7 @@ class Adapter:
         return {"embedding down": (rank, rows), "embedding up": (columns, rank)}
 
     def _tensor(self, key: str, shape: tuple[int, ...]) -> Weight:
-        if (stored := self._shard.tensors[key][1]) != shape:
+        if (stored := self._shard.tensors[key].shape) != shape:
             raise MidspanError(f"its tensor {key} is {list(stored)}, but the model and {CONFIG} imply {list(shape)}")
         return self._shard.weight(key, *shape)
 
@@ -188,4 +190,4 @@ def _for_module(patterns: Mapping[str, float], module: str, default: float) -> f
 
 
 def _op_of(name: str) -> str:
-    return name.rsplit(".", 2)[0]
+    return ".".join(name.split(".")[:4])

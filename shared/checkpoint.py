@@ -6,13 +6,33 @@ import json
 from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, NamedTuple
 
 from midspan.shared.errors import MidspanError
 from midspan.shared.text import decode_text
 
 SINGLE_SHARD = "model.safetensors"
 SHARD_INDEX = "model.safetensors.index.json"
+SAMPLES = 64
+
+
+class Entry(NamedTuple):
+    """A tensor in a safetensors file."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    offset: int
+
+
+def read_entries(path: Path) -> dict[str, Entry]:
+    """Of a file that safetensors has accepted."""
+    with path.open("rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        start = file.tell()
+    header.pop("__metadata__", None)
+    return {
+        key: Entry(one["dtype"], tuple(one["shape"]), start + one["data_offsets"][0]) for key, one in header.items()
+    }
 
 
 class Checkpoint:
@@ -80,6 +100,9 @@ class Checkpoint:
             raise MidspanError(f"{SHARD_INDEX} of {self.model} needs a weight_map of file names in its own folder")
         return index
 
+    def may_have(self, tensor: str) -> bool:
+        return self._index is None or tensor in self._index
+
     def shard_of(self, tensor: str) -> str:
         if self._index is None:
             return SINGLE_SHARD
@@ -91,14 +114,17 @@ class Checkpoint:
         return [SINGLE_SHARD] if self._index is None else sorted(set(self._index.values()))
 
     def digests(self, shards: Iterable[str]) -> dict[str, str]:
-        """Samples each file at 64 places: quick at any size, and enough to tell a fine-tune from its base."""
+        """Samples each file: quick at any size, and enough to tell a fine-tune from its base. Scales are too small
+        a part of it to be met by chance, so they are sampled apart."""
         digests = {}
         for shard in shards:
             path = self.file(shard)
             size, digest = path.stat().st_size, hashlib.sha256()
+            scales = sorted(entry.offset for name, entry in read_entries(path).items() if "scale" in name)
+            places = [size * place // SAMPLES for place in range(SAMPLES)] + scales[:: len(scales) // SAMPLES + 1]
             with path.open("rb", buffering=0) as file:
-                for place in range(64):
-                    file.seek(size * place // 64)
+                for place in places:
+                    file.seek(place)
                     digest.update(file.read(1024))
             digests[shard] = digest.hexdigest()[:12]
         return digests

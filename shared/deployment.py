@@ -13,9 +13,11 @@ from midspan.shared.settings import Settings
 
 class Deployment:
     def __init__(self, settings: Settings) -> None:
-        self.settings = settings
         self.checkpoint = Checkpoint(settings.model, settings.revision)
         self.config = read_config(self.checkpoint)
+        if self.config.schemes and settings.quantize == "none" and _holds_int8(settings):
+            settings = settings.model_copy(update={"quantize": "int8"})
+        self.settings = settings
         self.dtype = self.config.dtype if settings.dtype == "auto" else settings.dtype
         layers = self.config.num_hidden_layers
         first, last = (layers, 0) if settings.unsplit else settings.edge_layers
@@ -76,3 +78,8 @@ class Deployment:
             shards=dict(files),
             link=self.settings.link,
         )
+
+
+def _holds_int8(settings: Settings) -> bool:
+    """Whether a checkpoint that comes quantised is kept small. The exact mode and the reference widen it instead."""
+    return settings.dtype != "float32" and settings.kernels != "reference"

@@ -63,7 +63,8 @@ class _Private(Weights):
 
     def _take_model(self, checkpoint: Checkpoint) -> None:
         config = self._deployment.config
-        own, public = _described(read_config(checkpoint)), _described(config)
+        theirs = read_config(checkpoint)
+        own, public = _described(theirs), _described(config)
         if differences := [f"{key} is {own[key]}, not {public[key]}" for key in own if own[key] != public[key]]:
             raise MidspanError(f"{checkpoint.model} is built otherwise than the model: its {'; '.join(differences)}")
         self._own = Weights(checkpoint)
@@ -73,7 +74,9 @@ class _Private(Weights):
                 output = self._own(OUTPUT_TABLE, *table.shape)
         if output and not _same(table, output):
             raise MidspanError(f"{checkpoint.model} has an lm_head of its own, but the model ties it to embed_tokens")
-        if changed := [layer for layer in _borders(self._deployment.middle) if self._differs(self._own, layer)]:
+        # Rounded in two ways, the same layers would differ too.
+        compared = _borders(self._deployment.middle) if theirs.schemes == config.schemes else []
+        if changed := [layer for layer in compared if self._differs(self._own, layer)]:
             log.warning("--edge-model also changes the cloud's layers (%s at least), and the cloud runs the public "
                         "ones; raise --edge-layers to keep all that you fine-tuned", _listed(changed))  # fmt: skip
 
@@ -111,9 +114,9 @@ def _blaming(flag: str) -> Iterator[None]:
 
 
 def _described(config: ModelConfig) -> dict[str, object]:
-    """Less the dtype, which may differ."""
+    """Less the dtype and the quantisation, which may differ."""
     fields = msgspec.structs.asdict(config) | {"num_key_value_heads": config.kv_heads, "head_dim": config.head_size}
-    del fields["dtype"], fields["rope_parameters"]
+    del fields["dtype"], fields["schemes"], fields["rope_parameters"]
     return fields | msgspec.structs.asdict(config.rope_parameters)
 
 

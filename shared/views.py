@@ -30,6 +30,20 @@ class View:
 
 
 @dataclass(frozen=True)
+class Widened(View):
+    @property
+    def name(self) -> str:
+        return self.source.name
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.float32
+
+    def read(self, first: int = 0, end: int | None = None) -> torch.Tensor:
+        return self.source.read(first, end).float()
+
+
+@dataclass(frozen=True)
 class Cut(View):
     axis: int
     kept: range

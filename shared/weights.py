@@ -1,82 +1,47 @@
-"""Tensors in a checkpoint's safetensors files, named at first and read only when a back end asks."""
+"""A checkpoint's weights by name, whichever files hold them and however they are stored."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from functools import cached_property
-from pathlib import Path
-
-import torch
-from safetensors import SafetensorError, safe_open
+from collections.abc import Collection, Iterable, Iterator
 
 from midspan.kernels.ops import Op, Weight, linears, vectors
-from midspan.shared.checkpoint import Checkpoint
+from midspan.shared.checkpoint import Checkpoint, Entry
 from midspan.shared.errors import MidspanError
-
-_DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
-
-
-@dataclass(frozen=True)
-class StoredWeight:
-    path: Path
-    name: str
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-    prefix: str = ""
-    """Starts its name, and is not in the file. It keeps two models apart in one back end."""
-
-    @cached_property
-    def origin(self) -> str:
-        return str(self.path.resolve())
-
-    @property
-    def version(self) -> str:
-        status = self.path.stat()
-        return f"{status.st_size}-{status.st_mtime_ns}"
-
-    def read(self, first: int = 0, end: int | None = None) -> torch.Tensor:
-        # Opened anew each time: pages of a file that stayed mapped would count as resident memory.
-        with safe_open(self.path, "pt") as file:
-            rows: torch.Tensor = file.get_slice(self.name.removeprefix(self.prefix))[first:end]
-            return rows
-
-
-class Shard:
-    """One safetensors file."""
-
-    def __init__(self, checkpoint: Checkpoint, name: str, prefix: str = "") -> None:
-        self._model, self._path, self._prefix = checkpoint.model, checkpoint.file(name), prefix
-        try:
-            with safe_open(self._path, "pt") as file:
-                slices = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
-                self.tensors = {key: (part.get_dtype(), tuple(part.get_shape())) for key, part in slices.items()}
-        except (SafetensorError, OSError) as error:
-            raise MidspanError(f"{self._path} is damaged or cut short: {error}") from None
-
-    def weight(self, name: str, *shape: int) -> StoredWeight:
-        model = self._model
-        if name not in self.tensors:
-            raise MidspanError(f"the model {model} has no tensor {name}")
-        dtype, stored_shape = self.tensors[name]
-        if stored_shape != shape:
-            raise MidspanError(f"{name} of {model} is {list(stored_shape)}, but its config.json implies {list(shape)}")
-        if dtype not in _DTYPES:
-            raise MidspanError(f"{name} of {model} is stored as {dtype}; only {', '.join(_DTYPES)} are supported")
-        return StoredWeight(self._path, self._prefix + name, shape, _DTYPES[dtype], self._prefix)
+from midspan.shared.models.quantisation import read_schemes, scheme_for
+from midspan.shared.quantised import comes_quantised, dequantised
+from midspan.shared.shard import FLOATS, Shard
+from midspan.shared.views import Widened
 
 
 class Weights:
-    """Finds tensors by name, downloading a shard when one of its tensors is first named."""
+    """Downloads a shard when one of its tensors is first named."""
 
     def __init__(self, checkpoint: Checkpoint, prefix: str = "") -> None:
         self._prefix = prefix
         self._checkpoint = checkpoint
+        self._schemes = read_schemes(checkpoint)
         self.shards: dict[str, Shard] = {}
 
     def __call__(self, name: str, *shape: int) -> Weight:
+        module = name.removesuffix(".weight")
+        if len(shape) == 2 and comes_quantised(self, module):
+            if not (scheme := scheme_for(self._schemes, module)):
+                model = self._checkpoint.model
+                raise MidspanError(f"{module} of {model} is quantised, but no quantization_config says how")
+            return dequantised(self, scheme, module, self._prefix + name, *shape)
+        weight = self.stored(name, *shape)
+        # The kernels want an op's matrices in one dtype, so those left unquantised are widened like their neighbours.
+        return Widened(weight) if self._schemes and len(shape) == 2 and name.startswith("model.layers.") else weight
+
+    def entry(self, name: str) -> Entry | None:
+        return self._shard_of(name).tensors.get(name) if self._checkpoint.may_have(name) else None
+
+    def stored(self, name: str, *shape: int, dtypes: Collection[str] = FLOATS) -> Weight:
+        return self._shard_of(name).weight(name, *shape, dtypes=dtypes)
+
+    def _shard_of(self, name: str) -> Shard:
         shard = self._checkpoint.shard_of(name)
         if shard not in self.shards:
             self.shards[shard] = Shard(self._checkpoint, shard, self._prefix)
-        return self.shards[shard].weight(name, *shape)
+        return self.shards[shard]
 
 
 def weights_of(ops: Iterable[Op]) -> Iterator[Weight]:

@@ -49,7 +49,12 @@ class MadeUpWeight:
 
 def made_up_model(deployment: Deployment) -> Model:
     stored = getattr(torch, deployment.config.dtype)
-    return build_model(deployment.config, lambda name, *shape: MadeUpWeight(name, shape, stored))
+    widened = deployment.config.schemes and deployment.dtype == "float32"
+
+    def weight(name: str, *shape: int) -> MadeUpWeight:
+        return MadeUpWeight(name, shape, torch.float32 if widened and name.startswith("model.layers.") else stored)
+
+    return build_model(deployment.config, weight)
 
 
 def parameters(matrices: Sequence[Linear]) -> int:

@@ -10,6 +10,7 @@ from msgspec import Meta, Struct
 from midspan.shared.checkpoint import Checkpoint
 from midspan.shared.errors import MidspanError
 from midspan.shared.models.architectures import ARCHITECTURES, NEEDED, Architecture
+from midspan.shared.models.quantisation import Scheme, read_schemes
 
 Size = Annotated[int, Meta(ge=1, lt=2**31)]
 Count = Annotated[int, Meta(ge=0, lt=2**31)]
@@ -24,7 +25,7 @@ _ROPE_NEEDS = {
 }
 
 
-class Rope(Struct, frozen=True):
+class Rope(Struct, frozen=True, forbid_unknown_fields=True):
     rope_type: str = "default"
     rope_theta: Positive = 10000.0
     factor: Positive | None = None
@@ -83,6 +84,9 @@ class ModelConfig(Struct, frozen=True):
     rope_interleave: bool = True
     num_nextn_predict_layers: Count = 0
 
+    schemes: tuple[Scheme, ...] = ()
+    """Empty unless the checkpoint comes quantised."""
+
     @property
     def kv_heads(self) -> int:
         return self.num_key_value_heads or self.num_attention_heads
@@ -102,7 +106,7 @@ class ModelConfig(Struct, frozen=True):
 
 
 _COMMON = ModelConfig.__struct_fields__[: ModelConfig.__struct_fields__.index("attention_bias")]
-_NEVER: dict[str, Any] = {"quantization_config": {}, "dual_chunk_attention_config": {}}
+_NEVER: dict[str, Any] = {"dual_chunk_attention_config": {}}
 _SYNONYMS = {
     "torch_dtype": "dtype",
     "n_routed_experts": "num_experts",
@@ -122,14 +126,14 @@ def read_config(checkpoint: Checkpoint) -> ModelConfig:
         raise refuse(f"its architectures are {names}, and only {architecture.name} is implemented")
     for option, value in (architecture.fixed | _NEVER).items():
         if raw.get(option) not in (None, value):
-            raise refuse(f"its config.json sets {option} to {str(raw[option])[:80]}")
+            raise refuse(f"its config.json sets {option} to {raw[option]!r:.80}")
     try:
         config = msgspec.convert(_modernise(raw, architecture), ModelConfig, strict=False)
     except (msgspec.ValidationError, TypeError, ValueError) as error:
         raise MidspanError(f"config.json of {checkpoint.model} is wrong: {error}") from None
     if reason := next(_problems(config), None):
         raise refuse(reason)
-    return config
+    return msgspec.structs.replace(config, schemes=read_schemes(checkpoint))
 
 
 def _problems(config: ModelConfig) -> Iterator[str]:
@@ -175,6 +179,7 @@ def _modernise(raw: dict[str, Any], architecture: Architecture) -> dict[str, Any
     if isinstance(rope, dict):
         outer = {key: values.get(key) for key in ("rope_theta", "partial_rotary_factor")}
         rope = _without_nulls(outer | {"rope_type": rope.get("type")}) | _without_nulls(rope)
+        rope = {key: value for key, value in rope.items() if key not in ("type", "finetuned")}
     if "use_sliding_window" in architecture.options:
         if not values.get("use_sliding_window"):
             values |= {"sliding_window": 0, "layer_types": ()}

@@ -107,6 +107,7 @@ def test_an_older_config_spelling_is_the_same_model(tmp_path, key):
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"rope_parameters": {"rope_type": "longrope"}}, "rope_type is 'longrope'"),
         ({"rope_parameters": {"rope_type": "llama3", "factor": 2}}, "lacks low_freq_factor"),
+        ({"rope_parameters": {"rope_type": "yarn", "factor": 2, "attn_factor": 0.9}}, "unknown field `attn_factor`"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"num_key_value_heads": 3}, "not a multiple"),
         ({"hidden_size": "wide"}, "hidden_size"),
@@ -126,7 +127,7 @@ def test_a_config_that_cannot_be_honoured_is_refused_by_name(tmp_path, changes, 
 @pytest.mark.parametrize(
     ("family", "changes", "cause"),
     [
-        ("deepseek_v3", {"scoring_func": "softmax"}, "sets scoring_func to softmax"),
+        ("deepseek_v3", {"scoring_func": "softmax"}, "sets scoring_func to 'softmax'"),
         ("deepseek_v3", {"moe_layer_freq": 2}, "sets moe_layer_freq to 2"),
         ("deepseek_v3", {"n_group": 5}, "12 experts do not make n_group groups"),
         ("deepseek_v3", {"num_experts_per_tok": 7}, "over the 6 that a token can pick from"),

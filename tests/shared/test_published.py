@@ -1,0 +1,64 @@
+"""Well-known models' configs: the tensors that we ask for are those that transformers would save."""
+
+import json
+import math
+
+import pytest
+import torch
+from published import AWQ, FP8, GPTQ, PUBLISHED
+from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.core_model_loading import revert_weight_conversion
+
+from midspan.kernels.ops import Attending
+from midspan.shared.deployment import Deployment
+from midspan.shared.models.families import build_model
+from midspan.shared.models.quantisation import Scheme
+from midspan.shared.settings import Settings
+from midspan.simulator.roofline import MadeUpWeight
+
+
+def deploy(folder, config):
+    (folder / "config.json").write_text(json.dumps(config))
+    return Deployment(Settings(model=str(folder)))
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_names_shapes_and_count_are_the_published_ones(tmp_path, name):
+    billions, config = PUBLISHED[name]
+    deployment, asked = deploy(tmp_path, config), {}
+
+    def weight(name, *shape):
+        asked[name] = shape
+        return MadeUpWeight(name, shape, torch.bfloat16)
+
+    model = build_model(deployment.config, weight)
+    ops = [*model.head(deployment.head), *model.layers(deployment.middle), *model.tail(deployment.tail)]
+    with torch.device("meta"):
+        theirs = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(tmp_path, trust_remote_code=False))
+    tensors = theirs.state_dict()
+    if config["tie_word_embeddings"]:
+        del tensors["lm_head.weight"]
+    assert asked == {name: tuple(one.shape) for name, one in revert_weight_conversion(theirs, tensors).items()}
+    assert f"{sum(map(math.prod, asked.values())) / 1e9:.{len(billions.partition('.')[2])}f}" == billions
+
+    # What the shapes cannot show: how heads are turned and scaled.
+    attention = next(op for op in ops if isinstance(op, Attending))
+    rotary = type(theirs.model.rotary_emb)(theirs.config)
+    torch.testing.assert_close(torch.tensor(attention.rotary.frequencies), rotary.inv_freq, rtol=1e-5, atol=0)
+    assert attention.rotary.scale == pytest.approx(rotary.attention_scaling)
+    assert attention.scale == pytest.approx(theirs.model.layers[0].self_attn.scaling)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "scheme"),
+    [
+        ("Qwen3-32B", FP8, Scheme("fp8", 8, (128, 128))),
+        ("Qwen3-30B-A3B", FP8 | {"modules_to_not_convert": ["lm_head"]}, Scheme("fp8", 8, (128, 128))),
+        ("DeepSeek-V3", FP8 | {"scale_fmt": "ue8m0"}, Scheme("fp8", 8, (128, 128))),
+        ("Qwen2.5-7B-Instruct", AWQ, Scheme("awq", 4, (1, 128), zero_points=True)),
+        ("Qwen2.5-7B-Instruct", GPTQ, Scheme("gptq", 4, (1, 128), zero_points=True, zeros_less_one=True)),
+    ],
+)
+def test_their_quantised_releases_are_understood(tmp_path, name, options, scheme):
+    deployment = deploy(tmp_path, PUBLISHED[name][1] | {"quantization_config": options})
+    assert (deployment.config.schemes, deployment.settings.quantize) == ((scheme,), "int8")
