@@ -145,8 +145,8 @@ def _checked(options: Options, kind: type[T]) -> T:
     try:
         return msgspec.convert(options | folded, kind, strict=False)
     except msgspec.ValidationError as error:
-        name = re.search(r"`\$\.(\w+)", str(error))
-        raise ValueError(f"its {name[1]} is {options[name[1]]!r:.80}" if name else str(error)) from None
+        at = re.search(r"`\$\.(\w+)", str(error))
+        raise ValueError(f"its {at[1]} is {options[at[1]]!r:.80}" if at else str(error)) from None
 
 
 def _groups_of(size: int | None) -> tuple[int, int]:

@@ -8,6 +8,7 @@ from functools import cache
 import pytest
 import torch
 from checkpoints import edit_json, save_tiny
+from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32, unpack_from_int32
 from packers import awq, compressed, fp8, gptq, is_projection, save_quantised
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
@@ -171,6 +172,20 @@ def test_each_group_of_modules_has_its_own_scheme(base, tmp_path):
     options = first | {"format": "mixed-precision", "config_groups": groups}
     packer = (lambda matrix: (wide if matrix.shape[1] == 80 else narrow)(matrix)), options
     folder, twin = save_quantised(base("llama"), tmp_path, packer)
+    assert_exact(folder, transformers_model(twin))
+
+
+def test_a_groups_inputs_may_be_scattered_in_compressed_tensors_too(base, tmp_path):
+    pack, options = CASES["w4a16 zero points"][1]()
+    options["config_groups"]["group_0"]["weights"]["actorder"] = "group"
+
+    def scattered(matrix):  # Its library's newest release no longer writes these.
+        (tensors, values), order = pack(matrix), torch.randperm(matrix.shape[1])
+        levels = unpack_from_int32(tensors["weight_packed"], 4, matrix.shape)[:, order]
+        changed = {"weight_packed": pack_to_int32(levels, 4), "weight_g_idx": order.int() // 16}
+        return tensors | changed, values[:, order]
+
+    folder, twin = save_quantised(base("llama"), tmp_path, (scattered, options))
     assert_exact(folder, transformers_model(twin))
 
 
