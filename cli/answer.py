@@ -3,20 +3,32 @@
 import re
 import sys
 from collections.abc import Iterator
-from typing import Unpack
+from typing import TextIO, Unpack
 
 from midspan.shared.client import Client
 from midspan.shared.jobs import Options, Reply
 
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+FAINT = "\x1b[2m{}\x1b[0m"
 
 
 def printed(client: Client, prompt: str | None, **options: Unpack[Options]) -> Iterator[Reply]:
-    """Each reply, once its text is on the screen. A terminal would obey a model's control characters."""
-    whole = (options.get("beam_width") or 1) > 1
+    """Each reply, once its text is on the screen. Thinking goes to stderr, so that a pipe gets the answer alone."""
+    whole, thinking = (options.get("beam_width") or 1) > 1, False
     for reply in [client.generate(prompt, **options)] if whole else client.stream(prompt, **options):
-        print(_CONTROLS.sub("", reply.text) if sys.stdout.isatty() else reply.text, end="", flush=True)
+        if thought := reply.choices[0].reasoning_content:
+            _show(thought, sys.stderr, FAINT)
+            thinking = True
+        if thinking and reply.text:
+            _show("\n\n", sys.stderr)
+            thinking = False
+        _show(reply.text, sys.stdout)
         yield reply
+
+
+def _show(text: str, stream: TextIO, style: str = "{}") -> None:
+    """A terminal would obey a model's control characters."""
+    print(style.format(_CONTROLS.sub("", text)) if stream.isatty() else text, end="", file=stream, flush=True)
 
 
 def print_answer(url: str, prompt: str | None, **options: Unpack[Options]) -> None:

@@ -48,6 +48,7 @@ class Message(Struct, forbid_unknown_fields=True, omit_defaults=True):
     name: str | None = None
     tool_calls: list[ToolCall] | None = None
     tool_call_id: str | None = None
+    reasoning_content: str | None = None
 
 
 class Function(Struct, omit_defaults=True):
@@ -141,6 +142,7 @@ class Request(Tuning, kw_only=True, forbid_unknown_fields=True):
     tool_choice: ToolChoice | None = None
     parallel_tool_calls: bool | None = None
     continue_final_message: bool | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
     max_tokens: Annotated[int, Meta(ge=1)] | None = None
     logprobs: bool | TopCount | None = None
     top_logprobs: TopCount | None = None
@@ -180,6 +182,7 @@ class Options(TypedDict, total=False):
     jump_forward: bool | None
     prediction: dict[str, Any] | None
     continue_final_message: bool | None
+    chat_template_kwargs: dict[str, Any] | None
     max_tokens: int | None
     min_tokens: int | None
     temperature: float | None
@@ -235,6 +238,8 @@ class Choice(Struct, omit_defaults=True):
     all_probs: list[list[float]] | None = None
     logits: list[list[float]] | None = None
     hidden_states: list[list[float]] | None = None
+    reasoning_content: str | None = None
+    """What a reasoning model thought, in a chat. `text` is then its answer alone."""
 
 
 class Usage(Struct):

@@ -20,11 +20,14 @@ _ERROR_TYPES = {
     504: "timeout_error",
     529: "overloaded_error",
 }
+SIGNATURE = "unsigned"
+"""Clients expect one on a thinking block, and send it back. Nothing here checks it."""
 
 
 class Block(Struct):
     type: str
     text: str = ""
+    thinking: str = ""
     id: str = ""
     name: str = ""
     input: Json = {}
@@ -49,6 +52,10 @@ class ToolChoice(Struct):
     disable_parallel_tool_use: bool = False
 
 
+class ThinkingConfig(Struct):
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
+
+
 class OutputFormat(Struct):
     type: Literal["json_schema"]
     schema: Json
@@ -70,10 +77,10 @@ class MessagesRequest(Struct, kw_only=True, forbid_unknown_fields=True):
     tools: list[OfferedTool] | None = None
     tool_choice: ToolChoice | None = None
     output_config: OutputConfig | None = None
+    thinking: ThinkingConfig | None = None
     stream: bool | None = None
     # These change nothing here.
     metadata: Any = None
-    thinking: Any = None
     cache_control: Any = None
     context_management: Any = None
     container: Any = None
@@ -99,8 +106,9 @@ def _messages(turn: Turn) -> Iterator[Message]:
     uses = [block for block in blocks if block.type == "tool_use"]
     calls = [ToolCall(id=block.id, function=FunctionCall(block.name, block.input)) for block in uses]
     text = _text(turn.content, besides=("tool_use", "tool_result", "thinking", "redacted_thinking"))
+    thought = "\n".join(block.thinking for block in blocks if block.type == "thinking")
     if text or calls or not results:
-        yield Message(turn.role, text, tool_calls=calls or None)
+        yield Message(turn.role, text, tool_calls=calls or None, reasoning_content=thought or None)
 
 
 def _named(name: str, **fields: Any) -> bytes:
@@ -139,14 +147,18 @@ class Messages:
         forced = {"any": "required", "tool": {"type": "function", "function": {"name": choice.name}}}.get(choice.type)
         form = request.output_config and request.output_config.format
         offered = request.tools or [] if choice.type != "none" else []
-        self._reader = CallReader({tool.name for tool in offered}, not choice.disable_parallel_tool_use)
-        self._blocks, self._in_text = 0, False
+        self._reader = CallReader(
+            {tool.name: tool.input_schema for tool in offered}, not choice.disable_parallel_tool_use
+        )
+        self._blocks, self._open_type = 0, ""
+        switch = request.thinking and {"enable_thinking": request.thinking.type != "disabled"}
         messages = [Message("system", _text(request.system))] if request.system else []
         messages += [message for turn in request.messages for message in _messages(turn)]
         self.jobs: list[Json] = [
             {
                 "messages": messages,
                 "continue_final_message": messages[-1].role == "assistant" and not messages[-1].tool_calls,
+                "chat_template_kwargs": switch,
                 "tools": [
                     Tool("function", Function(tool.name, tool.description, tool.input_schema)) for tool in offered
                 ],
@@ -180,31 +192,42 @@ class Messages:
         (reply,) = replies
         assert reply.usage
         content = list(map(_block, self._reader.read(reply.text, last=True)))
+        if thought := reply.choices[0].reasoning_content:
+            content.insert(0, {"type": "thinking", "thinking": thought, "signature": SIGNATURE})
         return self._message(content, reply.usage) | self._ending(reply.choices[0])
 
     def events(self, job: int, delta: Reply) -> Iterator[bytes]:
         if delta.prompt_token_ids:
             yield _named("message_start", message=self._message([], Usage(len(delta.prompt_token_ids), 0)))
+        if thought := delta.choices[0].reasoning_content:
+            if self._open_type != "thinking":
+                yield from self._open({"type": "thinking", "thinking": "", "signature": ""})
+            yield self._change({"type": "thinking_delta", "thinking": thought})
         for piece in self._reader.read(delta.text, last=delta.finished):
             if isinstance(piece, str):
-                if not self._in_text:
+                if self._open_type != "text":
                     yield from self._open({"type": "text", "text": ""})
                 change = {"type": "text_delta", "text": piece}
             else:
                 if piece.name:
                     yield from self._open(_tool_use(piece.name, {}))
                 change = {"type": "input_json_delta", "partial_json": piece.arguments}
-            yield _named("content_block_delta", index=self._blocks - 1, delta=change)
+            yield self._change(change)
         if delta.usage:
             yield from self._close()
             yield _named("message_delta", delta=self._ending(delta.choices[0]), usage=_usage(delta.usage))
 
+    def _change(self, change: Json) -> bytes:
+        return _named("content_block_delta", index=self._blocks - 1, delta=change)
+
     def _open(self, block: Json) -> Iterator[bytes]:
         yield from self._close()
         yield _named("content_block_start", index=self._blocks, content_block=block)
-        self._blocks, self._in_text = self._blocks + 1, block["type"] == "text"
+        self._blocks, self._open_type = self._blocks + 1, block["type"]
 
     def _close(self) -> Iterator[bytes]:
+        if self._open_type == "thinking":
+            yield self._change({"type": "signature_delta", "signature": SIGNATURE})
         if self._blocks:
             yield _named("content_block_stop", index=self._blocks - 1)
 

@@ -25,6 +25,7 @@ class ChatMessage(Struct):
     name: str | None = None
     tool_calls: list[ToolCall] | None = None
     tool_call_id: str | None = None
+    reasoning_content: str | None = None
 
 
 class ChatRequest(OpenAiRequest, kw_only=True, forbid_unknown_fields=True):
@@ -37,15 +38,22 @@ class ChatRequest(OpenAiRequest, kw_only=True, forbid_unknown_fields=True):
     tool_choice: ToolChoice | None = None
     parallel_tool_calls: bool | None = None
     continue_final_message: bool | None = None
+    chat_template_kwargs: Json | None = None
+    reasoning_effort: str | None = None
     modalities: list[Literal["text"]] | None = None
     audio: None = None
     functions: None = None
     function_call: None = None
     web_search_options: None = None
     moderation: None = None
-    # These change nothing here.
-    reasoning_effort: Any = None
+    # This changes nothing here.
     verbosity: Any = None
+
+    def template_variables(self) -> Json | None:
+        given = self.chat_template_kwargs or {}
+        if self.reasoning_effort and not given.keys() & {"enable_thinking", "thinking"}:
+            return given | {"enable_thinking": self.reasoning_effort != "none"}
+        return self.chat_template_kwargs
 
 
 def _message(index: int, message: ChatMessage) -> Message:
@@ -58,7 +66,8 @@ def _message(index: int, message: ChatMessage) -> Message:
                 raise invalid(f"this model reads text, not {part.type[:40]}", f"messages[{index}].content")
         content = "\n".join(part.text or part.refusal for part in content)
     role = "system" if message.role == "developer" else message.role
-    return Message(role, content, message.name, message.tool_calls or None, message.tool_call_id)
+    calls, thought = message.tool_calls or None, message.reasoning_content or None
+    return Message(role, content, message.name, calls, message.tool_call_id, thought)
 
 
 def _logprob(entry: Logprob) -> Json:
@@ -70,7 +79,7 @@ class Chat(OpenAi):
         request = decode(body, ChatRequest)
         super().__init__(request, "chatcmpl", "chat.completion", "chat.completion.chunk")
         tools = request.tools if request.tool_choice != "none" else None
-        self._names = {tool.function.name for tool in tools or ()}
+        self._schemas = {tool.function.name: tool.function.parameters for tool in tools or ()}
         self._parallel = request.parallel_tool_calls is not False
         self._readers: dict[int, CallReader] = {}
         own = {
@@ -79,6 +88,7 @@ class Chat(OpenAi):
             "tool_choice": request.tool_choice,
             "parallel_tool_calls": request.parallel_tool_calls,
             "continue_final_message": request.continue_final_message,
+            "chat_template_kwargs": request.template_variables(),
             "max_tokens": request.max_completion_tokens or request.max_tokens,
             "logprobs": bool(request.logprobs),
             "top_logprobs": request.top_logprobs or None,
@@ -88,7 +98,7 @@ class Chat(OpenAi):
     def choices(self, job: int, reply: Reply, choice: Choice) -> list[Json]:
         deltas: list[Json] = []
         if not (reader := self._readers.get(choice.index)):
-            reader = self._readers[choice.index] = CallReader(self._names, self._parallel)
+            reader = self._readers[choice.index] = CallReader(self._schemas, self._parallel)
             deltas.append({"role": "assistant", "content": ""})
         pieces = reader.read(choice.text, last=bool(choice.finish_reason))
         reason = "tool_calls" if reader.calls and choice.finish_reason == "stop" else finish_reason(choice)
@@ -98,8 +108,12 @@ class Chat(OpenAi):
             ],
             "refusal": None,
         }
+        thought = {"reasoning_content": choice.reasoning_content} if choice.reasoning_content else {}
         if not self.stream:
-            return [{"index": choice.index, "message": _whole(pieces), "logprobs": logprobs, "finish_reason": reason}]
+            message = _whole(pieces) | thought
+            return [{"index": choice.index, "message": message, "logprobs": logprobs, "finish_reason": reason}]
+        if thought:
+            deltas.append(thought)
         for piece in pieces:
             deltas += _deltas(piece)
         if reason or (not deltas and self.speaks(choice)):
@@ -110,7 +124,7 @@ class Chat(OpenAi):
         if chunks:
             chunks[-1]["finish_reason"] = reason
             # With the text, where there is some: the closing chunk comes after it.
-            chunks[-2 if reason and pieces else -1]["logprobs"] = logprobs
+            chunks[-2 if reason and (pieces or thought) else -1]["logprobs"] = logprobs
         return chunks
 
 

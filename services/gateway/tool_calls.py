@@ -1,16 +1,27 @@
-"""Finds tool calls in an answer as it is written. It reads a character at a time, so deltas may end anywhere.
+"""Finds tool calls, in any family's form, in an answer as it is written. Deltas may end anywhere.
 
-A call is a JSON object with a `name` and `arguments` or `parameters`. It stands within <tool_call> tags, alone or in
-a list, or bare at the very start. Whatever turns out not to be a call to an offered tool stays text.
+Whatever turns out not to be a call to an offered tool stays text.
 """
 
 import json
 import re
-from collections.abc import Callable, Set
+from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import groupby
 
-OPEN, CLOSE = "<tool_call>", "</tool_call>"
-_HEADING = re.compile(r'\{\s*"name"\s*:\s*"([^"\\]*)"\s*,\s*"(?:arguments|parameters)"\s*:\s*\{')
+from midspan.services.gateway.dialect import Json
+from midspan.services.gateway.parameters import member, strict_json
+from midspan.services.gateway.tape import Tape, Waits
+from midspan.shared import markers
+
+FUNCTION, FUNCTION_END, PARAMETER, PARAMETER_END = "<function=", "</function>", "<parameter=", "</parameter>"
+_OPENERS, _CLOSERS = (*markers.OPENERS, FUNCTION), (*markers.CLOSERS, FUNCTION_END)
+_HEADING = re.compile(
+    r'\{\s*(?:"type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*"([^"\\]*)"\s*,\s*"(?:arguments|parameters)"\s*:\s*\{'
+)
+_SPACE, _BETWEEN_CALLS = re.compile(r"\s*"), re.compile(r"[\s,;\]]*")
+_WORD, _NAME, _VALUE = re.compile(r"[^\s<\[]*"), re.compile(r"[^\n<>\[{`]*"), re.compile(r"[^<\n]*")
+_UNQUOTED, _QUOTED = re.compile(r'[^{}"<]*'), re.compile(r'[^"\\]*')
 
 
 @dataclass(slots=True)
@@ -23,134 +34,196 @@ class Call:
 
 
 class CallReader:
-    def __init__(self, names: Set[str], parallel: bool = True) -> None:
-        self._names = names
+    def __init__(self, schemas: Mapping[str, Json | None], parallel: bool = True) -> None:
+        self._schemas = schemas
         self._parallel = parallel
         self.calls = 0
-        self._state: Callable[[str], None] = self._at_start
-        self._held = ""
-        """What is not yet known to be text."""
-        self._object_at = self._depth = 0
-        self._quoted = self._escaped = False
+        self._tape = Tape()
+        self._in_arguments = False
         self._pieces: list[str | Call] = []
+        self._parser = self._answer()
 
     def read(self, text: str, last: bool) -> list[str | Call]:
-        if not self._names:
+        if not self._schemas:
             return [text] if text else []
-        for letter in text:
-            self._state(letter)
-        if last and self._state != self._after_call:
-            self._say(self._held)
+        self._tape.feed(text, last)
+        next(self._parser, None)
+        if self._in_arguments:
+            self._tell(self._tape.release())
         pieces, self._pieces = self._pieces, []
-        return pieces
+        return [_joined(list(run)) for _, run in groupby(pieces, lambda one: getattr(one, "number", None))]
 
-    def _say(self, text: str) -> None:
-        if self._pieces and isinstance(before := self._pieces[-1], str):
-            self._pieces[-1] = before + text
-        elif text:
+    def _say(self) -> None:
+        if text := self._tape.release():
             self._pieces.append(text)
 
-    def _tell(self, name: str | None, arguments: str) -> None:
+    def _tell(self, arguments: str, name: str | None = None) -> None:
         self.calls += bool(name)
-        if self.calls > 1 and not self._parallel:
-            return
-        if not name and self._pieces and isinstance(before := self._pieces[-1], Call):
-            before.arguments += arguments
-        else:
+        if arguments and (self.calls == 1 or self._parallel):
             self._pieces.append(Call(self.calls - 1, name, arguments))
 
-    def _back_to_text(self, letter: str = "") -> None:
-        self._say(self._held)
-        self._held, self._state = "", self._in_text
-        if letter:
-            self._in_text(letter)
+    def _begin(self, name: str) -> bool:
+        """If the tool is on offer, what has been held was the heading of a call to it."""
+        if name in self._schemas:
+            self._tape.release()
+            self._tell("{", name)
+        return name in self._schemas
 
-    def _open_object(self) -> None:
-        self._object_at, self._depth, self._quoted = len(self._held), 1, False
-        self._held, self._state = self._held + "{", self._in_object
+    def _answer(self) -> Waits[None]:
+        tape = self._tape
+        yield from tape.run(_SPACE)
+        yield from self._calls((yield from tape.take("{", *_OPENERS)))
+        while True:
+            yield from tape.run(_SPACE)  # Space before a call is not part of the text.
+            if opener := (yield from tape.take(*_OPENERS)):
+                yield from self._calls(opener)
+            elif (yield from tape.letter()):
+                tape.at_hand(_WORD)
+            else:
+                return self._say()
+            self._say()
 
-    def _follow(self, letter: str) -> int:
-        """Keeps the depth of JSON's objects, and returns how this character changes it."""
-        change = 0 if self._quoted else (letter == "{") - (letter == "}")
-        if letter == '"' and not self._escaped:
-            self._quoted = not self._quoted
-        self._escaped = self._quoted and letter == "\\" and not self._escaped
-        self._depth += change
-        return change
+    def _calls(self, opener: str) -> Waits[None]:
+        tape = self._tape
+        while opener and (yield from self._call(opener)):
+            yield from tape.run(_BETWEEN_CALLS)
+            while (yield from tape.take(*_CLOSERS)):
+                yield from tape.run(_BETWEEN_CALLS)
+            if not (yield from tape.sees("{", *_OPENERS)) and tape.ends_within(*_OPENERS, *_CLOSERS):
+                while (yield from tape.letter()):  # The answer was cut off in a marker.
+                    pass
+            tape.release()
+            opener = yield from tape.take("{", *_OPENERS)
 
-    # The states.
+    # Each form returns whether it found a call. If it did not, all that it took is still held.
 
-    def _at_start(self, letter: str) -> None:
-        if letter == "{":
-            return self._open_object()
-        if not letter.isspace():
-            self._state = self._in_text
-        return self._in_text(letter)
+    def _call(self, opener: str) -> Waits[bool]:
+        tape = self._tape
+        if opener == "{":
+            return (yield from self._object())
+        if opener == FUNCTION:
+            return (yield from self._function())
+        if opener == markers.CALL_BEGIN:
+            return (yield from self._deepseek())
+        yield from tape.run(_SPACE)
+        if not (yield from tape.sees(*_OPENERS)) and (yield from tape.take("[")):
+            yield from tape.run(_SPACE)
+        if inner := (yield from tape.take("{", FUNCTION, markers.CALL_BEGIN)):
+            return (yield from self._call(inner))
+        return opener == markers.TOOL_CALLS and (yield from self._mistral())
 
-    def _in_text(self, letter: str) -> None:
-        # Space before a call is not part of the text.
-        if (tag := (self._held + letter).lstrip()) == OPEN:
-            self._state = self._before_object
-        elif not OPEN.startswith(tag):
-            self._say(self._held)
-            self._held = ""
-            if letter != "<" and not letter.isspace():
-                return self._say(letter)
-        self._held += letter
-        return None
+    def _name(self) -> Waits[str]:
+        return (yield from self._tape.run(_NAME)).strip()
 
-    def _before_object(self, letter: str) -> None:
-        if letter == "{":
-            self._open_object()
-        elif letter.isspace() or letter == "[":
-            self._held += letter
-        else:
-            self._back_to_text(letter)
+    def _mistral(self) -> Waits[bool]:
+        name = yield from self._name()
+        if (yield from self._tape.take(markers.CALL_ID)):
+            yield from self._name()
+        yield from self._tape.take(markers.ARGS)
+        return (yield from self._named(name))
 
-    def _in_object(self, letter: str) -> None:
-        self._held += letter
-        if self._follow(letter) > 0 and (found := _HEADING.fullmatch(self._held, self._object_at)):
-            if found[1] in self._names:
-                self._tell(found[1], "{")
-                self._held, self._state = "", self._in_arguments
-        elif not self._depth:
-            self._take_whole_object()
+    def _deepseek(self) -> Waits[bool]:
+        """V3.1 has the name before the separator. V3 and R1 have "function" there, and fence the arguments."""
+        tape, name = self._tape, (yield from self._name())
+        if not (yield from tape.take(markers.SEPARATOR)):
+            return False
+        if name == "function":
+            name = (yield from self._name()) or name
+        yield from tape.run(_SPACE)
+        fenced = yield from tape.take("```json", "```")
+        if (found := (yield from self._named(name))) and fenced:
+            yield from tape.run(_SPACE)
+            yield from tape.take("```", "``", "`")
+        return found
 
-    def _take_whole_object(self) -> None:
+    def _function(self) -> Waits[bool]:
+        """Qwen3-Coder's. An argument is told once it is whole, when its type is known."""
+        tape, name = self._tape, (yield from self._name())
+        if not ((yield from tape.take(">")) and name in self._schemas):
+            return False
+        yield from tape.run(_SPACE)
+        if not (yield from tape.sees(PARAMETER, *_CLOSERS)):
+            return (yield from self._named(name))
+        self._begin(name)
+        comma = ""
+        while (yield from tape.take(PARAMETER)):
+            key = yield from self._name()
+            yield from tape.take(">")
+            if (value := (yield from self._value())) is None:
+                return True
+            self._tell(comma + member(self._schemas[name], key, value))
+            comma = ", "
+            yield from tape.run(_SPACE)
+        self._tell("}")
+        return True
+
+    def _value(self) -> Waits[str | None]:
+        """None if the answer ends in it."""
+        tape = self._tape
+        tape.release()
+        # The model sometimes leaves out the closing tag.
+        while not (yield from tape.sees(PARAMETER_END, f"\n{PARAMETER}", f"\n{FUNCTION_END}")):
+            if not (yield from tape.letter()):
+                return None
+            tape.at_hand(_VALUE)
+        value = tape.release().removeprefix("\n")
+        return value.removesuffix("\n") if (yield from tape.take(PARAMETER_END)) else value
+
+    def _named(self, name: str) -> Waits[bool]:
+        yield from self._tape.run(_SPACE)
+        if found := bool((yield from self._tape.take("{"))) and self._begin(name):
+            yield from self._arguments()
+        return found
+
+    def _object(self) -> Waits[bool]:
+        """JSON with a `name`, and `arguments` or `parameters`."""
+        start = len(self._tape.held) - 1
+        depth = 1 + (change := (yield from self._brace()))
+        if change > 0 and (heading := _HEADING.fullmatch(self._tape.held, start)) and self._begin(heading[1]):
+            yield from self._arguments()
+            yield from self._close(1)
+            return True
+        return bool(change) and (yield from self._close(depth)) and self._whole_object(self._tape.held[start:])
+
+    def _whole_object(self, text: str) -> bool:
         """Its keys came in another order, or its arguments are missing or a string."""
         try:
-            call = json.loads(self._held[self._object_at :])
+            call = json.loads(text)
             arguments = call.get("arguments", call.get("parameters")) or {}
             arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-            written = json.dumps(arguments, ensure_ascii=False, allow_nan=False).encode().decode()
+            written = strict_json(arguments)
         except (ValueError, RecursionError):
-            return self._back_to_text()
-        if not (isinstance(name := call.get("name"), str) and name in self._names and isinstance(arguments, dict)):
-            return self._back_to_text()
-        self._tell(name, written)
-        self._held, self._state = "", self._after_call
-        return None
+            return False
+        if not (isinstance(name := call.get("name"), str) and isinstance(arguments, dict) and self._begin(name)):
+            return False
+        self._tell(written[1:])
+        return True
 
-    def _in_arguments(self, letter: str) -> None:
-        self._tell(None, letter)
-        if self._follow(letter) and self._depth == 1:
-            self._state = self._after_arguments
+    def _arguments(self) -> Waits[None]:
+        self._in_arguments = True
+        yield from self._close(1)
+        self._in_arguments = False
+        self._tell(self._tape.release())
 
-    def _after_arguments(self, letter: str) -> None:
-        self._follow(letter)
-        if not self._depth:
-            self._state = self._after_call
-        elif letter == "<" and not self._quoted:  # The model left out a brace.
-            self._held, self._state = letter, self._after_call
+    def _close(self, depth: int) -> Waits[bool]:
+        """Takes the rest of that many open objects, and says whether it was all there."""
+        while depth and (change := (yield from self._brace())):
+            depth += change
+        return not depth
 
-    def _after_call(self, letter: str) -> None:
-        if not self._held and (letter.isspace() or letter in ",;]"):
-            return
-        if not self._held and letter == "{":
-            self._open_object()
-        elif (tag := self._held + letter) == OPEN:
-            self._held, self._state = tag, self._before_object
-        elif CLOSE.startswith(tag) or OPEN.startswith(tag):
-            self._held = "" if tag == CLOSE else tag
-        else:
-            self._back_to_text(letter)
+    def _brace(self) -> Waits[int]:
+        """Takes JSON up to its next brace, and returns the change in depth: 0 at the end, or where a tag cuts in."""
+        tape = self._tape
+        while True:
+            yield from tape.run(_UNQUOTED)
+            if (mark := (yield from tape.take("{", "}", '"'))) != '"':
+                return (mark == "{") - (mark == "}")
+            yield from tape.run(_QUOTED)
+            while (yield from tape.letter()) == "\\":
+                yield from tape.letter()
+                yield from tape.run(_QUOTED)
+
+
+def _joined(run: list[str | Call]) -> str | Call:
+    text = "".join(piece if isinstance(piece, str) else piece.arguments for piece in run)
+    return text if isinstance(first := run[0], str) else Call(first.number, first.name, text)

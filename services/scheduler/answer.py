@@ -56,6 +56,7 @@ class Answer:
     def take(self) -> Choice:
         """What is new since the last call."""
         choice = Choice(self._index, *self.transcript.take(), self.reason)
+        choice.reasoning_content = self.transcript.take_thought() or None
         if self.reason:
             choice.stop_reason, choice.beam_score = self.transcript.stopped or self._stop_token, self.beam_score
         if self._request.include and self._request.wants("cumulative_logprob"):

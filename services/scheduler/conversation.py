@@ -1,54 +1,103 @@
-"""Messages and tools as a chat template takes them. For a template that knows no tools, they are put into words."""
+"""Messages and tools as a chat template takes them. What it has no place for is put into words."""
 
 import contextlib
+import hashlib
 import json
-from typing import Any, TypeAlias
+import re
 
 import msgspec
 
+from midspan.services.scheduler.call_form import PLAIN, CallForm, Habits, Objects
 from midspan.shared.jobs import Message, Tool
-
-Objects: TypeAlias = list[dict[str, Any]]
 
 TOOLS_PROMPT = """You can call the functions that these JSON schemas describe:
 <tools>
 {tools}
 </tools>
 
-To call one, answer in exactly this form, once for each call:
-<tool_call>{{"name": "the function's name", "arguments": {{"an argument's name": "its value"}}}}</tool_call>
-A call's result comes back within <tool_response></tool_response>. If no function helps, answer in words."""
+To call one, answer in exactly this form{repeat}:
+{example}
+{results}If no function helps, answer in words."""
+RESULTS_PROMPT = "A call's result comes back within <tool_response></tool_response>. "
 
 
 def conversation(
-    messages: list[Message], tools: list[Tool] | None, knows_tools: bool
+    messages: list[Message], tools: list[Tool] | None, knows_tools: bool, habits: Habits
 ) -> tuple[Objects, Objects | None]:
     chat: Objects = msgspec.to_builtins(messages)
     offered: Objects | None = msgspec.to_builtins(tools) or None
     for turn in chat:
-        turn["content"] = turn["content"] or ""
-        for function in (call["function"] for call in turn.get("tool_calls", ())):
-            # OpenAI's clients send a string, and templates expect what it holds.
-            with contextlib.suppress(TypeError, ValueError):
-                function["arguments"] = json.loads(function["arguments"])
-    return (chat, offered) if knows_tools else (_in_words(chat, offered), None)
+        turn["content"] = None if habits.null_content and turn.get("tool_calls") else turn["content"] or ""
+        for call in turn.get("tool_calls", ()):
+            call["function"]["arguments"] = _arguments(call["function"]["arguments"], habits.string_arguments)
+            if habits.short_ids:
+                call["id"] = _short(call["id"])
+        if habits.short_ids and "tool_call_id" in turn:
+            turn["tool_call_id"] = _short(turn["tool_call_id"])
+    if habits.one_call_a_turn:
+        chat = _one_by_one(chat)
+    if knows_tools:
+        return chat, offered
+    if not habits.writes_calls:
+        chat = _in_words(chat)
+    if offered:
+        own = f"{chat.pop(0)['content']}\n\n" if chat[0]["role"] == "system" else ""
+        described = _described(offered, habits.form, "" if habits.writes_calls else RESULTS_PROMPT)
+        chat.insert(0, {"role": "system", "content": own + described})
+    return chat, None
 
 
-def _in_words(chat: Objects, tools: Objects | None) -> Objects:
+def _arguments(given: object, as_string: bool) -> object:
+    """OpenAI's clients send a string and Anthropic's an object, whichever the template takes."""
+    if not isinstance(given, str):
+        return _json(given) if as_string else given
+    with contextlib.suppress(ValueError):
+        return given or "{}" if as_string else json.loads(given or "{}")
+    return given
+
+
+def _short(id: str) -> str:
+    """Mistral's templates take nine letters and digits. A hash keeps a call with its result, and the prefix cached."""
+    return id if re.fullmatch("[A-Za-z0-9]{9}", id) else hashlib.sha256(id.encode()).hexdigest()[:9]
+
+
+def _one_by_one(chat: Objects) -> Objects:
+    """Parallel calls as a turn each, before its result."""
+    turns: Objects = []
+    waiting: dict[str, Objects] = {}
+    for turn in chat:
+        if turn["role"] == "tool":
+            turns += waiting.pop(turn.get("tool_call_id", ""), [])
+        else:
+            turns += [one for unanswered in waiting.values() for one in unanswered]
+            waiting = {}
+        if len(calls := turn.get("tool_calls", ())) < 2:
+            turns.append(turn)
+            continue
+        for call in calls:
+            waiting.setdefault(call["id"], []).append(turn | {"tool_calls": [call]})
+            turn = {"role": turn["role"], "content": turn["content"] and ""}
+    return turns + [one for unanswered in waiting.values() for one in unanswered]
+
+
+def _in_words(chat: Objects) -> Objects:
     worded: Objects = []
     for turn, before in zip(chat, [{}, *chat], strict=False):
         if turn["role"] != "tool":
-            calls = [f"<tool_call>{_json(call['function'])}</tool_call>" for call in turn.pop("tool_calls", ())]
+            functions = [call["function"] for call in turn.pop("tool_calls", ())]
+            calls = [PLAIN.call(function["name"], _json(function["arguments"])) for function in functions]
             worded.append(turn | {"content": "\n".join(filter(None, [turn["content"], *calls]))})
         elif before.get("role") == "tool":
             worded[-1]["content"] += f"\n<tool_response>{turn['content']}</tool_response>"
         else:
             worded.append({"role": "user", "content": f"<tool_response>{turn['content']}</tool_response>"})
-    if tools:
-        own = f"{worded.pop(0)['content']}\n\n" if worded[0]["role"] == "system" else ""
-        schemas = "\n".join(map(_json, tools))
-        worded.insert(0, {"role": "system", "content": own + TOOLS_PROMPT.format(tools=schemas)})
     return worded
+
+
+def _described(tools: Objects, form: CallForm, results: str) -> str:
+    example = form.first + form.call("the function's name", """{"an argument's name": "its value"}""") + form.last
+    repeat = "" if form.first else ", once for each call"
+    return TOOLS_PROMPT.format(tools="\n".join(map(_json, tools)), repeat=repeat, example=example, results=results)
 
 
 def _json(value: object) -> str:

@@ -14,6 +14,8 @@ import threading
 MOST_SECONDS, MOST_MEMORY = 5, 2 << 30
 STACK_BYTES = 1 << 20
 """An eighth of what the edge has, so that what passes here is safe there."""
+WITH_TOKENS = "lark with tokens"
+"""Lark of our own, whose token ids are right though the child has no tokenizer to check them with."""
 
 
 class Checker:
@@ -44,9 +46,12 @@ def _answer() -> None:
 
     for line in sys.stdin:
         signal.alarm(MOST_SECONDS)
+        form, text = json.loads(line)
         try:
+            source = grammar_from("lark" if form == WITH_TOKENS else form, text)
             # A warning counts too, since it means that a part would be ignored.
-            _, messages = LLMatcher.validate_grammar_with_warnings(source := grammar_from(*json.loads(line)))
+            _, messages = LLMatcher.validate_grammar_with_warnings(source)
+            messages = [one for one in messages if not (form == WITH_TOKENS and one.startswith("no tokenizer"))]
         except ValueError as error:
             source, messages = "", [str(error)]
         signal.alarm(0)

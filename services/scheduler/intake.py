@@ -5,16 +5,21 @@ import secrets
 
 from tokenizers import Tokenizer
 
-from midspan.services.scheduler.grammar import grammar_of
+from midspan.services.scheduler.call_form import PLAIN
+from midspan.services.scheduler.grammar import after_thinking, grammar_of
 from midspan.services.scheduler.options import Options, invalid
 from midspan.services.scheduler.planner import Sequence
 from midspan.services.scheduler.spelling import Spelling
-from midspan.services.scheduler.template import ChatTemplate
+from midspan.services.scheduler.template import ChatTemplate, switch_of
+from midspan.services.scheduler.thinking import Start, Thinking, start_after, tags_of
 from midspan.shared.deployment import Deployment
 from midspan.shared.errors import MidspanError
 from midspan.shared.jobs import Request
+from midspan.shared.markers import MARKERS
 
 MOST_PREDICTED = 32768
+END_TOKENS = 8
+"""Enough of a prompt's end to hold a tag and the space after it."""
 
 
 class Intake:
@@ -22,7 +27,6 @@ class Intake:
         checkpoint = deployment.checkpoint
         self._config = deployment.config
         self._prefix_cache = deployment.settings.prefix_cache
-        self._template = ChatTemplate(checkpoint)
         checkpoint.file("tokenizer.json")
         text = checkpoint.text("tokenizer.json")
         try:
@@ -34,6 +38,10 @@ class Intake:
         self.tokenizer.no_padding()
         self.spelling = Spelling(self.tokenizer)
         self.options = Options(deployment)
+        self._tags = tags_of(self.tokenizer)
+        self._template = ChatTemplate(checkpoint, self._tags)
+        self._tag_ids = {tag: self.tokenizer.token_to_id(tag) for tag in (self._tags[:2] if self._tags else ())}
+        self._marker_ids = {one: id for one in MARKERS if (id := self.tokenizer.token_to_id(one)) is not None}
 
     def tokens(self, request: Request) -> list[int]:
         """Safe to call from any thread. A long prompt releases the GIL while it is tokenized."""
@@ -51,6 +59,34 @@ class Intake:
             raise invalid("the prompt is empty once it is tokenized")
         self.options.check_tokens(tokens, "the prompt")
         return tokens
+
+    def markers(self, request: Request) -> dict[int, str]:
+        """The tokens that are written out even if they are special."""
+        ids = (self._tag_ids if request.messages else {}) | (self._marker_ids if request.offered_tools else {})
+        return {id: text for text, id in ids.items()}
+
+    def thinking(self, request: Request, tokens: list[int], has_grammar: bool) -> Thinking | None:
+        if not self._tags or (start := self._start(request, tokens)) == "answer":
+            return None
+        return Thinking(self._tags, start, spelt=not has_grammar)
+
+    def _start(self, request: Request, tokens: list[int]) -> Start:
+        if not (self._tags and request.messages):
+            return "answer"
+        begun = request.messages[-1].content if request.continue_final_message else None
+        return start_after(self._tags, self.spelling.text(tokens[-END_TOKENS:]), begun or "")
+
+    def _grammar(self, request: Request, tokens: list[int]) -> str | None:
+        form = self._template.habits.form if request.offered_tools else PLAIN
+        if not (source := grammar_of(request, form, self._marker_ids)) or not self._tags:
+            return source
+        start, (opening, closing) = self._start(request, tokens), self._tag_ids.values()
+        if start == "thinking":
+            return after_thinking(source, None, closing, self._tags.gap)
+        # With its likely words masked, a model that never thinks could open the thinking and never close it.
+        if start == "undecided" and self._template.knows_thinking and switch_of(request) is not False:
+            return after_thinking(source, opening, closing, self._tags.gap)
+        return source
 
     def _prediction(self, request: Request) -> list[int]:
         content = request.prediction.content if request.prediction else ""
@@ -75,7 +111,7 @@ class Intake:
         )
         options.check_size(request, readout, len(tokens), new_tokens)
         scored = request.prompt_logprobs is not None or request.wants("loss", "perplexity")
-        source = grammar_of(request)
+        source = self._grammar(request, tokens)
         return Sequence(
             tokens,
             max_length=len(tokens) + new_tokens,

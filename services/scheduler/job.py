@@ -47,6 +47,7 @@ class Job:
         self._prompt, self._unscored = list(first.tokens), first.unscored
         self._stop_token_ids, penalties = first.stop_token_ids, first.sampling.penalties
         self._min_tokens = penalties.min_tokens if penalties else 0
+        self._has_grammar = first.grammar is not None
         first.traced = self.account.context is not None
         self.account.tokenized(len(self._prompt))
         if request.beam_width and request.beam_width > 1:
@@ -59,7 +60,9 @@ class Job:
             self.sequences = {sequence: self._add_answer() for sequence in choices}
 
     def _transcript(self) -> Transcript:
-        return Transcript(self._intake.tokenizer, self._prompt, self.request.stop_strings, self._min_tokens)
+        intake, request = self._intake, self.request
+        markers, thinking = intake.markers(request), intake.thinking(request, self._prompt, self._has_grammar)
+        return Transcript(intake.tokenizer, self._prompt, request.stop_strings, self._min_tokens, markers, thinking)
 
     def _add_answer(self) -> Answer:
         self._answers.append(Answer(len(self._answers), self.request, self._transcript(), self._intake.spelling))

@@ -63,7 +63,7 @@ class Options:
             self.check_tokens(getattr(request, name) or (), name)
         if request.max_tokens and (request.min_tokens or 0) > request.max_tokens:
             raise invalid(f"min_tokens, {request.min_tokens}, is more than max_tokens, {request.max_tokens}")
-        for name in ("tools", "continue_final_message"):
+        for name in ("tools", "continue_final_message", "chat_template_kwargs"):
             if getattr(request, name) and request.messages is None:
                 raise invalid(f"{name} needs messages")
         if request.logprobs is False and request.top_logprobs:

@@ -3,6 +3,7 @@
 import json
 import uuid
 from datetime import datetime
+from functools import cached_property
 from typing import Any, NoReturn
 
 from jinja2 import Template, TemplateError, meta, nodes
@@ -10,10 +11,25 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from midspan.services.scheduler.call_form import Habits, Objects, habits_of
 from midspan.services.scheduler.conversation import conversation
+from midspan.services.scheduler.thinking import MISTRAL_THINK, Tags
 from midspan.shared.checkpoint import Checkpoint
 from midspan.shared.errors import MidspanError
 from midspan.shared.jobs import Request
+
+SWITCHES = "enable_thinking", "thinking"
+"""Qwen's name and DeepSeek's. Either sets both."""
+OWN_VARIABLES = "messages", "tools", "add_generation_prompt"
+
+
+def switch_of(request: Request) -> bool | None:
+    """Whether the request wants thinking, if it says."""
+    given = request.chat_template_kwargs or {}
+    for name in SWITCHES:
+        if not isinstance(given.get(name), bool | None):
+            raise MidspanError(f"{name} must be true or false - at `$.chat_template_kwargs.{name}`", "invalid_request")
+    return next((given[name] for name in SWITCHES if given.get(name) is not None), None)
 
 
 class _Generation(Extension):
@@ -36,7 +52,7 @@ def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
 
 
 class ChatTemplate:
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: Checkpoint, tags: Tags | None) -> None:
         config = checkpoint.json("tokenizer_config.json")
         source = checkpoint.text("chat_template.jinja") or config.get("chat_template")
         if isinstance(source, list):
@@ -48,6 +64,11 @@ class ChatTemplate:
             for name, token in special.items()
             if name.endswith("_token") and isinstance(token, str | dict)
         }
+        self._tags = tags
+        self.knows_thinking = bool(tags and isinstance(source, str) and (tags.open in source or tags.close in source))
+        """Some models that never think share a tokenizer with those that do."""
+        # Mistral's templates take thinking as a part of the content, and write it between the tags.
+        self._inlines = self.knows_thinking and tags == MISTRAL_THINK and "reasoning_content" not in str(source)
         # Plain prompts need no template, so a missing or broken one fails only the requests that do.
         self._template: Template | None = None
         self._problem = f"the model {checkpoint.model} has no chat template"
@@ -63,15 +84,43 @@ class ChatTemplate:
             except TemplateError as error:
                 self._problem = f"the chat template of {checkpoint.model} is broken ({error})"
 
+    @cached_property
+    def habits(self) -> Habits:
+        return habits_of(lambda chat, tools: self._fill(chat, tools, {}, prompting=True))
+
+    def _fill(self, chat: Objects, tools: Objects | None, variables: dict[str, Any], prompting: bool) -> str:
+        assert self._template
+        own = {"messages": chat, "tools": tools, "add_generation_prompt": prompting}
+        return self._template.render(self._tokens | variables | own)
+
     def render(self, request: Request) -> str:
         if not self._template:
             raise MidspanError(f"{self._problem}; send a prompt instead of messages", "invalid_request")
+        variables, thinks = _variables(request), switch_of(request)
         try:
-            chat, tools = conversation(request.messages or [], request.offered_tools, self._knows_tools)
-            if going_on := bool(request.continue_final_message):
+            chat, tools = conversation(request.messages or [], request.offered_tools, self._knows_tools, self.habits)
+            for turn in chat if self._inlines else ():
+                if thought := turn.pop("reasoning_content", None):
+                    turn["content"] = f"{MISTRAL_THINK.open}{thought}{MISTRAL_THINK.close}{turn['content'] or ''}"
+            if request.continue_final_message:
                 chat[-1]["content"] += (mark := uuid.uuid4().hex)
-            text = self._template.render(messages=chat, add_generation_prompt=not going_on, tools=tools, **self._tokens)
-            return text[: text.index(mark)] if going_on else text
+                text = self._fill(chat, tools, variables, prompting=False)
+                return text[: text.index(mark)]
+            text = self._fill(chat, tools, variables, prompting=True)
         except Exception as error:  # A template can raise whatever Python can.
             message = f"the chat template refused these messages: {error}"
             raise MidspanError(message[:500], "invalid_request") from None
+        # R1's and QwQ's templates have no switch, and always open the thinking.
+        if thinks is False and self._tags and text.rstrip().endswith(self._tags.open):
+            return text + self._tags.close + self._tags.gap
+        return text
+
+
+def _variables(request: Request) -> dict[str, Any]:
+    given = {name: value for name, value in (request.chat_template_kwargs or {}).items() if value is not None}
+    for name in OWN_VARIABLES:
+        if name in given:
+            raise MidspanError(
+                f"the request itself sets {name} - at `$.chat_template_kwargs.{name}`", "invalid_request"
+            )
+    return given if (thinks := switch_of(request)) is None else given | dict.fromkeys(SWITCHES, thinks)

@@ -1,9 +1,12 @@
 """Turns sampled tokens into text that is final: whole characters, and no part of a stop string."""
 
 from bisect import bisect_right
+from collections.abc import Mapping
 from copy import copy
 
 from tokenizers import Tokenizer
+
+from midspan.services.scheduler.thinking import Thinking
 
 INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 CONTEXT_TOKENS = 4
@@ -80,7 +83,20 @@ class StopMatcher:
 
 
 class Transcript:
-    def __init__(self, tokenizer: Tokenizer, prompt: list[int], stops: list[str], min_tokens: int = 0) -> None:
+    """Special tokens have no text, but for the `markers`. Stop strings are sought in the answer, not the thinking."""
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        prompt: list[int],
+        stops: list[str],
+        min_tokens: int = 0,
+        markers: Mapping[int, str] | None = None,
+        thinking: Thinking | None = None,
+    ) -> None:
+        self._markers = markers or {}
+        self._thinking = thinking
+        self._thoughts: list[str] = []
         self._detokenizer = Detokenizer(tokenizer, prompt)
         self._matcher = StopMatcher(stops)
         self._min_tokens = min_tokens
@@ -97,7 +113,9 @@ class Transcript:
         """One that goes on from here by itself, with nothing yet to take."""
         other = copy(self)
         other._detokenizer, other._matcher = copy(self._detokenizer), copy(self._matcher)
+        other._thinking = copy(self._thinking)
         other.take()
+        other.take_thought()
         return other
 
     def push(self, token: int, spoken: bool = True) -> None:
@@ -105,15 +123,26 @@ class Transcript:
         if not self.stopped:
             self._tokens.append(token)
             self.token_count += 1
-            if spoken:
-                self._match(self._detokenizer.push(token))
+            if spoken and token in self._markers:
+                self._write(self._detokenizer.flush())
+                self._write(self._markers[token], is_marker=True)
+            elif spoken:
+                self._write(self._detokenizer.push(token))
 
-    def _match(self, text: str) -> None:
-        self._texts.append(self._matcher.push(text, armed=self.token_count > self._min_tokens))
+    def _write(self, text: str, is_marker: bool = False) -> None:
+        self._match(*(self._thinking.push(text, is_marker) if self._thinking else ("", text)))
+
+    def _match(self, thought: str, text: str) -> None:
+        if thought:
+            self._thoughts.append(thought)
+        if not self.stopped:
+            self._texts.append(self._matcher.push(text, armed=self.token_count > self._min_tokens))
 
     def close(self) -> None:
         if not self.stopped:
-            self._match(self._detokenizer.flush())
+            self._write(self._detokenizer.flush())
+            if self._thinking:
+                self._match(*self._thinking.flush())
             self._texts.append(self._matcher.flush())
 
     def take(self) -> tuple[str, list[int]]:
@@ -121,3 +150,7 @@ class Transcript:
         taken = "".join(self._texts), self._tokens
         self._texts, self._tokens = [], []
         return taken
+
+    def take_thought(self) -> str:
+        thought, self._thoughts = "".join(self._thoughts), []
+        return thought

@@ -12,6 +12,7 @@ from midspan import Client
 
 PIECES = ['<img src=x onerror="document.title=1">', "</p><script>document.title=2</script>", "\n\ndata: [DONE]\n\n"]
 PIECES += [f"(word{number})" for number in range(20)]
+THOUGHT = "Say <i>hello</i> back."
 COLOURS = """() => {
     const canvas = document.getElementById("latest"), seen = new Set();
     const pixels = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height).data;
@@ -32,7 +33,7 @@ def browser():
 
 @pytest.fixture(scope="module")
 def settings(browser, tmp_path_factory):
-    model = save_reciter(tmp_path_factory.mktemp("reciter"), {"\n": PIECES})
+    model = save_reciter(tmp_path_factory.mktemp("reciter"), {"\n": ["<think>", THOUGHT, "</think>", *PIECES]})
     options = {
         "gateway": True,
         "speculate": "off",
@@ -70,7 +71,8 @@ def test_an_answer_streams_as_text_beside_its_timeline(page):
     expect(page.locator("#trace")).to_have_attribute(
         "href", re.compile(r"^http://127.0.0.1:9/jaeger/trace/[0-9a-f]{32}$")
     )
-    assert page.locator("#log p").all_text_contents() == ["<b>Hello</b>", "".join(PIECES)]
+    assert page.locator("#log p").all_text_contents() == ["<b>Hello</b>", THOUGHT, "".join(PIECES)]
+    expect(page.locator("#log details .thinking")).to_be_visible()
     assert page.title() == "Midspan" and page.locator("#log p *").count() == 0
     assert 0 < float(page.inner_text("#speed")) <= 12.5 and float(page.inner_text("#rtt").split()[0]) >= 75
     assert page.inner_text("#kv").endswith("%") and "232,160,19" in page.evaluate(COLOURS), "the link's colour"

@@ -86,3 +86,15 @@ def save_reciter(folder, scripts):
 
 def edit_json(file, **changes):
     file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+
+
+def dress(folder, template, plain=(), special=()):
+    """Gives a checkpoint another chat template, and a family's markers. One that it has already keeps its id."""
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.add_tokens([*plain, *special])
+    written = json.loads(tokenizer.to_str())
+    for token in written["added_tokens"]:
+        token["special"] |= token["content"] in special
+    (folder / "tokenizer.json").write_text(json.dumps(written))
+    edit_json(folder / "tokenizer_config.json", chat_template=template)
+    return folder

@@ -1,0 +1,150 @@
+"""Thinking and each family's calls through both dialects, from models that think, speak and then call a tool."""
+
+import json
+import re
+from typing import NamedTuple
+
+import anthropic
+import openai
+import pytest
+from checkpoints import dress, save_reciter
+from processes import cluster, eventually
+from templates import TEMPLATES, deepseek
+
+from midspan import Client
+from midspan.cli.answer import print_answer
+
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
+
+THOUGHT, WORDS, ARGUMENTS = "Rain, or not?", "One moment.", '{"city": "Bern"}'
+MIDDLE = ["\nRain, ", "or not?\n"]
+SCRIPTS = {
+    "qwen3": [
+        *("<think>", *MIDDLE, "</think>", WORDS, "<tool_call>"),
+        *('\n{"name": "weather", "arguments": ', ARGUMENTS, "}\n", "</tool_call>"),
+    ],
+    "magistral": [
+        *("[THINK]", *MIDDLE, "[/THINK]", WORDS, "[TOOL_CALLS]"),
+        *("weather ", "[CALL_ID]", "a1b2c3d4e", "[ARGS]", ARGUMENTS),
+    ],
+    "deepseek-v3.1": [
+        *("<think>", *MIDDLE, "</think>", WORDS, "<|tool_calls_begin|>", "<|tool_call_begin|>"),
+        *("weather ", "<|tool_sep|>", ARGUMENTS, "<|tool_call_end|>", "<|tool_calls_end|>"),
+    ],
+}
+SCHEMA = {"type": "object", "properties": {"city": {"const": "Oslo"}}, "required": ["city"]}
+SCHEMA |= {"additionalProperties": False}
+QUESTION = [{"role": "user", "content": "Weather?"}]
+BARE = {"model": "any", "messages": QUESTION, "temperature": 0, "max_tokens": 80, "reasoning_effort": "low"}
+CHAT = BARE | {"tools": [{"type": "function", "function": {"name": "weather", "parameters": SCHEMA}}]}
+MESSAGE = {"model": "any", "messages": QUESTION, "max_tokens": 80, "extra_body": {"temperature": 0}}
+MESSAGE |= {"tools": [{"name": "weather", "input_schema": SCHEMA}], "thinking": {"type": "adaptive"}}
+
+
+class Served(NamedTuple):
+    family: str
+    broker_url: str
+    openai: openai.OpenAI
+    anthropic: anthropic.Anthropic
+
+    def chat(self, request, **changes):
+        """The choice, once it is seen that a stream adds up to the same."""
+        (whole,) = self.openai.chat.completions.create(**request | changes).choices
+        deltas = [one.choices[0].delta for one in self.openai.chat.completions.create(**request | changes, stream=True)]
+        for name in ("reasoning_content", "content"):
+            assert "".join(getattr(one, name, None) or "" for one in deltas) == (getattr(whole.message, name, "") or "")
+        streamed = "".join(call.function.arguments for one in deltas for call in one.tool_calls or ())
+        assert streamed == "".join(call.function.arguments for call in whole.message.tool_calls or ())
+        return whole
+
+
+@pytest.fixture(scope="module", params=SCRIPTS)
+def served(request, tmp_path_factory):
+    model = save_reciter(tmp_path_factory.mktemp("reciter"), {"\n": list(map(deepseek, SCRIPTS[request.param]))})
+    with cluster(dress(model, *TEMPLATES[request.param]), gateway=True, unsplit=True, served_model_name="*") as running:
+        url, options = running.settings.http_url, {"api_key": "none", "max_retries": 0}
+        clients = openai.OpenAI(base_url=f"{url}/v1", **options), anthropic.Anthropic(base_url=url, **options)
+        yield Served(request.param, running.settings.broker_url, *clients)
+
+
+def parts(choice):
+    message = choice.message
+    calls = [(call.function.name, json.loads(call.function.arguments)) for call in message.tool_calls or ()]
+    return getattr(message, "reasoning_content", None), message.content, calls, choice.finish_reason
+
+
+def test_thinking_words_and_a_call_come_apart_and_go_back(served):
+    choice = served.chat(CHAT)
+    assert parts(choice) == (THOUGHT, WORDS, [("weather", {"city": "Bern"})], "tool_calls")
+    result = {"role": "tool", "tool_call_id": choice.message.tool_calls[0].id, "content": "Sleet"}
+    again = served.chat(CHAT, messages=[*QUESTION, choice.message, result], extra_body={"include": ["prompt_text"]})
+    expected = {
+        "qwen3": r"<think>Rain, or not\?</think>One moment.<tool_call>",
+        "magistral": r"\[THINK]Rain, or not\?\[/THINK]One moment.\[TOOL_CALLS]weather\[CALL_ID](\w{9}).*\1Sleet",
+        "deepseek-v3.1": deepseek("weather<|tool_sep|>") + ARGUMENTS,
+    }
+    assert re.search(expected[served.family], again.midspan["prompt_text"])
+
+
+def test_thinking_is_anthropics_first_block_and_goes_back(served):
+    messages = served.anthropic.messages
+    with messages.stream(**MESSAGE) as stream:
+        streamed = stream.get_final_message()
+    for message in (anthropic.types.Message.model_validate(messages.create(**MESSAGE).to_dict()), streamed):
+        thought, text, use = message.content
+        assert (thought.thinking, text.text, use.name, use.input) == (THOUGHT, WORDS, "weather", {"city": "Bern"})
+        assert thought.signature and message.stop_reason == "tool_use"
+
+    def read(blocks):
+        result = {"role": "user", "content": [{"type": "tool_result", "tool_use_id": use.id, "content": "Sleet"}]}
+        turns = [*QUESTION, {"role": "assistant", "content": blocks}, result]
+        usage = messages.create(**MESSAGE | {"messages": turns}).usage
+        return usage.input_tokens + usage.cache_read_input_tokens
+
+    # DeepSeek's templates have no place for earlier thinking.
+    assert (read([thought, text, use]) > read([text, use])) == (served.family != "deepseek-v3.1")
+
+
+def test_a_cut_leaves_thinking_alone_and_stop_strings_spare_it(served):
+    assert parts(served.chat(BARE, max_tokens=2))[1:] == ("", [], "length")
+    assert served.chat(BARE, max_tokens=2).message.reasoning_content.startswith("Rain, ")
+    assert parts(served.chat(BARE, stop=["or not", " moment"])) == (THOUGHT, "One", [], "stop")
+    searched = BARE | {"max_tokens": 5, "stop": " moment", "extra_body": {"beam_width": 2}}
+    (beam,) = served.openai.chat.completions.create(**searched).choices
+    assert parts(beam) == (THOUGHT, "One", [], "stop")
+
+
+def test_a_grammar_begins_after_the_thinking(served):
+    form = {"type": "json_schema", "json_schema": {"name": "place", "schema": SCHEMA}}
+    assert parts(served.chat(BARE, response_format=form)) == (THOUGHT, '{"city": "Oslo"}', [], "stop")
+    forced, call = {"type": "function", "function": {"name": "weather"}}, ("weather", {"city": "Oslo"})
+    assert parts(served.chat(CHAT, tool_choice=forced)) == (THOUGHT, None, [call], "tool_calls")
+    assert parts(served.chat(CHAT, tool_choice=forced, reasoning_effort="none")) == (None, None, [call], "tool_calls")
+
+
+def test_thinking_is_switched_off_where_the_prompt_can_close_it(served):
+    thinks = served.family == "magistral"
+    off = served.chat(CHAT, extra_body={"chat_template_kwargs": {"enable_thinking": False}})
+    assert parts(off)[:2] == (THOUGHT if thinks else None, WORDS)
+    message = served.anthropic.messages.create(**MESSAGE | {"thinking": {"type": "disabled"}})
+    assert [block.type for block in message.content] == ["thinking"] * thinks + ["text", "tool_use"]
+
+
+def test_a_plain_completion_stays_raw(served):
+    (choice,) = served.openai.completions.create(model="any", prompt="a\n", max_tokens=5, temperature=0).choices
+    special = TEMPLATES[served.family].special
+    assert choice.text == "".join(piece for piece in SCRIPTS[served.family][:5] if piece not in special)
+
+
+def test_a_stored_job_keeps_its_thinking(served):
+    with Client(served.broker_url) as client:
+        id = client.submit(messages=QUESTION, chat_template_kwargs={"thinking": True}, temperature=0, stop=" moment")
+        (choice,) = eventually(lambda: client.result(id)).choices
+    assert (choice.reasoning_content, choice.text) == (THOUGHT, "One")
+
+
+def test_the_terminal_gets_thinking_on_stderr(served, capsys):
+    options = {"chat_template_kwargs": {"thinking": True}, "temperature": 0, "stop": " moment"}
+    print_answer(served.broker_url, None, messages=QUESTION, **options)
+    printed = capsys.readouterr()
+    assert printed.out == "One\n" and printed.err.startswith(f"{THOUGHT}\n\n")

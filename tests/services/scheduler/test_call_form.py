@@ -1,0 +1,154 @@
+"""Each family's template, grammar and markers, with the real grammar engine and the gateway's reader."""
+
+import json
+import random
+import shutil
+from functools import cache
+
+import msgspec
+import numpy
+import pytest
+from checkpoints import dress, edit_json
+from llguidance import LLMatcher, LLTokenizer
+from templates import TEMPLATES, deepseek
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from midspan import MidspanError
+from midspan.services.gateway.tool_calls import CallReader
+from midspan.services.scheduler.intake import Intake
+from midspan.services.scheduler.transcript import Transcript
+from midspan.shared.deployment import Deployment
+from midspan.shared.jobs import Request
+from midspan.shared.settings import Settings
+
+EOS, SIZE = 2, 288
+SCHEMA = {"type": "object", "properties": {"n": {"enum": [1, 2]}}, "required": ["n"], "additionalProperties": False}
+SCHEMAS = {"pick": SCHEMA, "pick_all": SCHEMA}
+TOOLS = [{"type": "function", "function": {"name": name, "parameters": SCHEMA}} for name in SCHEMAS]
+QUESTION = [{"role": "user", "content": "Pick."}]
+
+
+@pytest.fixture(scope="module")
+def intake_of(tiny, tmp_path_factory):
+    pieces = ["<a>", "<b>", "<end>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    tokenizer = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, []))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    tokenizer.add_special_tokens(pieces[:3])
+
+    @cache
+    def make(family):
+        folder = tmp_path_factory.mktemp("family") / "model"
+        shutil.copytree(tiny, folder, ignore=shutil.ignore_patterns("*.safetensors"))
+        tokenizer.save(str(folder / "tokenizer.json"))
+        dress(folder, *TEMPLATES[family])
+        edit_json(folder / "config.json", vocab_size=SIZE)
+        return Intake(Deployment(Settings(model=str(folder))))
+
+    return make
+
+
+def request_of(**fields):
+    return msgspec.convert({"messages": QUESTION} | fields, Request)
+
+
+def prompt(intake, **fields):
+    return intake.spelling.text(intake.tokens(request_of(**fields)))
+
+
+def calls_in(text):
+    pieces = CallReader(SCHEMAS).read(text, last=True)
+    return [piece if isinstance(piece, str) else (piece.name, json.loads(piece.arguments)) for piece in pieces]
+
+
+@cache
+def engine_tokenizer(intake):
+    return LLTokenizer(intake.tokenizer.to_str(), SIZE, [EOS])
+
+
+def walks(intake, count, **fields):
+    """The thinking and the text of random answers that the request's grammar allows."""
+    request, chance = request_of(**fields), random.Random(0)
+    tokens = intake.tokens(request)
+    start = LLMatcher(engine_tokenizer(intake), intake.sequence(request, tokens, 9999).grammar.source)
+    for _ in range(count):
+        matcher, thinking = start.deep_copy(), intake.thinking(request, tokens, True)
+        transcript = Transcript(intake.tokenizer, tokens, [], 0, intake.markers(request), thinking)
+        while not matcher.is_stopped():
+            bits = numpy.unpackbits(numpy.frombuffer(matcher.compute_bitmask(), numpy.uint8), bitorder="little")
+            allowed = numpy.flatnonzero(bits)
+            token = int(allowed[-1] if chance.random() < 0.3 else chance.choice(allowed))  # The markers come last.
+            assert matcher.consume_token(token), matcher.get_error()
+            transcript.push(token)
+        transcript.close()
+        yield transcript.take_thought(), transcript.take()[0]
+
+
+@pytest.mark.parametrize(
+    ("family", "opening", "thinks"),
+    [
+        ("qwen3", "<tool_call>\n{", True),
+        ("qwen3-coder", "<tool_call>\n{", False),
+        ("llama", "<|python_tag|>{", False),
+        ("mistral-list", "[TOOL_CALLS][{", False),
+        ("magistral", "[TOOL_CALLS]pick", True),
+        ("deepseek-r1", deepseek("<|tool_calls_begin|><|tool_call_begin|>function"), True),
+        ("deepseek-v3.1", deepseek("<|tool_calls_begin|><|tool_call_begin|>pick"), False),
+    ],
+)
+def test_forced_calls_are_in_the_familys_own_form_after_any_thinking(intake_of, family, opening, thinks):
+    thoughts, texts = zip(*walks(intake_of(family), 12, tools=TOOLS, tool_choice="required"), strict=True)
+    assert any(thoughts) == thinks and all(text.startswith(opening) for text in texts)
+    assert all(call in [(name, {"n": n}) for name in SCHEMAS for n in (1, 2)] for t in texts for call in calls_in(t))
+    assert {len(calls_in(text)) > 1 for text in texts} == {False, True}
+
+
+@pytest.mark.parametrize("family", ["qwen3", "magistral", "deepseek-r1"])
+@pytest.mark.parametrize(
+    ("wanted", "answers"),
+    [
+        ({"json": SCHEMA}, {'{"n": 1}', '{"n": 2}'}),
+        ({"regex": r"\n?a"}, {"a", "\na"}),
+        ({"grammar": 'root ::= "<thi" | "b"'}, {"<thi", "b"}),
+    ],
+)
+def test_a_grammar_holds_the_answer_and_leaves_the_thinking_free(intake_of, family, wanted, answers):
+    thoughts, texts = zip(*walks(intake_of(family), 12, structured_outputs=wanted), strict=True)
+    assert any(thoughts) and set(texts) == answers
+    off = walks(intake_of(family), 6, structured_outputs=wanted, chat_template_kwargs={"enable_thinking": False})
+    assert all(not thought and text in answers for thought, text in off)
+
+
+@pytest.mark.parametrize("family", TEMPLATES)
+@pytest.mark.parametrize("arguments", ['{"n": 1}', {"n": 1}])
+def test_earlier_calls_reach_the_template_as_it_needs_them(intake_of, family, arguments):
+    calls = [{"id": f"call_of_{name}_1", "function": {"name": name, "arguments": arguments}} for name in SCHEMAS]
+    results = [{"role": "tool", "content": "Picked", "tool_call_id": call["id"]} for call in calls]
+    chat = [*QUESTION, {"role": "assistant", "content": None, "tool_calls": calls}, *results]
+    before, *turns, _ = prompt(intake_of(family), messages=chat, tools=TOOLS).split("(assistant)")
+    assert '"name": "pick_all"' in before and "".join(turns).count("Picked") == 2
+    written = [call for turn in turns for call in calls_in(turn.partition("(tool)")[0])]
+    assert written == [(name, {"n": 1}) for name in SCHEMAS]
+
+
+def test_tools_are_described_in_the_form_that_the_template_writes(intake_of):
+    text = prompt(intake_of("deepseek-v3.1"), tools=TOOLS)
+    assert deepseek("<|tool_call_begin|>the function's name<|tool_sep|>") in text and "<tool_" not in text
+
+
+@pytest.mark.parametrize(
+    ("family", "variables", "ending"),
+    [
+        ("qwen3", {"thinking": False}, "</think>"),
+        ("qwen3", {"enable_thinking": None}, "(assistant)\n"),
+        ("deepseek-v3.1", {"enable_thinking": True}, "\n<think>"),
+        ("deepseek-r1", {"enable_thinking": False}, "<think>\n</think>\n\n"),
+    ],
+)
+def test_either_switch_works_on_every_template(intake_of, family, variables, ending):
+    assert prompt(intake_of(family), chat_template_kwargs=variables).endswith(ending)
+
+
+@pytest.mark.parametrize("variables", [{"messages": []}, {"enable_thinking": "no"}])
+def test_a_wrong_variable_is_refused_by_name(intake_of, variables):
+    with pytest.raises(MidspanError, match=f"chat_template_kwargs.{next(iter(variables))}"):
+        prompt(intake_of("qwen3"), chat_template_kwargs=variables)

@@ -1,0 +1,101 @@
+"""Small chat templates of our own, each with the markers and the demands of one family's."""
+
+import re
+from typing import NamedTuple
+
+
+def deepseek(text):
+    """Its markers, written here with a plain bar and underscores."""
+    return re.sub(r"<\|\w+\|>", lambda found: found[0].replace("|", "\uff5c").replace("_", "\u2581"), text)
+
+
+class Family(NamedTuple):
+    template: str
+    plain: tuple[str, ...] = ()
+    special: tuple[str, ...] = ()
+
+
+def _template(calls, prompt="", tools="{{ tools | tojson if tools }}", said="{{ m.content }}", result=""):
+    turn = "{% if m.role == 'tool' %}" + result + "{% endif %}" + said + "{% if m.tool_calls %}" + calls + "{% endif %}"
+    turns = "{% for m in messages %}({{ m.role }})" + turn + "{% endfor %}"
+    return tools + turns + "{% if add_generation_prompt %}(assistant){{ '\\n' }}" + prompt + "{% endif %}"
+
+
+def _each(call, between=""):
+    rest = "{{ '" + between + "' if not loop.last }}{% endfor %}"
+    return "{% for c in m.tool_calls %}{% set f = c.function %}" + call + rest
+
+
+def _nine(id):
+    return "{{ " + id + " if " + id + " | length == 9 and " + id + ".isalnum() else raise_exception('a bad id') }}"
+
+
+_THINK, _TAGS = ("<think>", "</think>"), ("<tool_call>", "</tool_call>")
+_DEEPSEEK = tuple(
+    deepseek(f"<|tool_{name}|>") for name in ("calls_begin", "calls_end", "call_begin", "call_end", "sep")
+)
+_JSON = '{"name": "{{ f.name }}", "arguments": {{ f.arguments | tojson }}'
+_FENCED = "<|tool_call_begin|>function<|tool_sep|>{{ f.name + '\\n```json\\n' + f.arguments }}\n```<|tool_call_end|>"
+_PARAMETERS = (
+    "{% for key, value in f.arguments | items %}<parameter={{ key }}>\n{{ value }}\n</parameter>\n{% endfor %}"
+)
+
+TEMPLATES = {
+    "qwen3": Family(
+        _template(
+            _each("<tool_call>\n" + _JSON + "}\n</tool_call>", "\\n"),
+            prompt="{{ '<think>\\n\\n</think>' if enable_thinking is false }}",
+            said="{{ '<think>' + m.reasoning_content + '</think>' if m.reasoning_content }}{{ m.content }}",
+        ),
+        plain=_THINK + _TAGS,
+    ),
+    "qwen3-coder": Family(
+        _template(_each("<tool_call>\n<function={{ f.name }}>\n" + _PARAMETERS + "</function>\n</tool_call>")),
+        plain=_THINK + _TAGS,
+    ),
+    "llama": Family(
+        _template(
+            "{{ raise_exception('one call a turn') if m.tool_calls[1:] }}"
+            + _each('{"name": "{{ f.name }}", "parameters": {{ f.arguments | tojson }}}')
+        ),
+        special=("<|python_tag|>",),
+    ),
+    "mistral-list": Family(
+        _template(
+            "[TOOL_CALLS][" + _each(_JSON + ', "id": "' + _nine("c.id") + '"}', ", ") + "]",
+            result=_nine("m.tool_call_id"),
+        ),
+        special=("[TOOL_CALLS]",),
+    ),
+    "magistral": Family(
+        _template(
+            _each("[TOOL_CALLS]{{ f.name }}[CALL_ID]" + _nine("c.id") + "[ARGS]{{ f.arguments | tojson }}"),
+            tools="Ponder within [THINK] and [/THINK]. {{ tools | tojson if tools }}",
+            result=_nine("m.tool_call_id"),
+        ),
+        special=("[THINK]", "[/THINK]", "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"),
+    ),
+    "deepseek-r1": Family(
+        _template(
+            deepseek("{% if m.content is none %}<|tool_calls_begin|>" + _each(_FENCED, "\\n") + "<|tool_calls_end|>")
+            + "{% endif %}",
+            prompt="{{ '<think>\\n' }}",
+            tools="",
+            said="{{ m.content or '' }}",
+        ),
+        plain=_THINK + _DEEPSEEK,
+    ),
+    "deepseek-v3.1": Family(
+        _template(
+            deepseek(
+                "<|tool_calls_begin|>"
+                + _each("<|tool_call_begin|>{{ f.name }}<|tool_sep|>{{ f.arguments }}<|tool_call_end|>")
+                + "<|tool_calls_end|>"
+            ),
+            prompt="{{ '<think>' if thinking else '</think>' }}",
+            tools="",
+        ),
+        plain=_THINK,
+        special=_DEEPSEEK,
+    ),
+}
