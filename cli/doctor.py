@@ -1,15 +1,12 @@
 """The output of `midspan doctor`."""
 
 import json
-import os
-import shutil
 from contextlib import closing
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import msgspec
 
-from midspan.cli.nats_server import SYSTEM_FOLDERS
+from midspan.cli.nats_server import installed_nats_server
 from midspan.doctor.finding import Finding
 
 if TYPE_CHECKING:
@@ -20,10 +17,8 @@ def print_doctor(settings: "Settings", as_json: bool) -> int:
     """Returns the exit status: 1 if any check fails."""
     from midspan.doctor.examination import examine
 
-    # Where `up` looks. A doctor installs nothing.
-    folders = os.environ.get("PATH", ""), *SYSTEM_FOLDERS, str(settings.cache_dir / "bin")
-    program, findings = shutil.which("nats-server", path=os.pathsep.join(folders)), []
-    with closing(examine(settings, Path(program) if program else None)) as examination:
+    findings = []
+    with closing(examine(settings, installed_nats_server(settings.cache_dir))) as examination:
         for finding in examination:
             findings.append(finding)
             if not as_json:

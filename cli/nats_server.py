@@ -27,12 +27,15 @@ CHECKSUMS = {
 }
 
 
+def installed_nats_server(cache: Path) -> Path | None:
+    folders = [os.environ.get("PATH", ""), *SYSTEM_FOLDERS, str(cache / "bin")]
+    return Path(found) if (found := shutil.which("nats-server", path=os.pathsep.join(folders))) else None
+
+
 def find_nats_server(cache: Path) -> Path:
-    own = cache / "bin" / "nats-server"
-    folders = [os.environ.get("PATH", ""), *SYSTEM_FOLDERS, str(own.parent)]
-    if found := shutil.which("nats-server", path=os.pathsep.join(folders)):
-        return Path(found)
-    problems = []
+    if found := installed_nats_server(cache):
+        return found
+    own, problems = cache / "bin" / "nats-server", []
     for source in (from_apt, from_homebrew, from_release):
         try:
             own.parent.mkdir(parents=True, exist_ok=True)

@@ -253,6 +253,8 @@ class Liaison(Generic[S]):
                 CollectiveLink(groups, shape, settings.link_timeout),
                 f"{groups.collectives} from {groups.address}",
             )
+            if groups.collectives != "gloo":
+                self._path = None  # These connect on first use, which must not be in the middle of a step.
         probe = Probe(link, store)
 
         def broke(reason: str) -> None:

@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 
+from midspan.kernels.streams import take_own_stream
 from midspan.shared.link.congestion import keep_windows_open_to
 from midspan.shared.link.encoding import Cargo
 from midspan.shared.link.frames import RING, Arrival, Frame, FrameShape, Header, Spares
@@ -70,13 +71,15 @@ class _Pipe:
         self.spares = Spares(shape, groups.device)
         self.timeout = timedelta(seconds=timeout)
         self.receives_ahead = groups.receives_ahead
-        self._gloo = groups.collectives == "gloo"
+        self.device, self._collectives = groups.device, groups.collectives
 
     def hang_up(self) -> None:
         with contextlib.suppress(RuntimeError):
-            if self._gloo:
+            if self._collectives == "gloo":
                 # gloo has no abort, but a wait that times out closes the pair and ends every other wait on it.
                 self.group.recv([torch.empty(1)], self.peer, 1).wait(timedelta(milliseconds=1))
+            elif self._collectives == "hccl":
+                self.group.abort_hccl_comm("closed")
             else:
                 self.group.abort()
 
@@ -134,6 +137,7 @@ class _Receiver:
             self._posted.append(self._post())
 
     def deliver(self, link: CollectiveLink) -> None:
+        take_own_stream(self.pipe.device)
         while due := self.due.get():
             work, frame, rows, size = due
             hidden, number = frame.sized(rows, size)[0], self.delivered

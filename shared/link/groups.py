@@ -69,6 +69,8 @@ class Groups:
             options._timeout = timedelta(seconds=MEETING_SECONDS)
             return dist.ProcessGroupGloo(store, self.rank, 2, options)
         os.environ.setdefault(f"{self.collectives.upper()}_SOCKET_IFNAME", interface_of(self.address))
+        # By default their watchdogs end the process on an error, and a link must be able to die alone.
+        os.environ.setdefault(f"TORCH_{self.collectives.upper()}_ASYNC_ERROR_HANDLING", "0")
         if self.collectives == "nccl":
             return dist.ProcessGroupNCCL(store, self.rank, 2, dist.ProcessGroupNCCL.Options())
         from torch_npu._C._distributed_c10d import ProcessGroupHCCL

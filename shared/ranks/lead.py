@@ -8,6 +8,7 @@ import torch
 
 from midspan.kernels.batch import BLOCK_TOKENS, Batch, blocks_for
 from midspan.kernels.ops import Taps
+from midspan.kernels.streams import take_own_stream
 from midspan.shared.compute import Compute, Room
 from midspan.shared.deployment import Deployment
 from midspan.shared.jobs import RankStatus
@@ -28,16 +29,10 @@ class Lead(Compute):
         self.backend, self.threads, self.kv_blocks = rank.backend, rank.threads * mesh.place.local_ranks, 0
         self.stages = [LeadProgram(self, index) for index in range(len(self.ops))]
         self.weight_bytes = [sum(one.stages[at].weight_bytes for one in rank.reports) for at in range(len(self.ops))]
-        self._landings = [ThreadPoolExecutor(1, initializer=self._take_own_stream) for _ in range(self.layout.pools)]
+        self._landings = [ThreadPoolExecutor(1, "", take_own_stream, (mesh.device,)) for _ in range(self.layout.pools)]
         self._fresh: set[int] = set()
         """The blocks that the prefill pool has as they are. The decode pool has every block."""
         self._shipments: deque[Future[torch.Tensor]] = deque()
-
-    def _take_own_stream(self) -> None:
-        """So that a receive that waits does not hold up the next step."""
-        if (device := self.backend.device).type != "cpu":
-            getattr(torch, device.type).set_device(device)
-            getattr(torch, device.type).set_stream(getattr(torch, device.type).Stream(device))
 
     def rooms(self) -> list[Room]:
         return [Room(one.free_bytes, sum(stage.block_bytes for stage in one.stages)) for one in self.rank.reports]
