@@ -40,8 +40,11 @@ class Intake:
         self.options = Options(deployment)
         self._tags = tags_of(self.tokenizer)
         self._template = ChatTemplate(checkpoint, self._tags)
-        self._tag_ids = {tag: self.tokenizer.token_to_id(tag) for tag in (self._tags[:2] if self._tags else ())}
-        self._marker_ids = {one: id for one in MARKERS if (id := self.tokenizer.token_to_id(one)) is not None}
+        self._tag_ids = self._ids(self._tags[:2] if self._tags else ())
+        self._marker_ids = self._ids(MARKERS)
+
+    def _ids(self, texts: tuple[str, ...]) -> dict[str, int]:
+        return {text: id for text in texts if (id := self.tokenizer.token_to_id(text)) is not None}
 
     def tokens(self, request: Request) -> list[int]:
         """Safe to call from any thread. A long prompt releases the GIL while it is tokenized."""

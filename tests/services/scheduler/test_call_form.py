@@ -152,3 +152,14 @@ def test_either_switch_works_on_every_template(intake_of, family, variables, end
 def test_a_wrong_variable_is_refused_by_name(intake_of, variables):
     with pytest.raises(MidspanError, match=f"chat_template_kwargs.{next(iter(variables))}"):
         prompt(intake_of("qwen3"), chat_template_kwargs=variables)
+
+
+@pytest.mark.parametrize(("family", "parts"), [("qwen3", ("Hm", "Hi")), ("llama", ("", "<think>Hm</think>Hi"))])
+def test_tags_that_are_spelt_out_count_only_if_the_tokenizer_has_them(intake_of, family, parts):
+    intake, request = intake_of(family), request_of()
+    tokens = intake.tokens(request)
+    thinking = intake.thinking(request, tokens, has_grammar=False)
+    transcript = Transcript(intake.tokenizer, tokens, [], 0, intake.markers(request), thinking)
+    for letter in "<think>Hm</think>Hi":
+        transcript.push(intake.tokenizer.token_to_id(letter))
+    assert (transcript.take_thought(), transcript.take()[0]) == parts
