@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+import numpy as np
 import torch
 
 from midspan.kernels.batch import BLOCK_TOKENS, ELSEWHERE, Batch, blocks_for, narrowed, sampled_rows
@@ -26,27 +27,52 @@ if TYPE_CHECKING:
     from midspan.kernels.reference import ReferenceBackend
 
 
-class EagerProgram:
-    def __init__(self, backend: "ReferenceBackend", ops: Sequence[Op]) -> None:
-        self._backend = backend
-        self._ops = ops
+def check_spans(batch: Batch, rows: int) -> None:
+    fits = all(
+        span.start >= 0 and 0 <= span.sampled <= span.rows > 0
+        and blocks_for(span.start + span.rows) <= len(span.blocks)
+        for span in batch
+    )  # fmt: skip
+    if not fits or sum(span.rows for span in batch) != rows:
+        raise ValueError("the batch's spans do not match its rows and blocks")
+
+
+class PagedProgram:
+    """The KV cache of a program, as torch tensors."""
+
+    def __init__(self, ops: Sequence[Op], dtype: torch.dtype, device: torch.device) -> None:
+        self._dtype, self._device = dtype, device
         self._layers = {index: op for index, op in enumerate(ops) if isinstance(op, Attending)}
         self.layers = len(self._layers)
-        self.block_bytes = BLOCK_TOKENS * sum(op.cached_dims for op in self._layers.values()) * backend.dtype.itemsize
-        self.step_bytes = sum(map(backend.size, multiplied(ops)))
+        self.block_bytes = BLOCK_TOKENS * sum(op.cached_dims for op in self._layers.values()) * dtype.itemsize
         self.allocate(0)
 
     def allocate(self, blocks: int) -> None:
-        self._blocks, backend = blocks, self._backend
+        self._blocks = blocks
         self._caches: dict[int, torch.Tensor] = {}
         """For each layer, [keys and values, slot, head, dimension]. A latent has no values of its own."""
         for index, op in self._layers.items():
             shape = 1 + isinstance(op, Attention), blocks * BLOCK_TOKENS, op.kv_heads, op.head_dim
-            self._caches[index] = torch.empty(shape, dtype=backend.dtype, device=backend.device)
+            self._caches[index] = torch.empty(shape, dtype=self._dtype, device=self._device)
 
     def block(self, number: int) -> list[torch.Tensor]:
         slots = slice(number * BLOCK_TOKENS, (number + 1) * BLOCK_TOKENS)
         return [half[slots].view(-1).view(torch.uint8) for cache in self._caches.values() for half in cache]
+
+    def _check(self, batch: Batch, rows: int, least: int = 0) -> None:
+        check_spans(batch, rows)
+        blocks = np.frombuffer(b"".join(span.blocks for span in batch), np.int32)
+        inside = not batch or least <= blocks.min() <= blocks.max() < self._blocks
+        if not inside or not all(0 <= span.source < self._blocks for span in batch if span.source is not None):
+            raise ValueError("a block number is outside the KV cache")
+
+
+class EagerProgram(PagedProgram):
+    def __init__(self, backend: "ReferenceBackend", ops: Sequence[Op]) -> None:
+        self._backend = backend
+        self._ops = ops
+        self.step_bytes = sum(map(backend.size, multiplied(ops)))
+        super().__init__(ops, backend.dtype, backend.device)
 
     def run(
         self,
@@ -110,17 +136,6 @@ class EagerProgram:
         if part == Part.ATTEND:
             return backend.attend_partly(op, self._caches[index], batch, self._write(index, op, batch, rows)).flatten(1)
         return self._open(op, rows) if part == Part.OPEN else self._close(op, rows.unflatten(1, (op.heads, -1)))
-
-    def _check(self, batch: Batch, rows: int, least: int = 0) -> None:
-        fits = all(
-            span.start >= 0 and 0 <= span.sampled <= span.rows > 0
-            and blocks_for(span.start + span.rows) <= len(span.blocks)
-            for span in batch
-        )  # fmt: skip
-        if not fits or sum(span.rows for span in batch) != rows:
-            raise ValueError("the batch's spans do not match its rows and blocks")
-        if not all(least <= block < self._blocks for span in batch for block in (*span.blocks, span.source or 0)):
-            raise ValueError("a block number is outside the KV cache")
 
     def _addition(self, index: int, batch: Batch, normed: torch.Tensor) -> torch.Tensor:
         backend, op = self._backend, self._ops[index]

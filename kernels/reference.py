@@ -161,6 +161,12 @@ def _scramble(x: torch.Tensor) -> torch.Tensor:
     return x ^ x >> 16
 
 
+def waits(tokens: torch.Tensor, low: torch.Tensor | int, high: torch.Tensor | int) -> torch.Tensor:
+    """Each token's at a probability of 1, under the key that has these two halves."""
+    noise = _scramble(_scramble(tokens + low & 0xFFFFFFFF) ^ high)
+    return -torch.log1p((noise.double() + 0.5) / -(2**32))
+
+
 def _sample(logits: torch.Tensor, draw: Draw) -> int:
     if not logits.max().isfinite():
         return BROKEN
@@ -174,5 +180,4 @@ def _sample(logits: torch.Tensor, draw: Draw) -> int:
         mass = ordered.cumsum(0)
         weights[weights < ordered[torch.searchsorted(mass, draw.top_p * mass[-1])]] = 0
     weights[weights < draw.min_p] = 0
-    noise = _scramble(_scramble(torch.arange(len(logits)) + (draw.key & 0xFFFFFFFF) & 0xFFFFFFFF) ^ draw.key >> 32)
-    return int((weights / -torch.log1p((noise.double() + 0.5) / -(2**32))).argmax())
+    return int((weights / waits(torch.arange(len(logits)), draw.key & 0xFFFFFFFF, draw.key >> 32)).argmax())

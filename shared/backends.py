@@ -7,6 +7,7 @@ from importlib.util import find_spec
 
 import torch
 
+from midspan.kernels.cuda.needs import cuda_obstacle
 from midspan.kernels.native import library
 from midspan.kernels.native.backend import NativeBackend
 from midspan.kernels.ops import Backend
@@ -36,11 +37,34 @@ def open_backend(settings: Settings, dtype: torch.dtype, cached: bool = True, ca
             return NativeBackend(engine, dtype, quantize, int8_kv, settings.cache_dir / "weights" if cached else None)
     elif settings.kernels not in ("auto", "reference"):
         raise MidspanError(f"--kernels {settings.kernels} is for CPUs, but the device is {device.type}")
-    if settings.quantize != "none" or settings.kv_cache_dtype != "auto":
-        flag = "--quantize" if settings.quantize != "none" else "--kv-cache-dtype"
-        raise MidspanError(f"{flag} needs the native CPU kernels, and this worker runs torch on {device.type}")
+    if settings.kv_cache_dtype != "auto":
+        raise MidspanError(
+            f"--kv-cache-dtype needs the native CPU kernels, and this worker runs torch on {device.type}"
+        )
     torch.set_num_threads(threads)
+    if settings.kernels == "auto" and device.type != "cpu" and (backend := _accelerated(settings, device, dtype)):
+        return backend
+    if settings.quantize != "none":
+        kernels = {"cpu": "native CPU", "cuda": "CUDA", "npu": "Ascend"}[device.type]
+        raise MidspanError(f"--quantize needs the {kernels} kernels, and this worker runs torch on {device.type}")
     return ReferenceBackend(device, dtype)
+
+
+def _accelerated(settings: Settings, device: torch.device, dtype: torch.dtype) -> Backend | None:
+    """Each is imported only here, since it imports its maker's libraries."""
+    if device.type == "npu":
+        from midspan.kernels.ascend.backend import AscendBackend
+
+        try:
+            return AscendBackend(device, dtype, settings.quantize)
+        except ValueError as error:
+            raise MidspanError(f"the Ascend kernels cannot run: {error}") from None
+    if obstacle := cuda_obstacle(device):
+        log.warning("the CUDA kernels cannot run, so the slower torch reference does: %s", obstacle)
+        return None
+    from midspan.kernels.cuda.backend import CudaBackend
+
+    return CudaBackend(device, dtype, settings.quantize)
 
 
 def _device(wanted: str, card: int) -> torch.device:

@@ -1,0 +1,135 @@
+"""Paged attention with an online softmax. Where rows are too few to fill the card, their contexts are split."""
+# mypy: allow-untyped-decorators
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+
+from midspan.kernels.batch import BLOCK_TOKENS
+from midspan.kernels.cuda.step import Step
+from midspan.kernels.ops import Attending
+
+MOST_SPLITS = 32
+LEAST_SPLIT_TOKENS = 512
+"""Of a prefill's context, whose pieces cost much more to merge than a decode's."""
+
+
+def attend(
+    op: Attending, cache: torch.Tensor, step: Step, queries: torch.Tensor, dtype: torch.dtype, processors: int
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """From contiguous [rows, heads, head_dim] to each head's output, and the log of its sum of weights."""
+    rows, sharing, rest = len(queries), op.heads // op.kv_heads, op.head_dim - op.value_dim
+    pairs, tokens, warps = _tile(op.value_dim, queries.itemsize, step.tile_rows * sharing)
+    chunks = triton.cdiv(step.tile_rows * sharing, pairs)
+    splits = min(MOST_SPLITS, 2 * processors // (len(step.tiles) * chunks * op.kv_heads))
+    splits = max(1, splits if step.tile_rows == 1 else min(splits, step.context // LEAST_SPLIT_TOKENS))
+    out = queries.new_empty(rows, op.heads, op.value_dim, dtype=dtype)
+    logs = queries.new_empty(rows, op.heads, 1, dtype=torch.float32)
+    pieces, piece_logs = out, logs
+    if splits > 1:
+        pieces, piece_logs = (logs.new_empty(rows, op.heads, splits, width) for width in (op.value_dim, 1))
+    _attend[len(step.tiles) * chunks, op.kv_heads, splits](
+        queries, cache[0], cache[1] if len(cache) > 1 else None, step.tiles, step.blocks, pieces, piece_logs,
+        op.scale * math.log2(math.e), chunks, op.window, op.kv_heads, sharing, op.value_dim, rest, BLOCK_TOKENS,
+        pairs, tokens, _block(op.value_dim), _block(rest),
+        num_warps=warps, num_stages=2,
+    )  # fmt: skip
+    if splits > 1:
+        _merge[(rows * op.heads,)](
+            pieces, piece_logs, out, logs, splits, op.value_dim, MOST_SPLITS, _block(op.value_dim)
+        )
+    return out, logs
+
+
+def _block(size: int) -> int:
+    return max(16, int(triton.next_power_of_2(size)))
+
+
+def _tile(value_dim: int, itemsize: int, wanted: int) -> tuple[int, int, int]:
+    """How many (row, head) pairs meet how many tokens at once, and the warps that do it. Shared memory bounds both."""
+    row_bytes = _block(value_dim) * itemsize
+    pairs = min(_block(wanted), max(16, min(128 if itemsize == 2 else 32, (32 << 10) // row_bytes)))
+    tokens = max(16, min(64, (16 << 10) // row_bytes))
+    return pairs, tokens, 8 if pairs * _block(value_dim) > 8192 else 4
+
+
+@triton.jit(do_not_specialize=["chunks"])
+def _attend(
+    queries: tl.tensor, keys: tl.tensor, values: tl.tensor, tiles: tl.tensor, blocks: tl.tensor,
+    out: tl.tensor, logs: tl.tensor, scale: tl.tensor, chunks: tl.tensor,
+    WINDOW: tl.constexpr, KV_HEADS: tl.constexpr, SHARING: tl.constexpr, VALUE: tl.constexpr, REST: tl.constexpr,
+    BLOCK_TOKENS: tl.constexpr, PAIRS: tl.constexpr, TOKENS: tl.constexpr,
+    VALUE_BLOCK: tl.constexpr, REST_BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """The query heads that share a KV head share its loads. A key is as wide as a value, and then has a REST."""
+    # Later rows see more tokens, so they start first.
+    work, kv_head = tl.num_programs(0) - 1 - tl.program_id(0), tl.program_id(1)
+    split, splits = tl.program_id(2), tl.num_programs(2)
+    tile, first_pair = tiles + 4 * (work // chunks), work % chunks * PAIRS
+    pair_count, start, table = tl.load(tile + 1) * SHARING, tl.load(tile + 2), blocks + tl.load(tile + 3)
+    if first_pair >= pair_count:
+        return
+    pairs = first_pair + tl.arange(0, PAIRS)
+    live, positions = pairs < pair_count, start + pairs // SHARING
+    heads = ((tl.load(tile) + pairs // SHARING).to(tl.int64) * KV_HEADS + kv_head) * SHARING + pairs % SHARING
+    dims, rest = tl.arange(0, VALUE_BLOCK)[None, :], tl.arange(0, REST_BLOCK)[None, :]
+    own = queries + heads[:, None] * (VALUE + REST)
+    query = tl.load(own + dims, live[:, None] & (dims < VALUE), 0.0)
+    if REST > 0:
+        query_rest = tl.load(own + VALUE + rest, live[:, None] & (rest < REST), 0.0)
+
+    first, end = 0, start + (tl.minimum(first_pair + PAIRS, pair_count) - 1) // SHARING + 1
+    if WINDOW > 0:
+        first = tl.maximum(0, start + first_pair // SHARING + 1 - WINDOW)
+    share = (end - first + splits * TOKENS - 1) // (splits * TOKENS) * TOKENS
+    first += split * share
+    end = tl.minimum(end, first + share)
+
+    # The peak starts finite, so that a head that has seen nothing gets weights of zero and not NaN.
+    peak, total = tl.full((PAIRS,), -1e30, tl.float32), tl.full((PAIRS,), 0.0, tl.float32)
+    sums = tl.full((PAIRS, VALUE_BLOCK), 0.0, tl.float32)
+    for base in range(first, end, TOKENS):
+        tokens = base + tl.arange(0, TOKENS)
+        block = tl.load(table + tokens // BLOCK_TOKENS, tokens < end, -1)
+        # Slots that were never written may hold NaN, so they are not read.
+        here = block >= 0
+        slots = block.to(tl.int64) * BLOCK_TOKENS + tokens % BLOCK_TOKENS
+        lines = ((slots * KV_HEADS + kv_head) * (VALUE + REST))[:, None]
+        key = tl.load(keys + lines + dims, here[:, None] & (dims < VALUE), 0.0)
+        scores = tl.dot(query, tl.trans(key), input_precision="ieee")
+        if REST > 0:
+            key_rest = tl.load(keys + lines + VALUE + rest, here[:, None] & (rest < REST), 0.0)
+            scores = tl.dot(query_rest, tl.trans(key_rest), scores, input_precision="ieee")
+        back = positions[:, None] - tokens[None, :]
+        seen = here[None, :] & (back >= 0)
+        if WINDOW > 0:
+            seen &= back < WINDOW
+        scores = tl.where(seen, scores * scale, -float("inf"))
+        higher = tl.maximum(peak, tl.max(scores, 1))
+        weights, fade = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)
+        value = key if values is None else tl.load(values + lines + dims, here[:, None] & (dims < VALUE), 0.0)
+        sums = tl.dot(weights.to(value.dtype), value, sums * fade[:, None], input_precision="ieee")
+        peak, total = higher, total * fade + tl.sum(weights, 1)
+
+    places, divisor = heads * splits + split, tl.where(total == 0, 1.0, total)
+    tl.store(out + places[:, None] * VALUE + dims, sums / divisor[:, None], live[:, None] & (dims < VALUE))
+    tl.store(logs + places, tl.where(total == 0, -float("inf"), peak * 0.6931471805599453 + tl.log(divisor)), live)
+
+
+@triton.jit(do_not_specialize=["splits"])
+def _merge(
+    pieces: tl.tensor, piece_logs: tl.tensor, out: tl.tensor, logs: tl.tensor, splits: tl.tensor,
+    VALUE: tl.constexpr, SPLIT_BLOCK: tl.constexpr, VALUE_BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    head, numbers, dims = tl.program_id(0).to(tl.int64), tl.arange(0, SPLIT_BLOCK), tl.arange(0, VALUE_BLOCK)
+    places, used = head * splits + numbers, numbers < splits
+    own_logs = tl.load(piece_logs + places, used, -float("inf"))
+    own = tl.load(pieces + places[:, None] * VALUE + dims[None, :], used[:, None] & (dims < VALUE)[None, :], 0.0)
+    peak = tl.maximum(tl.max(own_logs, 0), -1e30)
+    weights = tl.exp(own_logs - peak)
+    total = tl.sum(weights, 0)
+    divisor = tl.where(total == 0, 1.0, total)
+    tl.store(out + head * VALUE + dims, tl.sum(own * weights[:, None], 0) / divisor, dims < VALUE)
+    tl.store(logs + head, tl.where(total == 0, -float("inf"), peak + tl.log(divisor)))

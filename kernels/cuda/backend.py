@@ -1,0 +1,82 @@
+"""The back end for NVIDIA cards. It holds the weights, which its programs share."""
+
+from collections.abc import Callable, Sequence
+from typing import Literal
+
+import torch
+
+from midspan.kernels.cuda import matrices
+from midspan.kernels.cuda.graphs import CudaRecorder, Recorder
+from midspan.kernels.cuda.matrices import Matrices
+from midspan.kernels.cuda.program import CudaProgram
+from midspan.kernels.cuda.sampling import sample
+from midspan.kernels.cuda.staging import Staging
+from midspan.kernels.draw import Draw
+from midspan.kernels.ops import Linear, Op, Rotary, Weight
+
+H100_PROCESSORS = 132
+_BITS = {"none": 0, "int8": 8, "int4": 4}
+
+
+class CudaBackend:
+    """On a CPU it runs only under Triton's interpreter."""
+
+    def __init__(
+        self, device: torch.device, dtype: torch.dtype, quantize: Literal["none", "int8", "int4"] = "none"
+    ) -> None:
+        self.name = "triton (cuda)"
+        self.device = device
+        self.dtype = self.carry_dtype = dtype
+        self.staging = Staging(device)
+        self.processors = H100_PROCESSORS
+        self.recorders: Callable[[], Recorder] | None = None
+        if device.type == "cuda":
+            self.processors = torch.cuda.get_device_properties(device).multi_processor_count
+            self.recorders = CudaRecorder.on(device)
+        self._bits = _BITS[quantize]
+        self._matrices: dict[tuple[str, ...], Matrices] = {}
+        self._vectors: dict[str, torch.Tensor] = {}
+        self._frequencies: dict[Rotary, torch.Tensor] = {}
+        self._sizes: dict[str, int] = {}
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(one.nbytes for one in self._matrices.values()) + sum(one.nbytes for one in self._vectors.values())
+
+    def compile(self, ops: Sequence[Op]) -> CudaProgram:
+        return CudaProgram(self, ops)
+
+    def wait(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.current_stream(self.device).synchronize()
+
+    def sample(self, logits: torch.Tensor, draws: Sequence[Draw]) -> list[int]:
+        return sample(self.staging.upload(logits[: len(draws)]), draws, self.staging).tolist() if draws else []
+
+    # What a program loads. Each is held once, however many programs ask for it.
+
+    def fused(self, *linears: Linear, table: bool = False) -> Matrices:
+        """A token table keeps 8 bits."""
+        return self.stacked([linears], min(self._bits, 1) * 8 if table else None)
+
+    def stacked(self, stack: Sequence[Sequence[Linear]], bits: int | None = None) -> Matrices:
+        linears = [linear for fused in stack for linear in fused]
+        if (names := tuple(linear.weight.name for linear in linears)) not in self._matrices:
+            bits, dtype = (0, torch.float32) if linears[0].exact else (self._bits if bits is None else bits, self.dtype)
+            self._matrices[names] = held = matrices.load(stack, bits, dtype, self.device)
+            row_bytes = held.row_bytes
+            self._sizes |= {linear.weight.name: linear.weight.shape[0] * row_bytes for linear in linears}
+        return self._matrices[names]
+
+    def vector(self, weight: Weight, dtype: torch.dtype | None = None) -> torch.Tensor:
+        if weight.name not in self._vectors:
+            self._vectors[weight.name] = weight.read().to(self.device, dtype or self.dtype, copy=True).contiguous()
+        return self._vectors[weight.name]
+
+    def frequencies(self, rotary: Rotary) -> torch.Tensor:
+        if rotary not in self._frequencies:
+            self._frequencies[rotary] = torch.tensor(rotary.frequencies, dtype=torch.float32, device=self.device)
+        return self._frequencies[rotary]
+
+    def size(self, linear: Linear) -> int:
+        return self._sizes[linear.weight.name]

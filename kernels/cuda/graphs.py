@@ -1,0 +1,84 @@
+"""A decode step's launches, recorded once for each shape and then replayed over buffers that never move."""
+
+from collections.abc import Callable, Hashable
+from typing import TypeAlias
+
+import torch
+
+from midspan.kernels.cuda.staging import side_stream
+from midspan.kernels.cuda.step import BUCKETS
+
+FIRST_WORDS = 1 << 18
+
+Work: TypeAlias = Callable[[], torch.Tensor]
+Recorder: TypeAlias = Callable[[Work], Work]
+"""What it returns does the same work on the same memory. Its result is valid until the next replay of any."""
+
+
+class CudaRecorder:
+    """For one program's graphs, which never run at once, and so share their memory."""
+
+    def __init__(self, stream: torch.cuda.Stream) -> None:
+        self._stream = stream
+        self._pool = torch.cuda.graph_pool_handle()
+
+    @classmethod
+    def on(cls, device: torch.device) -> Callable[[], Recorder]:
+        """Makes recorders with one stream between them, since cuBLAS keeps a workspace for each that it meets."""
+        stream = side_stream(device)
+        return lambda: cls(stream)
+
+    def __call__(self, work: Work) -> Work:
+        graph, computing = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
+        self._stream.wait_stream(computing)
+        # Not torch.cuda.graph, which waits for the whole card, and so for any receive that a link has posted.
+        with torch.cuda.stream(self._stream):
+            # Kernels cannot be loaded during a capture. Running a step twice writes the same KV twice.
+            work()
+            self._stream.synchronize()
+            # The links' threads go on using the card.
+            graph.capture_begin(self._pool, capture_error_mode="thread_local")
+            try:
+                result = work()
+            finally:
+                graph.capture_end()
+
+        def replay() -> torch.Tensor:
+            graph.replay()
+            return result
+
+        return replay
+
+
+class Graphs:
+    """At most four for each bucket: with and without branches, and with and without sampled rows."""
+
+    def __init__(self, recorders: Callable[[], Recorder] | None, width: int, dtype: torch.dtype, device: torch.device):
+        self._recorders = recorders
+        self._record: Recorder | None = None
+        self._replays: dict[Hashable, Work] = {}
+        self.words = torch.zeros(FIRST_WORDS, dtype=torch.int32, device=device)
+        self.rows = torch.zeros(BUCKETS[-1], width, dtype=dtype, device=device)
+        """Those past a step's own are left from earlier steps. No row's result depends on another's."""
+
+    def __len__(self) -> int:
+        return len(self._replays)
+
+    def drop(self) -> None:
+        self._replays, self._record = {}, None
+
+    def fill(self, words: torch.Tensor, rows: torch.Tensor | None) -> None:
+        if len(words) > len(self.words):
+            self.drop()
+            self.words = self.words.new_zeros(2 * len(words))
+        self.words[: len(words)].copy_(words)
+        if rows is not None:
+            self.rows[: len(rows)].copy_(rows)
+
+    def run(self, shape: Hashable, work: Work) -> torch.Tensor:
+        if self._recorders is None:
+            return work()
+        if shape not in self._replays:
+            self._record = self._record or self._recorders()
+            self._replays[shape] = self._record(work)
+        return self._replays[shape]()

@@ -1,0 +1,101 @@
+"""Matrices as the card holds them: fused, stacked and perhaps quantised, a piece at a time."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch.nn import functional
+
+from midspan.kernels.ops import Linear
+
+GROUP = 32
+PIECE_WEIGHTS = 1 << 23
+
+
+class Matrices(NamedTuple):
+    """A stack of one or more."""
+
+    values: torch.Tensor
+    """[stack, outputs, inputs]. Quantised, the inputs are padded to whole groups, and are int8, or are nibbles that
+    count from -8 with the even input in the low one."""
+    scales: torch.Tensor | None
+    """float16 [stack, outputs, groups]."""
+    bias: torch.Tensor | None
+    inputs: int
+    bits: int
+    """0 if they are not quantised."""
+
+    @property
+    def outputs(self) -> int:
+        return self.values.shape[1]
+
+    @property
+    def row_bytes(self) -> int:
+        return sum(part[0, 0].nbytes for part in (self.values, self.scales) if part is not None)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in (self.values, self.scales, self.bias) if part is not None)
+
+    def rows(self, numbers: torch.Tensor) -> torch.Tensor:
+        """Of a token table, which has 8 bits at least."""
+        values = self.values[0].index_select(0, numbers)
+        if self.scales is None:
+            return values
+        scales = self.scales[0].index_select(0, numbers).float()
+        return (values.unflatten(1, (-1, GROUP)) * scales[..., None]).flatten(1)[:, : self.inputs]
+
+
+def load(stack: Sequence[Sequence[Linear]], bits: int, dtype: torch.dtype, device: torch.device) -> Matrices:
+    """The matrices of one entry of `stack` take the same inputs, and their outputs are put side by side."""
+    outputs, inputs = sum(linear.weight.shape[0] for linear in stack[0]), stack[0][0].weight.shape[1]
+    groups, scales, bias = -(-inputs // GROUP), None, None
+    if bits:
+        codes = torch.int8 if bits == 8 else torch.uint8
+        values = torch.empty(len(stack), outputs, groups * GROUP * bits // 8, dtype=codes, device=device)
+        scales = torch.empty(len(stack), outputs, groups, dtype=torch.float16, device=device)
+    else:
+        values = torch.empty(len(stack), outputs, inputs, dtype=dtype, device=device)
+    if any(linear.bias for fused in stack for linear in fused):
+        if len(stack) > 1:
+            raise ValueError(f"the CUDA kernels take no bias on {stack[0][0].weight.name} or the rest of its stack")
+        biases = [one.bias.read() if one.bias else torch.zeros(one.weight.shape[0]) for one in stack[0]]
+        bias = torch.cat([one.to(device, dtype) for one in biases])
+    at_once = max(1, PIECE_WEIGHTS // inputs)
+    for index, fused in enumerate(stack):
+        done = 0
+        for weight in (linear.weight for linear in fused):
+            for first in range(0, weight.shape[0], at_once):
+                piece = weight.read(first, min(first + at_once, weight.shape[0])).to(device)
+                place = index, slice(done, done := done + len(piece))
+                if scales is None:
+                    values[place] = piece
+                else:
+                    values[place], scales[place] = quantise(piece, bits)
+    return Matrices(values, scales, bias, inputs, bits)
+
+
+def quantise(rows: torch.Tensor, bits: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """The codes and the scales, by the native kernels' rule, so that a format has one quality everywhere.
+
+    A group's largest weight goes to the negative end, which has one more level. Nine scales near that one are
+    refitted by least squares, in which large weights count for more, and the one with the least error is kept.
+    """
+    zero, most = 1 << bits - 1, torch.finfo(torch.float16).max
+    weights = functional.pad(rows.float(), (0, -rows.shape[1] % GROUP)).unflatten(1, (-1, GROUP))
+    extreme = weights.gather(2, weights.abs().argmax(2, keepdim=True))
+    relative = weights * torch.where(extreme.abs() > 1e-30, 1 / extreme, 0)
+    stakes = relative.square()
+    stakes += stakes.mean(2, keepdim=True)
+    best, least = torch.zeros_like(extreme), torch.full_like(extreme, torch.inf)
+    for trial in range(-4, 5):
+        levels = (relative * -(zero + (trial - 4 if bits == 8 else trial / 4))).round_().clamp_(-zero, zero - 1)
+        staked = stakes * levels
+        scale = (staked * weights).sum(2, keepdim=True) / (staked * levels).sum(2, keepdim=True).clamp_(min=1)
+        scale = scale.clamp_(-most, most).half().float()
+        error = (stakes * (weights - levels * scale).square_()).sum(2, keepdim=True)
+        best, least = torch.where(error < least, scale, best), torch.minimum(error, least)
+    codes = (weights * torch.where(best != 0, 1 / best, 0)).round_().clamp_(-zero, zero - 1).flatten(1)
+    if bits == 4:
+        codes = (codes[:, ::2] + zero) + 16 * (codes[:, 1::2] + zero)
+    return codes.to(torch.int8 if bits == 8 else torch.uint8), best[..., 0].half()

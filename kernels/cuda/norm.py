@@ -1,0 +1,74 @@
+"""The two kernels that act on a row by itself: the norm, with the residual's addition, and SiLU-mul."""
+# mypy: allow-untyped-decorators
+
+import torch
+import triton
+import triton.language as tl
+
+GATED_AT_ONCE = 1024
+
+
+def norm(x: torch.Tensor, weight: torch.Tensor, epsilon: float, in_place: bool = False) -> torch.Tensor:
+    """Of [rows, width] or [rows, heads, width], which may be some of a wider tensor's columns."""
+    out = x if in_place else x.new_empty(x.shape)
+    _launch(x, None, None, out, weight, epsilon)
+    return out
+
+
+def add_and_norm(
+    x: torch.Tensor, added: torch.Tensor, weight: torch.Tensor, epsilon: float
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The sum of two contiguous [rows, width], and its norm."""
+    total, out = torch.empty_like(x), torch.empty_like(x)
+    _launch(x, added, total, out, weight, epsilon)
+    return total, out
+
+
+def _launch(
+    x: torch.Tensor,
+    added: torch.Tensor | None,
+    total: torch.Tensor | None,
+    out: torch.Tensor,
+    weight: torch.Tensor,
+    epsilon: float,
+) -> None:
+    block = triton.next_power_of_2(width := x.shape[-1])
+    _norm[len(x), x.shape[1] if x.dim() == 3 else 1](
+        x, added, total, out, weight, x.stride(0), out.stride(0), epsilon, width, block,
+        num_warps=min(16, max(1, block // 512)),
+    )  # fmt: skip
+
+
+@triton.jit
+def _norm(
+    x: tl.tensor, added: tl.tensor, total: tl.tensor, out: tl.tensor, weight: tl.tensor,
+    x_stride: tl.tensor, out_stride: tl.tensor, epsilon: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    inside, places = columns < WIDTH, tl.program_id(1) * WIDTH + columns
+    values = tl.load(x + row * x_stride + places, inside, 0.0)
+    if added is not None:
+        addend = tl.load(added + row * x_stride + places, inside, 0.0)
+        # Rounded before it is normed, as it is where a slice ends between the two.
+        values = (values.to(tl.float32) + addend.to(tl.float32)).to(values.dtype)
+        tl.store(total + row * x_stride + places, values, inside)
+    wide = values.to(tl.float32)
+    unit = (wide * tl.rsqrt(tl.sum(wide * wide, 0) / WIDTH + epsilon)).to(values.dtype)
+    scaled = unit.to(tl.float32) * tl.load(weight + columns, inside, 0.0).to(tl.float32)
+    tl.store(out + row * out_stride + places, scaled, inside)
+
+
+def silu_mul(both: torch.Tensor) -> torch.Tensor:
+    """From contiguous rows of gates and then ups."""
+    out = both.new_empty(len(both), inner := both.shape[1] // 2)
+    _silu_mul[len(both), triton.cdiv(inner, GATED_AT_ONCE)](both, out, inner, GATED_AT_ONCE)
+    return out
+
+
+@triton.jit
+def _silu_mul(both: tl.tensor, out: tl.tensor, inner: tl.tensor, BLOCK: tl.constexpr) -> None:
+    first, columns = tl.program_id(0).to(tl.int64) * inner, tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = columns < inner
+    gate = tl.load(both + 2 * first + columns, inside, 0.0).to(tl.float32)
+    up = tl.load(both + 2 * first + inner + columns, inside, 0.0).to(tl.float32)
+    tl.store(out + first + columns, gate / (1 + tl.exp(-gate)) * up, inside)

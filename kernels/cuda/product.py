@@ -1,0 +1,113 @@
+"""Matrix products. Plain ones go to cuBLAS; quantised ones and the experts' go to one kernel."""
+# mypy: allow-untyped-decorators
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch.nn import functional
+
+from midspan.kernels.cuda.matrices import GROUP, Matrices
+
+
+class Grouping(NamedTuple):
+    """Picks, sorted into tiles that each have one expert. Both tables have -1 where they are not used."""
+
+    experts: torch.Tensor
+    """[tiles]"""
+    picks: torch.Tensor
+    """[tiles, the rows of a tile]"""
+    count: int
+    """Of the picks, those of experts that are not held included."""
+
+
+def tile_rows(rows: int, dtype: torch.dtype) -> int:
+    """For a matrix that meets about so many. float32 has no tensor cores to fill."""
+    return 16 if rows <= 32 or dtype == torch.float32 else 64 if rows < 256 else 128
+
+
+def product(matrix: Matrices, x: torch.Tensor) -> torch.Tensor:
+    if not matrix.bits:
+        return functional.linear(x.to(matrix.values.dtype), matrix.values[0], matrix.bias)
+    return product_by_head(matrix, x[:, None])[:, 0]
+
+
+def product_by_head(stack: Matrices, x: torch.Tensor) -> torch.Tensor:
+    """Multiplies [rows, heads, inputs] by a matrix for each head."""
+    if not stack.bits:
+        return torch.bmm(x.transpose(0, 1), stack.values.mT).transpose(0, 1)
+    out, rows = x.new_empty(*x.shape[:2], stack.outputs), tile_rows(len(x), x.dtype)
+    _launch(stack, x, out, None, triton.cdiv(len(x), rows), rows)
+    return out
+
+
+def product_by_expert(stack: Matrices, x: torch.Tensor, grouping: Grouping) -> torch.Tensor:
+    """A row for each pick, left unwritten if its expert is not held. `x` has one for each pick, or for each token."""
+    out = x.new_empty(grouping.count, 1, stack.outputs)
+    _launch(stack, x[:, None], out, grouping, *grouping.picks.shape)
+    return out[:, 0]
+
+
+def _launch(
+    stack: Matrices, x: torch.Tensor, out: torch.Tensor, grouping: Grouping | None, tiles: int, rows: int
+) -> None:
+    # A few rows wait for memory, so their tiles are narrow, to occupy every multiprocessor, and deep.
+    outputs, depth = (32, 64 if x.dtype == torch.float32 else 256) if rows == 16 else (128, 64)
+    depth = min(depth, max(GROUP, triton.next_power_of_2(stack.inputs)))
+    experts, picks = grouping[:2] if grouping else (None, None)
+    _product[tiles * triton.cdiv(stack.outputs, outputs), x.shape[1]](
+        x, stack.values, stack.scales, stack.bias, out, experts, picks,
+        len(x), tiles, len(out) // len(x), x.stride(0), x.stride(1), out.stride(0), stack.outputs,
+        stack.inputs, stack.values.shape[2], stack.bits, GROUP, rows, outputs, depth,
+        num_warps=8 if rows == 128 else 4, num_stages=3,
+    )  # fmt: skip
+
+
+@triton.jit(do_not_specialize=["row_count", "tiles", "picks_a_row"])
+def _product(
+    x: tl.tensor, values: tl.tensor, scales: tl.tensor, bias: tl.tensor, out: tl.tensor,
+    experts: tl.tensor, picks: tl.tensor, row_count: tl.tensor, tiles: tl.tensor, picks_a_row: tl.tensor,
+    x_stride: tl.tensor, x_head_stride: tl.tensor, out_stride: tl.tensor, output_count: tl.tensor,
+    INPUTS: tl.constexpr, STORED: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr,
+    ROWS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr,
+) -> None:  # fmt: skip
+    # Neighbouring programs share a strip of weights, which then comes from memory once.
+    tile, strip, head = tl.program_id(0) % tiles, tl.program_id(0) // tiles, tl.program_id(1).to(tl.int64)
+    targets = tile * ROWS + tl.arange(0, ROWS)
+    if experts is None:
+        matrix, sources, live = head, targets, targets < row_count
+    else:
+        matrix = tl.load(experts + tile).to(tl.int64)
+        if matrix < 0:
+            return
+        targets = tl.load(picks + targets)
+        sources, live = targets // picks_a_row, targets >= 0
+    outputs = strip * OUTPUTS + tl.arange(0, OUTPUTS)
+    wanted = outputs < output_count
+    lines = (matrix * output_count + outputs)[:, None]
+    x_rows = x + head * x_head_stride + sources.to(tl.int64)[None, :] * x_stride
+
+    # The weights are the left operand, which the tensor cores can take from registers once they are decoded.
+    sums = tl.full((OUTPUTS, ROWS), 0.0, tl.float32)
+    for first in range(0, INPUTS, DEPTH):
+        inputs = first + tl.arange(0, DEPTH)
+        rows = tl.load(x_rows + inputs[:, None], live[None, :] & (inputs < INPUTS)[:, None], 0.0)
+        if BITS == 4:
+            pairs = tl.multiple_of(first // 2, DEPTH // 2) + tl.arange(0, DEPTH // 2)[None, :]
+            both = tl.load(values + lines * STORED + pairs, wanted[:, None] & (pairs < STORED), 0)
+            weights = tl.join(both & 15, both >> 4).to(tl.float32) - 8
+        else:
+            weights = tl.load(
+                values + lines * STORED + inputs[None, :], wanted[:, None] & (inputs < STORED)[None, :], 0
+            )
+        if BITS != 0:
+            groups, group_count = first // GROUP + tl.arange(0, DEPTH // GROUP)[None, :], (INPUTS + GROUP - 1) // GROUP
+            steps = tl.load(scales + lines * group_count + groups, wanted[:, None] & (groups < group_count), 0.0)
+            grouped = tl.reshape(weights.to(tl.float32), (OUTPUTS, DEPTH // GROUP, GROUP))
+            weights = tl.reshape(grouped * steps.to(tl.float32)[:, :, None], (OUTPUTS, DEPTH)).to(rows.dtype)
+        sums = tl.dot(weights, rows, sums, input_precision="ieee")
+    if bias is not None:
+        sums += tl.load(bias + outputs, wanted, 0.0).to(tl.float32)[:, None]
+    places = targets.to(tl.int64)[None, :] * out_stride + head * output_count + outputs[:, None]
+    tl.store(out + places, sums, wanted[:, None] & live[None, :])

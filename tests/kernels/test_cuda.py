@@ -1,0 +1,282 @@
+"""The CUDA kernels against the reference, op by op, on awkward shapes."""
+
+from array import array
+from dataclasses import replace
+
+import pytest
+import torch
+from cards import DEVICE, cuda_backend, kernels_running
+from hypothesis import Phase, given, settings
+from hypothesis import strategies as st
+from random_ops import (
+    ROUTINGS,
+    Held,
+    attention,
+    experts,
+    held_values,
+    latent,
+    linear,
+    mlp,
+    norm,
+    run,
+    run_op,
+    run_steps,
+    with_weights,
+)
+
+from midspan.kernels.batch import ELSEWHERE, Span, branch
+from midspan.kernels.cuda import matrices
+from midspan.kernels.draw import BROKEN, Draw
+from midspan.kernels.native import library
+from midspan.kernels.ops import Embed, Linear, Logits, Part, Taps
+from midspan.kernels.reference import ReferenceBackend
+from midspan.shared.ranks.layout import Layout
+from midspan.shared.ranks.shards import shard
+
+WIDTH = 40
+REFERENCE = ReferenceBackend(torch.device("cpu"), torch.float32)
+CLOSE = {"atol": 2e-4, "rtol": 2e-4}
+ATTENTIONS = {
+    "grouped": lambda: attention(WIDTH, 2, 3, 34, bias=True),
+    "windowed": lambda: replace(attention(WIDTH, 1, 2, 8), window=40, query_norm=norm(8), key_norm=norm(8)),
+    "latent": lambda: latent(WIDTH, 3, 36, 9, 6, 7, 12, bias=True),
+    "latent-lite": lambda: latent(WIDTH, 2, 20, 5, 18, 33, narrow=True),
+}
+# Shrinking a failure would take the interpreter many minutes.
+few = settings(max_examples=3, phases=[Phase.generate])
+
+
+@pytest.fixture(scope="module", autouse=True)
+def running():
+    with kernels_running():
+        yield
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def compiled(backend, *ops, blocks=4):
+    """Its cache is full of NaN, as fresh memory may be."""
+    program = backend.compile(ops)
+    program.allocate(blocks)
+    for piece in (piece for block in range(blocks) for piece in program.block(block)):
+        piece.fill_(255)
+    return program
+
+
+def assert_steps_agree(backend, ops, steps, expected_ops=None, **tolerance):
+    sequences = [torch.randn(sum(rows), ops[0].norm.weight.shape[0]) for rows in zip(*steps, strict=True)]
+    expected = run_steps(REFERENCE, expected_ops or ops, sequences, steps)
+    torch.testing.assert_close(run_steps(backend, ops, sequences, steps), expected, **tolerance or CLOSE)
+
+
+@pytest.mark.parametrize("kind", ATTENTIONS)
+@few
+@given(st.integers(17, 70), st.integers(1, 33), st.integers(1, 3))
+def test_prefills_and_decodes_attend_as_the_reference_does(kind, first, second, guesses):
+    assert_steps_agree(cuda_backend(), [ATTENTIONS[kind]()], [[first, second], [guesses, 1]])
+
+
+@pytest.mark.parametrize("window", [0, 700])
+def test_a_long_context_is_split_and_merged_for_a_chunk_and_for_one_row(window):
+    op, hidden, table = (
+        replace(attention(WIDTH, 1, 1, 8), window=window),
+        torch.randn(131, WIDTH),
+        array("i", range(40)),
+    )
+    programs = [compiled(backend, op, blocks=40) for backend in (REFERENCE, cuda_backend(processors=16))]
+    run(REFERENCE, programs[0], [Span(0, 1100, 0, table)], torch.randn(1100, WIDTH), WIDTH)
+    for block in range(35):
+        for source, target in zip(*(program.block(block) for program in programs), strict=True):
+            target.copy_(source)
+    for start, rows in ((1100, hidden[:130]), (1230, hidden[130:])):
+        expected, got = (run(REFERENCE, one, [Span(start, len(rows), 1, table)], rows, WIDTH) for one in programs)
+        torch.testing.assert_close(got, expected, **CLOSE)
+
+
+def test_deepseeks_key_of_576_and_value_of_512():
+    assert_steps_agree(cuda_backend(), [latent(WIDTH, 18, 512, 8, 64, 8)], [[18], [1]])
+
+
+@pytest.mark.parametrize("kind", ["grouped", "windowed", "latent"])
+@pytest.mark.parametrize("blocks", [(ELSEWHERE, 2, ELSEWHERE), (3, ELSEWHERE, 0), (ELSEWHERE,) * 3])
+def test_the_parts_of_attention_leave_out_blocks_that_are_elsewhere(kind, blocks):
+    op, start = ATTENTIONS[kind](), 0
+    expected, got = (compiled(backend, op) for backend in (REFERENCE, cuda_backend()))
+    for rows in torch.randn(67, WIDTH).split([65, 2]):
+        opened, batch = expected.part(0, Part.OPEN, rows), [Span(start, len(rows), 1, array("i", blocks))]
+        heads = expected.part(0, Part.ATTEND, opened, batch)
+        torch.testing.assert_close(got.part(0, Part.ATTEND, opened, batch).cpu(), heads, **CLOSE)
+        start += len(rows)
+    outputs = heads.unflatten(1, (op.heads, -1))[..., :-1].flatten(1)
+    for part, taken in ((Part.OPEN, rows), (Part.CLOSE, outputs), (Part.NORM, rows), (Part.OPEN, rows[:0])):
+        torch.testing.assert_close(got.part(0, part, taken).cpu(), expected.part(0, part, taken), **CLOSE)
+
+
+def test_parts_notice_a_block_table_that_changed_in_place():
+    op, hidden, batch = ATTENTIONS["grouped"](), torch.randn(2, WIDTH), [Span(0, 2, 1, array("i", [1]))]
+    program = compiled(cuda_backend(), op)
+    expected = compiled(REFERENCE, op).part(0, Part.WHOLE, hidden, batch)
+    torch.testing.assert_close(program.part(0, Part.WHOLE, hidden, batch).cpu(), expected, **CLOSE)
+    batch[0].blocks[0] = 3
+    program.part(0, Part.WHOLE, hidden, batch)
+    assert all(map(torch.equal, program.block(1), program.block(3)))
+
+
+@pytest.mark.parametrize("kind", ["grouped", "latent-lite"])
+@pytest.mark.parametrize("position", [31, 32, 33])
+def test_a_branch_sees_rows_of_the_same_step_and_leaves_the_sequence_alone(kind, position):
+    op, hidden, table, outputs = ATTENTIONS[kind](), torch.randn(36, WIDTH), array("i", [2, 0]), []
+    batches = [Span(0, 30, 0, table)], [Span(30, 4, 2, table), branch(table, position, 3)], [Span(34, 1, 1, table)]
+    for backend in (REFERENCE, cuda_backend()):
+        program = compiled(backend, op)
+        outputs.append(
+            [run(backend, program, *step, WIDTH) for step in zip(batches, hidden.split([30, 5, 1]), strict=True)]
+        )
+    torch.testing.assert_close(*outputs, **CLOSE)
+
+
+@few
+@given(st.integers(1, 70), st.integers(1, 1100), st.integers(1, 5), st.booleans())
+def test_a_gated_mlp_after_another_takes_its_addition(width, inner, rows, bias):
+    assert_steps_agree(cuda_backend(), [mlp(width, inner, bias=bias), mlp(width, 3)], [[rows]])
+
+
+@pytest.mark.parametrize("routing", ROUTINGS)
+@settings(few, max_examples=2)
+@given(st.integers(1, 24), st.sampled_from([8, 12]), st.sampled_from([0, 9]))
+def test_grouped_experts_equal_the_loop(routing, rows, count, shared):
+    op = experts(WIDTH, 20, count, 3, routing, shared, gated=routing == "plain")
+    assert_steps_agree(cuda_backend(), [op], [[rows]])
+
+
+def test_a_ranks_experts_serve_only_their_own_picks_however_lopsided():
+    op, hidden = (
+        shard(experts(WIDTH, 20, chosen=2, shared=9, gated=True), Layout(dp=2, ep=2), 1),
+        torch.randn(37, WIDTH),
+    )
+    numbers = torch.tensor([[5, 0]] * 33 + [[1, 2], [7, 5], [3, 4], [4, 7]])
+    picks = torch.cat([numbers, torch.rand(37, 2)], 1)
+    expected, got = (compiled(backend, op) for backend in (REFERENCE, cuda_backend()))
+    for part in (Part.ROUTED, Part.SHARED, Part.ROUTE):
+        own = got.part(0, part, hidden, picks=picks).cpu()
+        torch.testing.assert_close(own, expected.part(0, part, hidden, picks=picks), **CLOSE)
+
+
+@pytest.mark.filterwarnings("ignore:All-NaN slice")
+@pytest.mark.parametrize("routing", ["plain", "biased"])
+def test_a_row_of_nan_stays_nan_and_spoils_no_other_sequence(routing):
+    ops, hidden = [ATTENTIONS["grouped"](), experts(WIDTH, 20, routing=routing)], torch.randn(3, WIDTH)
+    hidden[1, 5] = torch.nan
+    batch = [Span(0, 1, 1, array("i", [block])) for block in range(3)]
+    expected, got = (run(one, compiled(one, *ops), batch, hidden, WIDTH) for one in (REFERENCE, cuda_backend()))
+    assert got[1].isnan().all()
+    torch.testing.assert_close(got[::2], expected[::2], **CLOSE)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 0.08), (torch.float16, 0.01)])
+@pytest.mark.parametrize("kind", ["grouped", "latent"])
+def test_sixteen_bits_stay_near_float32(dtype, tolerance, kind):
+    ops = [ATTENTIONS[kind](), mlp(WIDTH, 50), experts(WIDTH, 20, count=2, chosen=2)]
+    assert_steps_agree(cuda_backend(dtype), ops, [[20], [1]], atol=tolerance, rtol=tolerance)
+
+
+def decoded(matrix, bits):
+    codes, scales = (part.cpu() for part in matrices.quantise(matrix.weight.tensor.to(DEVICE), bits))
+    levels = codes if bits == 8 else torch.stack([codes & 15, codes >> 4], 2).flatten(1).float() - 8
+    return (levels * scales.float().repeat_interleave(32, 1))[:, : matrix.weight.shape[1]]
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+def test_weights_are_quantised_as_the_native_kernels_do_it(bits):
+    matrix = linear(64, 100)
+    matrix.weight.tensor[0], matrix.weight.tensor[1, 3] = 0, 50
+    native = held_values(library.Engine(library.load(), 1), library.Format[f"INT{bits}"], matrix)
+    # Two scales may be all but tied, and the sums are taken in another order.
+    assert (decoded(matrix, bits) == native).float().mean() > 0.98
+    errors = [(values - matrix.weight.tensor).norm() for values in (decoded(matrix, bits), native)]
+    torch.testing.assert_close(*errors, atol=0, rtol=0.01)
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize("kind", ["grouped", "latent", "mlp", "experts"])
+def test_quantised_ops_equal_the_reference_on_the_decoded_weights(bits, kind):
+    kinds = ATTENTIONS | {"mlp": lambda: mlp(WIDTH, 170, bias=True), "experts": lambda: experts(WIDTH, 70, 4, shared=9)}
+    op = kinds[kind]()
+    expected = with_weights(op, lambda matrix: decoded(matrix, bits))
+    assert_steps_agree(cuda_backend(quantize=f"int{bits}"), [op], [[19]], [expected])
+
+
+@pytest.mark.parametrize("rows", [3, 70, 257])
+def test_each_tile_of_the_quantised_product_in_bfloat16(rows):
+    op, hidden = Logits(norm(300), linear(131, 300)), torch.randn(rows, 300).bfloat16()
+    got = compiled(cuda_backend(torch.bfloat16, "int8"), op).part(0, Part.NORMED, hidden)
+    torch.testing.assert_close(got.float().cpu(), hidden.float() @ decoded(op.table, 8).T, atol=0.02, rtol=0.02)
+
+
+def test_a_tied_table_is_read_in_pieces_held_once_and_kept_at_eight_bits(monkeypatch):
+    monkeypatch.setattr(matrices, "PIECE_WEIGHTS", 16 * WIDTH)
+    backend, table, last = cuda_backend(quantize="int4"), linear(50, WIDTH), norm(WIDTH)
+    rows, expected = run_op(backend, Embed(table), [49, 0, 17]), Linear(Held(decoded(table, 8)))
+    torch.testing.assert_close(rows, expected.weight.tensor[[49, 0, 17]])
+    torch.testing.assert_close(
+        run_op(backend, Logits(last, table), rows), run_op(REFERENCE, Logits(last, expected), rows), **CLOSE
+    )
+    assert table.weight.reads == 4
+    assert backend.size(table) == 50 * 2 * 34 == backend.weight_bytes - 4 * WIDTH
+
+
+@pytest.mark.parametrize("layers", [0, 1])
+def test_narrow_logits_score_the_sampled_rows_and_give_every_state(layers):
+    ops, hidden, outputs = [attention(WIDTH, 1, 1, 8)] * layers, torch.randn(9, WIDTH), []
+    ops.append(Logits(norm(WIDTH), linear(50, WIDTH), narrow=True))
+    batch = [Span(0, rows, sampled, array("i", [at])) for at, (rows, sampled) in enumerate([(4, 2), (2, 0), (3, 1)])]
+    for backend in (REFERENCE, cuda_backend()):
+        out, taps = torch.empty(3, 50), Taps(torch.empty(9, WIDTH))
+        outputs.append((compiled(backend, *ops).run(batch, hidden, out, taps=taps), out, taps.states, len(taps.laps)))
+    torch.testing.assert_close(*outputs, **CLOSE)
+
+
+@pytest.mark.parametrize(
+    ("span", "inputs", "cause"),
+    [
+        (Span(0, 2, 1, array("i", [4])), [1, 2], "outside the KV cache"),
+        (Span(0, 2, 1, array("i", [ELSEWHERE])), [1, 2], "outside the KV cache"),
+        (Span(0, 1, 1, array("i", [0]), 4), [1], "outside the KV cache"),
+        (Span(31, 2, 1, array("i", [0])), [1, 2], "do not match"),
+        (Span(0, 2, 1, array("i", [0])), [1], "do not match"),
+        (Span(0, 2, 1, array("i", [0])), [1, 50], "outside the vocabulary"),
+        (Span(0, 3, 1, array("i", [0])), [1, 2, 3], "3 rows do not fit"),
+    ],
+)
+def test_a_batch_that_would_reach_outside_its_memory_is_refused(span, inputs, cause):
+    program = compiled(cuda_backend(), Embed(linear(50, WIDTH)), attention(WIDTH, 1, 1, 8))
+    with pytest.raises(ValueError, match=cause):
+        program.run([span], inputs, torch.empty(2, WIDTH))
+
+
+draws = st.builds(
+    Draw,
+    st.integers(0, 2**64 - 1),
+    st.sampled_from([0.0, 1e-5, 0.3, 1.0, 5.0]),
+    st.sampled_from([1e-9, 0.31, 0.9, 1.0]),
+    st.sampled_from([0, 1, 2, 40, 5000]),
+    st.sampled_from([0.0, 0.05, 1.0]),
+)
+
+
+@settings(few, max_examples=40)
+@given(st.integers(1, 70) | st.just(4099), st.lists(draws, max_size=5), st.sampled_from([1, 20]), st.booleans())
+def test_draws_equal_the_reference(vocabulary, batch, repeats, tied):
+    logits = 3 * torch.randn(len(batch := batch * repeats) + 1, vocabulary)
+    logits = logits.round() if tied else logits
+    assert cuda_backend().sample(logits.to(DEVICE), batch) == REFERENCE.sample(logits, batch)
+
+
+@pytest.mark.parametrize("draw", [Draw(), Draw(1, 1.0, 0.5, 3)])
+def test_broken_rows_are_marked(draw):
+    logits = torch.zeros(4, 50)
+    logits[0, 49], logits[1], logits[2, 3], logits[3, :49] = torch.nan, -torch.inf, torch.inf, -torch.inf
+    assert cuda_backend().sample(logits, [draw] * 4) == [BROKEN, BROKEN, BROKEN, 49]

@@ -1,0 +1,130 @@
+"""Whole models on the CUDA back end, its graphs, and how it is chosen."""
+
+import runpy
+import sys
+from array import array
+from pathlib import Path
+
+import pytest
+import torch
+from cards import CARD, cuda_backend, kernels_running
+from checkpoints import FAMILIES, save_tiny
+from random_ops import attention, mlp, run
+
+from midspan import MidspanError
+from midspan.kernels.batch import Span, branch
+from midspan.kernels.cuda import graphs, needs
+from midspan.kernels.reference import ReferenceBackend
+from midspan.shared import backends
+from midspan.shared.deployment import Deployment
+from midspan.shared.models.families import build_model
+from midspan.shared.settings import Settings
+from midspan.shared.weights import Weights
+
+WIDTH = 16
+REFERENCE = ReferenceBackend(torch.device("cpu"), torch.float32)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def running():
+    with kernels_running():
+        yield
+
+
+def with_graphs():
+    """On a CPU a replay calls the first step's work again, so it too knows of later steps only by the buffers."""
+    backend = cuda_backend(processors=1)
+    if not CARD:
+        backend.recorders = lambda: lambda work: work
+    return backend
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_family_gives_the_references_logits(tmp_path, family):
+    folder = save_tiny(tmp_path, family=family, vocab_size=101, num_hidden_layers=2)
+    deployment = Deployment(Settings(model=str(folder), dtype="float32", edge_layers=(1, 0)))
+    model, table, outputs = build_model(deployment.config, Weights(deployment.checkpoint)), array("i", [1]), []
+    steps = ([Span(0, 3, 2, table)], [5, 100, 0]), ([Span(3, 1, 1, table)], [7])
+    # A back end knows weights by name, so each model needs its own.
+    for backend in (ReferenceBackend(REFERENCE.device, torch.float32), with_graphs()):
+        program = backend.compile([*model.head(range(2)), model.logits()])
+        program.allocate(2)
+        outputs.append([run(backend, program, *step, 101) for step in steps])
+    torch.testing.assert_close(*outputs, atol=5e-4, rtol=1e-4)
+
+
+def test_one_graph_serves_every_step_of_its_shape_until_its_memory_moves(monkeypatch):
+    monkeypatch.setattr(graphs, "FIRST_WORDS", 128)
+    torch.manual_seed(0)
+    ops = [attention(WIDTH, 1, 2, 8, narrow=True), mlp(WIDTH, 9)]
+    expected, got = programs = [backend.compile(ops) for backend in (REFERENCE, with_graphs())]
+    one, other = array("i", [2, 0]), array("i", [1])
+
+    def graphs_after(*batch):
+        hidden = torch.randn(sum(span.rows for span in batch), WIDTH)
+        outputs = (run(REFERENCE, program, batch, hidden, WIDTH) for program in programs)
+        torch.testing.assert_close(*outputs, atol=1e-4, rtol=1e-4)
+        return len(got.graphs)
+
+    for program in programs:
+        program.allocate(4)
+    assert graphs_after(Span(0, 29, 0, one)) == 0
+    assert graphs_after(Span(29, 2, 2, one), Span(0, 2, 1, other)) == 1
+    assert graphs_after(Span(2, 1, 1, other), Span(31, 2, 1, one)) == 1, "three rows are padded to four"
+    assert graphs_after(Span(33, 2, 2, one), branch(one, 34, 3)) == 2
+    assert graphs_after(Span(3, 3, 3, other), branch(other, 4, 3)) == 2
+    assert graphs_after(Span(6, 3, 0, other)) == 3
+    assert graphs_after(Span(35, 3, 1, one + array("i", [0]) * 200)) == 1, "its tables outgrew their buffer"
+    for program in (expected, got):
+        program.allocate(3)
+    assert not len(got.graphs)
+    assert graphs_after(Span(0, 3, 1, other)) == 1
+
+
+def test_slices_in_place_give_the_graphs_bits():
+    torch.manual_seed(0)
+    backend, hidden = cuda_backend(torch.bfloat16, processors=1), torch.randn(3, WIDTH).bfloat16()
+    program = backend.compile([op for _ in range(2) for op in (attention(WIDTH, 1, 2, 8), mlp(WIDTH, 9))])
+    program.allocate(1)
+    whole = run(backend, program, batch := [Span(0, 3, 1, array("i", [0]))], hidden, WIDTH)
+    for layer in range(2):
+        program.run(batch, hidden, hidden, range(layer, layer + 1))
+    assert torch.equal(hidden.float(), whole)
+
+
+@pytest.fixture
+def opened(monkeypatch):
+    """As on a machine with an Ampere card."""
+    monkeypatch.setattr(backends, "_device", lambda *_: torch.device("cuda", 0))
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (8, 0))
+    return lambda **settings: backends.open_backend(Settings(**settings), torch.bfloat16)
+
+
+def test_a_card_gets_the_kernels_unless_the_reference_is_asked_for(opened, monkeypatch):
+    monkeypatch.setattr(backends, "cuda_obstacle", lambda _: None)
+    monkeypatch.setattr("midspan.kernels.cuda.backend.CudaBackend", lambda *arguments: arguments)
+    assert opened(quantize="int4") == (torch.device("cuda", 0), torch.bfloat16, "int4")
+    assert opened(kernels="reference").name == "torch (cuda)"
+    for settings, cause in [
+        ({"kernels": "avx2"}, "--kernels avx2 is for CPUs"),
+        ({"kv_cache_dtype": "int8"}, "--kv-cache-dtype needs the native CPU kernels"),
+        ({"kernels": "reference", "quantize": "int8"}, "--quantize needs the CUDA kernels"),
+    ]:
+        with pytest.raises(MidspanError, match=cause):
+            opened(**settings)
+
+
+def test_without_triton_or_on_an_old_card_the_reference_runs_and_says_why(opened, monkeypatch, caplog):
+    monkeypatch.setitem(sys.modules, "triton.runtime", None)
+    assert opened().name == "torch (cuda)" and "Triton cannot be imported" in caplog.text
+    monkeypatch.setattr(needs, "LEAST_CAPABILITY", 9)
+    assert opened().name == "torch (cuda)" and "this card has 8.0" in caplog.text
+
+
+def test_the_roofline_script_counts_what_a_step_reads_and_multiplies():
+    script = runpy.run_path(str(Path(__file__).parent.parent.parent / "tools/card_roofline.py"))
+    ops = script["made_up_ops"](script["Shape"](1, 16, 24, 2, 1, 50), torch.float32)
+    decode, prefill = script["measure"](cuda_backend(), ops, 20, 1)
+    matrices = 2 * 16 * 16 + 2 * 8 * 16 + 3 * 16 * 24
+    assert decode.amount == 4 * (matrices + 50 * 16 + 21 * 16) and decode.seconds > 0
+    assert prefill.amount == 2 * 20 * matrices + 2 * 50 * 16 + 64 * 20 * 21 // 2

@@ -1,0 +1,65 @@
+"""Runs layers of real shapes on tensors that have no memory, and compiles for sm_90 each kernel that they launch.
+
+It prints a line of JSON for each. A wait for a result would raise, as would a host tensor given to a kernel.
+"""
+
+import json
+from array import array
+from dataclasses import replace
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import torch
+import triton
+from random_ops import attention, experts, latent, mlp, norm
+from triton.backends.compiler import GPUTarget
+
+from midspan.kernels.batch import Span, blocks_for, branch
+from midspan.kernels.cuda import matrices
+from midspan.kernels.cuda.backend import CudaBackend
+
+
+def main():
+    nowhere, seen, run = torch.device("meta"), set(), triton.JITFunction.run
+    target = GPUTarget("cuda", 90, 32)
+    triton.runtime.driver.set_active(
+        SimpleNamespace(get_current_target=lambda: target, get_current_device=int, get_current_stream=int)
+    )
+
+    def compile_only(kernel, *arguments, grid, warmup, **options):
+        assert all(one.is_meta for one in arguments if isinstance(one, torch.Tensor))
+        assert 0 < grid[0] < 2**31 and all(0 < size < 2**16 for size in grid[1:])
+        compiled = run(kernel, *arguments, grid=grid, warmup=True, **options)
+        if compiled.hash not in seen:
+            seen.add(compiled.hash)
+            ptx = compiled.asm["ptx"]
+            facts = {"shared": compiled.metadata.shared, "tensor_cores": "mma" in ptx, "rough": "cos.approx" in ptx}
+            print(json.dumps({"name": kernel.__name__} | facts), flush=True)
+
+    triton.JITFunction.run = compile_only
+    matrices.PIECE_WEIGHTS = 1 << 30
+    with patch("torch.randn", lambda *shape, **_: torch.empty(*shape, device=nowhere)):
+        llama, dense = attention(4096, 8, 4, 128), mlp(4096, 14336)
+        windowed = replace(llama, window=4096, query_norm=norm(128), key_norm=norm(128))
+        routed = experts(7168, 2048, 256, 8, "biased")
+        routed = replace(routed, gates=routed.gates[:2], ups=routed.ups[:2], downs=routed.downs[:2])
+        routed = replace(routed, routing=replace(routed.routing, groups=8, kept_groups=4))
+        deepseek = latent(7168, 128, 512, 128, 64, 128, 1536)
+    table = array("i", range(blocks_for(8192)))
+    decode, prefill = [Span(4000, 1, 1, table), branch(table, 4000, 256)], [Span(0, 2048, 1, table)]
+    for ops, dtype, quantize, batches in [
+        ([llama, dense], torch.bfloat16, "none", [decode, prefill]),
+        ([deepseek, routed], torch.bfloat16, "none", [decode, prefill]),
+        ([dense], torch.bfloat16, "int4", [decode, prefill]),
+        ([dense], torch.float16, "int8", [decode]),
+        ([windowed], torch.float32, "none", [decode]),
+    ]:
+        program = CudaBackend(nowhere, dtype, quantize).compile(ops)
+        program.allocate(257)
+        for batch in batches:
+            rows = torch.empty(sum(span.rows for span in batch), ops[0].norm.weight.shape[0], dtype=dtype)
+            program.run(batch, rows, torch.empty_like(rows, device=nowhere))
+
+
+if __name__ == "__main__":
+    main()
