@@ -1,6 +1,7 @@
 """Measures the CUDA back end against its two targets, on a model shaped like Llama 3 8B with made-up weights."""
 
 import argparse
+import math
 import statistics
 import sys
 import time
@@ -39,7 +40,7 @@ class RandomWeight(MadeUpWeight):
         """No two rows are alike: a card draws less power on repeated values, and so keeps a higher clock."""
         shape = len(range(self.shape[0])[first:end]), *self.shape[1:]
         values = torch.randn(shape, device="cuda" if torch.cuda.is_available() else "cpu")
-        return (values * self.shape[-1] ** -0.5 + (len(shape) == 1)).to(self.dtype)
+        return (values / math.sqrt(self.shape[-1]) + (len(shape) == 1)).to(self.dtype)
 
 
 def made_up_ops(shape: Shape, dtype: torch.dtype) -> list[Op]:

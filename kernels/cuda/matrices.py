@@ -43,7 +43,7 @@ class Matrices(NamedTuple):
         if self.scales is None:
             return values
         scales = self.scales[0].index_select(0, numbers).float()
-        return (values.unflatten(1, (-1, GROUP)) * scales[..., None]).flatten(1)[:, : self.inputs]
+        return (torch.unflatten(values, 1, (-1, GROUP)) * scales[..., None]).flatten(1)[:, : self.inputs]
 
 
 def load(stack: Sequence[Sequence[Linear]], bits: int, dtype: torch.dtype, device: torch.device) -> Matrices:

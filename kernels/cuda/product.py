@@ -18,8 +18,8 @@ class Grouping(NamedTuple):
     """[tiles]"""
     picks: torch.Tensor
     """[tiles, the rows of a tile]"""
-    count: int
-    """Of the picks, those of experts that are not held included."""
+    pick_count: int
+    """Those of experts that are not held included."""
 
 
 def tile_rows(rows: int, dtype: torch.dtype) -> int:
@@ -44,7 +44,7 @@ def product_by_head(stack: Matrices, x: torch.Tensor) -> torch.Tensor:
 
 def product_by_expert(stack: Matrices, x: torch.Tensor, grouping: Grouping) -> torch.Tensor:
     """A row for each pick, left unwritten if its expert is not held. `x` has one for each pick, or for each token."""
-    out = x.new_empty(grouping.count, 1, stack.outputs)
+    out = x.new_empty(grouping.pick_count, 1, stack.outputs)
     _launch(stack, x[:, None], out, grouping, *grouping.picks.shape)
     return out[:, 0]
 

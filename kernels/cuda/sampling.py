@@ -29,7 +29,7 @@ def _race(logits: torch.Tensor, peaks: torch.Tensor, draws: Sequence[Draw], stag
         for one in draws
     ]
     temperature, top_p, floor, top_k, high, low = staging.upload(torch.tensor(terms, dtype=torch.float64)).split(1, 1)
-    weights = ((logits.double() - peaks) / temperature).exp()
+    weights: torch.Tensor = ((logits.double() - peaks) / temperature).exp()
     if any(draw.top_p < 1 or 0 < draw.top_k < size for draw in draws):
         # The logits are in the weights' order, and have half as many bits to sort by.
         ordered = weights.gather(1, logits.argsort(dim=1, descending=True))
