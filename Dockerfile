@@ -8,6 +8,9 @@ COPY . /source
 RUN /opt/midspan/bin/pip install "/source[all]"
 
 FROM python:3.12.11-slim-bookworm
+# Triton builds its launchers with a C compiler.
+ARG PACKAGES=
+RUN [ -z "$PACKAGES" ] || { apt-get update && apt-get install -y --no-install-recommends $PACKAGES; }
 COPY --from=build /opt/midspan /opt/midspan
 RUN useradd --create-home midspan && install -d -o midspan /home/midspan/.cache
 USER midspan

@@ -6,10 +6,9 @@ services:
       args:
         TORCH: torch==2.13.0
         TORCH_INDEX: https://pypi.org/simple
+        PACKAGES: gcc libc6-dev
     environment:
       MIDSPAN_DEVICE: cuda
-      # Quantised weights need the CPU kernels.
-      MIDSPAN_QUANTIZE: none
     deploy:
       resources:
         reservations:

@@ -46,7 +46,10 @@ def open_backend(settings: Settings, dtype: torch.dtype, cached: bool = True, ca
         return backend
     if settings.quantize != "none":
         kernels = {"cpu": "native CPU", "cuda": "CUDA", "npu": "Ascend"}[device.type]
-        raise MidspanError(f"--quantize needs the {kernels} kernels, and this worker runs torch on {device.type}")
+        raise MidspanError(
+            f"--quantize needs the {kernels} kernels, and this worker runs torch on {device.type}; "
+            "a checkpoint that comes quantised implies it, unless you give --kernels reference"
+        )
     return ReferenceBackend(device, dtype)
 
 

@@ -66,7 +66,7 @@ class Settings(BaseSettings):
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
         "auto", description="arithmetic and wire; float32 is the exact mode"
     )
-    quantize: Literal["none", "int8", "int4"] = Field("none", description="weights, converted at load and cached")
+    quantize: Literal["none", "int8", "int4"] = Field("none", description="weights, converted at load")
     kv_cache_dtype: Literal["auto", "int8"] = Field("auto", description="auto has 16 bits, or 32 in the exact mode")
     device: Literal["auto", "cpu", "cuda", "npu"] = Field("auto", description="where the layers run")
     kernels: Literal["auto", "reference", "portable", "avx2", "avx512", "avx512vnni", "avx512bf16", "neon"] = Field(
