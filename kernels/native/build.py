@@ -35,7 +35,7 @@ def build(target: Path, compiler: Sequence[str], flags: Sequence[str] = ()) -> N
     """Write the shared library to `target`. Raises OSError or CalledProcessError if it cannot be built."""
     machine = subprocess.run([*compiler, "-dumpmachine"], check=True, capture_output=True, text=True).stdout
     machine = machine.replace("arm64", "aarch64")
-    units = {name: [str(SOURCES / f"{name}.cpp")] for name in ("engine", "pool")}
+    units = {name: [str(SOURCES / f"{name}.cpp")] for name in ("engine", "pool", "rings")}
     for name, (architecture, simd, lanes, own) in INSTRUCTION_SETS.items():
         if machine.startswith(architecture):
             defines = [

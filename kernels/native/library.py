@@ -87,6 +87,9 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "run": (c_int, c_void_p, POINTER(Program), c_void_p, c_int, c_int, c_void_p, c_void_p, c_void_p, c_void_p),
     "part": (c_int, c_void_p, POINTER(Program), c_int32, c_void_p, c_int, c_int, c_void_p, c_void_p, c_void_p),
     "sample": (c_int, c_void_p, c_void_p, c_int, POINTER(Draw), c_int, c_void_p),
+    "rings_bytes": (c_size_t, c_int),
+    "swap": (None, c_void_p, c_int, c_int, c_void_p),
+    "add_up": (None, c_void_p, c_int, c_int, c_void_p, c_void_p, c_size_t),
     "read_memory": (c_float, c_void_p, c_void_p, c_size_t, c_int),
     "multiply_add": (c_double, c_void_p, c_int),
 }

@@ -1,13 +1,19 @@
 """Brings a worker's ranks together on torch.distributed, and forms their teams."""
 
+import logging
 import os
+import secrets
+import sys
 from datetime import timedelta
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
 from msgspec import msgpack
 
+from midspan.kernels.native import library
+from midspan.kernels.native.rings import Rings
 from midspan.shared.link.groups import interface_of
 from midspan.shared.ranks.decisions import Decisions
 from midspan.shared.ranks.fate import Fate
@@ -15,8 +21,10 @@ from midspan.shared.ranks.layout import Layout
 from midspan.shared.ranks.line import Broker, Line
 from midspan.shared.ranks.team import Courier, Team
 
+log = logging.getLogger(__name__)
 T = TypeVar("T")
 
+SHARED_MEMORY = Path("/dev/shm")
 PATIENCE = timedelta(days=7)
 """A rank may be slow to come or to load. That it is still alive is for `Fate` to say."""
 COLLECTIVES = {"cpu": "gloo", "cuda": "nccl", "npu": "hccl"}
@@ -62,7 +70,8 @@ class Mesh:
         notes = (self._store.get(f"{topic}/{rank}") for rank in range(ranks or self.layout.size))
         return [msgpack.decode(one, type=type(note)) for one in notes]
 
-    def form_teams(self, device: torch.device) -> None:
+    def form_teams(self, device: torch.device, shared_memory: bool) -> None:
+        self._shares_memory = shared_memory and device.type == "cpu" and sys.platform == "linux"
         layout, collectives, self.device = self.layout, COLLECTIVES[device.type], device
         os.environ.setdefault(f"{collectives.upper()}_SOCKET_IFNAME", interface_of(self.place.address))
         dist.init_process_group(
@@ -84,5 +93,21 @@ class Mesh:
             return Team(None, 1, 0)
         if (size, step) not in self._teams:
             group, _ = dist.new_subgroups_by_enumeration(self.layout.teams(size, step), PATIENCE)
-            self._teams[size, step] = Team(group, size, self.rank // step % size)
+            index = self.rank // step % size
+            self._teams[size, step] = Team(group, size, index, self._rings(size, step, index))
         return self._teams[size, step]
+
+    def _rings(self, size: int, step: int, index: int) -> Rings | None:
+        """For teams that each lie on one host. gloo's thread would wait for a core, which takes a millisecond."""
+        token = self.compare(f"rings/{size}/{step}", secrets.token_hex(16))[self.rank - index * step]
+        path, rings = SHARED_MEMORY / f"midspan-{token}", None
+        if self._shares_memory and self.place.local_ranks % (size * step) == 0:
+            try:
+                rings = Rings(library.load(), path, size, index)
+            except OSError as error:
+                log.warning("the ranks exchange rows over gloo, which is slower than shared memory: %s", error)
+        # Containers on one machine may each have a /dev/shm of their own.
+        files = self.compare(f"files/{size}/{step}", str(path.stat()[1:3]) if rings else "")
+        path.unlink(missing_ok=True)
+        teams = ({files[rank] for rank in team} for team in self.layout.teams(size, step))
+        return rings if all(len(team) == 1 for team in teams) else None

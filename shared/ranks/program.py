@@ -36,12 +36,12 @@ class RankProgram:
         chosen = ops_of(self._ops, layers)
         if layout.tp == layout.cp == layout.ep == 1:
             return self._run_alone(share, hidden, layers, chosen, taps)
-        stopwatch = taps and Stopwatch(self._backend.device)
+        stopwatch, hidden = taps and Stopwatch(self._backend.device), hidden.clone()
         for index in chosen:
             if isinstance(op := self._ops[index], Logits):
                 hidden = self._logits(index, op, share, share.undivide(hidden), taps)
             else:
-                hidden = hidden + self._addition(index, op, share, hidden)
+                hidden = self._add(index, op, share, hidden)
                 hidden = share.narrow(hidden) if isinstance(op, Attending) and op.narrow else hidden
             if stopwatch:
                 stopwatch.mark()
@@ -68,7 +68,7 @@ class RankProgram:
         rows = torch.empty(len(ids), self.width, dtype=backend.dtype, device=backend.device)
         self._table.run((), [one - held.start if one in held else 0 for one in ids], rows)
         rows[[row for row, one in enumerate(ids) if one not in held]] = 0
-        return team.sum(rows.to(backend.carry_dtype))
+        return team.add_up(torch.zeros_like(rows := rows.to(backend.carry_dtype)), rows)
 
     def _logits(self, index: int, op: Logits, share: Share, hidden: torch.Tensor, taps: Taps | None) -> torch.Tensor:
         team = self._mesh.tp
@@ -82,21 +82,24 @@ class RankProgram:
             return hidden
         return torch.cat([one.view(-1, width) for one, width in zip(scores.split(sizes), widths, strict=True)], 1)
 
-    def _addition(self, index: int, op: Op, share: Share, hidden: torch.Tensor) -> torch.Tensor:
+    def _add(self, index: int, op: Op, share: Share, hidden: torch.Tensor) -> torch.Tensor:
+        """To `hidden`, in place."""
         mesh, part = self._mesh, self.local.part
         if isinstance(op, Experts) and mesh.ep.size > 1:
             added = self._experts(index, op, part(index, Part.NORM, hidden if share.divided else share.piece(hidden)))
-            return added if share.divided else share.joined(added)
+            return hidden.add_(added if share.divided else share.joined(added))
         over_contexts = isinstance(op, Attending) and mesh.cp.size > 1
         if not share.divided and not over_contexts:
-            return mesh.tp.sum(part(index, Part.WHOLE, hidden, share.batch))
+            return mesh.tp.add_up(hidden, part(index, Part.WHOLE, hidden, share.batch))
         normed = part(index, Part.NORM, hidden)
         normed = mesh.tp.gather(normed, share.tp_counts) if share.divided else normed
         if over_contexts:
             added = part(index, Part.CLOSE, self._attend(index, share, part(index, Part.OPEN, normed)))
         else:
             added = part(index, Part.NORMED, normed, share.batch)
-        return mesh.tp.deal(added, share.tp_counts).sum(0) if share.divided else mesh.tp.sum(added)
+        if share.divided:
+            return hidden.add_(mesh.tp.deal(added, share.tp_counts).sum(0))
+        return mesh.tp.add_up(hidden, added)
 
     def _attend(self, index: int, share: Share, opened: torch.Tensor) -> torch.Tensor:
         """Every rank attends to the blocks that it has. Their results are weighed by their sums of weights."""

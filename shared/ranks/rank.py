@@ -58,7 +58,7 @@ class Rank:
             dtype, own = getattr(torch, deployment.dtype), settings.model_copy(update={"threads": self.threads})
             self.backend = backend = open_backend(own, dtype, card=mesh.place.local_rank)
             self._agree(deployment, stages.files)
-            mesh.form_teams(backend.device)
+            mesh.form_teams(backend.device, settings.shared_memory)
             first_layer = mesh.layout.layers(range(len(deployment.middle)), mesh.seat.pp).start
             self._programs: list[RankProgram] = []
             reports: list[StageReport] = []

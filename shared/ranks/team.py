@@ -7,16 +7,21 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from midspan.kernels.native.rings import Rings
+
 
 class Team:
     """Ranks that all make the same calls, in the same order."""
 
-    def __init__(self, group: Any, size: int, index: int) -> None:
-        self._group = group
+    def __init__(self, group: Any, size: int, index: int, rings: Rings | None = None) -> None:
+        self._group, self._rings = group, rings
         self.size, self.index = size, index
 
     def swap(self, outgoing: Sequence[torch.Tensor], incoming: Sequence[torch.Tensor]) -> None:
         """One contiguous tensor to each rank, and one from each."""
+        if self._rings:
+            self._rings.swap(outgoing, incoming)
+            return
         if incoming[0].device.type != "cpu":
             dist.all_to_all(list(incoming), list(outgoing), self._group)
             return
@@ -52,13 +57,16 @@ class Team:
         own = counts[self.index]
         return self.exchange(rows, counts, [own] * self.size).view(self.size, own, *rows.shape[1:])
 
-    def sum(self, rows: torch.Tensor) -> torch.Tensor:
-        """Every rank gets the same bits. It may overwrite `rows`."""
-        if self.size > 1 and rows.device.type == "cpu":
-            return self.stack(rows).sum(0)
-        if self.size > 1 and len(rows):
-            dist.all_reduce(rows, group=self._group)
-        return rows
+    def add_up(self, total: torch.Tensor, own: torch.Tensor) -> torch.Tensor:
+        """Adds every rank's rows to `total`, in place, and may overwrite them. Every rank gets the same bits."""
+        if self._rings and own.dtype == torch.float32:
+            self._rings.add_up(total, own)
+            return total
+        if self.size > 1 and own.is_cpu:
+            own = self.stack(own).sum(0)
+        elif self.size > 1 and len(own):
+            dist.all_reduce(own, group=self._group)
+        return total.add_(own)
 
     def collect(self, rows: torch.Tensor, counts: Sequence[int]) -> torch.Tensor:
         """The first rank gets them all."""

@@ -53,6 +53,7 @@ def test_a_rank_that_dies_or_freezes_pauses_a_stream_and_changes_no_token(tiny, 
                 eventually(lambda: observer.status()["ready"] and set(pids(observer)).isdisjoint(seen))
         assert tokens == expected and len(set(seen)) == 6 and all(map(is_gone, seen))
         last = pids(observer)
+        assert all(any("/dev/shm/midspan-" in one.path for one in psutil.Process(pid).memory_maps()) for pid in last)
     eventually(lambda: all(map(is_gone, last)), 10)
 
 

@@ -1,4 +1,4 @@
-"""Every kind of parallelism, as real processes over gloo, gives one rank's tokens."""
+"""Every kind of parallelism, as real processes, gives one rank's tokens."""
 
 import functools
 
@@ -55,11 +55,13 @@ def alone(tmp_path_factory):
     return alone
 
 
-@pytest.mark.parametrize("mode", MODES)
-def test_uneven_batches_preemption_and_speculation_give_one_ranks_tokens(alone, mode, capfd):
+@pytest.mark.parametrize(
+    ("mode", "way"), [(mode, "gloo") for mode in MODES] + [(mode, "memory") for mode in ("ep", "tp-pp", "cp-tp")]
+)
+def test_uneven_batches_preemption_and_speculation_give_one_ranks_tokens(alone, mode, way, capfd):
     family, settings = MODES[mode]
     model, draft, expected = alone(family)
-    replies, workers = answers(model, draft_model=draft, **CRAMPED | settings)
+    replies, workers = answers(model, draft_model=draft, shared_memory=way == "memory", **CRAMPED | settings)
     for ours, theirs in zip(replies, expected, strict=True):
         assert [one.token_ids for one in ours.choices] == [one.token_ids for one in theirs.choices]
     assert len(workers["edge" if "edge_tp" in settings else "cloud"]["ranks"]) > 1

@@ -98,6 +98,11 @@ constexpr size_t cache_head_bytes(Format format, const Op& op) {
 
 struct Engine;
 
+struct Parcel {
+    uint8_t* bytes;
+    uint64_t size;
+};
+
 #pragma GCC visibility push(default)
 extern "C" {
 // The instruction sets that this CPU can run, best first; null past the last.
@@ -120,6 +125,13 @@ int midspan_part(Engine* engine, const Program* program, Part part, const int32_
                  const float* input, const float* picks, float* output);
 // Writes a token for each row, or -1 for a row that holds NaN or has no finite maximum.
 int midspan_sample(Engine* engine, const float* logits, int vocabulary, const Draw* draws, int rows, int32_t* tokens);
+
+// Of the zeroed memory that so many processes must share.
+size_t midspan_rings_bytes(int ranks);
+// `parcels` has one to send to each rank, then one to receive from each. Returns once all have been moved.
+void midspan_swap(void* memory, int ranks, int rank, Parcel* parcels);
+// Adds every rank's `own` to `total`, in the order of the ranks.
+void midspan_add_up(void* memory, int ranks, int rank, float* total, float* own, size_t count);
 
 // The machine's two roofs, for benchmarks: read `bytes` once; do multiply-adds and return how many.
 float midspan_read_memory(Engine* engine, const uint8_t* memory, size_t bytes, int streams);
