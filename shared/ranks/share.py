@@ -14,7 +14,7 @@ from midspan.kernels.batch import BLOCK_TOKENS, ELSEWHERE, Batch, Span, narrowed
 from midspan.shared.ranks.layout import even
 from midspan.shared.ranks.mesh import Mesh
 
-LEAST_PIECE = 8
+LEAST_PIECE = 16
 
 
 class Share:

@@ -34,7 +34,8 @@ MODES = {
     "cp-tp": ("deepseek_v3", {"cp": 2, "tp": 2}),
     "pools-cp": ("mistral", {"disaggregate": True, "cp": 2, "edge_layers": "1,0"}),
 }
-CRAMPED = {"kv_cache_tokens": 384, "kv_spill_tokens": 256, "step_tokens": 100, "speculate": "draft", "rtt_ms": 6}
+CRAMPED = {"kv_cache_tokens": 384, "kv_spill_tokens": 256, "speculate": "draft", "rtt_ms": 6}
+CRAMPED |= {"step_tokens": 100, "chunk_tokens": 100}  # Enough rows to be divided among the ranks.
 
 
 def answers(model, **settings):
