@@ -5,6 +5,7 @@ import base64
 import contextlib
 import hashlib
 import re
+import resource
 from collections.abc import Iterator
 from importlib.resources import files
 from typing import Any
@@ -76,6 +77,7 @@ class Gateway:
     async def serve(self) -> None:
         settings = self._settings
         listener = listen_for_http(settings)
+        _allow_open_files(2 * MOST_CONNECTIONS)
         config = uvicorn.Config(
             self._app,
             http="httptools",
@@ -144,6 +146,13 @@ class Gateway:
     async def _page_status(self, request: Request) -> Response:
         self._guard.admit(request)
         return json_response(await self._client.status() | {"jaeger_url": self._settings.jaeger_url.rstrip("/")})
+
+
+def _allow_open_files(count: int) -> None:
+    """Most shells allow 1,024, past which connections would be dropped without a word."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < count:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (count if hard < 0 else min(count, hard), hard))
 
 
 async def _refuse(request: Request, error: Exception) -> Response:

@@ -18,6 +18,9 @@ from midspan.shared.jobs import Request
 from midspan.shared.markers import MARKERS
 
 MOST_PREDICTED = 32768
+LETTERS_A_TOKEN = 6
+SEAM_TOKENS = 256
+"""More than cutting a text can add to the tokens before the cut."""
 END_TOKENS = 8
 """Enough of a prompt's end to hold a tag and the space after it."""
 
@@ -46,7 +49,7 @@ class Intake:
     def _ids(self, texts: tuple[str, ...]) -> dict[str, int]:
         return {text: id for text in texts if (id := self.tokenizer.token_to_id(text)) is not None}
 
-    def tokens(self, request: Request) -> list[int]:
+    def tokens(self, request: Request, room: int | None = None) -> list[int]:
         """Safe to call from any thread. A long prompt releases the GIL while it is tokenized."""
         given = [name for name in ("prompt", "messages", "prompt_token_ids") if getattr(request, name) is not None]
         if len(given) != 1:
@@ -55,13 +58,24 @@ class Intake:
             raise invalid(f"{given[0]} is empty")
         tokens = request.prompt_token_ids
         if tokens is None:
+            text = self._template.render(request) if request.messages else request.prompt or ""
+            self._check_beginning(text, min(filter(None, (room, self._config.max_position_embeddings))))
             # A template writes its own special tokens.
-            text = self._template.render(request) if request.messages else request.prompt
             tokens = self.tokenizer.encode_batch_fast([text], add_special_tokens=not request.messages)[0].ids
         if not tokens:
             raise invalid("the prompt is empty once it is tokenized")
         self.options.check_tokens(tokens, "the prompt")
         return tokens
+
+    def _check_beginning(self, text: str, room: int) -> None:
+        """So that the work on a text that is far too long depends on the room, and not on the text."""
+        length = LETTERS_A_TOKEN * (room + SEAM_TOKENS)
+        while 2 * length < len(text):
+            count = len(self.tokenizer.encode_batch_fast([text[:length]], add_special_tokens=False)[0]) - SEAM_TOKENS
+            if count >= room:
+                message = f"the prompt has {count} tokens or more, and there is room for {room}"
+                raise MidspanError(message, "prompt_too_long")
+            length *= 2
 
     def markers(self, request: Request) -> dict[int, str]:
         """The tokens that are written out even if they are special."""

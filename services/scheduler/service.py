@@ -50,7 +50,8 @@ class Scheduler:
         self._intake = Intake(deployment)
         self._outlets: dict[str, Outlet] = {}
         """By the job's id. One outlives its job until its last reply has been read."""
-        self._tokenizing: asyncio.Queue[Job] = asyncio.Queue()
+        self._long_requests: asyncio.Queue[Job] = asyncio.Queue()
+        self._grammars: asyncio.Queue[Job] = asyncio.Queue()
         self._store_calls: set[asyncio.Task[None]] = set()
         self._draining = self._serving = False
 
@@ -74,7 +75,8 @@ class Scheduler:
         await bus.listen(jobs.STATUS, partial(self._answer, jobs.StatusRequest, self._status))
         self._serving = True
         try:
-            await asyncio.gather(bus.watch(), self._tick(), self._tokenize_long_prompts(), durable.run())
+            preparing = map(self._prepare, (self._long_requests, self._grammars))
+            await asyncio.gather(bus.watch(), self._tick(), durable.run(), *preparing)
         finally:
             self._docket.fail_all(MidspanError(STOPPING, "unavailable"))
             await bus.settle()
@@ -172,21 +174,23 @@ class Scheduler:
         if milliseconds:
             late = MidspanError(f"the job did not finish within {milliseconds:.0f} ms", "timeout")
             job.alarm = self._bus.later(milliseconds / 1000, partial(self._fail, job, late))
-        if size > INLINE_REQUEST_BYTES or request.response_format or request.structured_outputs or request.tool_choice:
-            self._tokenizing.put_nowait(job)
+        if request.response_format or request.structured_outputs or request.tool_choice:
+            self._grammars.put_nowait(job)
+        elif size > INLINE_REQUEST_BYTES:
+            self._long_requests.put_nowait(job)
         else:
             self._admit(job, self._tokenize(job))
 
     def _tokenize(self, job: Job) -> Sequence | MidspanError:
         try:
             kv_tokens = self._docket.planner.pool.longest * BLOCK_TOKENS
-            return self._intake.sequence(job.request, self._intake.tokens(job.request), kv_tokens)
+            return self._intake.sequence(job.request, self._intake.tokens(job.request, kv_tokens), kv_tokens)
         except MidspanError as error:
             return error
 
-    async def _tokenize_long_prompts(self) -> None:
+    async def _prepare(self, queue: asyncio.Queue[Job]) -> None:
         while True:
-            job = await self._tokenizing.get()
+            job = await queue.get()
             if self._docket.holds(job):
                 self._admit(job, await asyncio.to_thread(self._tokenize, job))
                 await self._bus.flush()
