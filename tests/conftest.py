@@ -25,6 +25,7 @@ torch.set_num_threads(1)
 
 def pytest_addoption(parser):
     parser.addoption("--faults", type=int, default=0, help="random faults in test_chaos.py (a few)")
+    parser.addoption("--soak-minutes", type=float, default=0, help="of test_soak.py (a few seconds)")
     parser.addoption("--fuzz-runs", type=int, default=20_000, help="inputs in test_parser.py")
 
 
