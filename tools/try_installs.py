@@ -1,0 +1,118 @@
+"""Installs the last commit as users do, in clean environments outside the checkout, and serves with each."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from set_up import ROOT, TORCH, TORCH_CPU_INDEX
+
+from midspan.shared.ports import free_port
+
+START_SECONDS = 180
+
+
+def run(*command: object) -> str:
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True)
+    if done.returncode:
+        raise OSError(f"{' '.join(map(str, command))} failed:\n{done.stdout[-2000:]}{done.stderr[-2000:]}")
+    return done.stdout
+
+
+def require(holds: object, what: str) -> None:
+    if not holds:
+        sys.exit(f"FAILED: {what}")
+    print(f"ok: {what}", flush=True)
+
+
+class Environment:
+    def __init__(self, name: str, torch: bool) -> None:
+        run(sys.executable, "-m", "venv", "--without-pip", name)
+        self.midspan, self._python = Path(name, "bin", "midspan").absolute(), Path(name, "bin", "python").absolute()
+        if torch and sys.platform == "linux":
+            try:
+                self.install("--no-deps", f"torch=={TORCH}+cpu")
+            except OSError:
+                self.install("--no-deps", f"torch=={TORCH}+cpu", "--index-url", TORCH_CPU_INDEX)
+
+    def install(self, *arguments: object) -> None:
+        self._pip("install", "--no-compile", *arguments)
+
+    def packages(self) -> set[str]:
+        return {package["name"].lower() for package in json.loads(self._pip("list", "--format", "json"))}
+
+    def _pip(self, *arguments: object) -> str:
+        return run(sys.executable, "-m", "pip", "--disable-pip-version-check", "--python", self._python, *arguments)
+
+
+@contextlib.contextmanager
+def serving(*command: object) -> Iterator["subprocess.Popen[bytes]"]:
+    """With the hub out of reach: the model is in the cache."""
+    offline = os.environ | {"HF_ENDPOINT": f"http://127.0.0.1:{free_port()}"}
+    with subprocess.Popen(list(map(str, command)), env=offline) as process:
+        try:
+            yield process
+        finally:
+            process.terminate()
+
+
+def serve(label: str, server: Path, client: Path, cloud: Path | None = None) -> None:
+    broker, http = ("--nats-port", free_port()), free_port()
+    with contextlib.ExitStack() as stack:
+        services = ("--services", "gateway,edge,scheduler") if cloud else ()
+        processes = [stack.enter_context(serving(server, "up", *broker, "--http-port", http, *services))]
+        if cloud:
+            url = f"nats://127.0.0.1:{broker[1]}"
+            processes.append(stack.enter_context(serving(cloud, "up", "--services", "cloud", "--nats-url", url)))
+        deadline, status = time.monotonic() + START_SECONDS, None
+        while not status and time.monotonic() < deadline and all(one.poll() is None for one in processes):
+            time.sleep(0.5)
+            with contextlib.suppress(OSError):
+                urllib.request.urlopen(f"http://127.0.0.1:{http}/health").close()
+                status = json.loads(run(client, "status", "--json", *broker))
+        require(status, f"{label} starts offline")
+        assert status
+        require(all("native" in one["backend"] for one in status["workers"].values()), f"{label} has native kernels")
+        answer = run(client, "generate", "What is the capital of France?", "--temperature", 0, *broker)
+        require("Paris" in answer, f"{label} answers")
+        with urllib.request.urlopen(f"http://127.0.0.1:{http}/") as page:
+            require(page.read() == (ROOT / "services/gateway/page.html").read_bytes(), f"{label} has the page")
+
+
+def main() -> None:
+    checkout = Path(sys.executable).with_name("midspan")
+    run(checkout, "demo")  # Fetches the model and nats-server.
+    run("git", "clone", ROOT, "clone")
+    run(sys.executable, "-m", "build", "--sdist", "--outdir", "dist", "clone")
+    (sdist,) = Path("dist").glob("*.tar.gz")
+    with ThreadPoolExecutor() as threads:
+        making = threads.map(Environment, ("client", "server"), (False, True))
+        run(sys.executable, "-m", "build", "--wheel", "--outdir", "dist", "clone")
+        client, server = making
+    (wheel,) = Path("dist").glob("*.whl")
+
+    client.install(wheel)
+    require(not client.packages() & {"torch", "numpy", "tokenizers"}, "a client has no torch")
+    require(run(client.midspan, "--version").split() == ["midspan", wheel.name.split("-")[1]], "it has a version")
+    server.install(f"{wheel}[cloud]")
+    unwanted = {"tokenizers", "llguidance", "transformers", "starlette", "uvicorn"}
+    require(not server.packages() & unwanted, "a cloud has no tokenizer and no web stack")
+    serve("a cloud alone", checkout, client.midspan, cloud=server.midspan)
+    server.install(f"{wheel}[all]")
+    serve("the wheel", server.midspan, client.midspan)
+    for label, source in ("the sdist", sdist), ("the git URL", f"git+{Path('clone').absolute().as_uri()}"):
+        server.install("--force-reinstall", "--no-deps", "--no-cache-dir", source)
+        serve(label, server.midspan, server.midspan)
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        os.environ["XDG_DATA_HOME"] = folder
+        main()
