@@ -13,6 +13,7 @@ from llguidance import LLMatcher, LLTokenizer
 
 from midspan.services.edge.guide import GrammarGuide
 from midspan.services.edge.sequence import SEAM_TOKENS
+from midspan.services.scheduler.call_form import PLAIN
 from midspan.services.scheduler.grammar import grammar_of
 from midspan.shared.checkpoint import Checkpoint
 from midspan.shared.jobs import Request, StructuredOutputs
@@ -38,7 +39,7 @@ def vocabulary():
 @given(PROPERTIES, st.integers(0, 99))
 def test_every_walk_validates_despite_detours_and_never_respells_what_is_settled(vocabulary, properties, seed):
     schema = {"type": "object", "properties": properties, "required": [*properties], "additionalProperties": False}
-    source = grammar_of(Request(structured_outputs=StructuredOutputs(json=schema)))
+    source = grammar_of(Request(structured_outputs=StructuredOutputs(json=schema)), PLAIN, {})
     guide, chance = GrammarGuide(LLMatcher(vocabulary, source), vocabulary, 1), random.Random(seed)
 
     def draw(tokens):
