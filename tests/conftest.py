@@ -18,7 +18,7 @@ settings.load_profile("seeded")
 # A developer's own settings must not point a test at a real cluster.
 for name in [name for name in os.environ if name.startswith(("MIDSPAN_", "OTEL_", "OPENAI_", "ANTHROPIC_"))]:
     del os.environ[name]
-# Two files run at a time, and compute threads spin. The kernels' own tests ask for several.
+# Several files run at a time, and compute threads spin. The kernels' own tests ask for several.
 os.environ["MIDSPAN_THREADS"] = os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
 

@@ -88,8 +88,7 @@ def test_torchrun_starts_the_ranks(tiny, expected):
             agent.wait(60)
 
 
-@pytest.mark.parametrize("mode", ["tp", "pp", "ep"])
-def test_each_of_two_ranks_holds_half_of_the_weights(tmp_path, tiny, mode):
+def test_each_of_two_ranks_holds_half_of_the_weights(tmp_path, tiny):
     sizes = {"hidden_size": 256, "moe_intermediate_size": 1024, "num_experts": 24, "head_dim": 32}
     model = save_tiny(tmp_path, family="qwen3_moe", num_hidden_layers=2, tie_word_embeddings=True, **sizes)
     half = 24 * 3 * 256 * 1024 * 4
@@ -104,8 +103,10 @@ def test_each_of_two_ranks_holds_half_of_the_weights(tmp_path, tiny, mode):
         with open(f"/proc/{pid}/status") as status:  # noqa: PTH123
             return 1024 * int(status.read().partition("VmHWM:")[2].split()[0])
 
-    for (weights, resident), (_, bare) in zip(ranks(model, **{mode: 2}), ranks(tiny, tp=2), strict=True):
-        assert weights == pytest.approx(half, rel=0.03) and 0.8 * half < resident - bare < 1.35 * half
+    runtimes = ranks(tiny, tp=2)
+    for mode in ("tp", "pp", "ep"):
+        for (weights, resident), (_, bare) in zip(ranks(model, **{mode: 2}), runtimes, strict=True):
+            assert weights == pytest.approx(half, rel=0.03) and 0.8 * half < resident - bare < 1.35 * half, mode
 
 
 @pytest.mark.parametrize(
