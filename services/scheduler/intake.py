@@ -49,7 +49,7 @@ class Intake:
     def _ids(self, texts: tuple[str, ...]) -> dict[str, int]:
         return {text: id for text in texts if (id := self.tokenizer.token_to_id(text)) is not None}
 
-    def tokens(self, request: Request, room: int | None = None) -> list[int]:
+    def tokens(self, request: Request) -> list[int]:
         """Safe to call from any thread. A long prompt releases the GIL while it is tokenized."""
         given = [name for name in ("prompt", "messages", "prompt_token_ids") if getattr(request, name) is not None]
         if len(given) != 1:
@@ -59,7 +59,7 @@ class Intake:
         tokens = request.prompt_token_ids
         if tokens is None:
             text = self._template.render(request) if request.messages else request.prompt or ""
-            self._check_beginning(text, min(filter(None, (room, self._config.max_position_embeddings))))
+            self._check_beginning(text)
             # A template writes its own special tokens.
             tokens = self.tokenizer.encode_batch_fast([text], add_special_tokens=not request.messages)[0].ids
         if not tokens:
@@ -67,13 +67,14 @@ class Intake:
         self.options.check_tokens(tokens, "the prompt")
         return tokens
 
-    def _check_beginning(self, text: str, room: int) -> None:
-        """So that the work on a text that is far too long depends on the room, and not on the text."""
-        length = LETTERS_A_TOKEN * (room + SEAM_TOKENS)
+    def _check_beginning(self, text: str) -> None:
+        """So that the work on a text that is far too long depends on the context, and not on the text."""
+        context = self._config.max_position_embeddings
+        length = LETTERS_A_TOKEN * (context + SEAM_TOKENS)
         while 2 * length < len(text):
             count = len(self.tokenizer.encode_batch_fast([text[:length]], add_special_tokens=False)[0]) - SEAM_TOKENS
-            if count >= room:
-                message = f"the prompt has {count} tokens or more, and there is room for {room}"
+            if count >= context:
+                message = f"the prompt has {count} tokens or more, and the model's context is {context}"
                 raise MidspanError(message, "prompt_too_long")
             length *= 2
 

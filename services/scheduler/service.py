@@ -184,7 +184,7 @@ class Scheduler:
     def _tokenize(self, job: Job) -> Sequence | MidspanError:
         try:
             kv_tokens = self._docket.planner.pool.longest * BLOCK_TOKENS
-            return self._intake.sequence(job.request, self._intake.tokens(job.request, kv_tokens), kv_tokens)
+            return self._intake.sequence(job.request, self._intake.tokens(job.request), kv_tokens)
         except MidspanError as error:
             return error
 
