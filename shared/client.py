@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import threading
+import time
 import uuid
 from collections import deque
 from collections.abc import AsyncGenerator, Coroutine, Generator
@@ -16,7 +17,7 @@ from nats.aio.client import Client as Connection
 from midspan.shared import jobs
 from midspan.shared.bus import broker_address
 from midspan.shared.errors import MidspanError
-from midspan.shared.inbox import ANSWER_SECONDS, Inbox
+from midspan.shared.inbox import ABSENT_SECONDS, ANSWER_SECONDS, Inbox
 from midspan.shared.jobs import Options, Reply
 from midspan.shared.telemetry import Context
 
@@ -38,6 +39,7 @@ class AsyncClient:
         self._url = url or os.environ.get("MIDSPAN_NATS_URL") or local
         self._connection = Connection()
         self._connecting = asyncio.Lock()
+        self._connections, self._connected_at = 0, 0.0
 
     async def __aenter__(self) -> Self:
         return self
@@ -94,7 +96,11 @@ class AsyncClient:
                     reason = str(cause) or type(cause).__name__
                     message = f"cannot reach NATS at {host}:{port} ({reason}); is `midspan up` running?"
                     raise MidspanError(message, "unavailable") from None
+                self._connections, self._connected_at = self._connections + 1, time.monotonic()
         return self._connection
+
+    def _just_reconnected(self) -> bool:
+        return self._connections > 1 and time.monotonic() - self._connected_at < ABSENT_SECONDS
 
     async def _ask(self, subject: str, body: dict[str, Any]) -> dict[str, Any]:
         connection = await self._connect()
@@ -113,7 +119,8 @@ class AsyncClient:
         connection = await self._connect()
         payload = _encoded(request | {"ack": True}, connection.max_payload, TRACEPARENT_BYTES if parent else 0)
         headers = {"traceparent": parent.traceparent} if parent else None
-        inbox, finished = Inbox(self._connect, id, payload, headers, self._recovery_timeout), False
+        inbox = Inbox(self._connect, id, payload, headers, self._recovery_timeout, self._just_reconnected)
+        finished = False
         try:
             with contextlib.suppress(nats.errors.Error):  # Then the first read sends it again.
                 await inbox.open(connection)

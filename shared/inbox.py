@@ -38,8 +38,9 @@ class Inbox:
         request: bytes,
         headers: Headers | None,
         patience: float,
+        just_reconnected: Callable[[], bool],
     ) -> None:
-        self._connect = connect
+        self._connect, self._just_reconnected = connect, just_reconnected
         self._id, self._request, self._headers = id, request, headers
         self._patience = patience
         self._subscription: Subscription | None = None
@@ -94,7 +95,8 @@ class Inbox:
             await self._connection.publish(jobs.ACK, self._acknowledgement())
         message = await self._wait() if self._queue.empty() else self._queue.get_nowait()
         if not message.data:  # The broker's word that nobody listens.
-            if not self._begun:
+            # After a broker's restart, this client may be back before the scheduler is.
+            if not self._begun and not self._just_reconnected():
                 raise MidspanError("no scheduler is running on this broker", "unavailable")
             raise _Interrupted
         if not message.headers:

@@ -2,6 +2,8 @@
 
 import asyncio
 import shutil
+import signal
+import threading
 import time
 
 import msgspec
@@ -72,6 +74,18 @@ def test_a_link_idle_for_longer_than_its_timeout_still_serves(tiny, capfd):
         time.sleep(6)
         assert client.generate(**GREEDY).text == before
     assert capfd.readouterr().err.count("linked over gloo") == 2, "the link was rebuilt"
+
+
+def test_a_client_that_is_back_on_a_restarted_broker_first_waits_for_the_scheduler(tiny):
+    with cluster(tiny, unsplit=True) as running, Client(running.settings.broker_url) as client:
+        before = client.generate(**GREEDY).text
+        broker, scheduler = running.processes["nats-server"], running.processes["scheduler"]
+        scheduler.send_signal(signal.SIGSTOP)
+        broker.kill()
+        eventually(lambda: running.restart_dead() or running.processes["nats-server"] is not broker)
+        eventually(lambda: "does not answer" in str(pytest.raises(MidspanError, client.status).value))
+        threading.Timer(0.3, scheduler.send_signal, [signal.SIGCONT]).start()
+        assert client.generate(**GREEDY).text == before
 
 
 def test_eos_ends_an_answer_and_nan_fails_only_its_own_request(running, tiny, tmp_path, tokenizer):

@@ -11,7 +11,7 @@ import psutil
 import pytest
 from processes import cluster, eventually
 
-from midspan import AsyncClient, Client
+from midspan import AsyncClient, Client, MidspanError
 
 CLIENTS = 200
 SECONDS_BETWEEN_FAULTS = 45
@@ -50,8 +50,12 @@ def test_every_request_is_answered_once_and_nothing_is_left_over(tiny, pytestcon
     async def keep_asking(client, chance):
         while time.monotonic() < end:
             async with asyncio.timeout(300):
-                await ask(client, kind := chance.choice(KINDS), request_of(kind, chance))
-            answered[kind] += 1
+                try:
+                    await ask(client, kind := chance.choice(KINDS), request_of(kind, chance))
+                    answered[kind] += 1
+                except MidspanError as error:
+                    assert error.message.startswith("cannot reach NATS"), "only a job that was never sent may fail"
+                    await asyncio.sleep(0.05)
 
     async def disturb():
         """The scheduler's death would end streams, and a process that is killed shows no leak. So one worker lasts."""
