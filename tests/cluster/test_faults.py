@@ -77,13 +77,18 @@ def test_a_link_idle_for_longer_than_its_timeout_still_serves(tiny, capfd):
 
 
 def test_a_client_that_is_back_on_a_restarted_broker_first_waits_for_the_scheduler(tiny):
+    def is_back_alone():
+        with pytest.raises(MidspanError) as error:
+            client.status()
+        return "does not answer" in error.value.message
+
     with cluster(tiny, unsplit=True) as running, Client(running.settings.broker_url) as client:
         before = client.generate(**GREEDY).text
         broker, scheduler = running.processes["nats-server"], running.processes["scheduler"]
         scheduler.send_signal(signal.SIGSTOP)
         broker.kill()
         eventually(lambda: running.restart_dead() or running.processes["nats-server"] is not broker)
-        eventually(lambda: "does not answer" in str(pytest.raises(MidspanError, client.status).value))
+        eventually(is_back_alone)
         threading.Timer(0.3, scheduler.send_signal, [signal.SIGCONT]).start()
         assert client.generate(**GREEDY).text == before
 
