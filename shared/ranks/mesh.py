@@ -64,10 +64,10 @@ class Mesh:
             fate.end(1, f"rank {self.rank} has started again, or has been started twice")
         self.decisions = Decisions(Line(broker, "decisions", listens=self.rank > 0))
 
-    def compare(self, topic: str, note: T, ranks: int | None = None) -> list[T]:
-        """Every rank's note on a topic, or that of the first few, once they have given it."""
+    def compare(self, topic: str, note: T) -> list[T]:
+        """Every rank's note on a topic, once all have given it."""
         self._store.set(f"{topic}/{self.rank}", msgpack.encode(note))  # type: ignore[arg-type]
-        notes = (self._store.get(f"{topic}/{rank}") for rank in range(ranks or self.layout.size))
+        notes = (self._store.get(f"{topic}/{rank}") for rank in range(self.layout.size))
         return [msgpack.decode(one, type=type(note)) for one in notes]
 
     def form_teams(self, device: torch.device, shared_memory: bool) -> None:

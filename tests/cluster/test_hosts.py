@@ -11,6 +11,7 @@ from networks import ADDRESSES, inside, two_networks
 from processes import MIDSPAN, Services, cluster, eventually, midspan
 
 from midspan import Client
+from midspan.bench.memory import _peak
 from midspan.shared.ports import free_port
 
 LONG = {"prompt_token_ids": list(range(50, 130)), "max_tokens": 300, "temperature": 0, "ignore_eos": True}
@@ -97,11 +98,7 @@ def test_each_of_two_ranks_holds_half_of_the_weights(tmp_path, tiny):
         small = {"edge_layers": "0,0", "kv_cache_tokens": 64, "step_tokens": 8}
         with cluster(model, **small, **settings) as running, Client(running.settings.broker_url) as client:
             client.generate(prompt="Hello", max_tokens=2)
-            return [(one["weight_bytes"], peak(one["pid"])) for one in client.status()["workers"]["cloud"]["ranks"]]
-
-    def peak(pid):
-        with open(f"/proc/{pid}/status") as status:  # noqa: PTH123
-            return 1024 * int(status.read().partition("VmHWM:")[2].split()[0])
+            return [(one["weight_bytes"], _peak(one["pid"])) for one in client.status()["workers"]["cloud"]["ranks"]]
 
     runtimes = ranks(tiny, tp=2)
     for mode in ("tp", "pp", "ep"):
