@@ -17,28 +17,28 @@ def as_svg(report: Report) -> str:
         f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {right} {bottom + 84}" width="{right}" '
         'font-family="sans-serif" font-size="12">',
         '<rect width="100%" height="100%" fill="white"/>',
-        _text(LEFT, 24, "The share of tokens that a curious cloud reads", ' font-size="16" font-weight="bold"'),
-        _text(LEFT, 43, report.subject),
-        _text(LEFT, bottom + 72, f"Layers on the edge, first and last; * is the configured split. {report.caveat}"),
+        label(LEFT, 24, "The share of tokens that a curious cloud reads", ' font-size="16" font-weight="bold"'),
+        label(LEFT, 43, report.subject),
+        label(LEFT, bottom + 72, f"Layers on the edge, first and last; * is the configured split. {report.caveat}"),
     ]
     for index, wire in enumerate(wires):
-        parts.append(_text(LEFT + 90 * index, 62, f"\u25cf {wire} wire", f' fill="{COLOURS[wire]}"'))
+        parts.append(label(LEFT + 90 * index, 62, f"\u25cf {wire} wire", f' fill="{COLOURS[wire]}"'))
     for share in range(0, 101, 25):
-        parts.append(_text(LEFT - 6, bottom - HEIGHT * share / 100 + 4, f"{share}%", ' text-anchor="end"'))
+        parts.append(label(LEFT - 6, bottom - HEIGHT * share / 100 + 4, f"{share}%", ' text-anchor="end"'))
     for panel, (title, attacks) in enumerate(ATTACKS.items()):
         left, step = LEFT + panel * (WIDTH + GAP), (WIDTH - 2 * INSET) / len(splits)
         across = {split: left + INSET + step * (index + 0.5) for index, split in enumerate(splits)}
-        parts.append(_text(left, TOP - 10, title, ' font-weight="bold"'))
+        parts.append(label(left, TOP - 10, title, ' font-weight="bold"'))
         parts += [f'<path d="M{left} {TOP + HEIGHT * line / 4}h{WIDTH}" stroke="#ddd"/>' for line in range(5)]
         for split, x in across.items():
             mark = "*" * any(finding.configured for finding in report.findings if finding.split == split)
             size = min(12, step / 3)
             parts.append(
-                _text(x, bottom + 18, f"{split[0]},{split[1]}{mark}", f' text-anchor="middle" font-size="{size:.1f}"')
+                label(x, bottom + 18, f"{split[0]},{split[1]}{mark}", f' text-anchor="middle" font-size="{size:.1f}"')
             )
         for index, ((field, name), dashes) in enumerate(zip(attacks.items(), (DASHED, ""), strict=True)):
             parts.append(f'<path d="M{left + 110 * index} {bottom + 40}h24" stroke="black"{dashes}/>')
-            parts.append(_text(left + 110 * index + 30, bottom + 44, name))
+            parts.append(label(left + 110 * index + 30, bottom + 44, name))
             for order, wire in enumerate(wires):
                 # Side by side, or equal figures would hide one another.
                 shift, colour = 5 * order - 2.5 * (len(wires) - 1), COLOURS[wire]
@@ -52,5 +52,5 @@ def as_svg(report: Report) -> str:
     return "\n".join([*parts, "</svg>\n"])
 
 
-def _text(x: float, y: float, words: str, style: str = "") -> str:
+def label(x: float, y: float, words: str, style: str = "") -> str:
     return f'<text x="{x:.1f}" y="{y:.1f}"{style}>{escape(words)}</text>'

@@ -31,6 +31,7 @@ class Report(Struct):
     new_tokens: int
     budget: int
     findings: list[Finding]
+    version: int = 1
 
     @property
     def subject(self) -> str:

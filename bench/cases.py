@@ -75,6 +75,12 @@ def parse_cases(text: str, new_tokens: int) -> list[Case]:
     return cases
 
 
+def latencies_ms(streams: list[list[float]]) -> tuple[list[float], list[float]]:
+    """To each stream's first token, and between tokens, from the second at which each came."""
+    gaps = [(later - earlier) * 1000 for times in streams for earlier, later in pairwise(times)]
+    return [times[0] * 1000 for times in streams], gaps
+
+
 @dataclass
 class Sample:
     """One run: tokens per second, or seconds for a start."""
@@ -92,9 +98,8 @@ class Sample:
     @classmethod
     def of_answers(cls, streams: list[list[float]], rtt_ms: float) -> "Sample":
         """From the second at which each token came. A lone stream is timed from its first delta."""
-        firsts, last = [times[0] * 1000 for times in streams], max(times[-1] for times in streams)
+        (firsts, gaps), last = latencies_ms(streams), max(times[-1] for times in streams)
         began = streams[0][0] if len(streams) == 1 else 0
-        gaps = [(later - earlier) * 1000 for times in streams for earlier, later in pairwise(times)]
         tokens = sum(time > began for times in streams for time in times)
         trips = sum(int(gap / rtt_ms) for gap in gaps) if rtt_ms and len(streams) == 1 else 0
         return cls(tokens and tokens / (last - began), firsts, gaps, tokens=tokens, trips=trips)

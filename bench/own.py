@@ -3,13 +3,12 @@
 import asyncio
 import time
 from collections.abc import Mapping, Sequence, Set
-from itertools import pairwise
 from typing import Any
 
 import msgspec
 
 from midspan.bench import texts
-from midspan.bench.cases import Case, Sample
+from midspan.bench.cases import Case, Sample, latencies_ms
 from midspan.cli.cluster import Cluster
 from midspan.shared.client import AsyncClient
 from midspan.shared.deployment import Deployment
@@ -66,12 +65,9 @@ class Midspan:
         )
         if any(len(times) != case.new_tokens for times in streams):
             raise MidspanError(f"{case.name} does not fit in the model's context or the KV cache")
-        return Sample(
-            case.rate(min(times[0] for times in streams), max(times[-1] for times in streams)),
-            [times[0] * 1000 for times in streams],
-            [(later - earlier) * 1000 for times in streams for earlier, later in pairwise(times)],
-            self._overhead_ms(case, 1000 * streams[0][-1]) if case.streams == 1 else None,
-        )
+        rate = case.rate(min(times[0] for times in streams), max(times[-1] for times in streams))
+        overhead = self._overhead_ms(case, 1000 * streams[0][-1]) if case.streams == 1 else None
+        return Sample(rate, *latencies_ms(streams), overhead)
 
     def _overhead_ms(self, case: Case, total_ms: float) -> float:
         settings, stats = self._settings, self._stats

@@ -11,7 +11,8 @@ from midspan.bench.cases import Case
 from midspan.bench.own import private_cluster
 from midspan.cli.relay import NO_WIRE
 from midspan.services.edge.pace import Pace
-from midspan.services.edge.pipeline import Pipeline, Step
+from midspan.services.edge.pipeline import Pipeline
+from midspan.services.edge.step import Step
 from midspan.services.scheduler.account import Account
 from midspan.services.scheduler.banks import BlockPool
 from midspan.services.scheduler.docket import Docket

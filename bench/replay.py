@@ -8,18 +8,17 @@ from midspan.bench.cases import Case, Sample
 from midspan.kernels.batch import Span, blocks_for
 from midspan.services.edge.draft_model import DraftModel
 from midspan.services.edge.grammars import Grammars
-from midspan.services.edge.pipeline import Drafting, Step
 from midspan.services.edge.sequence import Guide, Sequence, shared_length
 from midspan.services.edge.speculation import Drafted
+from midspan.services.edge.step import Drafting, Step
 from midspan.services.scheduler.banks import BlockPool
 from midspan.services.scheduler.intake import Intake
 from midspan.shared.compute import Compute
-from midspan.shared.costs import LinkCosts, Route, StageCosts
+from midspan.shared.costs import Route, StageCosts
 from midspan.shared.deployment import Deployment
 from midspan.shared.messages import Admission
-from midspan.shared.models.families import build_model
-from midspan.shared.weights import Weights
-from midspan.simulator.forecast import CROSSING_SECONDS
+from midspan.shared.stages import whole_model
+from midspan.simulator.forecast import emulated_link
 from midspan.simulator.world import Model, World
 
 KV_TOKENS = 2048
@@ -41,8 +40,7 @@ class _Oracle:
     def __init__(self, deployment: Deployment) -> None:
         changes = {"unsplit": True, "kv_cache_tokens": KV_TOKENS}
         deployment = Deployment(deployment.settings.model_copy(update=changes))
-        model = build_model(deployment.config, Weights(deployment.checkpoint))
-        compute = Compute(deployment, [[*model.head(deployment.head), model.logits()]])
+        compute = Compute(deployment, [whole_model(deployment)])
         compute.allocate()
         self._model = DraftModel(compute.backend, compute.stages[0], deployment.config.vocab_size)
         self._computed: list[int] = []
@@ -85,11 +83,8 @@ class Replay:
     def __init__(self, models: RealModels, **changes: object) -> None:
         self._models = models
         self._settings = settings = models.deployment.settings.model_copy(update=changes)
-        link = LinkCosts(settings.rtt_ms / 1000 + CROSSING_SECONDS, (settings.bandwidth_mbit or float("inf")) * 1e6 / 8)
-        self._route, self._draft = (
-            Route(*GPU_STAGES, link, GPU_ROW_BYTES),
-            GPU_DRAFT if models.deployment.draft else None,
-        )
+        self._route = Route(*GPU_STAGES, emulated_link(settings), GPU_ROW_BYTES)
+        self._draft = GPU_DRAFT if models.deployment.draft else None
 
     def variants(self, case: Case) -> list[str]:
         return [""] if case.has_text and case.streams == 1 else []

@@ -2,7 +2,7 @@
 
 import logging
 import statistics
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, field, replace
 
 from midspan.bench.cases import Case, Contender, Sample
@@ -11,6 +11,7 @@ log = logging.getLogger(__name__)
 
 TEXT_TRIES = 3
 """One prompt is too few to choose a variant on."""
+SPARSE_ROUNDS = 4
 
 
 @dataclass
@@ -26,8 +27,8 @@ class Series:
         return statistics.median(sample.value for sample in self.samples)
 
 
-def race(case: Case, contenders: Mapping[str, Contender], runs: int) -> dict[str, Series]:
-    """An uncounted round warms each contender up and finds its fastest variant."""
+def race(case: Case, contenders: Mapping[str, Contender], runs: int, sparse: Container[str] = ()) -> dict[str, Series]:
+    """An uncounted round warms each contender up and finds its fastest variant. The `sparse` sit most rounds out."""
     results = {}
     for name, contender in contenders.items():
         variants = contender.variants(case)
@@ -37,8 +38,11 @@ def race(case: Case, contenders: Mapping[str, Contender], runs: int) -> dict[str
             results[name] = Series(max(trials, key=trials.__getitem__))
     names = list(results)
     for number in range(runs):
-        log.info("%s, round %d of %d", case.name, number + 1, runs)
         first = number % len(names)
-        for name in names[first:] + names[:first]:
+        turns = [name for name in names[first:] + names[:first] if name not in sparse or not number % SPARSE_ROUNDS]
+        for name in turns:
             results[name].samples.append(contenders[name].run(replace(case, number=number), results[name].variant))
+        # The report comes at the very end, so this is all that an interrupted benchmark leaves.
+        rates = {name: round(results[name].samples[-1].value, 2) for name in turns}
+        log.info("%s, round %d of %d: %s", case.name, number + 1, runs, rates)
     return results

@@ -38,6 +38,11 @@ OTHERWISE: dict[str, dict[str, Any]] = {
 """The peers that are Midspan with other settings."""
 
 
+def _one_token_a_trip(case: Case) -> list[str]:
+    """The peers whose speed is the same on any text. They are also the slowest, so they answer fewer."""
+    return ["llama-remote", "stepwise", *["off"] * (case.kind != "json")] if case.has_text and case.streams == 1 else []
+
+
 @dataclass
 class Suite:
     deployment: Deployment
@@ -101,7 +106,7 @@ class Suite:
         roofs = Roofs(library.Engine(library.load(), self._threads)) if "native" in report.backend else None
         bandwidths = []
         for case in cases:
-            results = race(case, contenders | ({"roofs": roofs} if roofs else {}), self.runs)
+            results = race(case, contenders | ({"roofs": roofs} if roofs else {}), self.runs, _one_token_a_trip(case))
             roof = results.pop("roofs", None)
             figures = report.cases[case.name] = {name: Figure.of(series) for name, series in results.items()}
             if roof:

@@ -1,9 +1,9 @@
 """A deployment's certificate authority: it issues each holder's certificate, and keeps the list of revoked ones."""
 
 import ipaddress
-import os
 import secrets
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
+from midspan.kernels.whole_file import write_whole
 from midspan.shared.errors import MidspanError
 from midspan.shared.link.credentials import AUTHORITY, CERTIFICATE, KEY, REVOKED
 
@@ -19,16 +20,7 @@ AUTHORITY_DAYS = 3653
 CLOCK_SKEW = timedelta(days=1)
 PEM = serialization.Encoding.PEM
 
-
-def write_private(path: Path, content: bytes) -> None:
-    """Whole or not at all, and for its owner alone."""
-    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.partial")
-    with os.fdopen(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)
+write_private = partial(write_whole, private=True)
 
 
 def certificate_in(folder: Path) -> x509.Certificate | None:

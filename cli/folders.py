@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 from midspan.cli import broker_config
 from midspan.cli.authority import Authority, broker_user, certificate_in, write_private
 from midspan.shared.errors import MidspanError
-from midspan.shared.settings import Settings, join_address, read_settings_file, split_address
+from midspan.shared.settings import FILE_VERSION, Settings, join_address, read_settings_file, split_address
 
 SETTINGS, BROKER = "midspan.toml", "nats.conf"
 AGREED = "model", "revision", "edge_layers", "dtype", "step_tokens"
@@ -63,7 +63,7 @@ class Folders:
         if not (certificate := certificate_in(folder)) or self._authority.has_revoked(certificate):
             self._authority.issue(folder, name, host, days)
         if not (folder / SETTINGS).exists():
-            values = {**values, "link": "tls", "certificates": ".", "nats_config": BROKER}
+            values = {"version": FILE_VERSION, **values, "link": "tls", "certificates": ".", "nats_config": BROKER}
             lines = (f"{key} = {json.dumps(value, ensure_ascii=False)}\n" for key, value in values.items())
             write_private(folder / SETTINGS, "".join(lines).encode())
 

@@ -1,11 +1,14 @@
 """The `midspan` command."""
 
 import argparse
+import difflib
 import logging
 import os
+import re
 import signal
 import sys
 import time
+from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, get_args, get_origin
@@ -28,7 +31,7 @@ log = logging.getLogger(__name__)
 
 DEMO_QUESTION = "Why is the sky blue? Answer in a short paragraph."
 COMMANDS = {
-    "up": "start a local cluster, or one site of a deployment, and keep it running",
+    "up": "start a local cluster, or one site of a deployment, and restart any process that dies",
     "init": "write the certificates and settings for a deployment on two sites",
     "doctor": "check this machine's kernels, memory, broker and link",
     "audit": "measure how much of a text a curious cloud could read",
@@ -49,7 +52,7 @@ CLIENTS = "generate", "chat", "status"
 def main() -> None:
     name = "midspan"
     try:
-        arguments = vars(_parser().parse_args())
+        arguments = _parse(sys.argv[1:])
         name = f"midspan {arguments['command']}"
         logging.basicConfig(format=f"{name}: %(message)s")
         logging.getLogger("midspan").setLevel(logging.INFO)
@@ -67,32 +70,50 @@ def main() -> None:
         sys.exit(141)
 
 
+def _parse(words: Sequence[str]) -> dict[str, Any]:
+    arguments, unknown = (parser := _parser()).parse_known_args(words)
+    if unknown:
+        _add_flags(command := argparse.ArgumentParser(), arguments.command)
+        known = re.findall(r"--([a-z0-9-]+)", command.format_usage())
+        given = [word.lstrip("-").partition("=")[0] for word in unknown if word.startswith("-")]
+        near = [f"--{name}" for one in given for name in difflib.get_close_matches(one, known, 1, cutoff=0.7)]
+        hint = f"; did you mean {' and '.join(near)}?" if near else ""
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}{hint}")
+    return vars(arguments)
+
+
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="midspan", description="Run one language model across two sites.")
+    # Abbreviations would stop working whenever a flag is added.
+    parser = argparse.ArgumentParser(
+        prog="midspan", description="Run one language model across two sites.", allow_abbrev=False
+    )
     parser.add_argument("--version", action="version", version=f"midspan {version('midspan')}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, summary in COMMANDS.items():
-        # Abbreviations would stop working whenever a flag is added.
         command = commands.add_parser(
             name, help=summary, description=summary, argument_default=argparse.SUPPRESS, allow_abbrev=False
         )
-        command.add_argument("--config", type=Path, metavar="FILE", help="a TOML file of settings")
-        _add_settings(command, ("nats_url", "nats_port") if name in CLIENTS else None)
-        if name == "bench":
-            add_bench_flags(command)
-        if name == "init":
-            add_init_flags(command)
-        if name == "audit":
-            add_audit_flags(command)
-        if name == "plan":
-            add_plan_flags(command)
-        if name == "generate":
-            add_generate_flags(command)
-        if name == "chat":
-            add_option_flags(command)
-        if name in ("status", "doctor"):
-            command.add_argument("--json", action="store_true", default=False, help="print JSON")
+        _add_flags(command, name)
     return parser
+
+
+def _add_flags(command: argparse.ArgumentParser, name: str) -> None:
+    command.add_argument("--config", type=Path, metavar="FILE", help="a TOML file of settings (MIDSPAN_CONFIG)")
+    _add_settings(command, ("nats_url", "nats_port") if name in CLIENTS else None)
+    if name == "bench":
+        add_bench_flags(command)
+    if name == "init":
+        add_init_flags(command)
+    if name == "audit":
+        add_audit_flags(command)
+    if name == "plan":
+        add_plan_flags(command)
+    if name == "generate":
+        add_generate_flags(command)
+    if name == "chat":
+        add_option_flags(command)
+    if name in ("status", "doctor"):
+        command.add_argument("--json", action="store_true", default=False, help="print JSON")
 
 
 def _add_settings(command: argparse.ArgumentParser, only: tuple[str, ...] | None) -> None:
@@ -109,8 +130,10 @@ def _add_settings(command: argparse.ArgumentParser, only: tuple[str, ...] | None
 
 
 def _run(arguments: dict[str, Any]) -> None:
-    from midspan.shared.settings import Settings, read_settings
+    from midspan.shared.settings import Settings, misspelt_variables, read_settings
 
+    for variable, meant in misspelt_variables(os.environ).items():
+        log.warning("%s is not a setting; did you mean %s?", variable, meant)
     file = arguments.get("config") or os.environ.get("MIDSPAN_CONFIG")
     flags = {name: value for name, value in arguments.items() if name in Settings.model_fields}
     settings = read_settings(flags, Path(file) if file else None)

@@ -94,4 +94,5 @@ def _request(line: str, asking: Callable[[str], Request]) -> Request:
         return asking(content)
     if "self" in content:  # The one name that the client cannot pass on for the scheduler to refuse.
         raise MidspanError("Object contains unknown field `self`", "invalid_request")
-    return content
+    # A table's empty cells are exported as nulls, which must not take the place of the flags.
+    return {name: value for name, value in content.items() if value is not None or name == "id"}

@@ -80,7 +80,8 @@ async def _run(service: Service, tracer: Tracer, drain_seconds: float, fate: Fat
             fate.leaving = True
         loop.add_signal_handler(signal.SIGTERM, serving.cancel)  # A second one means now.
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(service.drain(), drain_seconds)
+            async with asyncio.timeout(drain_seconds):
+                await service.drain()
 
     loop, terminated, serving = asyncio.get_running_loop(), asyncio.Event(), asyncio.create_task(service.serve())
     (draining := asyncio.create_task(drain())).add_done_callback(serving.cancel)

@@ -28,7 +28,7 @@ START_SECONDS = 10
 
 def check_broker(settings: Settings, services: Sequence[str], program: Path | None) -> Iterator[Finding]:
     address, stores_jobs = broker_address(settings.broker_url), "scheduler" in services
-    if not (silence := _silence(*address)):
+    if not (silence := silence_of(*address)):
         yield from asyncio.run(_question(settings.broker_url, f"at {join_address(*address)}", stores_jobs))
     elif settings.nats_url and not settings.nats_config:
         cause = f"nothing answers at {join_address(*address)}: {silence}"
@@ -42,7 +42,8 @@ def check_broker(settings: Settings, services: Sequence[str], program: Path | No
             yield _check_config(program, config)
 
 
-def _silence(host: str, port: int) -> str | None:
+def silence_of(host: str, port: int) -> str | None:
+    """Why the port takes no connection, if it does not."""
     try:
         socket.create_connection((host, port), ANSWER_SECONDS).close()
     except OSError as error:
@@ -58,7 +59,7 @@ def _try_out(program: Path, stores_jobs: bool) -> list[Finding]:
         process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
         try:
             deadline = time.monotonic() + START_SECONDS
-            while _silence("127.0.0.1", port):
+            while silence_of("127.0.0.1", port):
                 if process.poll() is not None or time.monotonic() > deadline:
                     log.seek(0)
                     last = log.read().strip().rpartition("\n")[2] or "it said nothing"
@@ -74,7 +75,7 @@ def _check_config(program: Path, config: Path) -> Finding:
     remedy = "correct it, or have `midspan init` write it again"
     if not config.is_file():
         return Finding("nats config", "failed", f"{config} is not a file", remedy)
-    command = [str(program), "-t", "-c", config.name]
+    command = [str(program.absolute()), "-t", "-c", config.name]
     done = subprocess.run(command, cwd=config.parent, capture_output=True, text=True, timeout=START_SECONDS)
     if done.returncode:
         return Finding("nats config", "failed", (done.stderr + done.stdout).strip().partition("\n")[0], remedy)

@@ -1,7 +1,6 @@
 """A TLS link: this machine's certificates, and from the premises a handshake with each cloud."""
 
 import re
-import socket
 import time
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime, timedelta
@@ -11,10 +10,11 @@ import msgspec
 from cryptography import x509
 from cryptography.exceptions import InvalidSignature
 
+from midspan.doctor.broker import silence_of
 from midspan.doctor.finding import Finding, cause_of
 from midspan.shared.deployment import Deployment
 from midspan.shared.link.credentials import AUTHORITY, CERTIFICATE, REVOKED, Credentials
-from midspan.shared.link.dialling import CONNECT_SECONDS, Refused, dial
+from midspan.shared.link.dialling import Refused, dial
 from midspan.shared.messages import Connect, Heartbeat, Role
 from midspan.shared.settings import Settings, join_address, split_address
 
@@ -41,11 +41,10 @@ def check_tls(settings: Settings, deployment: Deployment | None, roles: Sequence
         yield _shake_hands(credentials, settings.site, address, deployment)
     for host, port in brokers:
         name = f"cloud's broker at {join_address(host, port)}"
-        try:
-            socket.create_connection((host, port), CONNECT_SECONDS).close()
+        if silence := silence_of(host, port):
+            yield Finding(name, "failed", silence, f"start the cloud, and open port {port}")
+        else:
             yield Finding(name, "ok", "its port is open")
-        except OSError as error:
-            yield Finding(name, "failed", error.strerror or cause_of(error), f"start the cloud, and open port {port}")
 
 
 def _clouds_brokers(config: Path | None) -> list[tuple[str, int]]:

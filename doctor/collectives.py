@@ -1,14 +1,12 @@
-"""A collective link between two processes here, as an edge and a cloud would build it."""
+"""A collective link between two processes here, as an edge and a cloud would build and measure it."""
 
 import contextlib
 import ipaddress
 import multiprocessing
 import socket
 import threading
-import time
 from collections.abc import Iterator
 from multiprocessing.connection import Connection
-from queue import Empty, SimpleQueue
 from typing import Any
 
 import msgspec
@@ -22,13 +20,12 @@ from midspan.shared.link.collective import CollectiveLink
 from midspan.shared.link.encoding import Cargo
 from midspan.shared.link.frames import Arrival, FrameShape
 from midspan.shared.link.groups import Groups
+from midspan.shared.link.probe import Probe
 from midspan.shared.link.rendezvous import MEETING_SECONDS, Rendezvous
-from midspan.shared.messages import DECODE, PREFILL
 from midspan.shared.ports import route_to
 from midspan.shared.settings import Settings
 
 SHAPE = FrameShape(256, 2048, torch.bfloat16)
-FRAMES = [(DECODE, 1)] * 5 + [(PREFILL, SHAPE.rows)] * 3
 
 
 def check_collectives(settings: Settings) -> Iterator[Finding]:
@@ -42,25 +39,17 @@ def check_collectives(settings: Settings) -> Iterator[Finding]:
     near, far = context.Pipe()
     context.Process(target=_echo, args=(settings, far), daemon=True).start()
     far.close()
-    end, times = _End(settings, 0, near), dict.fromkeys((DECODE, PREFILL), float("inf"))
-    for channel, rows in FRAMES:
-        sent, began = torch.randn(rows, SHAPE.width).to(end.groups.device, SHAPE.dtype), time.perf_counter()
-        end.send(channel, sent)
-        returned = end.receive(channel, rows)
-        times[channel] = min(times[channel], time.perf_counter() - began)
-        if not torch.equal(returned, sent):
-            raise MidspanError(f"{rows} rows came back changed over {end.groups.collectives}")
-    rate = 2 * 8 * SHAPE.rows * SHAPE.row_bytes / times[PREFILL] / 1e6
-    detail = f"a round trip of {1000 * times[DECODE]:.2f} ms, {rate:,.0f} Mbit/s"
-    yield Finding("link", "ok", f"{end.groups.collectives} between two processes here: {detail}")
+    sent = torch.randn(SHAPE.rows, SHAPE.width).to(SHAPE.dtype)
+    link = _Relay(settings, 0, near, sent)
+    costs = link.probe.measure(SHAPE)
+    if not torch.equal(link.rows.cpu(), sent):
+        raise MidspanError(f"rows came back changed over {link.collectives}")
+    detail = f"a round trip of {1000 * costs.rtt:.2f} ms, {8 * costs.bytes_per_second / 1e6:,.0f} Mbit/s"
+    yield Finding("link", "ok", f"{link.collectives} between two processes here: {detail}")
 
 
 def _echo(settings: Settings, pipe: "Connection[Any, Any]") -> None:
-    with contextlib.suppress(MidspanError):  # The other end says what is wrong.
-        end = _End(settings, 1, pipe)
-        for channel, rows in FRAMES:
-            end.send(channel, end.receive(channel, rows))
-        time.sleep(MEETING_SECONDS)  # Its last frame may be on its way still.
+    _Relay(settings, 1, pipe, torch.zeros(SHAPE.rows, SHAPE.width, dtype=SHAPE.dtype)).probe.echo(SHAPE)
 
 
 def _device(settings: Settings, rank: int) -> torch.device:
@@ -72,33 +61,33 @@ def _device(settings: Settings, rank: int) -> torch.device:
     return torch.device("cpu")
 
 
-class _End:
-    def __init__(self, settings: Settings, rank: int, pipe: "Connection[Any, Any]") -> None:
-        self._store = Rendezvous(lambda key, value: pipe.send_bytes(msgspec.msgpack.encode((key, value))))
-        threading.Thread(target=self._listen, args=(pipe,), daemon=True).start()
-        self.groups = Groups(self._store, rank, _device(settings, rank), "127.0.0.1", "127.0.0.1")
-        self._events: SimpleQueue[Arrival | str] = SimpleQueue()
-        self._link = CollectiveLink(self.groups, SHAPE, MEETING_SECONDS)
-        self._link.on_arrival = self._link.on_fault = self._events.put
+class _Relay(CollectiveLink):
+    """An end that sends the rows that came last, in place of a probe's zeros, so any change on the way stays."""
 
-    def _listen(self, pipe: "Connection[Any, Any]") -> None:
-        with contextlib.suppress(EOFError, OSError):
-            while True:
-                self._store.learn(*msgspec.msgpack.decode(pipe.recv_bytes()))
-        self._store.fail("the other process has stopped")
+    def __init__(self, settings: Settings, rank: int, pipe: "Connection[Any, Any]", rows: torch.Tensor) -> None:
+        store = Rendezvous(lambda key, value: pipe.send_bytes(msgspec.msgpack.encode((key, value))))
+        threading.Thread(target=_listen, args=(pipe, store), daemon=True).start()
+        groups = Groups(store, rank, _device(settings, rank), "127.0.0.1", "127.0.0.1")
+        super().__init__(groups, SHAPE, MEETING_SECONDS)
+        self.collectives, self.rows = groups.collectives, rows.to(groups.device, copy=True)
+        self.probe = Probe(self, store)
+        self._tell_probe, self.on_arrival, self.on_fault = self.on_arrival, self._arrive, self.probe.fail
 
-    def send(self, channel: int, rows: torch.Tensor) -> None:
-        self._link.outbox(channel)[: len(rows)] = rows
-        self._link.send(channel, Cargo(len(rows)))
+    def _arrive(self, arrival: Arrival) -> None:
+        self._arrived = arrival.hidden
+        self._tell_probe(arrival)
 
-    def receive(self, channel: int, rows: int) -> torch.Tensor:
-        self._link.expect(channel, Cargo(rows))
-        try:
-            event = self._events.get(timeout=MEETING_SECONDS)
-        except Empty:
-            event = f"a frame did not cross within {MEETING_SECONDS} seconds"
-        if isinstance(event, str):
-            raise MidspanError(event)
-        hidden = event.hidden.clone()
-        self._link.release(channel)
-        return hidden
+    def release(self, channel: int) -> None:
+        self.rows[: len(self._arrived)] = self._arrived
+        super().release(channel)
+
+    def send(self, channel: int, cargo: Cargo, held_ns: int = 0, busy_ns: int = 0) -> None:
+        self.outbox(channel)[: cargo.rows] = self.rows[: cargo.rows]
+        super().send(channel, cargo, held_ns, busy_ns)
+
+
+def _listen(pipe: "Connection[Any, Any]", store: Rendezvous) -> None:
+    with contextlib.suppress(EOFError, OSError):
+        while True:
+            store.learn(*msgspec.msgpack.decode(pipe.recv_bytes()))
+    store.fail("the other process has stopped")

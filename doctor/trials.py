@@ -138,6 +138,8 @@ def _mlp(op: GatedMlp, backend: Backend) -> Results:
 def _attention(op: Attending, backend: Backend) -> Results:
     program, done = _compiled(backend, op), [0, 0, 0]
     steps = {"prefill": (70, 31, 0), "decode": (1, 1, 1), "mixed": (27, 1, 4), "lone decode": (1, 0, 0)}
+    # A back end that recorded the first decode replays it here, for other lengths and other blocks.
+    steps["a later decode"] = 1, 1, 1
     for name, counts in steps.items():
         batch = [Span(start, rows, 1, table) for start, rows, table in zip(done, counts, TABLES, strict=True) if rows]
         done = [start + rows for start, rows in zip(done, counts, strict=True)]
@@ -195,6 +197,10 @@ def _clear_of_ties(op: Experts, rows: torch.Tensor) -> torch.Tensor:
 def _slices(stage: Sequence[Op], backend: Backend) -> Results:
     program, batch, rows = _compiled(backend, *stage), [Span(0, 40, 1, TABLES[0])], _rows(40)
     yield "whole", _run(backend, program, batch, rows)
+    # As from a link whose frames are on the host.
+    rows = _rows(40).to(backend.dtype)
+    program.run(batch, rows, out := torch.zeros_like(rows))
+    yield "from and to the host", out.float()
     rows = _rows(40).to(backend.device, backend.dtype)
     carry, out = torch.zeros_like(rows, dtype=backend.carry_dtype), torch.zeros_like(rows)
     for layer, (source, target) in enumerate(pairwise([rows, carry, carry, out])):

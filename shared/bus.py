@@ -10,9 +10,9 @@ from urllib.parse import urlsplit
 
 import msgspec
 import nats
-from nats.aio.client import Client as Connection
 from nats.aio.msg import Msg
 
+from midspan.shared.connection import Connection
 from midspan.shared.errors import MidspanError
 from midspan.shared.parts import Headers, Joiner, cut
 
@@ -155,5 +155,5 @@ class Bus:
                 await self.connection.publish(subject, payload, headers=headers)
             except nats.errors.BadSubjectError:
                 log.warning("dropped a reply to an invalid subject")
-            except nats.errors.Error as error:
+            except (nats.errors.Error, OSError) as error:
                 self._lost(f"a message could not be sent: {error}")

@@ -14,6 +14,7 @@ from midspan.shared.text import decode_text
 SINGLE_SHARD = "model.safetensors"
 SHARD_INDEX = "model.safetensors.index.json"
 SAMPLES = 64
+LFS_POINTER = b"version https://git-lfs."
 
 
 class Entry(NamedTuple):
@@ -50,9 +51,14 @@ class Checkpoint:
         self.config = self.json(config)
 
     def _locate(self, name: str) -> Path | None:
-        if self._folder:
-            return path if (path := self._folder / name).is_file() else None
-        return _from_hub(self.model, self.revision, name)
+        if not self._folder:
+            return _from_hub(self.model, self.revision, name)
+        if not (path := self._folder / name).is_file():
+            return None
+        with contextlib.suppress(OSError), path.open("rb", buffering=0) as file:
+            if file.read(len(LFS_POINTER)) == LFS_POINTER:
+                raise MidspanError(f"{path} is only a Git LFS pointer; run `git lfs pull` in its folder")
+        return path
 
     def find(self, name: str) -> Path | None:
         """A file that the checkpoint may not have."""
@@ -98,7 +104,9 @@ class Checkpoint:
             isinstance(shard, str) and PurePosixPath(shard).name == shard for shard in index.values()
         ):
             raise MidspanError(f"{SHARD_INDEX} of {self.model} needs a weight_map of file names in its own folder")
-        return index
+        # Saving a model whole where its shards were leaves their index behind.
+        stale = self._folder and SINGLE_SHARD not in index.values() and self.find(SINGLE_SHARD)
+        return None if stale else index
 
     def may_have(self, tensor: str) -> bool:
         return self._index is None or tensor in self._index

@@ -12,12 +12,12 @@ from typing import Any, Self, TypeVar, Unpack
 
 import msgspec
 import nats
-from nats.aio.client import Client as Connection
 
 from midspan.shared import jobs
 from midspan.shared.bus import broker_address
+from midspan.shared.connection import Connection
 from midspan.shared.errors import MidspanError
-from midspan.shared.inbox import ABSENT_SECONDS, ANSWER_SECONDS, Inbox
+from midspan.shared.inbox import ABSENT_SECONDS, ANSWER_SECONDS, RETRY_SECONDS, Inbox
 from midspan.shared.jobs import Options, Reply
 from midspan.shared.telemetry import Context
 
@@ -28,7 +28,7 @@ RECOVERY_SECONDS = 120.0
 
 
 class AsyncClient:
-    """Connects on first use. `url` defaults to MIDSPAN_NATS_URL, then to the local broker.
+    """Connects on first use. `url` defaults to `MIDSPAN_NATS_URL`, then to 127.0.0.1 on `MIDSPAN_NATS_PORT` or 4222.
 
     A job that has been sent waits for up to `recovery_timeout` seconds for a broker that has gone.
     """
@@ -48,6 +48,7 @@ class AsyncClient:
         await self.close()
 
     async def close(self) -> None:
+        """Leaving a `with` block does this too."""
         if self._connection.is_connected:
             await self._connection.close()
 
@@ -74,6 +75,7 @@ class AsyncClient:
         return bool((await self._ask(jobs.CANCEL, {"id": id}))["cancelled"])
 
     async def status(self) -> dict[str, Any]:
+        """The fields of `Status`."""
         return await self._ask(jobs.STATUS, {})
 
     async def _connect(self) -> Connection:
@@ -106,7 +108,11 @@ class AsyncClient:
         connection = await self._connect()
         try:
             message = await connection.request(subject, _encoded(body, connection.max_payload), timeout=ANSWER_SECONDS)
-        except nats.errors.Error:
+        except nats.errors.Error as error:
+            # After a broker's restart, this client may be back before the scheduler is.
+            if isinstance(error, nats.errors.NoRespondersError) and self._just_reconnected():
+                await asyncio.sleep(RETRY_SECONDS)
+                return await self._ask(subject, body)
             raise MidspanError("the scheduler does not answer", "unavailable") from None
         answer: dict[str, Any] = msgspec.json.decode(message.data)
         if "error" in answer:
@@ -145,7 +151,7 @@ def _encoded(request: dict[str, Any], limit: int, header_bytes: int = 0) -> byte
 
 
 class Client:
-    """AsyncClient for code without an event loop. Threads may share one."""
+    """`AsyncClient` for code without an event loop. Threads may share one."""
 
     def __init__(self, url: str | None = None, *, recovery_timeout: float = RECOVERY_SECONDS) -> None:
         self._client = AsyncClient(url, recovery_timeout=recovery_timeout)
@@ -161,6 +167,7 @@ class Client:
         self.close()
 
     def close(self) -> None:
+        """Leaving a `with` block does this too."""
         if not self._loop.is_closed():
             self._wait(self._loop.shutdown_asyncgens())
             self._wait(self._client.close())
@@ -205,6 +212,7 @@ class Client:
         return self._wait(self._client.cancel(id))
 
     def status(self) -> dict[str, Any]:
+        """The fields of `Status`."""
         return self._wait(self._client.status())
 
     def _wait(self, call: Coroutine[Any, Any, T]) -> T:

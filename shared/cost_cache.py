@@ -4,13 +4,13 @@ import contextlib
 import fcntl
 import hashlib
 import logging
-import os
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
 import msgspec
 
+from midspan.kernels.whole_file import write_whole
 from midspan.shared.costs import StageCosts
 
 log = logging.getLogger(__name__)
@@ -44,15 +44,10 @@ class CostFile:
         return stored.stages if (stored.version, stored.digest) == (VERSION, _digest(stored.stages)) else None
 
     def write(self, stages: list[StageCosts]) -> None:
-        partial = self.path.with_suffix(f".{os.getpid()}.partial")
         try:
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            partial.write_bytes(msgspec.json.encode(_Stored(VERSION, stages, _digest(stages))))
-            partial.replace(self.path)
+            write_whole(self.path, msgspec.json.encode(_Stored(VERSION, stages, _digest(stages))))
         except OSError as error:
             log.warning("cannot cache the cost model in %s: %s", self.path.parent, error.strerror)
-            with contextlib.suppress(OSError):
-                partial.unlink()
 
 
 @contextlib.contextmanager

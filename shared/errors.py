@@ -1,4 +1,4 @@
-"""The one exception that reaches users."""
+"""The one exception that reaches users, and how to word the others for them."""
 
 
 class MidspanError(Exception):
@@ -8,3 +8,9 @@ class MidspanError(Exception):
         super().__init__(message)
         self.message = message
         self.code = code
+
+
+def brief(error: BaseException) -> str:
+    """The first sentence of one of torch's errors, without the place in its source."""
+    line = str(error).strip().partition("\n")[0]
+    return (line.partition("] ")[2] if line.startswith("[/") else line).partition(". ")[0]

@@ -1,4 +1,4 @@
-"""The public job API: its subjects and JSON bodies."""
+"""The public job API: its subjects and JSON bodies. docs/reference.md is made from these types and docstrings."""
 
 from typing import Annotated, Any, Literal, TypedDict
 
@@ -10,6 +10,23 @@ RESULT = "midspan.v1.result"
 ACK = "midspan.v1.ack"
 CANCEL = "midspan.v1.cancel"
 STATUS = "midspan.v1.status"
+
+ERRORS = {
+    "invalid_request": "Broken JSON, an unknown field, a wrong type or value, an empty prompt, a template that refuses "
+    "the messages, a grammar that cannot be used",
+    "prompt_too_long": "No room for an answer in the context or the KV capacity; a request too large for the broker",
+    "duplicate_id": "A job with this `id` is still in hand",
+    "overloaded": "The queue is full, or a worker is short of memory",
+    "unavailable": "The cluster is not ready or is stopping; from a client, also no broker or no scheduler",
+    "not_found": "No job has this `id`, or its result has expired",
+    "worker_lost": "A fault outlasted `--recovery-timeout`. Send the request again once the cluster is ready.",
+    "not_finite": "The model's hidden states or logits held NaN or infinity",
+    "timeout": "The job ran out of time",
+    "reader_stalled": "Its reader fell silent or far behind",
+    "reply_too_large": "A plain request's reply, or a stored result, exceeds the broker's payload limit",
+    "setup": "From a client only: a broker address that cannot be read",
+}
+"""Each `code` of a failure, with its causes."""
 
 MOST_CHOICES = 128
 JobId = Annotated[str, Meta(min_length=1, max_length=128)]
@@ -106,48 +123,90 @@ class Tuning(Struct, kw_only=True, omit_defaults=True):
     """The options that the job API and OpenAI's routes spell alike. Null stands for the default everywhere."""
 
     min_tokens: Annotated[int, Meta(ge=0)] | None = None
+    """No stop token is drawn, and no stop string counts, within this many. Up to `max_tokens`. Default: 0 *"""
     temperature: Annotated[float, Meta(ge=0, le=100)] | None = None
+    """0 is greedy. Default: 1 *"""
     top_k: Annotated[int, Meta(ge=-1)] | None = None
+    """Keeps so many of the likeliest tokens; 0 and -1 keep all. Default: all *"""
     top_p: Annotated[float, Meta(gt=0, le=1)] | None = None
+    """Keeps the likeliest tokens that make up this much of the probability. Default: 1 *"""
     min_p: Annotated[float, Meta(ge=0, le=1)] | None = None
+    """Drops tokens under this share of the likeliest's probability. Default: 0 *"""
     presence_penalty: Annotated[float, Meta(ge=-2, le=2)] | None = None
+    """As OpenAI's, over the answer. Default: 0 *"""
     frequency_penalty: Annotated[float, Meta(ge=-2, le=2)] | None = None
+    """As OpenAI's, over the answer. Default: 0 *"""
     repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
+    """As transformers', over prompt and answer. Default: 1 *"""
     logit_bias: Annotated[dict[int, Annotated[float, Meta(ge=-100, le=100)]], Meta(max_length=1024)] | None = None
+    """Token ids, each with a number to add."""
     seed: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
+    """The same seed gives the same answer in any batch. Default: random"""
     stop: StopString | StopStrings | None = None
+    """The answer ends before the first match."""
     stop_token_ids: Annotated[list[int], Meta(max_length=32)] | None = None
+    """These end the answer too. Such a token is counted, and is not in the text."""
     ignore_eos: bool | None = None
+    """Go on past the end-of-sequence token. Default: false"""
     n: Annotated[int, Meta(ge=1, le=MOST_CHOICES)] | None = None
+    """The number of choices. Default: 1"""
     beam_width: Annotated[int, Meta(ge=1, le=32)] | None = None
+    """Beam search, of which the best `n` come back. At least `n`."""
     length_penalty: Annotated[float, Meta(ge=-10, le=10)] | None = None
+    """A beam's score is its logprob over its length to this power. Default: 1 *"""
     response_format: ResponseFormat | None = None
+    """Holds the answer to JSON, as OpenAI's does."""
     structured_outputs: StructuredOutputs | None = None
+    """Holds the answer to one of a schema, a regex, some strings or a grammar."""
     jump_forward: bool | None = None
+    """Append the text that a grammar forces, without sampling it. Default: true"""
     prediction: Prediction | None = None
+    """Text that the answer will mostly repeat, to guess from."""
     priority: Annotated[int, Meta(ge=-1000, le=1000)] | None = None
+    """Lower is sooner. Default: 0"""
     cache_salt: Annotated[str, Meta(min_length=1, max_length=1024)] | None = None
+    """Shares the prefix cache only with the same salt."""
     timeout_ms: Annotated[int, Meta(ge=1, le=7 * 86_400_000)] | None = None
+    """The job fails after this long, waiting included. Default: `--request-timeout`; none with `ack`"""
     include: Annotated[list[Extra], Meta(max_length=32)] | None = None
+    """Fields of the reply, or of its choices, that come only when named here."""
     select_token_ids: Annotated[list[int], Meta(min_length=1, max_length=1024)] | None = None
+    """Gives `logits` for these ids alone."""
     stream: bool | None = None
+    """Reply in deltas. Default: false"""
 
 
 class Request(Tuning, kw_only=True, forbid_unknown_fields=True):
+    """Give one of `prompt`, `messages` and `prompt_token_ids`."""
+
     id: JobId | None = None
+    """The job's name, for cancelling. Default: random"""
     prompt: str | None = None
+    """Text to continue."""
     messages: Annotated[list[Message], Meta(max_length=10_000)] | None = None
+    """A chat, to put through the model's template."""
     prompt_token_ids: list[int] | None = None
+    """Tokens to continue, within the vocabulary."""
     tools: Tools | None = None
+    """OpenAI's function tools, for the template."""
     tool_choice: ToolChoice | None = None
+    """Forces a call, or hides the tools. Default: `auto`"""
     parallel_tool_calls: bool | None = None
+    """Whether `required` allows several calls. Default: true"""
     continue_final_message: bool | None = None
+    """Go on with the last message, in place of a new one. Default: false"""
     chat_template_kwargs: dict[str, Any] | None = None
+    """Variables for the template, other than `messages`, `tools` and `add_generation_prompt`."""
     max_tokens: Annotated[int, Meta(ge=1)] | None = None
+    """The most tokens in the answer. Default: as many as fit *"""
     logprobs: bool | TopCount | None = None
+    """Gives each token's logprob; a number asks for so many alternatives too."""
     top_logprobs: TopCount | None = None
+    """The number of alternatives, as OpenAI's chat asks for them."""
     prompt_logprobs: TopCount | None = None
+    """Gives the prompt's logprobs, with so many alternatives."""
     ack: bool | None = None
+    """The reader will acknowledge what it reads. Default: false"""
 
     def wants(self, *extras: Extra) -> bool:
         return any(extra in extras for extra in self.include or ())
@@ -216,28 +275,39 @@ class Logprob(Struct, omit_defaults=True):
 
     token_id: int
     token: str
+    """Its text."""
     logprob: float | None
-    """None for a prompt's first token."""
+    """Null for a prompt's first token."""
     bytes: list[int] | None = None
     """Only of a token that is not whole characters."""
     top_logprobs: list["Logprob"] = []
+    """The likeliest tokens in its place."""
 
 
 class Choice(Struct, omit_defaults=True):
     """Each list has an entry for each of `token_ids`."""
 
     index: int
+    """Which of the `n` it is."""
     text: str
     token_ids: list[int]
     finish_reason: FinishReason | None
+    """Null until it has ended."""
     stop_reason: str | int | None = None
+    """The request's own stop string or token that ended it."""
     logprobs: list[Logprob] | None = None
     cumulative_logprob: float | None = None
+    """The sum so far."""
     beam_score: float | None = None
+    """Of a beam search."""
     probs: list[float] | None = None
+    """The chosen token's probability."""
     all_probs: list[list[float]] | None = None
+    """A row the size of the vocabulary."""
     logits: list[list[float]] | None = None
+    """Likewise, or for `select_token_ids` alone."""
     hidden_states: list[list[float]] | None = None
+    """The final, normed state that the token was drawn from."""
     reasoning_content: str | None = None
     """What a reasoning model thought, in a chat. `text` is then its answer alone."""
 
@@ -245,11 +315,13 @@ class Choice(Struct, omit_defaults=True):
 class Usage(Struct):
     prompt_tokens: int
     completion_tokens: int
+    """Of all the choices."""
     cached_tokens: int = 0
+    """The part of the prompt that the prefix cache held."""
 
 
 class Stats(Struct):
-    """The edge's, the link's and the cloud's times are sums over the steps that the job rode in."""
+    """The edge's, the link's and the cloud's times are sums over the steps that the job rode in, which may overlap."""
 
     wait_ms: float = 0.0
     first_token_ms: float = 0.0
@@ -288,17 +360,24 @@ class Reply(Struct, kw_only=True, omit_defaults=True):
 
     id: str | None = None
     seq: int | None = None
+    """A delta's number, from 0."""
     finished: bool
+    """Whether this is the last."""
     choices: list[Choice] = []
     prompt_text: str | None = None
+    """The prompt as the model read it."""
     prompt_token_ids: list[int] | None = None
+    """Likewise."""
     prompt_logprobs: list[Logprob] | None = None
     loss: list[float] | None = None
+    """Minus the logprob of each of the prompt's tokens but the first."""
     perplexity: float | None = None
+    """e to their mean."""
     steps: list[Step] | None = None
     usage: Usage | None = None
     stats: Stats | None = None
     error: Failure | None = None
+    """Only of a failure."""
 
     @property
     def text(self) -> str:
@@ -353,6 +432,7 @@ class WorkerStatus(Struct):
     quantize: str
     weight_bytes: int
     step_bytes: int
+    """The weights that a step reads."""
     kv_bytes_per_token: int
     resident_bytes: int = 0
     free_bytes: int = 0
@@ -385,6 +465,7 @@ class Chosen(Struct):
     prefill_batches: int
     decode_batches: int
     spill: bool
+    """Whether the second tier is in use."""
     wire: str = "full"
 
 
@@ -395,21 +476,36 @@ class PipelineStatus(Struct):
 
 class Status(Struct, kw_only=True):
     ready: bool
+    """Whether it can serve."""
     problem: str | None
+    """What keeps it from serving or from admitting."""
     model: str
     revision: str
     dtype: str
     edge_layers: tuple[int, int] | None
+    """Null when unsplit."""
     context_tokens: int
+    """The model's context."""
     kv_cache_tokens: int
+    """The KV capacity of the tighter side."""
     kv_free_tokens: int
+    """What is free of it."""
     kv_cached_tokens: int
+    """The free part that holds prefixes."""
     kv_touched_tokens: int
+    """The part that takes memory."""
     kv_spilled_tokens: int
+    """What the second tier holds."""
     restored_tokens: int
+    """Brought back from it, since the cache was last emptied."""
     preemptions: int
+    """Since the scheduler started."""
     recoveries: int
+    """Faults after which it served again, since then."""
     running: int
+    """A count of choices."""
     waiting: int
+    """Likewise."""
     pipeline: PipelineStatus | None
     workers: dict[str, WorkerStatus]
+    """For `edge` and `cloud`."""

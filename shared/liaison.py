@@ -1,29 +1,26 @@
 """A worker's dealings with one site: the epoch, its link and its session. The edge has one, the cloud one a site."""
 
 import asyncio
+import gc
 import logging
 import ssl
 import threading
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 
 from msgspec import msgpack
 from msgspec.structs import replace
 
 from midspan.shared.allotment import Allotment
 from midspan.shared.background import in_background
-from midspan.shared.bus import broker_address
-from midspan.shared.costs import LinkCosts, SiteCosts
-from midspan.shared.errors import MidspanError
+from midspan.shared.errors import MidspanError, brief
 from midspan.shared.jobs import PipelineStatus
-from midspan.shared.link.collective import CollectiveLink, brief
-from midspan.shared.link.dialling import Refused, dial
-from midspan.shared.link.frames import Arrival, FrameShape, Link, RemoteLink, cargo_of
-from midspan.shared.link.groups import Groups
+from midspan.shared.link.builder import Builder, Crossing, Handlers
+from midspan.shared.link.dialling import Refused
+from midspan.shared.link.frames import Arrival, FrameShape, Link, cargo_of
 from midspan.shared.link.loopback import LoopbackLink
-from midspan.shared.link.probe import Probe
 from midspan.shared.link.rendezvous import Rendezvous
 from midspan.shared.link.tls import TlsLink
 from midspan.shared.messages import QUIET_SECONDS, Announcement, Connect, Heartbeat, LinkKey, Notice, Refusal, Subjects
@@ -37,15 +34,6 @@ log = logging.getLogger(__name__)
 FAULTS = (RuntimeError, ValueError, OverflowError, OSError, MemoryError)
 UNHANDLED_BYTES = 1 << 20
 """Of notices, after which a link reads no more until the loop has caught up."""
-
-
-class Crossing(NamedTuple):
-    """A link, and what the edge learnt in building it."""
-
-    link: Link
-    shape: FrameShape
-    costs: LinkCosts = LinkCosts()
-    cloud: SiteCosts | None = None
 
 
 class Session(Protocol):
@@ -75,14 +63,13 @@ class Liaison(Generic[S]):
 
     def __init__(self, worker: "Worker[S]", site: str, state: Heartbeat) -> None:
         self._worker = worker
-        self._settings = worker.deployment.settings
         self.site, self.subjects = site, Subjects(site)
         self._prefix = f"{site}: " if len(worker.quotas) > 1 else ""
         self.state = state
         self.session: S | None = None
         self._link: Link | None = None
         self._stores: dict[int, Rendezvous] = {}
-        self._path: tuple[str | None, LinkCosts] | None = None
+        self._builder = Builder(worker.deployment, worker.role, site, worker.credentials)
         self._last_complaint = ""
         self._unhandled = 0
 
@@ -142,17 +129,14 @@ class Liaison(Generic[S]):
         if message.epoch >= self.state.epoch:
             self._store(message.epoch).learn(message.key, message.value)
 
-    def _overhear(self, store: Rendezvous, epoch: int, message: Any, size: int) -> None:
+    def _overhear(self, epoch: int, notice: Notice, size: int) -> None:
         """On a TLS link's thread."""
-        if isinstance(message, LinkKey):
-            return store.learn(message.key, message.value)
-        self._worker.bus.soon(self._hear_notice, epoch, message)
+        self._worker.bus.soon(self._hear_notice, epoch, notice)
         self._unhandled += max(size, 256)
         if self._unhandled > UNHANDLED_BYTES:
             self._unhandled, caught_up = 0, threading.Event()
             self._worker.bus.soon(caught_up.set)
             caught_up.wait()
-        return None
 
     def _hear_notice(self, epoch: int, notice: Notice) -> None:
         if self.session and epoch == self.state.epoch:
@@ -208,13 +192,16 @@ class Liaison(Generic[S]):
         if not order.keep:
             self.allotment.moved = 0
 
-        def linked(building: asyncio.Future[tuple[Crossing, Rendezvous]]) -> None:
+        def linked(building: asyncio.Future[Crossing]) -> None:
+            # The last link and its callbacks refer to each other, and hold threads, sockets and frames. A worker
+            # keeps so few new objects that the collector would not come for many epochs.
+            gc.collect()
             if isinstance(error := building.exception(), Refused) and error.heartbeat:
                 self._worker.bus.send(self.subjects.heartbeats("cloud"), error.heartbeat)
                 self._worker.stir()
             if error:
                 return self.fault(f"the link could not be built: {brief(error)}", epoch)
-            crossing, store = building.result()
+            crossing = building.result()
             if epoch != self.state.epoch or self.state.fault:
                 return crossing.link.close()
             self._link, self._last_complaint = crossing.link, ""
@@ -224,57 +211,24 @@ class Liaison(Generic[S]):
                 return self.fault(f"the other end's costs make no sense: {unusable!r}")
             if self._worker.role == "cloud":
                 # The edge waits for this, so its word that it is linked speaks for both.
-                store.set("costs", msgpack.encode(self._worker.resources.costs))
+                crossing.store.set("costs", msgpack.encode(self._worker.resources.costs))
             return self.report(linked=True)
 
         building = in_background(partial(self._build, order, self._store(epoch), connections))
         building.add_done_callback(partial(self._worker.bus.soon, linked))
 
-    def _build(
-        self, order: Connect, store: Rendezvous, connections: list[ssl.SSLSocket] | None
-    ) -> tuple[Crossing, Rendezvous]:
+    def _build(self, order: Connect, store: Rendezvous, connections: list[ssl.SSLSocket] | None) -> Crossing:
         """On a thread of its own."""
-        worker, settings, epoch = self._worker, self._settings, order.epoch
-        backend, is_cloud = worker.resources.compute.backend, worker.role == "cloud"
-        shape = FrameShape.of(worker.deployment)
+        worker, epoch, soon = self._worker, order.epoch, self._worker.bus.soon
+        device = worker.resources.compute.backend.device
         if not worker.deployment.middle:
-            return Crossing(LoopbackLink(shape, backend.device, partial(self._arrive, epoch)), shape), store
-        link: RemoteLink
-        if worker.credentials:
-            connections = connections or dial(worker.credentials, self.subjects.site, order)
-            way = f"TLS with {connections[0].getpeername()[0]}"
-            link = tls = TlsLink(connections, shape, settings.link_timeout, Notice | LinkKey if is_cloud else LinkKey)
-            store = Rendezvous(lambda key, value: tls.tell(LinkKey(epoch, key, value)))
-            tls.on_message = partial(self._overhear, store, epoch)
-        else:
-            broker, exposed = broker_address(settings.broker_url)[0], settings.allows_unauthenticated("link")
-            groups = Groups(store, int(is_cloud), backend.device, broker, settings.link_host, exposed)
-            link, way = (
-                CollectiveLink(groups, shape, settings.link_timeout),
-                f"{groups.collectives} from {groups.address}",
-            )
-            if groups.collectives != "gloo":
-                self._path = None  # These connect on first use, which must not be in the middle of a step.
-        probe = Probe(link, store)
-
-        def broke(reason: str) -> None:
-            probe.fail(reason)
-            worker.bus.soon(self.fault, reason, epoch)
-
-        link.on_fault = broke
-        if isinstance(link, TlsLink):
-            link.start()
-        try:
-            crossing = Crossing(link, shape)
-            if is_cloud:
-                probe.echo(shape)
-            else:
-                costs = probe.measure(shape, self._path[1] if self._path and self._path[0] == order.address else None)
-                crossing = Crossing(link, shape, costs, msgpack.decode(store.get("costs"), type=SiteCosts))
-                self._path = order.address, costs
-        except BaseException:
-            link.close()
-            raise
-        link.on_arrival = partial(worker.bus.soon, self._arrive, epoch)
-        log.info("%slinked over %s", self._prefix, way)
-        return crossing, store
+            shape = FrameShape.of(worker.deployment)
+            return Crossing(LoopbackLink(shape, device, partial(self._arrive, epoch)), shape, store)
+        handlers = Handlers(
+            on_arrival=partial(soon, self._arrive, epoch),
+            on_fault=lambda reason: soon(self.fault, reason, epoch),
+            on_notice=partial(self._overhear, epoch),
+        )
+        crossing = self._builder.build(order, store, connections, device, handlers)
+        log.info("%slinked over %s", self._prefix, crossing.way)
+        return crossing

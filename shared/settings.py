@@ -4,7 +4,7 @@ import difflib
 import os
 import re
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
@@ -21,6 +21,8 @@ SERVICES = "gateway", "cloud", "edge", "scheduler"
 """In the order that they are started."""
 OPEN_DOORS = "gateway", "link", "ranks"
 LEADER_PORT = 7424
+FILE_VERSION = 1
+"""Of a settings file, and so of the folder that `midspan init` writes around it. One that names none has the first."""
 PATHS = "cache_dir", "kv_spill_dir", "certificates", "nats_config", "data_dir"
 
 
@@ -53,26 +55,32 @@ def _default_cache() -> Path:
 
 
 class Settings(BaseSettings):
+    """The descriptions make --help and docs/reference.md. Closing brackets hold a default that is not a value."""
+
     model_config = SettingsConfigDict(env_prefix="MIDSPAN_", env_ignore_empty=True, frozen=True)
 
-    model: str = Field("HuggingFaceTB/SmolLM2-135M-Instruct", description="Hugging Face checkpoint: an id or a folder")
+    model: str = Field("HuggingFaceTB/SmolLM2-135M-Instruct", description="a Hugging Face id, or a folder")
     revision: str = Field("main", description="the checkpoint's branch, tag or commit")
     edge_layers: Annotated[tuple[NonNegativeInt, NonNegativeInt], NoDecode] = Field(
-        (1, 1), description="FIRST,LAST: the layers kept at each end; either may be 0"
+        (1, 1), description="FIRST,LAST: the layers kept at each end; either may be 0, and the cloud needs one"
     )
     edge_model: str | None = Field(None, description="a private checkpoint for the edge's layers (the model)")
     edge_adapter: str | None = Field(None, description="a PEFT LoRA adapter to merge into the edge's layers (none)")
     unsplit: bool = Field(False, description="run all the layers on the edge, with no cloud")
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
-        "auto", description="arithmetic and wire; float32 is the exact mode"
+        "auto", description="arithmetic and wire; auto is the checkpoint's, and float32 is the exact mode"
     )
-    quantize: Literal["none", "int8", "int4"] = Field("none", description="weights, converted at load")
+    quantize: Literal["none", "int8", "int4"] = Field(
+        "none", description="weights, converted at load; a checkpoint that comes quantised implies int8"
+    )
     kv_cache_dtype: Literal["auto", "int8"] = Field("auto", description="auto has 16 bits, or 32 in the exact mode")
     device: Literal["auto", "cpu", "cuda", "npu"] = Field("auto", description="where the layers run")
     kernels: Literal["auto", "reference", "portable", "avx2", "avx512", "avx512vnni", "avx512bf16", "neon"] = Field(
         "auto", description="the torch reference, or an instruction set for the native kernels"
     )
-    threads: int | None = Field(None, ge=1, le=1024, description="a rank's compute threads (its share of the cores)")
+    threads: int | None = Field(
+        None, ge=1, le=1024, description="a rank's compute threads (its share of the usable cores)"
+    )
     tp: int = Field(1, ge=1, le=MOST_RANKS, description="cloud ranks that divide each layer's heads and matrices")
     pp: int = Field(1, ge=1, le=MOST_RANKS, description="ranges of the cloud's layers, each on its own ranks")
     dp: int = Field(1, ge=1, le=MOST_RANKS, description="sets of cloud ranks that each attend to their own sequences")
@@ -84,56 +92,69 @@ class Settings(BaseSettings):
     hosts: int = Field(1, ge=1, le=MOST_RANKS, description="the machines that the cloud's ranks are spread over")
     host_index: int = Field(0, ge=0, description="which of them this is; 0 has the leader")
     leader: str | None = Field(None, description=f"HOST[:PORT] of host 0, where the ranks meet (port {LEADER_PORT})")
-    kv_cache_tokens: int | None = Field(None, ge=32, le=2**30, description="KV capacity (from free memory)")
-    step_tokens: int = Field(256, ge=1, le=8192, description="the most tokens in one step")
-    max_running: int = Field(64, ge=1, le=4096, description="the most requests that run at once")
-    max_waiting: int = Field(1024, ge=1, description="the most requests in the queue")
+    kv_cache_tokens: int | None = Field(
+        None, ge=32, le=2**30, description="KV capacity; memory is taken only as it is used (from free memory)"
+    )
+    step_tokens: int = Field(256, ge=1, le=8192, description="the most tokens in a step; longer prompts go in chunks")
+    max_running: int = Field(64, ge=1, le=4096, description="the most choices that run at once")
+    max_waiting: int = Field(1024, ge=1, description="the queue refuses once this many choices wait")
     prefix_cache: bool = Field(True, description="keep prompts' KV, and reuse it for the same beginning (on)")
     kv_spill_tokens: int = Field(0, ge=0, le=2**30, description="the capacity of a second tier for evicted KV")
     kv_spill_dir: Path | None = Field(None, description="a folder for the second tier (host memory)")
     memory_reserve_mb: int = Field(256, ge=0, le=2**30, description="admit nothing while less memory than this is free")
-    overlap: bool = Field(True, description="keep several steps in flight; --no-overlap runs one at a time (on)")
+    overlap: bool = Field(True, description="keep several steps in flight; off is for debugging (on)")
     chunk_tokens: int | None = Field(None, ge=1, le=8192, description="the tokens in a prefill step (measured)")
     cloud_slices: int | None = Field(None, ge=1, le=1024, description="the slices of a prefill step (measured)")
-    prefill_batches: int | None = Field(None, ge=1, le=FRAMES_IN_FLIGHT, description="in flight at once (measured)")
-    decode_batches: int | None = Field(None, ge=1, le=FRAMES_IN_FLIGHT, description="in flight at once (measured)")
-    speculate: Literal["auto", "off", "ngram", "draft", "mtp"] = Field("auto", description="guess tokens on the edge")
+    prefill_batches: int | None = Field(None, ge=1, le=FRAMES_IN_FLIGHT, description="prefills in flight (measured)")
+    decode_batches: int | None = Field(None, ge=1, le=FRAMES_IN_FLIGHT, description="decodes in flight (measured)")
+    speculate: Literal["auto", "off", "ngram", "draft", "mtp"] = Field(
+        "auto", description="how the edge guesses tokens"
+    )
     draft_model: str | None = Field(None, description="a small model with the same tokenizer, to guess with (none)")
     wire: Literal["auto", "full", "int8", "int4"] = Field("auto", description="the hidden states' encoding on the link")
     rtt_ms: float = Field(0, ge=0, le=1000, description="emulate a link with this round-trip time")
     jitter_ms: float = Field(0, ge=0, le=1000, description="let its round-trip time vary by up to this much")
     bandwidth_mbit: float | None = Field(None, ge=0.1, le=1e6, description="limit each direction of it (no limit)")
     nats_port: int = Field(4222, ge=1, le=65535, description="the broker's port on 127.0.0.1")
-    nats_url: str | None = Field(None, description="a broker elsewhere; `up` then starts none")
+    nats_url: str | None = Field(
+        None, description="nats://[USER:PASSWORD@]HOST:PORT of a broker; `up` then starts none without --nats-config"
+    )
     http_port: int = Field(8000, ge=1, le=65535, description="the gateway's port")
     http_host: str = Field("127.0.0.1", description="the gateway's address")
     api_key: str | None = Field(None, pattern=r"^[!-~]+$", description="what HTTP clients must present (none)")
     max_body_mb: int = Field(8, ge=1, le=1024, description="the largest HTTP request")
     served_model_name: str | None = Field(None, description="NAME,...: what HTTP clients may call the model too")
-    request_timeout: float = Field(600, gt=0, le=604800, description="seconds for a job that is not acknowledged")
+    request_timeout: float = Field(600, gt=0, le=604800, description="seconds for a job with no `ack` or `timeout_ms`")
     reader_timeout: float = Field(30, ge=3, le=86400, description="seconds of silence after which a reader's job ends")
     recovery_timeout: float = Field(120, gt=0, le=604800, description="seconds for which a job waits out a fault")
     drain_timeout: float = Field(30, ge=0, le=86400, description="seconds for running jobs to finish after SIGTERM")
     job_retention_hours: float = Field(168, ge=1e-4, le=87600, description="how long a submitted job's result is kept")
-    site: str = Field("default", pattern=f"^{SITE_NAME}$", description="the name of these premises")
+    site: str = Field(
+        "default", pattern=f"^{SITE_NAME}$", description="the name of these premises: up to 40 of a-z, 0-9 and -"
+    )
     sites: str | None = Field(None, description="NAME[=TOKENS],...: those a cloud serves, with KV quotas (--site)")
     services: str = Field(",".join(SERVICES), description="those that `up` starts")
     nats_config: Path | None = Field(None, description="a configuration file for the broker that `up` starts")
     data_dir: Path | None = Field(None, description="where that broker stores jobs (~/.local/share/midspan/jobs-PORT)")
     allow_unauthenticated: str | None = Field(
-        None, description="gateway,link,ranks: what may listen so beyond loopback"
+        None, description="some of gateway,link,ranks: what may listen so beyond loopback"
     )
     link: Literal["collective", "tls"] = Field("collective", description="how hidden states cross")
-    certificates: Path | None = Field(None, description="for --link tls, this site's folder from `midspan init`")
+    certificates: Path | None = Field(None, description="for --link tls, this machine's folder from `midspan init`")
     link_port: int = Field(7423, ge=1, le=65535, description="where the cloud listens for --link tls")
     link_address: str | None = Field(None, description="HOST:PORT at which edges dial it (where it listens)")
     link_host: str | None = Field(
-        None, description="the address that the link listens on (TLS: 127.0.0.1; else by route)"
+        None, description="where the link listens (with TLS 127.0.0.1, else from the route to the peer)"
     )
     link_timeout: float = Field(600, gt=0, le=86400, description="seconds to wait for a frame that is due")
-    otlp_endpoint: str | None = Field(None, description="where spans go, over OTLP/HTTP")
+    otlp_endpoint: str | None = Field(
+        None, description="where the gateway and the scheduler send spans, over OTLP/HTTP"
+    )
     jaeger_url: str = Field("http://127.0.0.1:16686", description="where the web page's links to traces lead")
-    cache_dir: Path = Field(default_factory=_default_cache, description="for Midspan's own files (~/.cache/midspan)")
+    cache_dir: Path = Field(
+        default_factory=_default_cache,
+        description="for nats-server, converted weights and the cost model (~/.cache/midspan)",
+    )
 
     @field_validator("edge_layers", mode="before")
     @classmethod
@@ -220,6 +241,18 @@ def read_settings(flags: Mapping[str, Any], file: Path | None = None) -> Setting
     return _checked((_read_toml(file) if file else {}) | EnvSettingsSource(Settings)() | dict(flags))
 
 
+def misspelt_variables(variables: Iterable[str]) -> dict[str, str]:
+    """Those that are no setting but nearly one, each with what it resembles. Other MIDSPAN_ names may be anyone's."""
+    known = [*Settings.model_fields, "config"]
+    names = {one: one.lower().removeprefix("midspan_") for one in variables if one.upper().startswith("MIDSPAN_")}
+    return {
+        variable: f"MIDSPAN_{near.upper()}"
+        for variable, name in sorted(names.items())
+        if name not in known
+        for near in difflib.get_close_matches(name, known, 1, cutoff=0.8)
+    }
+
+
 def read_settings_file(file: Path) -> Settings:
     """Another machine's, so this one's variables do not count."""
     return _checked(_read_toml(file))
@@ -242,6 +275,8 @@ def _read_toml(file: Path) -> dict[str, Any]:
         written = tomllib.loads(decode_text(file.read_bytes()))
     except (OSError, ValueError) as error:
         raise MidspanError(f"cannot read the settings in {file}: {error}") from None
+    if (version := written.pop("version", 1)) != FILE_VERSION:
+        raise MidspanError(f"{file} has version {version!r}, and this Midspan reads version {FILE_VERSION}")
     values = {key.replace("-", "_"): value for key, value in written.items()}
     for key in values.keys() - Settings.model_fields.keys():
         hint = "".join(f"; did you mean {name}?" for name in difflib.get_close_matches(key, Settings.model_fields, 1))

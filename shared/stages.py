@@ -28,9 +28,14 @@ def name_stages(deployment: Deployment, role: Role, pipeline_stage: int = 0) -> 
     else:
         ops = edge_ops(deployment, model)
         if draft := deployment.draft:
-            small = build_model(draft.config, Weights(draft.checkpoint, "draft "))
-            ops["draft"] = [*small.head(draft.head), small.logits()]
+            ops["draft"] = whole_model(draft, "draft ")
     return Stages(ops, deployment.checkpoint.digests(weights.shards))
+
+
+def whole_model(deployment: Deployment, prefix: str = "") -> list[Op]:
+    """An unsplit one, from tokens to logits. `prefix` tells its weights from another model's on the same back end."""
+    model = build_model(deployment.config, Weights(deployment.checkpoint, prefix))
+    return [*model.head(deployment.head), model.logits()]
 
 
 def edge_ops(deployment: Deployment, model: Model) -> dict[str, list[Op]]:

@@ -17,7 +17,8 @@ import torch
 from midspan.shared.background import in_background
 from midspan.shared.bus import Bus
 from midspan.shared.deployment import Deployment
-from midspan.shared.liaison import Crossing, Liaison, S
+from midspan.shared.liaison import Liaison, S
+from midspan.shared.link.builder import Crossing
 from midspan.shared.link.credentials import Credentials
 from midspan.shared.messages import HEARTBEAT_SECONDS, PROTOCOL, Heartbeat, LinkKey, Role
 from midspan.shared.ranks.mesh import Mesh

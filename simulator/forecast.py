@@ -16,6 +16,7 @@ from midspan.shared.jobs import Chosen
 from midspan.shared.link.frames import FrameShape
 from midspan.shared.messages import Sampling
 from midspan.shared.ranks.layout import Layout
+from midspan.shared.settings import Settings
 from midspan.shared.stages import edge_ops
 from midspan.simulator.roofline import Hardware, Roofline, made_up_model
 from midspan.simulator.world import Model, World
@@ -58,6 +59,10 @@ class Forecast(Struct, kw_only=True):
     chosen: Chosen
 
 
+def emulated_link(settings: Settings) -> LinkCosts:
+    return LinkCosts(settings.rtt_ms / 1000 + CROSSING_SECONDS, (settings.bandwidth_mbit or float("inf")) * 1e6 / 8)
+
+
 def forecast(deployment: Deployment, workload: Workload, edge: Hardware, cloud: Hardware, shared: bool) -> Forecast:
     settings, config, (streams, prompt_tokens, new_tokens) = deployment.settings, deployment.config, workload
     running, length = min(streams, settings.max_running), prompt_tokens + new_tokens
@@ -72,10 +77,9 @@ def forecast(deployment: Deployment, workload: Workload, edge: Hardware, cloud: 
             raise MidspanError(f"a prompt and its answer have {length} tokens, and {name} holds {limit}")
     model, here, there = made_up_model(deployment), Roofline(deployment, near), Roofline(deployment, far, running)
     head, middle, tail = model.head(deployment.head), model.layers(deployment.middle), model.tail(deployment.tail)
-    link = LinkCosts(settings.rtt_ms / 1000 + CROSSING_SECONDS, (settings.bandwidth_mbit or float("inf")) * 1e6 / 8)
     route = Route(
         *(here.costs(head, edge), there.costs(middle, cloud), here.costs(tail, edge)),
-        link if middle else LinkCosts(),
+        emulated_link(settings) if middle else LinkCosts(),
         deployment.row_bytes,
         *(shared, far.pp, far.dp),
     )

@@ -9,9 +9,10 @@ from itertools import count
 
 from midspan.services.cloud.backlog import Backlog, Slice
 from midspan.services.edge.pace import Observation, Pace
-from midspan.services.edge.pipeline import Drafting, Pipeline, Step
+from midspan.services.edge.pipeline import Pipeline
 from midspan.services.edge.sequence import Guide
 from midspan.services.edge.speculation import Drafted
+from midspan.services.edge.step import Drafting, Step
 from midspan.services.scheduler import planner
 from midspan.services.scheduler.banks import BlockPool
 from midspan.shared.allotment import Allotment

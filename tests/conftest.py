@@ -1,5 +1,6 @@
 import os
 
+import forks
 import pytest
 import torch
 from checkpoints import SMOL, save_tiny
@@ -25,7 +26,7 @@ torch.set_num_threads(1)
 
 def pytest_addoption(parser):
     parser.addoption("--faults", type=int, default=0, help="random faults in test_chaos.py (a few)")
-    parser.addoption("--soak-minutes", type=float, default=0, help="of test_soak.py (a few seconds)")
+    parser.addoption("--soak-minutes", type=float, default=0, help="of test_soak.py and test_generated_requests.py")
     parser.addoption("--fuzz-runs", type=int, default=20_000, help="inputs in test_parser.py")
 
 
@@ -38,6 +39,11 @@ def own_job_stores(tmp_path_factory):
 def broker_at_hand():
     """A test in a network of its own could not fetch it."""
     find_nats_server(Settings().cache_dir)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quick_starts():
+    forks.begin()
 
 
 @pytest.fixture(scope="session")

@@ -27,22 +27,28 @@ def is_fused(op: Attending, dtype: torch.dtype) -> bool:
     return heads_fit and op.head_dim <= 512 and op.head_dim % 16 == 0
 
 
-def columns(op: Attending, cache: torch.Tensor) -> list[torch.Tensor]:
-    """The cache as contiguous [slots, dimensions] tensors, which side by side hold a token.
+def is_apart(op: Attending, cache: torch.Tensor) -> bool:
+    """The op wants latents apart from their turned dimensions, so this cache has all of one, then the other."""
+    return not isinstance(op, Attention) and is_fused(op, cache.dtype)
 
-    The op wants latents apart from their turned dimensions, so for it a cache's memory has all of one, then the other.
-    """
-    if isinstance(op, Attention) or not is_fused(op, cache.dtype):
+
+def columns(op: Attending, cache: torch.Tensor) -> list[torch.Tensor]:
+    """The cache as contiguous [slots, dimensions] tensors, which side by side hold a token."""
+    if not is_apart(op, cache):
         return list(cache.flatten(2))
     slots = cache.shape[1]
     parts = cache.view(-1).split([slots * dims for dims in LATENT_DIMS])
     return [part.view(slots, dims) for part, dims in zip(parts, LATENT_DIMS, strict=True)]
 
 
+def excerpt(op: Attending, cache: torch.Tensor, blocks: torch.Tensor) -> torch.Tensor:
+    """Some blocks of a cache that is apart, as a cache of their own."""
+    taken = (column.unflatten(0, (-1, BLOCK_TOKENS)).index_select(0, blocks) for column in columns(op, cache))
+    return torch.cat([part.flatten() for part in taken]).view(1, -1, *cache.shape[2:])
+
+
 def as_reference(op: Attending, cache: torch.Tensor) -> torch.Tensor:
-    if isinstance(op, Attention) or not is_fused(op, cache.dtype):
-        return cache
-    return torch.cat(columns(op, cache), 1).view_as(cache)
+    return torch.cat(columns(op, cache), 1).view_as(cache) if is_apart(op, cache) else cache
 
 
 class FusedAttention:

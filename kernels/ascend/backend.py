@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import torch
 
-from midspan.kernels.ascend.attention import FusedAttention, as_reference, columns
+from midspan.kernels.ascend.attention import FusedAttention, as_reference, columns, excerpt, is_apart
 from midspan.kernels.ascend.matrices import MOST_EXPERTS, Matrices, fits, shape_of
 from midspan.kernels.ascend.step import Step, key_of
 from midspan.kernels.batch import BLOCK_TOKENS, Batch
@@ -218,15 +218,32 @@ class AscendBackend(ReferenceBackend):
         return both[:, : op.heads]
 
     def attend(self, op: Attending, cache: torch.Tensor, batch: Batch, queries: torch.Tensor) -> torch.Tensor:
-        heads = self._attention(op, cache, self._step(key_of(batch)), queries, partly=False)
-        return super().attend(op, as_reference(op, cache), batch, queries) if heads is None else heads
+        return self._attend(op, cache, batch, queries, partly=False)
 
     def attend_partly(self, op: Attending, cache: torch.Tensor, batch: Batch, queries: torch.Tensor) -> torch.Tensor:
-        heads = self._attention(op, cache, self._step(key_of(batch)), queries, partly=True)
-        return super().attend_partly(op, as_reference(op, cache), batch, queries) if heads is None else heads
+        return self._attend(op, cache, batch, queries, partly=True)
+
+    def _attend(
+        self, op: Attending, cache: torch.Tensor, batch: Batch, queries: torch.Tensor, partly: bool
+    ) -> torch.Tensor:
+        heads = self._attention(op, cache, step := self._step(key_of(batch)), queries, partly)
+        if heads is None and is_apart(op, cache):
+            # The op cannot reach the far blocks of a large cache, and there is no room to copy the whole of one.
+            blocks, batch = step.renumbered
+            cache = excerpt(op, cache, blocks)
+            heads = self._attention(op, cache, self._step(key_of(batch)), queries, partly)
+        if heads is None:
+            return (super().attend_partly if partly else super().attend)(op, as_reference(op, cache), batch, queries)
+        return heads
 
 
 class _Program(EagerProgram):
+    def allocate(self, blocks: int) -> None:
+        super().allocate(blocks)
+        # The op is given whole pages, and may weigh an unwritten slot by zero, which a NaN there would survive.
+        for cache in self._caches.values():
+            cache.zero_()
+
     def block(self, number: int) -> list[torch.Tensor]:
         held = (column for index, op in self._layers.items() for column in columns(op, self._caches[index]))
         return [_block(column, number).view(-1).view(torch.uint8) for column in held]

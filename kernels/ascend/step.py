@@ -95,6 +95,18 @@ class Step:
                 writes.append(Write(copies, self._index(rows), torch.tensor(slots, device=self._device)))
         return writes
 
+    @cached_property
+    def renumbered(self) -> tuple[torch.Tensor, Batch]:
+        """The blocks that it reads, and the batch as it would read a copy of just those."""
+        tables = [span.blocks[: blocks_for(span.start + span.rows)] for _, span in self._spans]
+        blocks = sorted({block for table in tables for block in table} - {ELSEWHERE})
+        numbers = {block: number for number, block in enumerate(blocks)} | {ELSEWHERE: ELSEWHERE}
+        batch = [
+            Span(span.start, span.rows, 0, array("i", [numbers[block] for block in table]))
+            for (_, span), table in zip(self._spans, tables, strict=True)
+        ]
+        return torch.tensor(blocks or [0], device=self._device), batch
+
     def calls(self, window: int, pages: int, latent: bool) -> list[Paged | Gathered] | None:
         """Those that attend for every row that sees a token, if a call may be given so many pages. None if none can."""
         if (key := (window, pages, latent)) not in self._calls:

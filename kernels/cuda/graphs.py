@@ -1,5 +1,6 @@
 """A decode step's launches, recorded once for each shape and then replayed over buffers that never move."""
 
+import logging
 from collections.abc import Callable, Hashable
 from typing import TypeAlias
 
@@ -7,6 +8,8 @@ import torch
 
 from midspan.kernels.cuda.staging import side_stream
 from midspan.kernels.cuda.step import BUCKETS
+
+log = logging.getLogger(__name__)
 
 FIRST_WORDS = 1 << 18
 
@@ -40,6 +43,11 @@ class CudaRecorder:
             graph.capture_begin(self._pool, capture_error_mode="thread_local")
             try:
                 result = work()
+            except torch.OutOfMemoryError:
+                # torch cannot give back its cached memory during a capture, as it can for plain launches.
+                log.warning("the card has no room for a graph, so steps of one shape run without it")
+                self._pool = torch.cuda.graph_pool_handle()  # A pool ends with its last graph, which this may be.
+                return work
             finally:
                 graph.capture_end()
 

@@ -6,15 +6,15 @@ the magic, the format's version, a digest of the sources' versions and a digest 
 
 import contextlib
 import ctypes
-import fcntl
 import logging
 import mmap
-import os
 import struct
 from collections.abc import Iterable
 from pathlib import Path
 
 from xxhash import xxh3_128
+
+from midspan.kernels.whole_file import write_whole
 
 log = logging.getLogger(__name__)
 
@@ -60,27 +60,11 @@ class CacheFile:
         return None
 
     def write(self, matrices: memoryview) -> bool:
-        """The file appears whole or not at all. A failure costs only the next start's time."""
-        partial = self.path.with_suffix(f".{os.getpid()}.partial")
+        """A failure costs only the next start's time."""
         try:
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            for abandoned in self.path.parent.glob(f"{self.path.stem}.*.partial"):
-                # One that is locked is another rank's, which has the same weights.
-                with contextlib.suppress(OSError), abandoned.open("rb") as other:
-                    fcntl.flock(other, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    abandoned.unlink()
-            with partial.open("wb") as file:
-                with contextlib.suppress(OSError):
-                    fcntl.flock(file, fcntl.LOCK_EX)
-                file.write(self._header(matrices).ljust(HEADER_BYTES, b"\0"))
-                file.write(matrices)
-                file.flush()
-                os.fsync(file.fileno())
-                partial.replace(self.path)
+            write_whole(self.path, self._header(matrices).ljust(HEADER_BYTES, b"\0"), matrices)
         except OSError as error:
             log.warning("cannot cache the converted weights in %s: %s", self.path.parent, error.strerror)
-            with contextlib.suppress(OSError):
-                partial.unlink()
             return False
         return True
 

@@ -15,9 +15,9 @@ from midspan.services.cloud.flights import Flight, Flights
 from midspan.services.cloud.rota import Rota
 from midspan.services.cloud.tenant import Parts, Tenant
 from midspan.shared.deployment import Deployment
-from midspan.shared.errors import MidspanError
-from midspan.shared.liaison import FAULTS, Crossing, Liaison
-from midspan.shared.link.collective import brief
+from midspan.shared.errors import MidspanError, brief
+from midspan.shared.liaison import FAULTS, Liaison
+from midspan.shared.link.builder import Crossing
 from midspan.shared.link.dialling import Listener
 from midspan.shared.messages import DECODE, ToCloud
 from midspan.shared.ports import listen
@@ -101,7 +101,8 @@ class Cloud(Worker[Tenant]):
         if first.channel != DECODE and any(backlog.announced[DECODE] for backlog in backlogs):
             self.decode_arrived.clear()
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self.decode_arrived.wait(), HANDOVER_SECONDS)
+                async with asyncio.timeout(HANDOVER_SECONDS):
+                    await self.decode_arrived.wait()
         return True
 
     def _run(self, parts: Parts, taps: Taps | None) -> None:

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, TypeAlias
 import torch
 
 from midspan.services.cloud.backlog import Backlog, Slice, Task
-from midspan.shared.liaison import Crossing, Liaison
+from midspan.shared.liaison import Liaison
+from midspan.shared.link.builder import Crossing
 from midspan.shared.link.encoding import Codec
 from midspan.shared.link.frames import Arrival, cargo_of
 from midspan.shared.messages import DECODE, Announcement, CloudTimes, Notice, SliceTimes, Statistics, Void

@@ -6,9 +6,9 @@ from midspan.kernels.batch import BLOCK_TOKENS, Span
 from midspan.kernels.draw import BROKEN
 from midspan.kernels.ops import Backend, Program
 from midspan.services.edge.penalties import constrain
-from midspan.services.edge.pipeline import draw_for
 from midspan.services.edge.sequence import Sequence
 from midspan.services.edge.speculation import Drafted
+from midspan.services.edge.step import draw_for
 from midspan.shared.messages import Plan
 
 

@@ -46,6 +46,7 @@ class Grammars:
             return guide.problem or guide
 
         try:
-            return await asyncio.wait_for(asyncio.wrap_future(self._thread.submit(build)), COMPILE_SECONDS)
+            async with asyncio.timeout(COMPILE_SECONDS):
+                return await asyncio.wrap_future(self._thread.submit(build))
         except TimeoutError:
             return f"it was not compiled within {COMPILE_SECONDS:.0f} seconds"

@@ -3,15 +3,13 @@
 from bisect import insort
 from collections import deque
 from collections.abc import Container
-from dataclasses import dataclass, field
 from itertools import islice
-from typing import NamedTuple
 
 from midspan.kernels.batch import MOST_BRANCHES, Span, branch
-from midspan.kernels.draw import GREEDY, Draw, draw_key
 from midspan.services.edge.pace import Pace, Prices
 from midspan.services.edge.sequence import Guide, Sequence
 from midspan.services.edge.speculation import NEAR_TOKENS, Drafted, Speculation
+from midspan.services.edge.step import Drafting, Step
 from midspan.shared.costs import Load
 from midspan.shared.messages import (
     CHANNELS,
@@ -32,56 +30,6 @@ DRAFT_ROWS = 32
 """The most in one stage of the draft model, which keeps tails waiting."""
 FOLLOWING_FRAMES = FRAMES_IN_FLIGHT * 3 // 4
 """Guesses alone never fill the channel."""
-
-
-def draw_for(sequence: Sequence, position: int) -> Draw:
-    """A row that only scores the prompt is drawn from too, to see that it is finite."""
-    how = sequence.admission.sampling
-    if not how.temperature or position < sequence.admission.prompt:
-        return GREEDY
-    return Draw(draw_key(how.seed, how.choice, position), how.temperature, how.top_p, how.top_k, how.min_p)
-
-
-@dataclass(slots=True)
-class Step:
-    """Its lists have an entry for each span. A sequence's branches follow its own span."""
-
-    announcement: Announcement
-    sequences: list[Sequence] = field(default_factory=list)
-    generations: list[int] = field(default_factory=list)
-    batch: list[Span] = field(default_factory=list)
-    tokens: list[int] = field(default_factory=list)
-    leads: bool = False
-    """One of its sequences waits for nothing earlier."""
-    branches: int = 0
-    voided: bool = False
-    """Nothing in it counts any more, so no site need compute it."""
-    returned: bool = False
-    """The cloud has answered, so the tail stage is what is left."""
-    traced: list[int] = field(default_factory=list)
-
-    @property
-    def channel(self) -> int:
-        return self.announcement.channel
-
-    def live(self, index: int) -> bool:
-        sequence = self.sequences[index]
-        return sequence.generation == self.generations[index] and not sequence.ended
-
-    def draws(self) -> list[Draw]:
-        """One for each row of logits."""
-        return [
-            draw_for(sequence, span.start + span.rows - back)
-            for sequence, span in zip(self.sequences, self.batch, strict=True)
-            for back in range(span.sampled - 1, -1, -1)
-        ]
-
-
-class Drafting(NamedTuple):
-    """A stage of the draft model. A span that is not sampled only catches up."""
-
-    sequences: list[Sequence]
-    batch: list[Span]
 
 
 class Pipeline:
@@ -298,14 +246,15 @@ class Pipeline:
     def _start_decode(self) -> Step:
         step, share = self._open(DECODE), -(-len(self._decoding) // self._decode_batches())
         chosen = list(islice(self._decode_queue, min(share, self._step_tokens)))
-        for others, sequence in zip(range(len(chosen) - 1, -1, -1), chosen, strict=True):
+        step.leads = not all(sequence.live for sequence in chosen)
+        # Each is sure of one row, and the first take what they can of the rest.
+        for room, sequence in enumerate(chosen, self._step_tokens - len(chosen) + 1):
             del self._decode_queue[sequence]
-            sequence.queue = None
-            step.leads |= not sequence.live
-            self._add(step, sequence, rows := min(sequence.pending, self._step_tokens - len(step.tokens) - others))
+            sequence.queue, pending = None, sequence.pending
+            self._add(step, sequence, rows := 1 if pending == 1 else min(pending, room - len(step.tokens)))
             if sequence.guesses:
-                self._add_branches(step, sequence, rows, self._step_tokens - len(step.tokens) - others)
-            if self._speculation or sequence.pending:
+                self._add_branches(step, sequence, rows, room - len(step.tokens))
+            if self._speculation or pending > rows:
                 self._place(sequence)
         return step
 
@@ -345,16 +294,14 @@ class Pipeline:
 
     def _add(self, step: Step, sequence: Sequence, rows: int) -> None:
         start, end, blocks, admission = sequence.computed, sequence.computed + rows, sequence.blocks, sequence.admission
-        scoring = admission.unscored if start < admission.known - 1 else 0
-        span = Span(start, rows, max(0, min(rows, end + 1 + scoring - sequence.confirmed)), blocks)
+        sampled = rows
+        if start + 1 < sequence.confirmed:
+            scoring = admission.unscored if start < admission.known - 1 else 0
+            sampled = max(0, min(rows, end + 1 + scoring - sequence.confirmed))
+        span = Span(start, rows, sampled, blocks)
         new_blocks = blocks[sequence.announced_blocks :].tolist() if sequence.announced_blocks < len(blocks) else []
-        self._enter(
-            step,
-            sequence,
-            span,
-            sequence.tokens[start:end],
-            Extent(sequence.handle, start, rows, span.sampled, new_blocks),
-        )
+        extent = Extent(sequence.handle, start, rows, sampled, new_blocks)
+        self._enter(step, sequence, span, sequence.tokens[start:end], extent)
         if admission.traced and sequence.shows(span):
             step.traced.append(sequence.handle)
             step.announcement.timed = True

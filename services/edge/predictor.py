@@ -9,9 +9,9 @@ import torch
 from midspan.kernels.batch import Span
 from midspan.kernels.ops import Backend, Program, Taps
 from midspan.services.edge.draft_model import choose
-from midspan.services.edge.pipeline import Step
 from midspan.services.edge.sequence import Sequence
 from midspan.services.edge.speculation import Drafted
+from midspan.services.edge.step import Step
 from midspan.shared.messages import Plan
 from midspan.shared.models.config import ModelConfig
 

@@ -6,8 +6,8 @@ import torch
 
 from midspan.kernels.ops import Backend, Taps
 from midspan.services.edge.penalties import constrain, penalise
-from midspan.services.edge.pipeline import Step
 from midspan.services.edge.sequence import Sequence
+from midspan.services.edge.step import Step
 from midspan.shared.deployment import Deployment
 from midspan.shared.messages import Candidate, Edit, Reading, Readout
 

@@ -88,7 +88,11 @@ class Sequence:
 
     @property
     def pending(self) -> int:
-        return min(len(self.tokens), self.limit, self.admission.max_length - 1) - self.computed if self.ready else 0
+        end = len(self.tokens)
+        # This runs a few times for each token, and `min` would be most of its cost.
+        if end > self.limit or end >= self.admission.max_length:
+            end = min(end, self.limit, self.admission.max_length - 1)
+        return end - self.computed if self.ready else 0
 
     @property
     def jumps(self) -> bool:
@@ -134,7 +138,23 @@ class Sequence:
             self.confirm(drawn)
 
     def confirm(self, token: int) -> None:
-        admission, at, self.drew = self.admission, self.confirmed, True
+        admission, self.drew = self.admission, True
+        if self.guide or len(self.tokens) > self.confirmed:
+            self._reconcile(token)
+        else:
+            self.tokens.append(token)
+            self.confirmed += 1
+        self.stumped &= bool(self.guesses)
+        if self.tokens[self.confirmed - 1] in admission.stop_token_ids:
+            self.end = "stop"
+        elif self.confirmed >= admission.max_length:
+            self.end = "length"
+        if (settled := self.confirmed - (SEAM_TOKENS if self.jumps and not self.end else 0)) > self.settled:
+            self.settled = settled
+
+    def _reconcile(self, token: int) -> None:
+        """Adds what a grammar then forces, and keeps the guesses that still hold."""
+        admission, at = self.admission, self.confirmed
         if self.guesses:
             self.verdicts.append((self.guesses.popleft(), self.tokens[at] == token))
         first, new = at, [token]
@@ -149,12 +169,6 @@ class Sequence:
             self._roll_back(same, new[same - first :])
         elif not self.guesses and len(self.tokens) > self.confirmed:
             self._roll_back(same, [])
-        self.stumped &= bool(self.guesses)
-        if new[-1] in admission.stop_token_ids:
-            self.end = "stop"
-        elif self.confirmed >= admission.max_length:
-            self.end = "length"
-        self.settled = max(self.settled, self.confirmed - (SEAM_TOKENS if self.jumps and not self.end else 0))
 
     def _roll_back(self, keep: int, tokens: list[int]) -> None:
         self.tokens[keep:] = tokens

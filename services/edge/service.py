@@ -15,15 +15,17 @@ from midspan.kernels.ops import Taps
 from midspan.services.edge.calibration import Calibration
 from midspan.services.edge.draft_model import DraftModel
 from midspan.services.edge.pace import Observation, Pace
-from midspan.services.edge.pipeline import Drafting, Pipeline, Step
+from midspan.services.edge.pipeline import Pipeline
 from midspan.services.edge.predictor import Predictor
 from midspan.services.edge.sampler import Sampler
+from midspan.services.edge.step import Drafting, Step
 from midspan.shared.costs import Load, Route, StageCosts
 from midspan.shared.deployment import Deployment
+from midspan.shared.errors import brief
 from midspan.shared.jobs import PipelineStatus
-from midspan.shared.liaison import FAULTS, Crossing, Liaison
+from midspan.shared.liaison import FAULTS, Liaison
+from midspan.shared.link.builder import Crossing
 from midspan.shared.link.calibration import calibration_prompts, secret_of
-from midspan.shared.link.collective import brief
 from midspan.shared.link.encoding import BITS, Cargo, Codec
 from midspan.shared.link.frames import Arrival, cargo_of
 from midspan.shared.messages import (
@@ -65,6 +67,11 @@ class Edge(Worker["EdgeSession"]):
         from midspan.services.edge.grammars import Grammars
 
         return Grammars(self.deployment)
+
+    @cached_property
+    def sampler(self) -> Sampler:
+        """It outlasts the epochs: malloc would put each one's logits on new pages, and keep the old."""
+        return Sampler(self.resources.compute.backend, self.deployment)
 
     def open_session(self, liaison: Liaison["EdgeSession"], crossing: Crossing, epoch: int) -> "EdgeSession":
         own, cloud, settings = self.resources.costs, crossing.cloud, self.deployment.settings
@@ -112,7 +119,7 @@ class EdgeSession:
         self._compiling: dict[int, asyncio.Task[None]] = {}
         self._split = bool(edge.deployment.middle)
         self._pipeline = Pipeline(epoch, edge.deployment.settings, pace, liaison.allotment.blocks)
-        self._sampler = Sampler(self._backend, edge.deployment)
+        self._sampler = edge.sampler
         self._departures: list[deque[Departure]] = [deque() for _ in CHANNELS]
         self._arrivals: list[deque[Arrival]] = [deque() for _ in CHANNELS]
         self._result_numbers, self._plan_numbers = count(), count()

@@ -136,6 +136,13 @@ def _usage(usage: Usage) -> Json:
     }
 
 
+def _ending(choice: Choice, uses_tools: bool) -> Json:
+    if choice.finish_reason == "length":
+        return {"stop_reason": "max_tokens", "stop_sequence": None}
+    reason = "stop_sequence" if choice.stop_reason else "tool_use" if uses_tools else "end_turn"
+    return {"stop_reason": reason, "stop_sequence": choice.stop_reason}
+
+
 class Messages:
     keep_alive = _named("ping")
 
@@ -182,19 +189,14 @@ class Messages:
         frame = {"id": f"msg_{uuid.uuid4().hex}", "type": "message", "role": "assistant", "model": self.model}
         return frame | {"content": content, "stop_reason": None, "stop_sequence": None, "usage": _usage(usage)}
 
-    def _ending(self, choice: Choice) -> Json:
-        if choice.finish_reason == "length":
-            return {"stop_reason": "max_tokens", "stop_sequence": None}
-        reason = "stop_sequence" if choice.stop_reason else "tool_use" if self._reader.calls else "end_turn"
-        return {"stop_reason": reason, "stop_sequence": choice.stop_reason}
-
     def whole(self, replies: Sequence[Reply]) -> Json:
         (reply,) = replies
         assert reply.usage
         content = list(map(_block, self._reader.read(reply.text, last=True)))
         if thought := reply.choices[0].reasoning_content:
             content.insert(0, {"type": "thinking", "thinking": thought, "signature": SIGNATURE})
-        return self._message(content, reply.usage) | self._ending(reply.choices[0])
+        uses_tools = any(block["type"] == "tool_use" for block in content)
+        return self._message(content, reply.usage) | _ending(reply.choices[0], uses_tools)
 
     def events(self, job: int, delta: Reply) -> Iterator[bytes]:
         if delta.prompt_token_ids:
@@ -215,7 +217,8 @@ class Messages:
             yield self._change(change)
         if delta.usage:
             yield from self._close()
-            yield _named("message_delta", delta=self._ending(delta.choices[0]), usage=_usage(delta.usage))
+            ending = _ending(delta.choices[0], bool(self._reader.calls))
+            yield _named("message_delta", delta=ending, usage=_usage(delta.usage))
 
     def _change(self, change: Json) -> bytes:
         return _named("content_block_delta", index=self._blocks - 1, delta=change)

@@ -17,6 +17,7 @@ class Catalogue:
         self._aliases = [name.strip() for name in (aliases or "").split(",") if name.strip()]
         self._started = int(time.time())
         self._asked = -FRESH_SECONDS
+        self._status: Json = {}
         self._asking: asyncio.Task[Json] | None = None
 
     async def names(self) -> list[str]:
@@ -26,10 +27,18 @@ class Catalogue:
             if not self._asking or self._asking.done():
                 self._asking = asyncio.create_task(self._client.status())
             self._status, self._asked = await asyncio.shield(self._asking), time.monotonic()
+        return self._known_names()
+
+    def _known_names(self) -> list[str]:
         return list(dict.fromkeys(name for name in [*self._aliases, self._status["model"]] if name != ANY_NAME))
 
     async def resolve(self, name: str | None) -> str:
-        names = await self.names()
+        try:
+            names = await self.names()
+        except MidspanError:
+            if not self._status:
+                raise
+            names = self._known_names()  # The job itself may outlast what lost the question.
         if name and name not in names and ANY_NAME not in self._aliases:
             message = f"the model {name[:200]!r} is not served here; ask for {names[0]!r}, or set --served-model-name"
             raise MidspanError(message, "model_not_found")

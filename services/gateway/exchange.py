@@ -68,6 +68,9 @@ class Exchange:
             )
             status, code = (refusal := self.dialect.refuse(error)).status, error.code
             await _refuse(refusal, events, request, send)
+        except Exception:
+            status, code = 500, "internal"  # The server logs it and answers.
+            raise
         finally:
             self.metrics.count_request(self.route, status)
             if context:

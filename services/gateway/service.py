@@ -1,16 +1,13 @@
-"""The gateway's shell: its routes, and the server that holds them."""
+"""The gateway's shell: its routes."""
 
 import asyncio
 import base64
 import contextlib
 import hashlib
 import re
-import resource
-from collections.abc import Iterator
 from importlib.resources import files
 from typing import Any
 
-import uvicorn
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
@@ -26,6 +23,7 @@ from midspan.services.gateway.dialect import Dialect
 from midspan.services.gateway.exchange import Exchange, json_response
 from midspan.services.gateway.guard import Guard
 from midspan.services.gateway.metrics import Metrics
+from midspan.services.gateway.server import Server
 from midspan.shared.client import AsyncClient
 from midspan.shared.errors import MidspanError
 from midspan.shared.ports import listen_for_http
@@ -37,28 +35,17 @@ DIALECTS: dict[str, type[Dialect]] = {
     "/v1/completions": Completions,
     "/v1/messages": Messages,
 }
-MOST_CONNECTIONS = 4096
-IDLE_SECONDS = 75
-"""Longer than clients keep an idle connection, so that they never send into one that is closing."""
-
-
-class _Server(uvicorn.Server):
-    @contextlib.contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        """The process has its own handlers."""
-        yield
 
 
 class Gateway:
     def __init__(self, settings: Settings, tracer: Tracer) -> None:
         self._settings = settings
-        self._server: _Server | None = None
         self._client = client = AsyncClient(settings.broker_url, recovery_timeout=settings.recovery_timeout)
         self._guard, self._metrics = Guard(settings), Metrics()
         self._catalogue = Catalogue(client, settings.served_model_name)
         self._page = files("midspan.services.gateway").joinpath("page.html").read_text("utf-8")
         shared = client, self._guard, self._catalogue, self._metrics, tracer
-        self._app = Starlette(
+        self.app = Starlette(
             routes=[
                 *(
                     Route(path, Exchange(path, dialect, *shared), methods=["POST"])
@@ -73,44 +60,18 @@ class Gateway:
             ],
             exception_handlers={MidspanError: _refuse, HTTPException: _refuse},
         )
+        self._server = Server(self.app)
 
     async def serve(self) -> None:
-        settings = self._settings
-        listener = listen_for_http(settings)
-        _allow_open_files(2 * MOST_CONNECTIONS)
-        config = uvicorn.Config(
-            self._app,
-            http="httptools",
-            ws="none",
-            lifespan="off",
-            log_config=None,
-            log_level="error",
-            access_log=False,
-            proxy_headers=False,
-            server_header=False,
-            limit_concurrency=MOST_CONNECTIONS,
-            timeout_keep_alive=IDLE_SECONDS,
-            timeout_graceful_shutdown=1,
-        )
-        self._server = server = _Server(config)
-        serving = asyncio.create_task(server.serve([listener]))
+        listener = listen_for_http(self._settings)
         try:
-            await asyncio.shield(serving)
+            await self._server.serve_on(listener)
         finally:
-            server.should_exit = True
-            await serving
             await asyncio.sleep(0.05)  # The requests that it has cut short cancel their jobs.
             await self._client.close()
 
     async def drain(self) -> None:
-        """Takes no more connections, and returns once the requests in hand have been answered."""
-        if self._server and self._server.started:
-            for listener in self._server.servers:
-                listener.close()
-            for connection in list(self._server.server_state.connections):
-                connection.shutdown()
-            while self._server.server_state.tasks:
-                await asyncio.sleep(0.02)
+        await self._server.drain()
 
     async def _models(self, request: Request) -> Response:
         self._guard.admit(request)
@@ -146,13 +107,6 @@ class Gateway:
     async def _page_status(self, request: Request) -> Response:
         self._guard.admit(request)
         return json_response(await self._client.status() | {"jaeger_url": self._settings.jaeger_url.rstrip("/")})
-
-
-def _allow_open_files(count: int) -> None:
-    """Most shells allow 1,024, past which connections would be dropped without a word."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if 0 <= soft < count:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (count if hard < 0 else min(count, hard), hard))
 
 
 async def _refuse(request: Request, error: Exception) -> Response:

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import json
 import re
+from itertools import groupby
 
 import msgspec
 
@@ -51,8 +52,9 @@ def _arguments(given: object, as_string: bool) -> object:
     """OpenAI's clients send a string and Anthropic's an object, whichever the template takes."""
     if not isinstance(given, str):
         return _json(given) if as_string else given
-    with contextlib.suppress(ValueError):
-        return given or "{}" if as_string else json.loads(given or "{}")
+    # Python's own parser would let in half of a surrogate pair, which no tokenizer takes.
+    with contextlib.suppress(msgspec.DecodeError):
+        return given or "{}" if as_string else msgspec.json.decode(given or "{}")
     return given
 
 
@@ -82,15 +84,15 @@ def _one_by_one(chat: Objects) -> Objects:
 
 def _in_words(chat: Objects) -> Objects:
     worded: Objects = []
-    for turn, before in zip(chat, [{}, *chat], strict=False):
-        if turn["role"] != "tool":
+    for are_results, turns in groupby(chat, lambda turn: turn["role"] == "tool"):
+        if are_results:
+            results = (f"<tool_response>{turn['content']}</tool_response>" for turn in turns)
+            worded.append({"role": "user", "content": "\n".join(results)})
+            continue
+        for turn in turns:
             functions = [call["function"] for call in turn.pop("tool_calls", ())]
             calls = [PLAIN.call(function["name"], _json(function["arguments"])) for function in functions]
             worded.append(turn | {"content": "\n".join(filter(None, [turn["content"], *calls]))})
-        elif before.get("role") == "tool":
-            worded[-1]["content"] += f"\n<tool_response>{turn['content']}</tool_response>"
-        else:
-            worded.append({"role": "user", "content": f"<tool_response>{turn['content']}</tool_response>"})
     return worded
 
 

@@ -95,7 +95,8 @@ class DurableJobs:
                 except MidspanError:
                     pause = min(2 * (pause or RETRY_SECONDS), 60)
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(self._stirred.wait(), pause)
+                    async with asyncio.timeout(pause):
+                        await self._stirred.wait()
 
     async def _take_jobs(self, tasks: asyncio.TaskGroup) -> None:
         self._opened = self._opened or await self._store.open(create=False)

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import time
+import traceback
 import uuid
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -143,8 +144,7 @@ class Scheduler:
 
     async def _submit(self, request: jobs.Request) -> jobs.Reply:
         """What can never run is refused now, and not stored."""
-        context, intake = self._deployment.config.max_position_embeddings, self._intake
-        await asyncio.to_thread(lambda: intake.sequence(request, intake.tokens(request), context))
+        await asyncio.to_thread(self._first_sequence, request, self._deployment.config.max_position_embeddings)
         return await self._durable.submit(request)
 
     def _start_stored(self, request: jobs.Request, size: int, reader: Reader) -> None:
@@ -183,10 +183,21 @@ class Scheduler:
 
     def _tokenize(self, job: Job) -> Sequence | MidspanError:
         try:
-            kv_tokens = self._docket.planner.pool.longest * BLOCK_TOKENS
-            return self._intake.sequence(job.request, self._intake.tokens(job.request), kv_tokens)
+            return self._first_sequence(job.request, self._docket.planner.pool.longest * BLOCK_TOKENS)
         except MidspanError as error:
             return error
+
+    def _first_sequence(self, request: jobs.Request, kv_tokens: int) -> Sequence:
+        """Raises only MidspanError, since one request's content must not stop the others."""
+        try:
+            return self._intake.sequence(request, self._intake.tokens(request), kv_tokens)
+        except MidspanError:
+            raise
+        except Exception as error:
+            # Not its message, which may quote the user's text.
+            place, kind = traceback.extract_tb(error.__traceback__)[-1], type(error).__name__
+            log.error("%s in preparing a request, at %s:%s", kind, place.filename, place.lineno)
+            raise MidspanError(f"the request could not be prepared: {kind}", "invalid_request") from None
 
     async def _prepare(self, queue: asyncio.Queue[Job]) -> None:
         while True:

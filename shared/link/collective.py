@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from midspan.kernels.streams import take_own_stream
+from midspan.shared.errors import brief
 from midspan.shared.link.congestion import keep_windows_open_to
 from midspan.shared.link.encoding import Cargo
 from midspan.shared.link.frames import RING, Arrival, Frame, FrameShape, Header, Spares
@@ -149,9 +150,3 @@ class _Receiver:
             self.delivered, self.acknowledged = number + 1, header.received
             link.on_arrival(Arrival(self._channel, hidden, time.perf_counter_ns(), header.held_ns, header.busy_ns))
         return None
-
-
-def brief(error: BaseException) -> str:
-    """The first sentence of one of torch's errors, without the place in its source."""
-    line = str(error).strip().partition("\n")[0]
-    return (line.partition("] ")[2] if line.startswith("[/") else line).partition(". ")[0]

@@ -14,7 +14,8 @@ from midspan.shared.models.quantisation import Scheme, read_schemes
 
 Size = Annotated[int, Meta(ge=1, lt=2**31)]
 Count = Annotated[int, Meta(ge=0, lt=2**31)]
-Positive = Annotated[float, Meta(gt=0)]
+Positive = Annotated[float, Meta(gt=0, le=1e38)]
+Finite = Annotated[float, Meta(ge=-1e38, le=1e38)]
 
 _ROPE_NEEDS = {
     "default": (),
@@ -35,8 +36,8 @@ class Rope(Struct, frozen=True, forbid_unknown_fields=True):
     attention_factor: Positive | None = None
     beta_fast: Positive = 32.0
     beta_slow: Positive = 1.0
-    mscale: float | None = None
-    mscale_all_dim: float | None = None
+    mscale: Finite | None = None
+    mscale_all_dim: Finite | None = None
     truncate: bool = True
     partial_rotary_factor: float = 1.0
 
@@ -177,9 +178,13 @@ def _modernise(raw: dict[str, Any], architecture: Architecture) -> dict[str, Any
         raise ValueError(f"it lacks {', '.join(missing)}")
     rope = values.get("rope_scaling") or values.get("rope_parameters") or {}
     if isinstance(rope, dict):
-        outer = {key: values.get(key) for key in ("rope_theta", "partial_rotary_factor")}
+        # Model cards say to add rope_scaling, even to a file that keeps its rope_theta in rope_parameters.
+        known = values | _without_nulls(newer) if isinstance(newer := values.get("rope_parameters"), dict) else values
+        outer = {key: known.get(key) for key in ("rope_theta", "partial_rotary_factor")}
         rope = _without_nulls(outer | {"rope_type": rope.get("type")}) | _without_nulls(rope)
         rope = {key: value for key, value in rope.items() if key not in ("type", "finetuned")}
+        if rope.get("rope_type") in ("llama3", "yarn") and "original_max_position_embeddings" in values:
+            rope["original_max_position_embeddings"] = values["original_max_position_embeddings"]
     if "use_sliding_window" in architecture.options:
         if not values.get("use_sliding_window"):
             values |= {"sliding_window": 0, "layer_types": ()}

@@ -1,18 +1,30 @@
 """`midspan bench` on a tiny model. What it says of speed is not tested, only that its figures hang together."""
 
+import contextlib
+import io
 import json
 import statistics
+from unittest import mock
 
 import msgspec
 import pytest
 from checkpoints import SMOL
 from processes import midspan, own_cache
 
+from midspan import MidspanError
 from midspan.bench.cases import Sample
 from midspan.bench.report import Figure, Report, as_table
 from midspan.bench.rounds import Series
+from midspan.cli import main
 
 CASES = "decode", "decode:100", "prefill:70", "streams:3", "start"
+
+
+def bench(*flags):
+    """The command, but in this process, where its many clusters start quickly."""
+    with mock.patch.object(main, "_interrupt_once"), contextlib.redirect_stdout(io.StringIO()) as output:
+        main._run(main._parse(["bench", "--json", *map(str, flags)]))
+    return json.loads(output.getvalue())
 
 
 @pytest.fixture(scope="module")
@@ -28,9 +40,7 @@ def report(tiny, tmp_path_factory):
         6,
     )
     cache = own_cache(tmp_path_factory.mktemp("cache"))
-    done = midspan("bench", "--model", tiny, "--quantize", "int8", "--cache-dir", cache, "--json", *flags)
-    assert done.returncode == 0, done.stderr
-    return json.loads(done.stdout)
+    return bench("--model", tiny, "--quantize", "int8", "--cache-dir", cache, *flags)
 
 
 def test_every_contender_has_its_runs_and_their_median(report):
@@ -69,9 +79,7 @@ def test_the_table_says_what_the_json_does(report):
 
 def test_the_scenarios_report_figures_that_hang_together(tiny):
     cases = "decode,prefill:40x3,prefix:200,mixed:300,overlap:600,planning:8"
-    done = midspan("bench", "--model", tiny, "--cases", cases, "--rtt-ms", 5, "--runs", 1, "--new-tokens", 4, "--json")
-    assert done.returncode == 0, done.stderr
-    report = json.loads(done.stdout)
+    report = bench("--model", tiny, "--cases", cases, "--rtt-ms", 5, "--runs", 1, "--new-tokens", 4)
     prefix, mixed, overlap, planning = (
         {name: figure["median"] for name, figure in figures.items()} for figures in report["scenarios"].values()
     )
@@ -118,5 +126,5 @@ def test_a_lone_answer_counts_from_its_first_delta_and_runs_are_pooled():
     ],
 )
 def test_a_bad_flag_is_named(tiny, flags, cause):
-    done = midspan("bench", "--model", tiny, *flags)
-    assert done.returncode == 2 and cause in done.stderr and "Traceback" not in done.stderr
+    with pytest.raises(MidspanError, match=cause):
+        bench("--model", tiny, *flags)

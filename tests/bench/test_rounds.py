@@ -34,6 +34,19 @@ def test_contenders_take_turns_each_in_its_fastest_variant_and_the_warm_up_is_no
     assert "".join(turns) == "abb" + "ab" + "ba" + "ab"
 
 
+def test_a_sparse_contender_runs_in_every_fourth_round():
+    contenders = {name: Scripted(name, [], only=[0, 1, 2, 3, 4, 5]) for name in "ab"}
+    results = race(parse_cases("chat", 8)[0], contenders, 5, sparse=["b"])
+    assert [[sample.value for sample in one.samples] for one in results.values()] == [[1, 2, 3, 4, 5], [1, 2]]
+
+
+def test_the_log_keeps_each_finished_round_of_a_race_that_fails(caplog):
+    contenders = {"a": Scripted("a", [], only=[0, 1.5, 2]), "b": Scripted("b", [], only=[0, 7])}
+    with caplog.at_level("INFO", "midspan.bench"), pytest.raises(IndexError):
+        race(parse_cases("decode", 8)[0], contenders, 2)
+    assert caplog.messages[-1] == "decode, round 1 of 2: {'a': 1.5, 'b': 7}"
+
+
 @pytest.mark.parametrize(
     ("name", "rate"),
     [("decode:100", 10 / 2), ("decode:4x3", 30 / 2), ("prefill:512x2", 1024 / 2.5), ("streams:4", 44 / 2.5)],

@@ -38,19 +38,23 @@ PROMPTS = [{"prompt": text} for text in TEXTS] + [{"messages": [{"role": "user",
 
 @pytest.fixture(scope="module")
 def references():
-    tokenizer = AutoTokenizer.from_pretrained(SMOL)
+    tokenizer = AutoTokenizer.from_pretrained(SMOL, padding_side="left")
     model = AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
-    results = []
-    for prompt in PROMPTS:
-        if "prompt" in prompt:
-            inputs = tokenizer(prompt["prompt"], return_tensors="pt")
-        else:
-            inputs = tokenizer.apply_chat_template(prompt["messages"], add_generation_prompt=True, return_tensors="pt")
+    chats = [prompt["messages"] for prompt in PROMPTS[len(TEXTS) :]]
+    results, padded = [], {"padding": True, "return_tensors": "pt"}
+    # Prompts of like length go together, which is several times quicker than one by one.
+    for inputs in (
+        tokenizer(TEXTS[:-1], **padded),
+        tokenizer(TEXTS[-1:], **padded),
+        tokenizer.apply_chat_template(chats, add_generation_prompt=True, **padded),
+    ):
         output = model.generate(
             **inputs, max_new_tokens=NEW_TOKENS, do_sample=False, output_logits=True, return_dict_in_generate=True
         )
-        length = inputs["input_ids"].shape[1]
-        results.append((length, output.sequences[0, length:].tolist(), torch.cat(output.logits).topk(2)))
+        rows = output.sequences[:, inputs["input_ids"].shape[1] :].tolist()
+        for mask, tokens, logits in zip(inputs["attention_mask"], rows, torch.stack(output.logits, 1), strict=True):
+            end = tokens.index(2) + 1 if 2 in tokens else NEW_TOKENS
+            results.append((int(mask.sum()), tokens[:end], logits[:end].topk(2)))
     assert len(results) == 20 and any(tokens[-1] == 2 for _, tokens, _ in results)
     return results
 

@@ -3,6 +3,7 @@
 import asyncio
 import shutil
 import signal
+import socket
 import threading
 import time
 
@@ -77,20 +78,21 @@ def test_a_link_idle_for_longer_than_its_timeout_still_serves(tiny, capfd):
 
 
 def test_a_client_that_is_back_on_a_restarted_broker_first_waits_for_the_scheduler(tiny):
-    def is_back_alone():
-        with pytest.raises(MidspanError) as error:
-            client.status()
-        return "does not answer" in error.value.message
-
-    with cluster(tiny, unsplit=True) as running, Client(running.settings.broker_url) as client:
-        before = client.generate(**GREEDY).text
+    def restart_broker():
         broker, scheduler = running.processes["nats-server"], running.processes["scheduler"]
         scheduler.send_signal(signal.SIGSTOP)
         broker.kill()
         eventually(lambda: running.restart_dead() or running.processes["nats-server"] is not broker)
-        eventually(is_back_alone)
-        threading.Timer(0.3, scheduler.send_signal, [signal.SIGCONT]).start()
+        with socket.socket() as probe:
+            eventually(lambda: probe.connect_ex(("127.0.0.1", running.settings.nats_port)) == 0)
+        threading.Timer(0.5, scheduler.send_signal, [signal.SIGCONT]).start()
+
+    with cluster(tiny, unsplit=True) as running, Client(running.settings.broker_url) as client:
+        before = client.generate(**GREEDY).text
+        restart_broker()
         assert client.generate(**GREEDY).text == before
+        restart_broker()
+        assert client.status()["model"] == str(tiny)
 
 
 def test_eos_ends_an_answer_and_nan_fails_only_its_own_request(running, tiny, tmp_path, tokenizer):

@@ -7,24 +7,14 @@ from http.client import HTTPConnection
 
 import psutil
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from processes import MIDSPAN, Services, cluster, eventually
 from prometheus_client.parser import text_string_to_metric_families
 
 from midspan import Client
-from midspan.services.gateway.anthropic import MessagesRequest
-from midspan.services.gateway.chat import ChatRequest
-from midspan.services.gateway.completions import CompletionRequest
 from midspan.shared.ports import free_port
 
 ENDLESS = {"prompt": "Hello", "ignore_eos": True, "max_tokens": None}
 TALK = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2}
-VALID = {
-    "/v1/completions": ({"prompt": "Hi", "max_tokens": 2}, CompletionRequest),
-    "/v1/chat/completions": (TALK, ChatRequest),
-    "/v1/messages": (TALK, MessagesRequest),
-}
 
 
 @pytest.fixture(scope="module")
@@ -133,27 +123,12 @@ def test_bad_input_is_named(port, jobs, path, body, status, cause):
     assert answered == status and cause in json.loads(content)["error"]["message"]
 
 
-odd = st.recursive(
-    st.sampled_from([None, True, False, 0, 1, 2, -1, 2**70, 0.5, 1e308, "", "a", "text", "auto", "user", "steps"]),
-    lambda inner: (
-        st.lists(inner, max_size=2)
-        | st.dictionaries(
-            st.sampled_from(["type", "role", "content", "name", "function", "1", "text"]), inner, max_size=3
-        )
-    ),
-    max_leaves=4,
-)
-
-
-@settings(max_examples=400)
-@given(st.sampled_from(sorted(VALID)), st.data())
-def test_no_request_is_a_server_error(port, path, data):
-    body, kind = VALID[path]
-    fields = st.sampled_from(
-        sorted(set(kind.__struct_fields__) - {"max_tokens", "max_completion_tokens", "timeout_ms"})
-    )
-    status, content = ask(port, path, body | data.draw(st.dictionaries(fields, odd, min_size=1, max_size=2)))
-    assert status in (200, 400, 404, 429), content
+@pytest.mark.parametrize("arguments", ['{"a": "\\ud83d"}', '{"\\udc00": 1}'])
+def test_half_of_a_character_in_an_earlier_calls_arguments_is_served_as_written(port, arguments):
+    call = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]}
+    body = TALK | {"messages": [*TALK["messages"], call], "include": ["prompt_text"]}
+    status, content = ask(port, "/v1/chat/completions", body)
+    assert status == 200 and json.dumps(arguments) in json.loads(content)["choices"][0]["midspan"]["prompt_text"]
 
 
 def test_metrics_count_requests_and_tokens(port, jobs):

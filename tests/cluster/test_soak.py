@@ -7,6 +7,7 @@ import statistics
 import time
 from collections import Counter, defaultdict
 
+import openai
 import psutil
 import pytest
 from processes import cluster, eventually
@@ -15,7 +16,7 @@ from midspan import AsyncClient, Client, MidspanError
 
 CLIENTS = 200
 SECONDS_BETWEEN_FAULTS = 45
-KINDS = ["short"] * 4 + ["long", "schema", "cancel", "slow"]
+KINDS = ["short"] * 4 + ["long", "schema", "cancel", "slow", "http"]
 
 
 def request_of(kind, chance):
@@ -43,40 +44,81 @@ async def ask(client, kind, request):
     return None
 
 
+async def ask_over_http(http, model, request):
+    stream = await http.completions.create(
+        model=model,
+        prompt=request["prompt_token_ids"],
+        max_tokens=request["max_tokens"],
+        stream=True,
+        stream_options={"include_usage": True},
+        extra_body={"ignore_eos": True},
+    )
+    assert [chunk.usage.completion_tokens async for chunk in stream if chunk.usage] == [request["max_tokens"]]
+
+
+def held_by(process):
+    own = psutil.Process(process.pid)
+    return own.num_threads(), own.num_fds()
+
+
+@pytest.mark.parametrize("link", ["collective", "tls"])
+def test_a_worker_keeps_nothing_of_its_past_links(tiny, link):
+    with cluster(tiny, rtt_ms=1, link=link) as running, Client(running.settings.broker_url) as client:
+        workers, held = [running.processes[name] for name in ("edge", "cloud")], []
+        for cuts in range(5):
+            eventually(lambda cuts=cuts: running.restart_dead() or client.status()["recoveries"] >= cuts)
+            client.generate(prompt="a", max_tokens=2)
+            held.append([count for worker in workers for count in held_by(worker)])
+            running.processes["relay" if link == "collective" else "link's relay"].kill()
+    # One link has six threads and eight sockets.
+    assert all(min(late) < first + 4 for first, _, _, *late in zip(*held, strict=True)), held
+
+
+@pytest.mark.filterwarnings("ignore:deprecated")  # The client says so of /v1/completions.
 @pytest.mark.timeout(0)
 def test_every_request_is_answered_once_and_nothing_is_left_over(tiny, pytestconfig):
     seconds, answered, sizes = 60 * pytestconfig.getoption("soak_minutes") or 6, Counter(), defaultdict(list)
+    seen, killed = set(), set()
 
-    async def keep_asking(client, chance):
+    async def keep_asking(client, http, chance):
         while time.monotonic() < end:
             async with asyncio.timeout(300):
                 try:
-                    await ask(client, kind := chance.choice(KINDS), request_of(kind, chance))
+                    request = request_of(kind := chance.choice(KINDS), chance)
+                    await (ask_over_http(http, str(tiny), request) if kind == "http" else ask(client, kind, request))
                     answered[kind] += 1
-                except MidspanError as error:
-                    assert error.message.startswith("cannot reach NATS"), "only a job that was never sent may fail"
+                except (MidspanError, openai.InternalServerError) as error:
+                    assert "cannot reach NATS" in error.message, "only a job that was never sent may fail"
                     await asyncio.sleep(0.05)
 
     async def disturb():
-        """The scheduler's death would end streams, and a process that is killed shows no leak. So one worker lasts."""
-        began = time.monotonic()
-        for turn in range(max(1, int(seconds // SECONDS_BETWEEN_FAULTS))):
+        """A process that is killed shows no leak, so the cloud is spared after the first quarter."""
+        began, turns = time.monotonic(), max(1, int(seconds // SECONDS_BETWEEN_FAULTS))
+        for turn in range(turns):
             await asyncio.sleep(began + turn * SECONDS_BETWEEN_FAULTS + 2 - time.monotonic())
-            for name in ("scheduler", "edge"):
+            for name in ("gateway", "scheduler", "edge", "cloud"):
                 sizes[name].append(psutil.Process(running.processes[name].pid).memory_info().rss >> 20)
-            (victim := running.processes[("cloud", "nats-server", "relay")[turn % 3]]).kill()
+            victims = ["cloud"] * (turn < turns / 4) + ["nats-server", "relay"]
+            others = dict(running.processes)
+            (victim := others.pop(victims[turn % len(victims)])).kill()
             while victim in running.processes.values():
                 await asyncio.sleep(0.2)
                 running.restart_dead()
+            killed.add(victim.pid)
+            seen.update(process.pid for process in [victim, *others.values()])
 
     async def soak():
-        async with AsyncClient(running.settings.broker_url) as client:
-            await asyncio.gather(disturb(), *(keep_asking(client, random.Random(seed)) for seed in range(CLIENTS)))
+        http = openai.AsyncOpenAI(base_url=f"{running.settings.http_url}/v1", api_key="none", max_retries=0)
+        async with AsyncClient(running.settings.broker_url) as client, http:
+            chances = map(random.Random, range(CLIENTS))
+            await asyncio.gather(disturb(), *(keep_asking(client, http, chance) for chance in chances))
 
-    with cluster(tiny, rtt_ms=2, kv_cache_tokens=16384) as running, Client(running.settings.broker_url) as client:
+    running = cluster(tiny, gateway=True, rtt_ms=2, kv_cache_tokens=16384)
+    with running, Client(running.settings.broker_url) as client:
         end = time.monotonic() + seconds
         asyncio.run(soak())
         eventually(lambda: (status := client.status())["kv_free_tokens"] == status["kv_cache_tokens"], 60)
+        assert seen - killed <= {process.pid for process in running.processes.values()}, "a process died by itself"
         assert set(answered) == set(KINDS) and client.status()["recoveries"] and not client.status()["waiting"]
         processes = [psutil.Process(process.pid) for process in running.processes.values()]
         before = sum(sum(process.cpu_times()[:2]) for process in processes)

@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import time
+from pathlib import Path
 from types import SimpleNamespace
 
 import psutil
@@ -29,6 +30,7 @@ from midspan.doctor.finding import Finding
 from midspan.doctor.isolation import isolated
 from midspan.shared.compute import Compute
 from midspan.shared.deployment import Deployment
+from midspan.shared.link import collective
 from midspan.shared.ports import free_port
 from midspan.shared.settings import Settings, read_settings_file
 from midspan.shared.stages import name_stages
@@ -122,6 +124,15 @@ def test_a_broker_that_up_could_not_start_fails(program, tmp_path):
     says(found["nats config"], "failed", "max_payloads")
 
 
+def test_a_broker_in_a_relative_cache_folder_checks_a_config_in_another(program, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "cache").symlink_to(program.parent)
+    (tmp_path / "site").mkdir()
+    (config := tmp_path / "site/nats.conf").write_text("max_payload: 1MB")
+    findings = check_broker(Settings(nats_port=free_port(), nats_config=config), ["edge"], Path("cache", program.name))
+    says(by_name(findings)["nats config"], "ok", "accepts")
+
+
 def test_a_port_that_another_program_holds_fails():
     with socket.create_server(("127.0.0.1", 0)) as server:
         says(*check_broker(Settings(nats_port=server.getsockname()[1]), ["edge"], None), "failed", "is a broker's")
@@ -129,6 +140,23 @@ def test_a_port_that_another_program_holds_fails():
 
 def test_collectives_that_a_worker_would_refuse_fail():
     says(*check_collectives(Settings(link_host="0.0.0.0")), "failed", "--allow-unauthenticated link")
+
+
+@pytest.mark.parametrize("sender", [0, 1])
+def test_collectives_that_change_a_row_in_either_direction_fail(monkeypatch, sender):
+    send = collective._Sender.send
+
+    def spoil(self, *given):
+        if self.pipe.peer != sender:
+            self.pipe.spares.peek().hidden[200, 7] = 99
+        send(self, *given)
+
+    def check():
+        torch.set_num_threads(1)  # The threads that earlier tests started do not survive a fork.
+        return check_collectives(Settings(device="cpu", threads=1))
+
+    monkeypatch.setattr(collective._Sender, "send", spoil)
+    says(*isolated("link", check, 60, ""), "failed", "rows came back changed over gloo")
 
 
 @pytest.mark.parametrize(

@@ -122,6 +122,21 @@ def test_a_wrong_kernel_fails_even_the_widest_tolerance(trials, fault):
     assert set(found) == {name} and words in found[name].detail and "--kernels reference" in found[name].remedy
 
 
+def test_a_replay_of_an_earlier_steps_tables_fails(trials):
+    class Stale(EagerProgram):
+        def run(self, batch, inputs, out, layers=None, taps=None):
+            return super().run(recorded.setdefault((self, len(batch), len(inputs)), batch), inputs, out, layers, taps)
+
+    class Replaying(ReferenceBackend):
+        def compile(self, ops):
+            super().compile(ops)
+            return Stale(self, ops)
+
+    recorded = {}
+    found = failures(Replaying(CPU, torch.bfloat16), {"attention": trials["attention"]}, eight_bits=True)
+    assert ": a later decode by" in found["attention"].detail
+
+
 def test_the_exact_mode_does_not_excuse_sixteen_bits(trials):
     rounding = type("Rounding", (ReferenceBackend,), {"linear": lambda *given: RIGHT.linear(*given).bfloat16().float()})
     assert "mlp" in failures(rounding(CPU, torch.float32), {"mlp": trials["mlp"]}, eight_bits=False)

@@ -145,6 +145,27 @@ def test_sharing_more_blocks_than_there_are_and_passing_a_limit_change_no_result
     assert calls[ATTEND] != within
 
 
+@pytest.mark.parametrize("first", [17, ELSEWHERE])
+def test_latents_beyond_the_ops_reach_are_fused_from_a_copy_of_their_own_blocks(calls, monkeypatch, first):
+    op, table, start = FUSED["latent"](), array("i", [first, 2, 19]), 0
+    monkeypatch.setattr(fused, "MOST_ELEMENTS", 4 * 32 * 512)
+    monkeypatch.setattr(ascend, "as_reference", None)
+    actual, expected = backend().compile([op]), reference().compile([op])
+    actual.allocate(20), expected.allocate(20)
+    for rows in (70, 1):
+        opened, batch = torch.randn(rows, 3 * op.head_dim).half(), [Span(start, rows, 1, table)]
+        assert_close(actual.part(0, Part.ATTEND, opened, batch), expected.part(0, Part.ATTEND, opened.float(), batch))
+        start += rows
+    assert calls[ATTEND]
+
+
+def test_a_new_cache_holds_nothing_of_what_the_memory_held(monkeypatch):
+    program = backend().compile([FUSED["grouped"](), FUSED["latent"]()])
+    monkeypatch.setattr(torch, "empty", lambda shape, **rest: torch.full(shape, torch.nan, **rest))
+    program.allocate(2)
+    assert not torch.cat(program.block(0) + program.block(1)).any()
+
+
 @pytest.mark.parametrize(
     "make",
     [lambda: attention(WIDTH, 1, 2, 24), lambda: attention(WIDTH, 1, 65, 16), lambda: latent(WIDTH, 2, 64, 8, 16, 8)],

@@ -1,9 +1,11 @@
 """Whole models on the CUDA back end, its graphs, and how it is chosen."""
 
+import re
 import runpy
 import sys
 from array import array
 from pathlib import Path
+from unittest.mock import MagicMock
 
 import pytest
 import torch
@@ -79,6 +81,33 @@ def test_one_graph_serves_every_step_of_its_shape_until_its_memory_moves(monkeyp
         program.allocate(3)
     assert not len(got.graphs)
     assert graphs_after(Span(0, 3, 1, other)) == 1
+
+
+@pytest.fixture
+def driver(monkeypatch):
+    """Notes what a recorder asks of torch.cuda, and in what order."""
+    monkeypatch.setattr(torch, "cuda", cuda := MagicMock())
+    cuda.graph_pool_handle.side_effect = ["first pool", "second pool"]
+    cuda.stream.return_value.__exit__.return_value = False
+    return cuda
+
+
+def test_a_capture_follows_a_plain_run_and_waits_for_no_stream_but_its_own(driver):
+    replay = graphs.CudaRecorder(driver.own)(driver.work)
+    assert replay() is driver.work.return_value
+    asked = [name.removeprefix("CUDAGraph().") for name, *_ in driver.mock_calls]
+    assert [name for name in asked if re.search("work|wait|sync|capture|replay", name)] == [
+        *("own.wait_stream", "work", "own.synchronize"),
+        *("capture_begin", "work", "capture_end", "replay"),
+    ]
+
+
+def test_a_step_whose_graph_finds_no_room_is_launched_plainly(driver, caplog):
+    driver.work.side_effect = ["first run", torch.OutOfMemoryError(), "rows", "first run", "captured"]
+    record, graph = graphs.CudaRecorder(driver.own), driver.CUDAGraph()
+    assert record(driver.work)() == "rows" and "no room for a graph" in caplog.text
+    assert (graph.capture_end.call_count, graph.replay.call_count) == (1, 0)
+    assert record(driver.work)() == "captured" and graph.capture_begin.call_args.args == ("second pool",)
 
 
 def test_slices_in_place_give_the_graphs_bits():

@@ -98,6 +98,30 @@ def test_an_older_config_spelling_is_the_same_model(tmp_path, key):
     assert Deployment(Settings(model=str(folder))).identity() == before
 
 
+def test_a_scaling_that_is_added_to_a_newer_config_keeps_its_theta(tmp_path):
+    folder = save(tmp_path, **VARIANTS["yarn"])
+    before = Deployment(Settings(model=str(folder))).identity()
+    plain = {"rope_type": "default", "rope_theta": 500.0}
+    edit_json(folder / "config.json", rope_parameters=plain, rope_scaling={"type": "yarn", **ROPES["yarn"]})
+    assert Deployment(Settings(model=str(folder))).identity() == before
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"head_dim": None, "num_key_value_heads": None, "rope_scaling": None, "dtype": None, "torch_dtype": "float32"},
+        {"rope_parameters": None, "rope_theta": 500},
+        {"rope_parameters": None, "rope_scaling": {"type": "yarn", "factor": 4}, **SHORT},
+    ],
+    ids=["nulls", "outer-theta", "outer-length"],
+)
+def test_a_spelling_means_what_it_does_to_transformers(tmp_path, changes):
+    edit_json(save(tmp_path, num_key_value_heads=4) / "config.json", **changes)
+    with torch.no_grad():
+        expected = AutoModelForCausalLM.from_pretrained(tmp_path)(torch.tensor([TOKENS])).logits[0]
+    torch.testing.assert_close(logits_of(load(tmp_path)), expected, atol=5e-4, rtol=1e-4)
+
+
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
@@ -111,6 +135,7 @@ def test_an_older_config_spelling_is_the_same_model(tmp_path, key):
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"num_key_value_heads": 3}, "not a multiple"),
         ({"hidden_size": "wide"}, "hidden_size"),
+        ({"rms_norm_eps": float("inf")}, "rms_norm_eps"),
         ({"vocab_size": None}, "vocab_size"),
         ({"intermediate_size": 81}, r"gate_proj.weight .* is \[80, 48\], but its config.json implies \[81, 48\]"),
         ({"sliding_window": 64}, "sets sliding_window to 64"),
@@ -151,6 +176,20 @@ def test_a_file_that_was_cut_off_is_named(tmp_path, name, cause):
     file.write_bytes(file.read_bytes()[:-20])
     with pytest.raises(MidspanError, match=f"{name}.*{cause}"):
         load(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "config.json"])
+def test_a_clone_without_its_large_files_is_told_how_to_get_them(tmp_path, name):
+    (save(tmp_path) / name).write_text(f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 9\n")
+    with pytest.raises(MidspanError, match=f"{name} is only a Git LFS pointer; run `git lfs pull`"):
+        load(tmp_path)
+
+
+def test_an_index_that_an_earlier_save_left_behind_is_passed_over(tmp_path):
+    expected = logits_of(load(save(tmp_path)))
+    stale = {"weight_map": {"lm_head.weight": "model-00002-of-00002.safetensors"}}
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps(stale))
+    assert torch.equal(logits_of(load(tmp_path)), expected)
 
 
 def test_an_index_cannot_point_outside_its_folder(tmp_path):

@@ -1,8 +1,10 @@
 import pytest
+from processes import midspan
 
 from midspan import MidspanError
+from midspan.cli.main import _parse
 from midspan.shared.machine import free_memory, usable_cores
-from midspan.shared.settings import Settings, read_settings
+from midspan.shared.settings import Settings, misspelt_variables, read_settings
 
 
 def test_a_flag_beats_a_variable_which_beats_the_file(tmp_path, monkeypatch):
@@ -45,6 +47,39 @@ def test_a_wrong_setting_is_named(tmp_path, monkeypatch, text, cause):
     (file := tmp_path / "midspan.toml").write_text(text)
     with pytest.raises(MidspanError, match=cause):
         read_settings({}, file)
+
+
+@pytest.mark.parametrize(
+    ("words", "ending"),
+    [
+        ("up --quantise int8", "--quantise int8; did you mean --quantize?"),
+        ("up --edge_layers=2,2 --treads 2", "did you mean --edge-layers and --threads?"),
+        ("up --no-prefixcache", "did you mean --no-prefix-cache?"),
+        ("up --quant int8", "did you mean --quantize?"),
+        ("generate Hello --temprature 0", "did you mean --temperature?"),
+        ("status --quantise int8", "unrecognized arguments: --quantise int8"),
+        ("status threads", "unrecognized arguments: threads"),
+        ("--vers status", "unrecognized arguments: --vers"),
+    ],
+)
+def test_a_misspelt_or_shortened_flag_is_refused_with_the_commands_nearest(capsys, words, ending):
+    with pytest.raises(SystemExit, match="2"):
+        _parse(words.split())
+    assert capsys.readouterr().err.endswith(f"{ending}\n")
+
+
+def test_only_a_near_miss_of_a_setting_is_taken_for_a_misspelt_variable():
+    fine = ["MIDSPAN_MODEL", "midspan_threads", "MIDSPAN_CONFIG", "MIDSPAN_VERSION", "MIDSPAN_HOME", "QUANTISE"]
+    assert misspelt_variables([*fine, "MIDSPAN_MODLE", "MIDSPAN_CONFG"]) == {
+        "MIDSPAN_MODLE": "MIDSPAN_MODEL",
+        "MIDSPAN_CONFG": "MIDSPAN_CONFIG",
+    }
+
+
+def test_a_misspelt_variable_gets_one_warning_without_its_value_and_stops_nothing(tmp_path):
+    done = midspan("init", tmp_path, "--cloud", "127.0.0.1", MIDSPAN_APIKEY="secret")
+    assert done.returncode == 0
+    assert done.stderr == "midspan init: MIDSPAN_APIKEY is not a setting; did you mean MIDSPAN_API_KEY?\n"
 
 
 @pytest.mark.parametrize(

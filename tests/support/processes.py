@@ -12,6 +12,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import forks
 import nats
 import pytest
 
@@ -105,7 +106,7 @@ class Services(contextlib.ExitStack):
 
     def spawn(self, *command, **environment):
         log = self.enter_context(tempfile.NamedTemporaryFile())  # noqa: SIM115
-        process = subprocess.Popen(list(map(str, command)), stdout=log, stderr=log, env=os.environ | environment)
+        process = forks.popen(list(map(str, command)), stdout=log, stderr=log, env=os.environ | environment)
         process.log = Path(log.name).read_text
         self.callback(process.wait)
         self.callback(process.kill)

@@ -36,12 +36,14 @@ struct Blocking {
 
 inline void multiply_patch(const Matrix& matrix, const Operand& operand, const Blocking& blocking, const Patch& patch,
                            float* sums) {
-    constexpr int STREAM_AHEAD = 4096, BLOCK_GROUPS = 8;
+    constexpr int BLOCK_GROUPS = 8;
+    // Integer tiles prefetch a whole record at once, and do better from further off.
+    const int stream_ahead = matrix.format == INT8 || matrix.format == INT4 ? 8192 : 4096;
     const int groups = pieces(matrix.inputs), step = blocking.streams() ? groups : BLOCK_GROUPS;
     for (int group = 0; group < groups; group += step) {
         for (int strip = 0; strip < patch.strips; ++strip) {
             const uint8_t* weights = record_at(matrix, patch.first_strip + strip, group);
-            const uint8_t* next = blocking.streams()         ? weights + STREAM_AHEAD
+            const uint8_t* next = blocking.streams()         ? weights + stream_ahead
                                   : strip + 1 < patch.strips ? record_at(matrix, patch.first_strip + strip + 1, group)
                                   : group + step < groups    ? record_at(matrix, patch.first_strip, group + step)
                                                              : record_at(matrix, patch.first_strip + patch.strips, 0);

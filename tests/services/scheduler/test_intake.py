@@ -1,3 +1,4 @@
+import json
 import shutil
 
 import msgspec
@@ -50,6 +51,37 @@ def test_a_template_is_found_wherever_transformers_puts_it(folder, place):
     assert_renders_like_transformers(folder)
 
 
+def test_a_processors_template_is_taken_where_there_is_no_other(folder):
+    expected = intake(folder).tokens(REQUEST)
+    source = json.loads((folder / "tokenizer_config.json").read_text())["chat_template"]
+    (folder / "chat_template.json").write_text(json.dumps({"chat_template": source}))
+    edit_json(folder / "tokenizer_config.json", chat_template=None)
+    assert intake(folder).tokens(REQUEST) == expected
+
+
+def test_an_empty_template_file_is_not_passed_over(folder):
+    (folder / "chat_template.jinja").touch()
+    with pytest.raises(MidspanError, match=r"chat template .* is empty"):
+        intake(folder).tokens(REQUEST)
+
+
+@pytest.mark.parametrize("bos", ["<|im_start|>", {"__type": "AddedToken", "content": "<|im_start|>"}, None, {}])
+def test_a_special_token_is_a_string_or_an_object_in_either_file(folder, bos):
+    other = "<|endoftext|>" if bos else {"content": "<|im_start|>"}
+    (folder / "special_tokens_map.json").write_text(json.dumps({"bos_token": other, "sep_token": {"content": None}}))
+    edit_json(folder / "tokenizer_config.json", bos_token=bos, chat_template="{{ bos_token }}{{ sep_token }}")
+    assert intake(folder).tokens(REQUEST) == [1]
+
+
+@pytest.mark.parametrize(
+    ("config", "generation", "expected"), [([2, 7], None, [2, 7]), (2, [7, 2], [2, 7]), (None, 7, [7]), ([2], 7, [7])]
+)
+def test_the_end_tokens_are_the_generation_configs_or_else_the_models(folder, config, generation, expected):
+    edit_json(folder / "config.json", eos_token_id=config)
+    edit_json(folder / "generation_config.json", eos_token_id=generation)
+    assert intake(folder).sequence(Request(), [5], 64).stop_token_ids == expected
+
+
 @pytest.mark.parametrize(
     ("template", "cause"),
     [
@@ -57,7 +89,9 @@ def test_a_template_is_found_wherever_transformers_puts_it(folder, place):
         ("{{ messages.append(1) }}", "unsafe"),
         ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
         ("{% if %}", "is broken"),
-        (None, "has no chat template"),
+        (None, "has no chat template;"),
+        ([{"name": "rag", "template": "a"}], "no chat template named default, only rag"),
+        ("", "is empty"),
     ],
 )
 def test_a_bad_template_fails_only_the_requests_that_need_it(folder, template, cause):
@@ -100,6 +134,22 @@ def test_a_template_that_knows_tools_gets_them_as_from_transformers(folder):
     request = msgspec.convert({"messages": tool_chat('{"a":1}'), "tools": TOOLS}, Request)
     expected = AutoTokenizer.from_pretrained(folder).apply_chat_template(tool_chat({"a": 1}), tools=TOOLS)
     assert intake(folder).tokens(request) == expected["input_ids"]
+
+
+@pytest.mark.parametrize("place", ["list", "object", "files"])
+def test_a_template_named_tool_use_serves_the_requests_with_tools(folder, place):
+    named = {"default": FANCY, "tool_use": "{{ tools | tojson }}{{ messages | tojson }}"}
+    if place == "files":
+        (folder / "chat_template.jinja").write_text(named["default"])
+        (folder / "additional_chat_templates").mkdir()
+        (folder / "additional_chat_templates" / "tool_use.jinja").write_text(named["tool_use"])
+    else:
+        listed = [{"name": name, "template": source} for name, source in named.items()]
+        edit_json(folder / "tokenizer_config.json", chat_template=listed if place == "list" else named)
+    theirs, ours = AutoTokenizer.from_pretrained(folder), intake(folder)
+    request = msgspec.convert({"messages": tool_chat('{"a":1}'), "tools": TOOLS}, Request)
+    assert ours.tokens(request) == theirs.apply_chat_template(tool_chat({"a": 1}), tools=TOOLS)["input_ids"]
+    assert ours.tokens(REQUEST) == theirs.apply_chat_template(msgspec.to_builtins(REQUEST.messages))["input_ids"]
 
 
 def test_for_any_other_template_tools_are_put_into_words(tokenizer):

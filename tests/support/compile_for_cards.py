@@ -1,9 +1,11 @@
-"""Runs layers of real shapes on tensors that have no memory, and compiles for sm_90 each kernel that they launch.
+"""Runs layers of real shapes on tensors that have no memory, and compiles each kernel that they launch.
 
-It prints a line of JSON for each. A wait for a result would raise, as would a host tensor given to a kernel.
+Its arguments are compute capabilities, such as 90. It prints a line of JSON for each kernel and capability. A wait
+for a result would raise, as would a host tensor given to a kernel.
 """
 
 import json
+import sys
 from array import array
 from dataclasses import replace
 from types import SimpleNamespace
@@ -11,30 +13,37 @@ from unittest.mock import patch
 
 import torch
 import triton
-from random_ops import attention, experts, latent, mlp, norm
+from random_ops import attention, experts, latent, linear, mlp, norm
 from triton.backends.compiler import GPUTarget
 
 from midspan.kernels.batch import Span, blocks_for, branch
 from midspan.kernels.cuda import matrices
 from midspan.kernels.cuda.backend import CudaBackend
+from midspan.kernels.cuda.sampling import sample
+from midspan.kernels.cuda.staging import Staging
+from midspan.kernels.draw import GREEDY, Draw
+from midspan.kernels.ops import Embed, Logits
 
 
 def main():
     nowhere, seen, run = torch.device("meta"), set(), triton.JITFunction.run
-    target = GPUTarget("cuda", 90, 32)
-    triton.runtime.driver.set_active(
-        SimpleNamespace(get_current_target=lambda: target, get_current_device=int, get_current_stream=int)
-    )
+    # Triton keeps a target for each device, so each capability is a device.
+    driver = SimpleNamespace(get_current_stream=int)
+    driver.get_current_device = lambda: driver.capability
+    driver.get_current_target = lambda: GPUTarget("cuda", driver.capability, 32)
+    triton.runtime.driver.set_active(driver)
 
     def compile_only(kernel, *arguments, grid, warmup, **options):
         assert all(one.is_meta for one in arguments if isinstance(one, torch.Tensor))
         assert 0 < grid[0] < 2**31 and all(0 < size < 2**16 for size in grid[1:])
-        compiled = run(kernel, *arguments, grid=grid, warmup=True, **options)
-        if compiled.hash not in seen:
-            seen.add(compiled.hash)
-            ptx = compiled.asm["ptx"]
-            facts = {"shared": compiled.metadata.shared, "tensor_cores": "mma" in ptx, "rough": "cos.approx" in ptx}
-            print(json.dumps({"name": kernel.__name__} | facts), flush=True)
+        for capability in map(int, sys.argv[1:]):
+            driver.capability = capability
+            compiled = run(kernel, *arguments, grid=grid, warmup=True, **options)
+            if compiled.hash not in seen:
+                seen.add(compiled.hash)
+                facts = {"name": kernel.__name__, "capability": capability, "shared": compiled.metadata.shared}
+                facts |= {"tensor_cores": "mma" in (ptx := compiled.asm["ptx"]), "rough": "cos.approx" in ptx}
+                print(json.dumps(facts), flush=True)
 
     triton.JITFunction.run = compile_only
     matrices.PIECE_WEIGHTS = 1 << 30
@@ -45,13 +54,16 @@ def main():
         routed = replace(routed, gates=routed.gates[:2], ups=routed.ups[:2], downs=routed.downs[:2])
         routed = replace(routed, routing=replace(routed.routing, groups=8, kept_groups=4))
         deepseek = latent(7168, 128, 512, 128, 64, 128, 1536)
+        vocabulary, last = linear(128256, 4096), norm(4096)
     table = array("i", range(blocks_for(8192)))
     decode, prefill = [Span(4000, 1, 1, table), branch(table, 4000, 256)], [Span(0, 2048, 1, table)]
+    chunk = [Span(4000, 200, 1, table)]
     for ops, dtype, quantize, batches in [
         ([llama, dense], torch.bfloat16, "none", [decode, prefill]),
         ([deepseek, routed], torch.bfloat16, "none", [decode, prefill]),
         ([dense], torch.bfloat16, "int4", [decode, prefill]),
-        ([dense], torch.float16, "int8", [decode]),
+        ([routed], torch.bfloat16, "int4", [decode]),
+        ([dense], torch.float16, "int8", [decode, chunk]),
         ([windowed], torch.float32, "none", [decode]),
     ]:
         program = CudaBackend(nowhere, dtype, quantize).compile(ops)
@@ -59,6 +71,9 @@ def main():
         for batch in batches:
             rows = torch.empty(sum(span.rows for span in batch), ops[0].norm.weight.shape[0], dtype=dtype)
             program.run(batch, rows, torch.empty_like(rows, device=nowhere))
+    program = CudaBackend(nowhere, torch.bfloat16, "int8").compile([Embed(vocabulary), Logits(last, vocabulary, True)])
+    program.run(decode, [5, 7], logits := torch.empty(2, 128256, device=nowhere))
+    assert sample(logits, [GREEDY, Draw(1, 0.7, 0.9, 40, 0.01)], Staging(nowhere)).is_meta
 
 
 if __name__ == "__main__":

@@ -1,0 +1,92 @@
+"""Work on text grows in step with the text."""
+
+import gc
+import time
+
+import msgspec
+import pytest
+from checkpoints import SMOL
+
+from midspan.services.scheduler.answer import Answer
+from midspan.services.scheduler.conversation import _in_words
+from midspan.services.scheduler.intake import Intake
+from midspan.services.scheduler.thinking import THINK, Thinking
+from midspan.services.scheduler.transcript import CONTEXT_TOKENS, MOST_HELD_TOKENS, StopMatcher, Transcript
+from midspan.shared.deployment import Deployment
+from midspan.shared.jobs import Message, Request
+from midspan.shared.messages import Reading
+from midspan.shared.settings import Settings
+
+
+@pytest.fixture(scope="module")
+def intake():
+    return Intake(Deployment(Settings(model=SMOL)))
+
+
+def growth(work, size):
+    """Of the CPU time for each unit, at twenty times the size: 1 if it is linear, and up to 20 if quadratic."""
+
+    def seconds(units, repeats):
+        start = time.process_time()
+        for _ in range(repeats):
+            work(units)
+        return time.process_time() - start
+
+    gc.disable()
+    try:
+        return min(seconds(20 * size, 1) / seconds(size, 20) for _ in range(2))
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize(("text", "part"), [("Grüße, 世界 ", None), ("🫠", 1), (" ", None), ("<|im_start|>", None)])
+def test_a_token_is_decoded_in_a_window_that_does_not_grow(tokenizer, text, part):
+    windows = []
+
+    class Counting:
+        def decode(self, tokens, **options):
+            windows.append(len(tokens))
+            return tokenizer.decode(tokens, **options)
+
+    transcript, tokens = Transcript(Counting(), [100] * 500, []), tokenizer.encode(text).ids[:part] * 500
+    for token in tokens:
+        transcript.push(token)
+    assert len(windows) <= 3 * len(tokens) and max(windows) <= CONTEXT_TOKENS + 2 * MOST_HELD_TOKENS
+
+
+def test_stop_strings_that_nearly_match_hold_back_less_than_their_length():
+    matcher = StopMatcher(["a" * 255 + chr(200 + index) for index in range(32)])
+    assert [matcher.push("a") for _ in range(1000)] == [""] * 255 + ["a"] * 745
+
+
+@pytest.mark.parametrize(("start", "piece"), [("undecided", "\n"), ("thinking", "</think\n")])
+def test_thinking_is_parted_in_linear_time(start, piece):
+    def part(count):
+        thinking = Thinking(THINK, start)
+        for _ in range(count):
+            thinking.push(piece)
+
+    assert growth(part, 500) < 4
+
+
+def test_a_chat_is_templated_and_tokenized_in_linear_time(intake):
+    def prepare(count):
+        intake.tokens(Request(messages=[Message("user", "Why?"), Message("assistant", "So.")] * count))
+
+    assert growth(prepare, 50) < 4
+
+
+def test_a_reply_with_logprobs_is_gathered_in_linear_time(intake):
+    request, reading = Request(logprobs=True, top_logprobs=1), Reading(-1.0, [(400, -2.0)])
+
+    def gather(count):
+        answer = Answer(0, request, Transcript(intake.tokenizer, [100], []), intake.spelling)
+        for _ in range(count):
+            answer.push(300, reading, stops=False)
+        msgspec.json.encode(answer.take())
+
+    assert growth(gather, 200) < 4
+
+
+def test_a_run_of_tool_results_is_put_into_words_in_linear_time():
+    assert growth(lambda count: _in_words([{"role": "tool", "content": "x" * 200}] * count), 400) < 4
