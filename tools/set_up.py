@@ -6,6 +6,7 @@ import platform
 import shutil
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -50,10 +51,7 @@ def install_cpu_torch() -> None:
         say("the CPU build is out of reach, so the full build will be installed")
 
 
-def set_up(extra: str) -> None:
-    stamp, wanted = VENV / "midspan-installed", fingerprint()
-    if PYTHON.exists() and stamp.exists() and stamp.read_text() in (f"{wanted} {extra}", f"{wanted} dev"):
-        return
+def install(extra: str) -> bool:
     if not (PYTHON.exists() and (VENV / "bin" / "pip").exists()):
         say("making .venv")
         if not succeeds(sys.executable, "-m", "venv", "--clear", VENV):
@@ -63,7 +61,34 @@ def set_up(extra: str) -> None:
     # If the build fails, the reference must run, not a library from older sources.
     for library in (ROOT / "kernels" / "native").glob("_library.*"):
         library.unlink()
-    if not pip("--editable", f".[{extra}]"):
+    return pip("--editable", f".[{extra}]")
+
+
+def requirements(extra: str) -> list[str]:
+    """With those of the extras that it names, so that pip keeps them all within their bounds."""
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
+    found, waiting = set(project["dependencies"]), [extra]
+    while waiting:
+        for one in project["optional-dependencies"][waiting.pop().strip()]:
+            if one.startswith("midspan["):
+                waiting += one.removeprefix("midspan[").removesuffix("]").split(",")
+            else:
+                found.add(one)
+    return sorted(found)
+
+
+def add_test_tools() -> bool:
+    """To what ./run installed, without building the kernels again."""
+    say("installing what the tests need")
+    return pip(*requirements("dev"))
+
+
+def set_up(extra: str) -> None:
+    stamp, wanted = VENV / "midspan-installed", fingerprint()
+    installed = stamp.read_text() if PYTHON.exists() and stamp.exists() else ""
+    if installed in (f"{wanted} {extra}", f"{wanted} dev"):
+        return
+    if not (add_test_tools() if installed == f"{wanted} all" else install(extra)):
         sys.exit("midspan set-up: pip failed; its output above says why")
     stamp.write_text(f"{wanted} {extra}")
 

@@ -1,4 +1,7 @@
-"""Installs the last commit as users do, in clean environments outside the checkout, and serves with each."""
+"""Installs the last commit as users do, in clean environments outside the checkout, and serves with each.
+
+pip makes the wheel from the sdist, as it does to install one, so that serving from the wheel tries both.
+"""
 
 import contextlib
 import json
@@ -10,13 +13,14 @@ import time
 import urllib.request
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from importlib.metadata import distribution
 from pathlib import Path
 
 from set_up import ROOT, TORCH, TORCH_CPU_INDEX
 
 from midspan.shared.ports import free_port
 
-START_SECONDS = 180
+START_SECONDS = 300
 
 
 def run(*command: object) -> str:
@@ -36,7 +40,12 @@ class Environment:
     def __init__(self, name: str, torch: bool) -> None:
         run(sys.executable, "-m", "venv", "--without-pip", name)
         self.midspan, self._python = Path(name, "bin", "midspan").absolute(), Path(name, "bin", "python").absolute()
-        if torch and sys.platform == "linux":
+        (self._site,) = Path(name).absolute().glob("lib/*/site-packages")
+        if torch and (own := distribution("torch")).version.endswith("+cpu"):
+            # Unpacking, compiling and deleting a copy is slow. pip still installs what it needs.
+            for folder in {file.parts[0] for file in own.files or ()} - {".."}:
+                (self._site / folder).symlink_to(str(own.locate_file(folder)))
+        elif torch and sys.platform == "linux":
             try:
                 self.install("--no-deps", f"torch=={TORCH}+cpu")
             except OSError:
@@ -44,6 +53,11 @@ class Environment:
 
     def install(self, *arguments: object) -> None:
         self._pip("install", "--no-compile", *arguments)
+
+    def files(self) -> set[str]:
+        """Midspan's own."""
+        root = self._site / "midspan"
+        return {str(file.relative_to(root)) for file in root.rglob("*.*") if file.suffix != ".pyc"}
 
     def packages(self) -> set[str]:
         return {package["name"].lower() for package in json.loads(self._pip("list", "--format", "json"))}
@@ -54,9 +68,7 @@ class Environment:
 
 @contextlib.contextmanager
 def serving(*command: object) -> Iterator["subprocess.Popen[bytes]"]:
-    """With the hub out of reach: the model is in the cache."""
-    offline = os.environ | {"HF_ENDPOINT": f"http://127.0.0.1:{free_port()}"}
-    with subprocess.Popen(list(map(str, command)), env=offline) as process:
+    with subprocess.Popen(list(map(str, command))) as process:
         try:
             yield process
         finally:
@@ -73,46 +85,57 @@ def serve(label: str, server: Path, client: Path, cloud: Path | None = None) -> 
             processes.append(stack.enter_context(serving(cloud, "up", "--services", "cloud", "--nats-url", url)))
         deadline, status = time.monotonic() + START_SECONDS, None
         while not status and time.monotonic() < deadline and all(one.poll() is None for one in processes):
-            time.sleep(0.5)
+            time.sleep(0.2)
             with contextlib.suppress(OSError):
                 urllib.request.urlopen(f"http://127.0.0.1:{http}/health").close()
                 status = json.loads(run(client, "status", "--json", *broker))
-        require(status, f"{label} starts offline")
+        require(status, f"{label} starts")
         assert status
         require(all("native" in one["backend"] for one in status["workers"].values()), f"{label} has native kernels")
-        answer = run(client, "generate", "What is the capital of France?", "--temperature", 0, *broker)
+        options = "--temperature", 0, "--max-tokens", 12
+        answer = run(client, "generate", "What is the capital of France?", *options, *broker)
         require("Paris" in answer, f"{label} answers")
         with urllib.request.urlopen(f"http://127.0.0.1:{http}/") as page:
             require(page.read() == (ROOT / "services/gateway/page.html").read_bytes(), f"{label} has the page")
 
 
-def main() -> None:
-    checkout = Path(sys.executable).with_name("midspan")
-    run(checkout, "demo")  # Fetches the model and nats-server.
-    run("git", "clone", ROOT, "clone")
+def build_wheel() -> Path:
     run(sys.executable, "-m", "build", "--sdist", "--outdir", "dist", "clone")
     (sdist,) = Path("dist").glob("*.tar.gz")
-    with ThreadPoolExecutor() as threads:
-        making = threads.map(Environment, ("client", "server"), (False, True))
-        run(sys.executable, "-m", "build", "--wheel", "--outdir", "dist", "clone")
-        client, server = making
+    run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--no-cache-dir", "--wheel-dir", "dist", sdist)
     (wheel,) = Path("dist").glob("*.whl")
+    return wheel
 
-    client.install(wheel)
+
+def main() -> None:
+    run("git", "clone", ROOT, "clone")
+    with ThreadPoolExecutor() as threads:
+        building = threads.submit(build_wheel)
+        client, server = Environment("client", torch=False), Environment("server", torch=True)
+        wheel = building.result()
+        installing = threads.submit(client.install, wheel)
+        server.install(f"{wheel}[cloud]")
+        installing.result()
+
     require(not client.packages() & {"torch", "numpy", "tokenizers"}, "a client has no torch")
     require(run(client.midspan, "--version").split() == ["midspan", wheel.name.split("-")[1]], "it has a version")
-    server.install(f"{wheel}[cloud]")
     unwanted = {"tokenizers", "llguidance", "transformers", "starlette", "uvicorn"}
     require(not server.packages() & unwanted, "a cloud has no tokenizer and no web stack")
-    serve("a cloud alone", checkout, client.midspan, cloud=server.midspan)
+    serve("a cloud alone", Path(sys.executable).with_name("midspan"), client.midspan, cloud=server.midspan)
+
+    # The model is in the cache by now, so the hub may be out of reach.
+    os.environ["HF_ENDPOINT"] = f"http://127.0.0.1:{free_port()}"
     server.install(f"{wheel}[all]")
-    serve("the wheel", server.midspan, client.midspan)
-    for label, source in ("the sdist", sdist), ("the git URL", f"git+{Path('clone').absolute().as_uri()}"):
-        server.install("--force-reinstall", "--no-deps", "--no-cache-dir", source)
-        serve(label, server.midspan, server.midspan)
+    serve("the sdist's wheel, offline,", server.midspan, client.midspan)
+
+    server.install("--force-reinstall", "--no-deps", "--no-cache-dir", f"git+{Path('clone').absolute().as_uri()}")
+    require(client.files() == server.files(), "the git URL gives the wheel's files")
+    serve("the git URL", server.midspan, server.midspan)
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         os.environ["XDG_DATA_HOME"] = folder
+        # Or every process would compile what it imports of torch anew.
+        os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
         main()
