@@ -1,0 +1,166 @@
+"""What a release has stored must open in every later one. A sample never changes: a new version gets a new folder."""
+
+import asyncio
+import hashlib
+import json
+import shutil
+import subprocess
+import tomllib
+from importlib.resources import files
+from pathlib import Path
+
+import msgspec
+import nats
+import pytest
+import torch
+from processes import Services, midspan
+from random_ops import Held, run
+
+from midspan import MidspanError
+from midspan.audit.report import Report as Audit
+from midspan.bench.report import Report
+from midspan.cli.authority import Authority, broker_user, certificate_in
+from midspan.cli.nats_server import find_nats_server
+from midspan.doctor.finding import Finding
+from midspan.kernels.native import library, weight_cache
+from midspan.kernels.native.backend import NativeBackend
+from midspan.kernels.ops import Embed, GatedMlp, Linear, Norm, linears
+from midspan.kernels.reference import ReferenceBackend
+from midspan.services.scheduler import job_store
+from midspan.services.scheduler.durable import DurableJobs
+from midspan.shared import cost_cache, jobs
+from midspan.shared.costs import StageCosts
+from midspan.shared.messages import Subjects
+from midspan.shared.settings import Settings, read_settings_file
+from midspan.simulator.forecast import Forecast
+
+SAMPLES = Path(__file__).parent / "samples"
+WIDTH = 40
+CENTURY = 100 * 365 * 86400
+"""The sample's results were stored with this retention, so that they do not expire."""
+
+
+def copied(name, folder):
+    return shutil.copytree(SAMPLES / name, folder / name)
+
+
+@pytest.mark.parametrize(("name", "module"), [("weights", weight_cache), ("costs", cost_cache), ("jobs", job_store)])
+def test_every_version_of_a_format_has_its_sample(name, module):
+    assert {one.name for one in SAMPLES.glob(f"{name}-*")} == {f"{name}-{n + 1}" for n in range(module.VERSION)}
+
+
+def sampled_stage():
+    """The source of weights-1: a table in int8, and three matrices in int4 that each fill two strips of two groups."""
+
+    def matrix(name, outputs, step):
+        held = Held(((torch.arange(outputs)[:, None] * step + torch.arange(WIDTH) ** 2) % 15 - 7) / 32, "sample", "1")
+        held.name = name
+        return Linear(held)
+
+    matrices = matrix("gate", WIDTH, 2), matrix("up", WIDTH, 4), matrix("down", WIDTH, 7)
+    return [Embed(matrix("table", 8, 1)), GatedMlp(Norm(Held(torch.ones(WIDTH)), 1e-5), *matrices)]
+
+
+@pytest.mark.parametrize("instruction_set", library.instruction_sets(library.load()))
+def test_converted_weights_are_used_as_they_are(tmp_path, instruction_set):
+    engine, ops = library.Engine(library.load(), 1, instruction_set), sampled_stage()
+    native = NativeBackend(engine, torch.float32, library.Format.INT4, cache=copied("weights-1", tmp_path))
+    rows = run(native, native.compile(ops), [], list(range(8)), WIDTH)
+    assert [linear.weight.reads for op in ops for linear in linears(op)] == [0] * 4
+    reference = ReferenceBackend(torch.device("cpu"), torch.float32)
+    expected = run(reference, reference.compile(ops), [], list(range(8)), WIDTH)
+    assert (rows - expected).norm() < 0.15 * expected.norm()
+
+
+def test_a_cost_model_is_read_back():
+    assert cost_cache.CostFile(SAMPLES / "costs-1", "sample", 256).read() == [
+        StageCosts(1, [(1, 0.001), (256, 0.0625)], [(1, 0.002), (64, 0.03)], 1e-07, 2.5e-09, 1 << 20),
+        StageCosts(28, [(1, 0.02)]),
+    ]
+
+
+def test_a_job_store_gives_up_its_waiting_job_and_its_results(tmp_path):
+    async def read(url):
+        async with await nats.connect(url, reconnect_time_wait=0.1, max_reconnect_attempts=600) as connection:
+            started = asyncio.get_running_loop().create_future()
+            store = job_store.JobStore(connection, CENTURY)
+            durable = DurableJobs(store, lambda request, *_: started.set_result(request), 1)
+            running = asyncio.create_task(durable.run())
+            request = await asyncio.wait_for(started, 60)
+            results = [await durable.result(jobs.ResultRequest(id)) for id in ("done", "failed")]
+            running.cancel()
+            return request, *(msgspec.json.decode(result, type=jobs.Reply) for result in results)
+
+    with Services() as services:
+        services.broker("--jetstream", "--store_dir", copied("jobs-1", tmp_path))
+        request, done, failed = asyncio.run(read(services.url))
+    assert request == jobs.Request(
+        id="rapport-é",
+        messages=[jobs.Message("user", "Why do ships float?")],
+        max_tokens=32,
+        temperature=0.5,
+        seed=-(2**63),
+        stop=["\n\n"],
+        logit_bias={7: -1.5},
+        structured_outputs=jobs.StructuredOutputs(regex="[a-z ]+"),
+    )
+    assert done.choices == [jobs.Choice(0, ", there", [28, 665], "length", cumulative_logprob=-1.25)]
+    assert (done.id, done.finished, done.usage, done.stats.total_ms) == ("done", True, jobs.Usage(4, 2, 0), 33.0)
+    assert failed.error == jobs.Failure("timeout", "the job ran out of time")
+
+
+def test_a_deployments_settings_mean_what_they_did():
+    root = SAMPLES / "deployment-1"
+    cloud, site = (read_settings_file(root / name / "midspan.toml") for name in ("cloud", "site-north"))
+    for own, name in (cloud, "cloud"), (site, "site-north"):
+        assert (own.model, own.edge_layers, own.quantize, own.link) == ("some/model", (2, 3), "int8", "tls")
+        assert (own.certificates, own.nats_config) == (root / name, root / name / "nats.conf")
+    assert (cloud.services, cloud.link_address, cloud.quotas) == ("cloud", "127.0.0.1:7423", {"north": 4096})
+    assert (site.services, site.site, site.http_port) == ("gateway,edge,scheduler", "north", 8080)
+
+
+def test_settings_of_a_later_version_are_refused_before_their_keys_are_read(tmp_path):
+    (file := tmp_path / "midspan.toml").write_text("version = 2\nnovelty = true")
+    with pytest.raises(MidspanError, match="has version 2, and this Midspan reads version 1"):
+        read_settings_file(file)
+
+
+def test_a_deployments_brokers_still_pass_what_the_sites_send():
+    root, subjects = SAMPLES / "deployment-1", Subjects("north")
+    cloud, site = ((root / name / "nats.conf").read_text() for name in ("cloud", "site-north"))
+    assert f'publish: "{subjects.up}.>", subscribe: "{subjects.down}.>"' in cloud
+    assert f'"{subjects.up}.>"' in site and f'"{subjects.down}.>"' in site
+    assert broker_user(certificate_in(root / "site-north").serial_number) in cloud
+
+
+def test_a_deployment_starts_its_brokers_and_takes_another_site(tmp_path):
+    """The sample has no keys, so each holder gets a new certificate first."""
+    authority = Authority((root := copied("deployment-1", tmp_path)) / "authority")
+    for folder, name, host in ("cloud", "cloud", "127.0.0.1"), ("site-north", "north", None):
+        authority.issue(root / folder, name, host, 1)
+        authority.share(root / folder)
+        subprocess.run([find_nats_server(Settings().cache_dir), "-t", "-c", "nats.conf"], cwd=root / folder, check=True)
+    assert midspan("init", root, "--sites", "south").returncode == 0
+    assert read_settings_file(root / "cloud" / "midspan.toml").quotas == {"north": 4096, "south": None}
+    assert read_settings_file(root / "site-south" / "midspan.toml").edge_layers == (2, 3)
+
+
+def within(old, new):
+    if isinstance(old, dict):
+        return all(key in new and within(value, new[key]) for key, value in old.items())
+    return all(within(*pair) for pair in zip(old, new, strict=True)) if isinstance(old, list) else old == new
+
+
+@pytest.mark.parametrize(
+    ("command", "kind"), [("bench", Report), ("plan", Forecast), ("doctor", list[Finding]), ("audit", Audit)]
+)
+def test_a_saved_json_output_loses_nothing_in_todays_types(command, kind):
+    saved = json.loads((SAMPLES / "outputs-1" / f"{command}.json").read_text())
+    saved = saved["checks"] if command == "doctor" else saved
+    assert saved and within(saved, msgspec.to_builtins(msgspec.convert(saved, kind)))
+
+
+def test_the_benchmarks_texts_change_only_with_their_version():
+    """Saved figures are comparable only on the same prompts."""
+    texts = tomllib.loads(files("midspan.bench").joinpath("texts.toml").read_text("utf-8"))
+    assert hashlib.sha256(json.dumps(texts).encode()).hexdigest()[:16] == {1: "70e29e585f474fa6"}[texts["version"]]
