@@ -47,6 +47,7 @@ COMMANDS = {
     "gateway": "run the HTTP gateway",
 }
 CLIENTS = "generate", "chat", "status"
+CLIENT_SETTINGS = "nats_url", "nats_port"
 
 
 def main() -> None:
@@ -97,23 +98,27 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _add_json_flag(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--json", action="store_true", default=False, help="print JSON")
+
+
+OWN_FLAGS = {
+    "init": add_init_flags,
+    "doctor": _add_json_flag,
+    "audit": add_audit_flags,
+    "generate": add_generate_flags,
+    "chat": add_option_flags,
+    "status": _add_json_flag,
+    "bench": add_bench_flags,
+    "plan": add_plan_flags,
+}
+
+
 def _add_flags(command: argparse.ArgumentParser, name: str) -> None:
     command.add_argument("--config", type=Path, metavar="FILE", help="a TOML file of settings (MIDSPAN_CONFIG)")
-    _add_settings(command, ("nats_url", "nats_port") if name in CLIENTS else None)
-    if name == "bench":
-        add_bench_flags(command)
-    if name == "init":
-        add_init_flags(command)
-    if name == "audit":
-        add_audit_flags(command)
-    if name == "plan":
-        add_plan_flags(command)
-    if name == "generate":
-        add_generate_flags(command)
-    if name == "chat":
-        add_option_flags(command)
-    if name in ("status", "doctor"):
-        command.add_argument("--json", action="store_true", default=False, help="print JSON")
+    _add_settings(command, CLIENT_SETTINGS if name in CLIENTS else None)
+    if add_own := OWN_FLAGS.get(name):
+        add_own(command)
 
 
 def _add_settings(command: argparse.ArgumentParser, only: tuple[str, ...] | None) -> None:

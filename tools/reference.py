@@ -18,7 +18,7 @@ import surface
 from msgspec import inspect as types
 
 import midspan
-from midspan.cli.main import CLIENTS
+from midspan.cli.main import CLIENT_SETTINGS, CLIENTS
 from midspan.kernels.native import weight_cache
 from midspan.services.scheduler import job_store
 from midspan.shared import cost_cache, jobs
@@ -119,10 +119,9 @@ def commands() -> Iterator[str]:
     parsers = surface.commands()
     yield "## Commands"
     yield table(("`midspan`", "Does"), ((linked(name), one.description) for name, one in parsers.items()))
-    shared = "nats_url", "nats_port"
     yield (
         f"`midspan --version` prints the version. Each command takes `--help`, `--config FILE` and the settings; of "
-        f"those, {ticked(CLIENTS)} take only {ticked(flag_of(name) for name in shared)}. No flag may be abbreviated."
+        f"those, {ticked(CLIENTS)} take only {ticked(map(flag_of, CLIENT_SETTINGS))}. No flag may be abbreviated."
     )
     owners: dict[tuple[str, str, str], list[str]] = {}
     for name, parser in parsers.items():
