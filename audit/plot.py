@@ -14,10 +14,7 @@ def as_svg(report: Report) -> str:
     wires = list(dict.fromkeys(finding.wire for finding in report.findings))
     right, bottom = LEFT + len(ATTACKS) * (WIDTH + GAP), TOP + HEIGHT
     parts = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {right} {bottom + 84}" width="{right}" '
-        'font-family="sans-serif" font-size="12">',
-        '<rect width="100%" height="100%" fill="white"/>',
-        label(LEFT, 24, "The share of tokens that a curious cloud reads", ' font-size="16" font-weight="bold"'),
+        *opening(right, bottom + 84, LEFT, "The share of tokens that a curious cloud reads"),
         label(LEFT, 43, report.subject),
         label(LEFT, bottom + 72, f"Layers on the edge, first and last; * is the configured split. {report.caveat}"),
     ]
@@ -50,6 +47,15 @@ def as_svg(report: Report) -> str:
                     f'<circle cx="{x:.1f}" cy="{y:.1f}" r="2.5" fill="{fill}" stroke="{colour}"/>' for x, y in points
                 ]
     return "\n".join([*parts, "</svg>\n"])
+
+
+def opening(width: int, height: int, left: int, title: str) -> list[str]:
+    return [
+        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {height}" width="{width}" '
+        'font-family="sans-serif" font-size="12">',
+        '<rect width="100%" height="100%" fill="white"/>',
+        label(left, 24, title, ' font-size="16" font-weight="bold"'),
+    ]
 
 
 def label(x: float, y: float, words: str, style: str = "") -> str:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import msgspec
 
-from midspan.audit.plot import DASHED, label
+from midspan.audit.plot import DASHED, label, opening
 from midspan.bench.report import Report
 
 KINDS = {"chat": "Chat", "edit": "Editing a text", "json": "JSON with a schema"}
@@ -46,10 +46,7 @@ def as_svg(reports: list[Report]) -> str:
     fastest = max(report.cases[kind][name].median for report in reports for kind in KINDS for name in LINES)
     top, right = TICK * math.ceil(fastest / TICK), LEFT + len(KINDS) * (WIDTH + GAP) - GAP // 2
     parts = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {right} {BOTTOM + 46}" width="{right}" '
-        'font-family="sans-serif" font-size="12">',
-        '<rect width="100%" height="100%" fill="white"/>',
-        label(LEFT, 24, "Tokens per second of one stream", ' font-size="16" font-weight="bold"'),
+        *opening(right, BOTTOM + 46, LEFT, "Tokens per second of one stream"),
         label((LEFT + right) / 2, BOTTOM + 36, "Round-trip time, ms", MIDDLE),
     ]
     for index, (name, colour, dashes) in enumerate(LINES.values()):
