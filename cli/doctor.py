@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from midspan.cli.nats_server import installed_nats_server
-from midspan.doctor.finding import Finding
+from midspan.doctor.finding import Finding, Report
 
 if TYPE_CHECKING:
     from midspan.shared.settings import Settings
@@ -25,7 +25,7 @@ def print_doctor(settings: "Settings", as_json: bool) -> int:
                 print(_line(finding), flush=True)
     failed = sum(finding.status == "failed" for finding in findings)
     if as_json:
-        print(json.dumps({"version": 1, "ok": not failed, "checks": msgspec.to_builtins(findings)}, indent=2))
+        print(json.dumps(msgspec.to_builtins(Report(ok=not failed, checks=findings)), indent=2))
     else:
         print(f"\n{failed} of {len(findings)} checks failed" if failed else "\nno check failed")
     return int(failed > 0)

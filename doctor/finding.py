@@ -1,4 +1,4 @@
-"""What one check found."""
+"""What the checks found."""
 
 from typing import Literal
 
@@ -10,6 +10,12 @@ class Finding(Struct, frozen=True):
     status: Literal["ok", "warning", "failed", "skipped"]
     detail: str
     remedy: str | None = None
+
+
+class Report(Struct, kw_only=True):
+    version: int = 1
+    ok: bool
+    checks: list[Finding]
 
 
 def cause_of(error: BaseException) -> str:

@@ -24,13 +24,11 @@ from midspan.audit.report import Report as AuditReport
 from midspan.bench.cases import FORMS, PEERS
 from midspan.bench.report import Report as BenchReport
 from midspan.cli.main import _parser
-from midspan.doctor.finding import Finding
-from midspan.services.gateway.anthropic import MessagesRequest
-from midspan.services.gateway.chat import Chat, ChatRequest
-from midspan.services.gateway.completions import CompletionRequest
+from midspan.doctor.finding import Report as DoctorReport
+from midspan.services.gateway.chat import Chat
 from midspan.services.gateway.dialect import STATUSES
 from midspan.services.gateway.metrics import Metrics
-from midspan.services.gateway.service import Gateway
+from midspan.services.gateway.service import DIALECTS, Gateway
 from midspan.shared import jobs
 from midspan.shared.settings import Settings
 from midspan.shared.telemetry import Tracer
@@ -48,8 +46,6 @@ SUBJECTS: dict[str, tuple[type, type]] = {
     jobs.CANCEL: (jobs.CancelRequest, jobs.CancelReply),
     jobs.STATUS: (jobs.StatusRequest, jobs.Status),
 }
-BODIES = {"/v1/chat/completions": ChatRequest, "/v1/completions": CompletionRequest, "/v1/messages": MessagesRequest}
-DoctorReport = msgspec.defstruct("DoctorReport", [("version", int), ("ok", bool), ("checks", list[Finding])])
 OUTPUTS = {"doctor": DoctorReport, "audit": AuditReport, "bench": BenchReport, "plan": Forecast}
 """What each prints with --json."""
 PRIVATE_ROUTES = "/page/"
@@ -209,8 +205,8 @@ def entries() -> Entries:
     yield from ((f"error {code}", {}) for code in jobs.ERRORS)
     yield from ((f"HTTP error {code}", {"status": status}) for code, status in http_errors().items())
     yield from ((f"route {route}", {}) for route in routes())
-    for path, body in BODIES.items():
-        yield from _json(f"request {path}", types.type_info(body), "takes")
+    for path, dialect in DIALECTS.items():
+        yield from _json(f"request {path}", types.type_info(dialect.request_type), "takes")
     yield from ((f"metric {name}", {"kind": kind, "has": labels}) for name, kind, _, labels in metrics())
     yield from _python()
 

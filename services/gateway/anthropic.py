@@ -2,7 +2,7 @@
 
 import uuid
 from collections.abc import Iterator, Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
 from msgspec import Meta, Struct
@@ -144,10 +144,11 @@ def _ending(choice: Choice, uses_tools: bool) -> Json:
 
 
 class Messages:
+    request_type: ClassVar = MessagesRequest
     keep_alive = _named("ping")
 
     def __init__(self, body: bytes) -> None:
-        request = decode(body, MessagesRequest)
+        request = decode(body, self.request_type)
         self.model = request.model
         self.stream = bool(request.stream)
         choice = request.tool_choice or ToolChoice("auto")

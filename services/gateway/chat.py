@@ -1,7 +1,7 @@
 """OpenAI's /v1/chat/completions."""
 
 import uuid
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta, Struct
 
@@ -75,8 +75,10 @@ def _logprob(entry: Logprob) -> Json:
 
 
 class Chat(OpenAi):
+    request_type: ClassVar = ChatRequest
+
     def __init__(self, body: bytes) -> None:
-        request = decode(body, ChatRequest)
+        request = decode(body, self.request_type)
         super().__init__(request, "chatcmpl", "chat.completion", "chat.completion.chunk")
         tools = request.tools if request.tool_choice != "none" else None
         self._schemas = {tool.function.name: tool.function.parameters for tool in tools or ()}

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from itertools import accumulate
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from msgspec import Meta
 
@@ -35,8 +35,10 @@ class CompletionRequest(OpenAiRequest, kw_only=True, forbid_unknown_fields=True)
 
 
 class Completions(OpenAi):
+    request_type: ClassVar = CompletionRequest
+
     def __init__(self, body: bytes) -> None:
-        self._request = request = decode(body, CompletionRequest)
+        self._request = request = decode(body, self.request_type)
         super().__init__(request, "cmpl", "text_completion", "text_completion")
         if request.best_of not in (None, request.n or 1):
             raise invalid("best_of must equal n; beam_width searches for the best", "best_of")

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
+from typing import Any, ClassVar, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import msgspec
 
@@ -37,6 +37,8 @@ class Refusal(NamedTuple):
 
 
 class Dialect(Protocol):
+    request_type: ClassVar[Any]
+    """The Struct that it decodes a body into."""
     keep_alive: bytes
     model: str | None
     """The name that the caller used, and then the name to answer with."""

@@ -14,14 +14,11 @@ from processes import cluster
 from schemathesis import GenerationMode
 from templates import TEMPLATES
 
-from midspan.services.gateway.anthropic import MessagesRequest
-from midspan.services.gateway.chat import ChatRequest
-from midspan.services.gateway.completions import CompletionRequest
-from midspan.services.gateway.service import Gateway
+from midspan.services.gateway.service import DIALECTS, Gateway
 from midspan.shared.jobs import Extra
 from midspan.shared.telemetry import Tracer
 
-BODIES = {"/v1/chat/completions": ChatRequest, "/v1/completions": CompletionRequest, "/v1/messages": MessagesRequest}
+BODIES = {path: dialect.request_type for path, dialect in DIALECTS.items()}
 EXAMPLES = {GenerationMode.POSITIVE: 20, GenerationMode.NEGATIVE: 10}
 MOST_TOKENS = 4
 HANG_SECONDS = 60

@@ -21,7 +21,7 @@ from midspan.audit.report import Report as Audit
 from midspan.bench.report import Report
 from midspan.cli.authority import Authority, broker_user, certificate_in
 from midspan.cli.nats_server import find_nats_server
-from midspan.doctor.finding import Finding
+from midspan.doctor.finding import Report as Checkup
 from midspan.kernels.native import library, weight_cache
 from midspan.kernels.native.backend import NativeBackend
 from midspan.kernels.ops import Embed, GatedMlp, Linear, Norm, linears
@@ -152,11 +152,10 @@ def within(old, new):
 
 
 @pytest.mark.parametrize(
-    ("command", "kind"), [("bench", Report), ("plan", Forecast), ("doctor", list[Finding]), ("audit", Audit)]
+    ("command", "kind"), [("bench", Report), ("plan", Forecast), ("doctor", Checkup), ("audit", Audit)]
 )
 def test_a_saved_json_output_loses_nothing_in_todays_types(command, kind):
     saved = json.loads((SAMPLES / "outputs-1" / f"{command}.json").read_text())
-    saved = saved["checks"] if command == "doctor" else saved
     assert saved and within(saved, msgspec.to_builtins(msgspec.convert(saved, kind)))
 
 
