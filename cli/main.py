@@ -20,6 +20,7 @@ from midspan.cli.chat import chat
 from midspan.cli.doctor import print_doctor
 from midspan.cli.generate import add_generate_flags, add_option_flags, generate
 from midspan.cli.init import add_init_flags, init
+from midspan.cli.interrupts import die_of_interrupt, interrupt_once
 from midspan.cli.plan import add_plan_flags, print_plan
 from midspan.cli.status import print_status
 from midspan.shared.errors import MidspanError
@@ -148,16 +149,18 @@ def _run(arguments: dict[str, Any]) -> None:
         case "demo":
             _demo(settings)
         case "bench":
-            _interrupt_once()
+            interrupt_once()
             print_bench(settings, arguments)
         case "init":
             init(settings, arguments)
         case "doctor":
-            _interrupt_once()
+            interrupt_once()
             sys.exit(print_doctor(settings, arguments["json"]))
         case "audit":
+            die_of_interrupt()
             print_audit(settings, arguments)
         case "plan":
+            die_of_interrupt()
             print_plan(settings, arguments)
         case "generate":
             sys.exit(generate(settings.broker_url, arguments))
@@ -166,30 +169,17 @@ def _run(arguments: dict[str, Any]) -> None:
         case "status":
             sys.exit(print_status(settings.broker_url, arguments["json"]))
         case service:
+            die_of_interrupt()
             from midspan.cli.serve import serve
 
             serve(service, settings)
-
-
-def _interrupt_once() -> None:
-    """SIGTERM and SIGHUP act like Ctrl-C, and a second signal cannot cut the clean-up short."""
-    stops = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
-
-    def interrupt(number: int, _: object) -> None:
-        for stop in stops:
-            signal.signal(stop, signal.SIG_IGN)
-        raise KeyboardInterrupt(number)
-
-    for stop in stops:
-        if stop != signal.SIGHUP or signal.getsignal(stop) != signal.SIG_IGN:  # nohup means what it says
-            signal.signal(stop, interrupt)
 
 
 def _up(settings: "Settings") -> None:
     from midspan.cli.cluster import Cluster
     from midspan.shared.bus import broker_address
 
-    _interrupt_once()
+    interrupt_once()
     host, port = broker_address(settings.broker_url)
     # By the port, so that two clusters on one machine never share a store.
     store = Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share") / "midspan" / f"jobs-{port}"
@@ -213,7 +203,7 @@ def _demo(settings: "Settings") -> None:
     from midspan.cli.cluster import Cluster
     from midspan.shared.ports import free_port
 
-    _interrupt_once()
+    interrupt_once()
     if "nats_port" not in settings.model_fields_set:
         settings = settings.model_copy(update={"nats_port": free_port()})
     with Cluster(settings):

@@ -6,9 +6,9 @@ import signal
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
-from functools import partial
 from pathlib import Path
 
+from midspan.cli.interrupts import hold_interrupt
 from midspan.shared.settings import Settings
 
 MIDSPAN = sys.executable, "-P", "-m", "midspan"
@@ -20,6 +20,14 @@ def spawn(
     command: Sequence[str], settings: Settings, variables: Mapping[str, str] = {}, folder: Path | None = None
 ) -> "subprocess.Popen[bytes]":
     """Call it from a thread that outlives the process: on Linux, that ends when the thread does."""
+    prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
+
+    def prepare() -> None:
+        if prctl:
+            prctl(1, int(signal.SIGKILL))  # PR_SET_PDEATHSIG: it ends even if the parent is killed.
+        if tuple(command[: len(MIDSPAN)]) == MIDSPAN:
+            hold_interrupt()
+
     inherited = {
         name: value
         for name, value in os.environ.items()
@@ -32,6 +40,5 @@ def spawn(
         stdin=subprocess.DEVNULL,
         # Ctrl-C reaches the parent alone, which stops its children in order.
         start_new_session=True,
-        # PR_SET_PDEATHSIG: it ends even if the parent is killed.
-        preexec_fn=partial(ctypes.CDLL(None).prctl, 1, int(signal.SIGKILL)) if sys.platform == "linux" else None,
+        preexec_fn=prepare,
     )

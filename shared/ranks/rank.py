@@ -151,7 +151,6 @@ class Rank:
 
 def follow(deployment: Deployment, role: Role, mesh: Mesh) -> NoReturn:
     """A follower's whole life. Told to stop, it asks the leader, which first finishes what it has."""
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
     with mesh.fate.shared():
         rank = Rank(deployment, mesh, name_stages(deployment, role, mesh.seat.pp))
         signal.signal(signal.SIGTERM, lambda *_: setattr(mesh.fate, "leaving", True))
