@@ -40,11 +40,11 @@ def measure_memory(cluster: Cluster, deployment: Deployment) -> dict[str, Memory
         changes |= {"speculate": "off", "edge_model": None, "edge_adapter": None, **ONE_RANK}
         with (
             private_cluster(cluster.settings, **changes, **NO_WIRE) as bare,
-            Client(bare.settings.broker_url) as client,
+            Client(bare.settings.client_url) as client,
         ):
             client.generate(prompt_token_ids=[0, 0], max_tokens=2)
             runtimes = {role: _peak(worker["pid"]) - worker["weight_bytes"] for role, worker in _workers(bare).items()}
-    with Client(cluster.settings.broker_url) as client:
+    with Client(cluster.settings.client_url) as client:
         kv_tokens, memory = client.status()["kv_touched_tokens"], {}
     for role, worker in _workers(cluster).items():
         peaks = [_peak(rank["pid"]) for rank in worker["ranks"] or [worker]]
@@ -55,7 +55,7 @@ def measure_memory(cluster: Cluster, deployment: Deployment) -> dict[str, Memory
 
 
 def _workers(cluster: Cluster) -> dict[str, dict[str, Any]]:
-    with Client(cluster.settings.broker_url) as client:
+    with Client(cluster.settings.client_url) as client:
         return dict(sorted(client.status()["workers"].items()))
 
 

@@ -86,7 +86,7 @@ class Midspan:
                 self._stats = delta.stats or self._stats
             return times
 
-        async with AsyncClient(self._settings.broker_url) as client:
+        async with AsyncClient(self._settings.client_url) as client:
             self._wire = (await client.status())["pipeline"]["chosen"]["wire"]
             began = time.perf_counter()
             return await asyncio.gather(*map(stream, requests))

@@ -25,7 +25,7 @@ SUFFIX_TOKENS = 16
 
 
 def _first_token(cluster: Cluster, prompt: list[int], salt: str | None = None) -> tuple[float, Reply]:
-    with Client(cluster.settings.broker_url) as client:
+    with Client(cluster.settings.client_url) as client:
         client.status()
         began = time.perf_counter()
         reply = client.generate(prompt_token_ids=prompt, max_tokens=1, temperature=0, cache_salt=salt)
@@ -65,7 +65,7 @@ def mixed(case: Case, deployment: Deployment) -> Iterator[Run]:
                 for ended in (await asyncio.wait(streams, timeout=0.05))[0]:
                     ended.result()
 
-        async with AsyncClient(cluster.settings.broker_url) as client:
+        async with AsyncClient(cluster.settings.client_url) as client:
             streams = [asyncio.create_task(decode(*pair)) for pair in zip(shorts, times, strict=True)]
             await all_reach(lambda own: len(own) >= QUIET_TOKENS)
             began = time.perf_counter()

@@ -74,7 +74,7 @@ class Suite:
         with contextlib.ExitStack() as stack:
             cluster = stack.enter_context(private_cluster(settings, {}, "http" in self.peers))
             peers = {name: self._peer(name, stack, cluster) for name in self.peers}
-            with Client(cluster.settings.broker_url) as client:
+            with Client(cluster.settings.client_url) as client:
                 workers = client.status()["workers"]
             report = Report(
                 model=settings.model,

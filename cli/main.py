@@ -5,15 +5,12 @@ import difflib
 import logging
 import os
 import re
-import signal
 import sys
-import time
 from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, get_args, get_origin
+from typing import Any, Literal, get_args, get_origin
 
-from midspan.cli.answer import print_answer
 from midspan.cli.audit import add_audit_flags, print_audit
 from midspan.cli.bench import add_bench_flags, print_bench
 from midspan.cli.chat import chat
@@ -25,12 +22,8 @@ from midspan.cli.plan import add_plan_flags, print_plan
 from midspan.cli.status import print_status
 from midspan.shared.errors import MidspanError
 
-if TYPE_CHECKING:
-    from midspan.shared.settings import Settings
-
 log = logging.getLogger(__name__)
 
-DEMO_QUESTION = "Why is the sky blue? Answer in a short paragraph."
 COMMANDS = {
     "up": "start a local cluster, or one site of a deployment, and restart any process that dies",
     "init": "write the certificates and settings for a deployment on two sites",
@@ -48,7 +41,7 @@ COMMANDS = {
     "gateway": "run the HTTP gateway",
 }
 CLIENTS = "generate", "chat", "status"
-CLIENT_SETTINGS = "nats_url", "nats_port"
+CLIENT_SETTINGS = "nats_url", "nats_port", "api_key"
 
 
 def main() -> None:
@@ -145,9 +138,13 @@ def _run(arguments: dict[str, Any]) -> None:
     settings = read_settings(flags, Path(file) if file else None)
     match arguments["command"]:
         case "up":
-            _up(settings)
+            from midspan.cli.up import up
+
+            up(settings)
         case "demo":
-            _demo(settings)
+            from midspan.cli.up import demo
+
+            demo(settings)
         case "bench":
             interrupt_once()
             print_bench(settings, arguments)
@@ -163,50 +160,13 @@ def _run(arguments: dict[str, Any]) -> None:
             die_of_interrupt()
             print_plan(settings, arguments)
         case "generate":
-            sys.exit(generate(settings.broker_url, arguments))
+            sys.exit(generate(settings.client_url, arguments))
         case "chat":
-            chat(settings.broker_url, arguments)
+            chat(settings.client_url, arguments)
         case "status":
-            sys.exit(print_status(settings.broker_url, arguments["json"]))
+            sys.exit(print_status(settings.client_url, arguments["json"]))
         case service:
             die_of_interrupt()
             from midspan.cli.serve import serve
 
             serve(service, settings)
-
-
-def _up(settings: "Settings") -> None:
-    from midspan.cli.cluster import Cluster
-    from midspan.shared.bus import broker_address
-
-    interrupt_once()
-    host, port = broker_address(settings.broker_url)
-    # By the port, so that two clusters on one machine never share a store.
-    store = Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share") / "midspan" / f"jobs-{port}"
-    try:
-        with Cluster(settings.model_copy(update={"data_dir": settings.data_dir or store}), gateway=True) as cluster:
-            http = f"{settings.http_url} and " if "gateway" in cluster.services else ""
-            where = f"as host {settings.host_index}" if settings.host_index else f"on {http}NATS {host}:{port}"
-            log.info("%s %s; Ctrl-C stops it", "ready" if cluster.is_whole else "started", where)
-            try:
-                while True:
-                    time.sleep(0.2)
-                    cluster.restart_dead()
-            except KeyboardInterrupt as interrupt:
-                cluster.stop(drain=interrupt.args == (signal.SIGTERM,))
-                raise
-    except KeyboardInterrupt:
-        log.info("stopped")
-
-
-def _demo(settings: "Settings") -> None:
-    from midspan.cli.cluster import Cluster
-    from midspan.shared.ports import free_port
-
-    interrupt_once()
-    if "nats_port" not in settings.model_fields_set:
-        settings = settings.model_copy(update={"nats_port": free_port()})
-    with Cluster(settings):
-        print(f"\n> {DEMO_QUESTION}\n", flush=True)
-        messages = [{"role": "user", "content": DEMO_QUESTION}]
-        print_answer(settings.broker_url, None, messages=messages, max_tokens=160, temperature=0)

@@ -6,7 +6,6 @@ import os
 import threading
 import time
 import uuid
-from collections import deque
 from collections.abc import AsyncGenerator, Coroutine, Generator
 from typing import Any, Self, TypeVar, Unpack
 
@@ -14,7 +13,7 @@ import msgspec
 import nats
 
 from midspan.shared import jobs
-from midspan.shared.bus import broker_address
+from midspan.shared.caller import connect_caller
 from midspan.shared.connection import Connection
 from midspan.shared.errors import MidspanError
 from midspan.shared.inbox import ABSENT_SECONDS, ANSWER_SECONDS, RETRY_SECONDS, Inbox
@@ -30,13 +29,17 @@ RECOVERY_SECONDS = 120.0
 class AsyncClient:
     """Connects on first use. `url` defaults to `MIDSPAN_NATS_URL`, then to 127.0.0.1 on `MIDSPAN_NATS_PORT` or 4222.
 
+    `api_key` defaults to `MIDSPAN_API_KEY`.
     A job that has been sent waits for up to `recovery_timeout` seconds for a broker that has gone.
     """
 
-    def __init__(self, url: str | None = None, *, recovery_timeout: float = RECOVERY_SECONDS) -> None:
+    def __init__(
+        self, url: str | None = None, *, api_key: str | None = None, recovery_timeout: float = RECOVERY_SECONDS
+    ) -> None:
         self._recovery_timeout = recovery_timeout
         local = f"nats://127.0.0.1:{os.environ.get('MIDSPAN_NATS_PORT') or 4222}"
         self._url = url or os.environ.get("MIDSPAN_NATS_URL") or local
+        self._api_key = api_key or os.environ.get("MIDSPAN_API_KEY")
         self._connection = Connection()
         self._connecting = asyncio.Lock()
         self._connections, self._connected_at = 0, 0.0
@@ -79,25 +82,9 @@ class AsyncClient:
         return await self._ask(jobs.STATUS, {})
 
     async def _connect(self) -> Connection:
-        causes: deque[Exception] = deque(maxlen=1)
-
-        async def note(error: Exception) -> None:
-            causes.append(error)
-
         async with self._connecting:
             if not self._connection.is_connected:
-                host, port = broker_address(self._url)
-                self._connection = Connection()
-                try:
-                    # Left alone, nats-py tries a first connection for two minutes.
-                    await self._connection.connect(
-                        self._url, allow_reconnect=False, max_reconnect_attempts=1, reconnect_time_wait=0, error_cb=note
-                    )
-                except (OSError, nats.errors.Error) as error:
-                    cause = causes[0] if causes else error
-                    reason = str(cause) or type(cause).__name__
-                    message = f"cannot reach NATS at {host}:{port} ({reason}); is `midspan up` running?"
-                    raise MidspanError(message, "unavailable") from None
+                self._connection = await connect_caller(self._url, self._api_key)
                 self._connections, self._connected_at = self._connections + 1, time.monotonic()
         return self._connection
 
@@ -153,8 +140,10 @@ def _encoded(request: dict[str, Any], limit: int, header_bytes: int = 0) -> byte
 class Client:
     """`AsyncClient` for code without an event loop. Threads may share one."""
 
-    def __init__(self, url: str | None = None, *, recovery_timeout: float = RECOVERY_SECONDS) -> None:
-        self._client = AsyncClient(url, recovery_timeout=recovery_timeout)
+    def __init__(
+        self, url: str | None = None, *, api_key: str | None = None, recovery_timeout: float = RECOVERY_SECONDS
+    ) -> None:
+        self._client = AsyncClient(url, api_key=api_key, recovery_timeout=recovery_timeout)
         # A loop of its own keeps the connection alive between calls.
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)

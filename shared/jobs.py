@@ -7,6 +7,7 @@ from msgspec import Meta, Struct
 GENERATE = "midspan.v1.generate"
 SUBMIT = "midspan.v1.submit"
 RESULT = "midspan.v1.result"
+DELETE = "midspan.v1.delete"
 ACK = "midspan.v1.ack"
 CANCEL = "midspan.v1.cancel"
 STATUS = "midspan.v1.status"
@@ -21,6 +22,7 @@ ERRORS = {
     "not_found": "No job has this `id`, or its result has expired",
     "worker_lost": "A fault outlasted `--recovery-timeout`. Send the request again once the cluster is ready.",
     "not_finite": "The model's hidden states or logits held NaN or infinity",
+    "invalid_output": "The finished answer breaks a rule of its schema that no grammar can hold",
     "timeout": "The job ran out of time",
     "reader_stalled": "Its reader fell silent or far behind",
     "reply_too_large": "A plain request's reply, or a stored result, exceeds the broker's payload limit",
@@ -166,8 +168,10 @@ class Tuning(Struct, kw_only=True, omit_defaults=True):
     """Lower is sooner. Default: 0"""
     cache_salt: Annotated[str, Meta(min_length=1, max_length=1024)] | None = None
     """Shares the prefix cache only with the same salt."""
+    user: str | None = None
+    """Names the end user. Each has a prefix cache of their own, and a fair share of the cluster."""
     timeout_ms: Annotated[int, Meta(ge=1, le=7 * 86_400_000)] | None = None
-    """The job fails after this long, waiting included. Default: `--request-timeout`; none with `ack`"""
+    """The job fails after this long, waiting included. Default: no limit while it makes progress"""
     include: Annotated[list[Extra], Meta(max_length=32)] | None = None
     """Fields of the reply, or of its choices, that come only when named here."""
     select_token_ids: Annotated[list[int], Meta(min_length=1, max_length=1024)] | None = None
@@ -266,6 +270,7 @@ class Options(TypedDict, total=False):
     select_token_ids: list[int] | None
     priority: int | None
     cache_salt: str | None
+    user: str | None
     timeout_ms: int | None
     traceparent: str | None
 
@@ -321,7 +326,7 @@ class Usage(Struct):
 
 
 class Stats(Struct):
-    """The edge's, the link's and the cloud's times are sums over the steps that the job rode in, which may overlap."""
+    """`edge_ms`, `link_ms`, `cloud_ms` and `waiting_ms` are shares of `total_ms`, and add up to it."""
 
     wait_ms: float = 0.0
     first_token_ms: float = 0.0
@@ -331,6 +336,7 @@ class Stats(Struct):
     edge_ms: float = 0.0
     link_ms: float = 0.0
     cloud_ms: float = 0.0
+    waiting_ms: float = 0.0
     recomputed_tokens: int = 0
     preemptions: int = 0
     forced_tokens: int = 0
@@ -387,6 +393,17 @@ class Reply(Struct, kw_only=True, omit_defaults=True):
 
 class ResultRequest(Struct, forbid_unknown_fields=True):
     id: JobId
+    part: Annotated[int, Meta(ge=1)] | None = None
+    """Asks for one part of a result that is larger than the broker carries."""
+
+
+class DeleteRequest(Struct, forbid_unknown_fields=True):
+    id: JobId
+
+
+class DeleteReply(Struct):
+    id: str
+    deleted: bool
 
 
 class AckRequest(Struct, forbid_unknown_fields=True, omit_defaults=True):

@@ -223,6 +223,11 @@ class Settings(BaseSettings):
         return self.nats_url or f"nats://127.0.0.1:{self.nats_port}"
 
     @property
+    def client_url(self) -> str:
+        """Where a caller of the job API connects."""
+        return self.broker_url
+
+    @property
     def http_address(self) -> tuple[str, int]:
         """Where the gateway is reached from its own machine."""
         return {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.http_host, self.http_host), self.http_port

@@ -42,6 +42,7 @@ SUBJECTS: dict[str, tuple[type, type]] = {
     jobs.GENERATE: (jobs.Request, jobs.Reply),
     jobs.SUBMIT: (jobs.Request, jobs.Reply),
     jobs.RESULT: (jobs.ResultRequest, jobs.Reply),
+    jobs.DELETE: (jobs.DeleteRequest, jobs.DeleteReply),
     jobs.ACK: (jobs.AckRequest, jobs.AckReply),
     jobs.CANCEL: (jobs.CancelRequest, jobs.CancelReply),
     jobs.STATUS: (jobs.StatusRequest, jobs.Status),

@@ -24,7 +24,6 @@ class OpenAiRequest(Tuning, kw_only=True):
     model: str | None = None
     stream_options: StreamOptions | None = None
     # These change nothing here.
-    user: Any = None
     metadata: Any = None
     store: Any = None
     service_tier: Any = None

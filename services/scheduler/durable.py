@@ -7,11 +7,13 @@ import uuid
 from collections.abc import Callable
 
 import msgspec
+from nats.aio.client import Client as Connection
 
 from midspan.services.scheduler.job_store import JOBS, RESULTS, JobStore, Record
 from midspan.services.scheduler.outlet import Reader
 from midspan.shared import jobs
 from midspan.shared.errors import MidspanError
+from midspan.shared.settings import Settings
 
 log = logging.getLogger(__name__)
 
@@ -34,11 +36,13 @@ def _failure(id: str, error: MidspanError) -> jobs.Reply:
 
 
 class DurableJobs:
-    def __init__(self, store: JobStore, start: Callable[[jobs.Request, int, Reader], None], most_running: int) -> None:
+    def __init__(
+        self, connection: Connection, settings: Settings, start: Callable[[jobs.Request, int, Reader], None]
+    ) -> None:
         """`start` raises MidspanError for as long as the cluster can take no job."""
-        self._store = store
+        self._store = JobStore(connection, 3600 * settings.job_retention_hours)
         self._start = start
-        self._most_running = most_running
+        self._most_running = settings.max_running
         self._stirred = asyncio.Event()
         self._opened = False
         self._running: dict[str, asyncio.Task[None]] = {}
@@ -75,6 +79,11 @@ class DurableJobs:
             raise MidspanError("no job has this id, or its result has expired", "not_found")
         pending.checked()
         return jobs.Reply(id=request.id, finished=False)
+
+    async def delete(self, request: jobs.DeleteRequest) -> jobs.DeleteReply:
+        if found := bool(await self._store.get(RESULTS, request.id)):
+            await self._store.drop(RESULTS, request.id)
+        return jobs.DeleteReply(request.id, deleted=found)
 
     async def cancel(self, id: str) -> bool:
         """For one that has not started. Whichever result is stored first stands."""
@@ -142,7 +151,7 @@ class DurableJobs:
                 if reply:
                     await self._store.put(RESULTS, id, msgspec.json.encode(reply))
                     reply, self.unstored = None, self.unstored - 1
-                return await self._store.drop_job(id)
+                return await self._store.drop(JOBS, id)
             except MidspanError as error:
                 reply = _failure(id, error) if error.code == "reply_too_large" else reply
                 await asyncio.sleep(RETRY_SECONDS)

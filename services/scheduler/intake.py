@@ -141,7 +141,7 @@ class Intake:
             prompt=len(tokens),
             unscored=len(tokens) - 1 if scored else 0,
             prompt_top=request.prompt_logprobs or 0,
-            grammar=options.grammar(request, source, scored or readout is not None) if source else None,
+            grammar=options.grammar(request, source) if source else None,
             prediction=[token for token in self._prediction(request) if token < self._config.vocab_size],
         )
 

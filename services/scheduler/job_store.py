@@ -121,9 +121,9 @@ class JobStore:
             return message.seq or 0, _read(message)
         return None
 
-    async def drop_job(self, id: str) -> None:
+    async def drop(self, stream: str, id: str) -> None:
         with _reaching():
-            await self._streams.purge_stream(JOBS, subject=_subject(JOBS, _key(id)))
+            await self._streams.purge_stream(stream, subject=_subject(stream, _key(id)))
 
 
 def _read(message: api.RawStreamMsg) -> Record | None:

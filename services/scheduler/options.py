@@ -90,14 +90,13 @@ class Options:
         named = self._defaults.eos_token_id
         return [one for one in ([named] if isinstance(named, int) else named) if 0 <= one < self._config.vocab_size]
 
-    def grammar(self, request: Request, source: str, reads_logits: bool) -> Grammar:
+    def grammar(self, request: Request, source: str) -> Grammar:
         for name, given in (("beam_width", (request.beam_width or 1) > 1), ("ignore_eos", request.ignore_eos)):
             if given:
                 raise invalid(f"{name} cannot be used with structured output")
         if not self.eos:
             raise invalid("structured output needs a model that names its end-of-sequence token")
-        # A forced token has no row of logits to read.
-        return Grammar(source, self.eos, jumps=request.jump_forward is not False and not reads_logits)
+        return Grammar(source, self.eos, jumps=request.jump_forward is not False)
 
     def stop_token_ids(self, request: Request) -> list[int]:
         return sorted({*([] if request.ignore_eos else self.eos), *(request.stop_token_ids or [])})

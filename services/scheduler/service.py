@@ -20,7 +20,6 @@ from midspan.services.scheduler.crew import Crew
 from midspan.services.scheduler.durable import DurableJobs
 from midspan.services.scheduler.intake import Intake
 from midspan.services.scheduler.job import Job
-from midspan.services.scheduler.job_store import JobStore
 from midspan.services.scheduler.outlet import Outlet, Reader
 from midspan.services.scheduler.planner import Sequence
 from midspan.shared import jobs
@@ -63,13 +62,15 @@ class Scheduler:
         with contextlib.suppress(nats.errors.NoRespondersError, TimeoutError):
             await bus.connection.request(jobs.STATUS, b"", timeout=2)
             raise MidspanError("another scheduler already serves this broker")
-        store = JobStore(bus.connection, 3600 * settings.job_retention_hours)
-        self._durable = durable = DurableJobs(store, self._start_stored, settings.max_running)
+        self._durable = durable = DurableJobs(bus.connection, settings, self._start_stored)
         await crew.listen()
         await bus.listen(jobs.GENERATE, partial(self._answer, jobs.Request, self._generate))
         await bus.listen(jobs.SUBMIT, partial(self._answer, jobs.Request, partial(self._ask_store, self._submit)))
         await bus.listen(
             jobs.RESULT, partial(self._answer, jobs.ResultRequest, partial(self._ask_store, durable.result))
+        )
+        await bus.listen(
+            jobs.DELETE, partial(self._answer, jobs.DeleteRequest, partial(self._ask_store, durable.delete))
         )
         await bus.listen(jobs.ACK, partial(self._answer, jobs.AckRequest, self._acknowledge))
         await bus.listen(jobs.CANCEL, partial(self._answer, jobs.CancelRequest, self._cancel))
