@@ -1,21 +1,29 @@
-"""Finds nats-server, or gets it: from the system's package manager, else the maker's release."""
+"""Finds a recent enough nats-server, or gets one without root: its maker's release, else the system's package."""
 
 import hashlib
+import http.client
 import io
 import logging
 import os
 import platform
+import re
 import shutil
 import subprocess
 import tarfile
 import tempfile
 import urllib.request
 from pathlib import Path
+from typing import NamedTuple
 
 from midspan.shared.errors import MidspanError
 
 log = logging.getLogger(__name__)
 
+MIN_VERSION = 2, 10
+"""The first that can sync every write to the disk."""
+NEEDED = "nats-server {}.{} or later".format(*MIN_VERSION)
+MAX_SILENCE_SECONDS = 5
+"""Of the release's host. It is short because a firewall that drops packets gives no other sign."""
 SYSTEM_FOLDERS = ("/usr/sbin", "/usr/local/sbin", "/opt/homebrew/bin")
 VERSION = "2.14.5"
 RELEASES = "https://github.com/nats-io/nats-server/releases/download"
@@ -27,77 +35,159 @@ CHECKSUMS = {
 }
 
 
+class Suite(NamedTuple):
+    name: str
+    component: str
+    keyring: str
+
+
+LATER_SUITES = {
+    "Debian": Suite("trixie", "main", "/usr/share/keyrings/debian-archive-keyring.gpg"),
+    "Ubuntu": Suite("noble", "universe", "/usr/share/keyrings/ubuntu-archive-keyring.gpg"),
+}
+"""By the label of an archive, its first suite with a recent enough nats-server."""
+
+
+def version_of(program: Path) -> tuple[int, ...]:
+    """Empty if it does not run here, or is no nats-server."""
+    try:
+        said = _run(str(program), "--version", seconds=10)
+    except (OSError, subprocess.SubprocessError):
+        return ()
+    found = re.search(r"nats-server: v?(\d+)\.(\d+)\.(\d+)", said)
+    return tuple(map(int, found.groups())) if found else ()
+
+
 def installed_nats_server(cache: Path) -> Path | None:
-    folders = [os.environ.get("PATH", ""), *SYSTEM_FOLDERS, str(cache / "bin")]
-    return Path(found) if (found := shutil.which("nats-server", path=os.pathsep.join(folders))) else None
+    """The first that is recent enough. Older ones are passed over."""
+    for folder in (*os.get_exec_path(), *SYSTEM_FOLDERS, cache / "bin"):
+        program = Path(folder, "nats-server").absolute()
+        if os.access(program, os.X_OK) and version_of(program) >= MIN_VERSION:
+            return program
+    return None
 
 
 def find_nats_server(cache: Path) -> Path:
     if found := installed_nats_server(cache):
         return found
-    own, problems = cache / "bin" / "nats-server", []
-    for source in (from_apt, from_homebrew, from_release):
+    own = cache.absolute() / "bin" / "nats-server"
+    problems = []
+    for source in (from_release, from_apt):
         try:
             own.parent.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=own.parent) as folder:
-                if program := source(Path(folder)):
-                    program.chmod(0o755)
-                    program.replace(own)
-                    log.info("nats-server is now at %s", own)
-                    return own
-        except (OSError, subprocess.SubprocessError, tarfile.TarError) as error:
+                source(Path(folder)).replace(own)
+        except (OSError, http.client.HTTPException, subprocess.SubprocessError) as error:
             problems.append(str(error))
-    raise MidspanError(f"cannot get nats-server ({'; '.join(problems)}); install it and put it on PATH")
-
-
-def _run(folder: Path, *command: str) -> str:
-    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=600)
-    if done.returncode:
-        raise OSError(f"{command[0]}: {done.stderr.strip().splitlines()[-1:]}")
-    return done.stdout.strip()
-
-
-def from_apt(folder: Path) -> Path | None:
-    """Unpacks the package rather than installing it, which would need root and start a broker as a service."""
-    if not shutil.which("apt-get"):
-        return None
-    log.info("nats-server is missing: fetching it with apt")
-    (folder / "lists" / "partial").mkdir(parents=True)
-    apt = ["apt-get", "-qq", "-o", f"Dir::State::Lists={folder / 'lists'}", "-o", f"Dir::Cache={folder}"]
-    _run(folder, *apt, "update")
-    _run(folder, *apt, "download", "nats-server")
-    _run(folder, "dpkg-deb", "--extract", *map(str, folder.glob("*.deb")), "unpacked")
-    return next(folder.glob("unpacked/**/*bin/nats-server"), None)
-
-
-def from_homebrew(folder: Path) -> Path | None:
-    if not shutil.which("brew"):
-        return None
-    log.info("nats-server is missing: installing it with Homebrew")
-    _run(folder, "brew", "install", "nats-server")
-    return Path(shutil.copy(Path(_run(folder, "brew", "--prefix", "nats-server")) / "bin" / "nats-server", folder))
+        else:
+            log.info("nats-server is now at %s", own)
+            return own
+    raise MidspanError(f"cannot get {NEEDED} ({'; '.join(problems)}); install it and put it on PATH")
 
 
 def release_platform() -> str:
     machine = platform.machine()
-    return f"{platform.system().lower()}-{ {'x86_64': 'amd64', 'aarch64': 'arm64'}.get(machine, machine) }"
+    machine = {"x86_64": "amd64", "aarch64": "arm64"}.get(machine, machine)
+    return f"{platform.system().lower()}-{machine}"
 
 
 def from_release(folder: Path) -> Path:
-    if (target := release_platform()) not in CHECKSUMS:
+    target = release_platform()
+    if target not in CHECKSUMS:
         raise OSError(f"no release is pinned for {target}")
     name = f"nats-server-v{VERSION}-{target}"
     url = f"{RELEASES}/v{VERSION}/{name}.tar.gz"
-    log.info("nats-server is missing: downloading %s", url)
+    log.info("%s is missing: downloading %s", NEEDED, url)
     archive = b""
-    with urllib.request.urlopen(url, timeout=30) as response:
-        while piece := response.read(2 << 20):
-            archive += piece
-            log.info("%.1f of %.1f MB", len(archive) / 1e6, int(response.headers.get("Content-Length", 0)) / 1e6)
+    try:
+        with urllib.request.urlopen(url, timeout=MAX_SILENCE_SECONDS) as response:
+            while piece := response.read(2 << 20):
+                archive += piece
+                log.info("%.1f of %.1f MB", len(archive) / 1e6, int(response.headers.get("Content-Length", 0)) / 1e6)
+    except OSError as error:
+        raise OSError(f"{url}: {error}") from None
     if hashlib.sha256(archive).hexdigest() != CHECKSUMS[target]:
         raise OSError(f"{url} does not match its pinned checksum")
+    program = folder / "nats-server"
     with tarfile.open(fileobj=io.BytesIO(archive)) as files:
         content = files.extractfile(f"{name}/nats-server")
         assert content
-        (program := folder / "nats-server").write_bytes(content.read())
+        program.write_bytes(content.read())
+    program.chmod(0o755)
     return program
+
+
+def from_apt(folder: Path) -> Path:
+    """From the machine's own suite, else from a later one on the same mirror."""
+    if not shutil.which("apt-get"):
+        raise OSError("there is no apt")
+    log.info("fetching nats-server with apt instead")
+    own = _Apt(folder / "own")
+    try:
+        return own.unpack()
+    except OSError:
+        later = own.later_source()
+        if later is None:
+            raise
+    log.info("this system's packages have no %s: trying a later suite's", NEEDED)
+    return _Apt(folder / "later", later).unpack()
+
+
+class _Apt:
+    """apt with the machine's settings and its own lists, so that it needs no root and changes nothing outside."""
+
+    def __init__(self, folder: Path, source: str | None = None) -> None:
+        """`source` is a line of a sources.list, to be used in place of the machine's."""
+        self._folder = folder
+        (folder / "lists" / "partial").mkdir(parents=True)
+        self._options = {"Dir::State::Lists": str(folder / "lists"), "Dir::Cache": str(folder)}
+        if source:
+            (folder / "sources.list").write_text(source)
+            self._options["Dir::Etc::SourceList"] = str(folder / "sources.list")
+            # The machine's pins and its default release speak of the suites that are left out here.
+            for option in ("Dir::Etc::SourceParts", "Dir::Etc::Preferences", "Dir::Etc::PreferencesParts"):
+                self._options[option] = os.devnull
+            self._options["APT::Default-Release"] = ""
+
+    def unpack(self) -> Path:
+        """Installing the package would need root, and would start a broker as a service."""
+        problems = []
+        try:
+            self._get("update", "--error-on=any")
+        except OSError as error:
+            # The source that failed may be another one. apt keeps no list from it, so nothing unsigned is fetched.
+            problems.append(str(error))
+        try:
+            self._get("download", "nats-server")
+        except OSError as error:
+            raise OSError("; ".join([*problems, str(error)])) from None
+        (package,) = self._folder.glob("*.deb")
+        _run("dpkg-deb", "--extract", str(package), str(self._folder / "unpacked"))
+        for program in self._folder.glob("unpacked/**/*bin/nats-server"):
+            if version_of(program) >= MIN_VERSION:
+                return program
+        raise OSError(f"{package.name} is too old, or does not run here")
+
+    def later_source(self) -> str | None:
+        """Once the lists are fetched: a later suite on this machine's mirror of Debian or Ubuntu, if it has one."""
+        for line in self._get("indextargets", "--format", "$(REPO_URI) $(LABEL)").splitlines():
+            mirror, _, label = line.partition(" ")
+            if suite := LATER_SUITES.get(label):
+                return f"deb [signed-by={suite.keyring}] {mirror} {suite.name} {suite.component}\n"
+        return None
+
+    def _get(self, *arguments: str) -> str:
+        options = [f"--option={name}={value}" for name, value in self._options.items()]
+        return _run("apt-get", "-qq", *options, *arguments, folder=self._folder)
+
+
+def _run(*command: str, folder: Path | None = None, seconds: float = 600) -> str:
+    done = subprocess.run(
+        command, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True, errors="replace", timeout=seconds
+    )
+    if done.returncode:
+        lines = done.stderr.strip().splitlines() or [f"status {done.returncode}"]
+        # apt warns first, and then gives the cause as its first error.
+        cause = next((line for line in lines if line.startswith("E: ")), lines[-1])
+        raise OSError(f"{command[0]}: {cause.removeprefix('E: ')}")
+    return done.stdout
