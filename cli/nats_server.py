@@ -60,7 +60,7 @@ def version_of(program: Path) -> tuple[int, ...]:
 
 def installed_nats_server(cache: Path) -> Path | None:
     """The first that is recent enough. Older ones are passed over."""
-    for folder in (*os.get_exec_path(), *SYSTEM_FOLDERS, cache / "bin"):
+    for folder in (*os.get_exec_path(), *SYSTEM_FOLDERS, str(cache / "bin")):
         program = Path(folder, "nats-server").absolute()
         if os.access(program, os.X_OK) and version_of(program) >= MIN_VERSION:
             return program
