@@ -19,9 +19,11 @@ from midspan.shared.errors import MidspanError
 
 log = logging.getLogger(__name__)
 
-MIN_VERSION = 2, 10
-"""The first that can sync every write to the disk."""
-NEEDED = "nats-server {}.{} or later".format(*MIN_VERSION)
+MIN_VERSION = 2, 10, 27
+"""2.10 can sync every write. Before 2.10.27, one account could purge another's streams (CVE-2025-30215)."""
+UNSAFE_VERSION = 2, 11, 0
+"""It came out before that was mended."""
+NEEDED = "nats-server {}.{}.{} or later".format(*MIN_VERSION)
 MAX_SILENCE_SECONDS = 5
 """Of the release's host. It is short because a firewall that drops packets gives no other sign."""
 SYSTEM_FOLDERS = ("/usr/sbin", "/usr/local/sbin", "/opt/homebrew/bin")
@@ -43,9 +45,9 @@ class Suite(NamedTuple):
 
 LATER_SUITES = {
     "Debian": Suite("trixie", "main", "/usr/share/keyrings/debian-archive-keyring.gpg"),
-    "Ubuntu": Suite("noble", "universe", "/usr/share/keyrings/ubuntu-archive-keyring.gpg"),
+    "Ubuntu": Suite("resolute", "universe", "/usr/share/keyrings/ubuntu-archive-keyring.gpg"),
 }
-"""By the label of an archive, its first suite with a recent enough nats-server."""
+"""By the label of an archive, a long-lived suite with a recent enough nats-server."""
 
 
 def version_of(program: Path) -> tuple[int, ...]:
@@ -58,11 +60,16 @@ def version_of(program: Path) -> tuple[int, ...]:
     return tuple(map(int, found.groups())) if found else ()
 
 
+def is_recent(program: Path) -> bool:
+    version = version_of(program)
+    return version >= MIN_VERSION and version != UNSAFE_VERSION
+
+
 def installed_nats_server(cache: Path) -> Path | None:
     """The first that is recent enough. Older ones are passed over."""
     for folder in (*os.get_exec_path(), *SYSTEM_FOLDERS, str(cache / "bin")):
         program = Path(folder, "nats-server").absolute()
-        if os.access(program, os.X_OK) and version_of(program) >= MIN_VERSION:
+        if os.access(program, os.X_OK) and is_recent(program):
             return program
     return None
 
@@ -164,7 +171,7 @@ class _Apt:
         (package,) = self._folder.glob("*.deb")
         _run("dpkg-deb", "--extract", str(package), str(self._folder / "unpacked"))
         for program in self._folder.glob("unpacked/**/*bin/nats-server"):
-            if version_of(program) >= MIN_VERSION:
+            if is_recent(program):
                 return program
         raise OSError(f"{package.name} is too old, or does not run here")
 

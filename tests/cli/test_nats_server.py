@@ -50,7 +50,7 @@ def release(monkeypatch, tmp_path):
 
 
 def test_the_version_of_a_real_broker_is_read():
-    assert (2, 10) <= version_of(find_nats_server(Settings().cache_dir)) < (3, 0)
+    assert (2, 10, 27) <= version_of(find_nats_server(Settings().cache_dir)) < (3, 0)
 
 
 def test_the_release_is_downloaded_once(release, tmp_path):
@@ -59,7 +59,9 @@ def test_the_release_is_downloaded_once(release, tmp_path):
     assert len(release) == 1
 
 
-@pytest.mark.parametrize("content", [script("2.9.10"), b"\x7fELF of another machine", b"#!/bin/sh\nexit 1\n"])
+@pytest.mark.parametrize(
+    "content", [*map(script, ["2.9.10", "2.10.26", "2.11.0"]), b"\x7fELF of another machine", b"#!/bin/sh\nexit 1\n"]
+)
 def test_an_old_or_broken_broker_is_passed_over_on_the_path_and_replaced_in_the_cache(release, tmp_path, content):
     on_path = install(tmp_path / "path", content)
     cached = install(tmp_path / "bin", content)
@@ -70,7 +72,7 @@ def test_an_old_or_broken_broker_is_passed_over_on_the_path_and_replaced_in_the_
 
 def test_a_recent_broker_behind_an_old_one_on_the_path_is_used(release, monkeypatch, tmp_path):
     install(tmp_path / "first", script("2.9.25"))
-    recent = install(tmp_path / "second", script("2.10.0-beta.1"))
+    recent = install(tmp_path / "second", script("2.12.0-RC.1"))
     monkeypatch.setenv("PATH", f"{tmp_path / 'first'}:{tmp_path / 'second'}")
     assert find_nats_server(tmp_path) == recent
     assert not release
@@ -78,7 +80,7 @@ def test_a_recent_broker_behind_an_old_one_on_the_path_is_used(release, monkeypa
 
 def test_a_download_with_another_checksum_is_refused_and_not_kept(release, monkeypatch, tmp_path):
     monkeypatch.setattr(nats_server, "CHECKSUMS", {nats_server.release_platform(): "0" * 64})
-    with pytest.raises(MidspanError, match=r"2\.10 or later .* does not match its pinned checksum"):
+    with pytest.raises(MidspanError, match=r"2\.10\.27 or later .* does not match its pinned checksum"):
         find_nats_server(tmp_path)
     assert not list((tmp_path / "bin").iterdir())
 
@@ -153,7 +155,7 @@ def mirror(monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("label", "suite", "component"), [("Debian", "trixie", "main"), ("Ubuntu", "noble", "universe")]
+    ("label", "suite", "component"), [("Debian", "trixie", "main"), ("Ubuntu", "resolute", "universe")]
 )
 def test_an_old_system_gets_the_package_of_a_later_suite_from_its_own_mirror(mirror, tmp_path, label, suite, component):
     mirror.publish(label, "old", "main", "2.9.10")
