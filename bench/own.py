@@ -44,7 +44,7 @@ class Midspan:
         self._settings = cluster.settings
         self._jump_forward = jump_forward
         self._vocabulary = deployment.config.vocab_size
-        self._row_bytes = {wire: FrameShape.of(deployment).wires(wire)[wire] for wire in BITS}
+        self._row_bytes = {wire: FrameShape.of(deployment).row_bytes_in(wire) for wire in BITS}
         self._wire = "full"
         self._stats = Stats()
 

@@ -13,7 +13,7 @@ from midspan.shared.costs import LinkCosts, Route
 from midspan.shared.deployment import Deployment
 from midspan.shared.errors import MidspanError
 from midspan.shared.jobs import Chosen
-from midspan.shared.link.frames import FrameShape
+from midspan.shared.link.frames import FrameShape, wire_of
 from midspan.shared.messages import Sampling
 from midspan.shared.ranks.layout import Layout
 from midspan.shared.settings import Settings
@@ -77,15 +77,15 @@ def forecast(deployment: Deployment, workload: Workload, edge: Hardware, cloud: 
             raise MidspanError(f"a prompt and its answer have {length} tokens, and {name} holds {limit}")
     model, here, there = made_up_model(deployment), Roofline(deployment, near), Roofline(deployment, far, running)
     head, middle, tail = model.head(deployment.head), model.layers(deployment.middle), model.tail(deployment.tail)
+    wire = wire_of(deployment)
     route = Route(
         *(here.costs(head, edge), there.costs(middle, cloud), here.costs(tail, edge)),
         emulated_link(settings) if middle else LinkCosts(),
-        deployment.row_bytes,
+        FrameShape.of(deployment).row_bytes_in(wire),
         *(shared, far.pp, far.dp),
     )
     # How often guesses are right depends on the text, so the forecast is without them.
-    wires = FrameShape.of(deployment).wires(settings.wire)
-    world = World(settings.model_copy(update={"speculate": "off"}), route, pool, Model(), wires=wires, pools=far.pools)
+    world = World(settings.model_copy(update={"speculate": "off"}), route, pool, Model(), wire=wire, pools=far.pools)
     for _ in range(streams):
         world.submit([Sequence([0] * prompt_tokens, length, [], Sampling(0, 0, 1, 0))])
     while world.advance():

@@ -3,7 +3,7 @@
 import heapq
 import random
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import count
 
@@ -73,13 +73,13 @@ class World:
         seed: int = 0,
         chaos: float = 0.0,
         draft: StageCosts | None = None,
-        wires: Mapping[str, int] = {},
+        wire: str = "full",
         pools: int = 1,
     ) -> None:
         self._pools = pools
         self.now = 0.0
         self.planner = planner.Planner(1, pool, settings.max_running)
-        self.pace = Pace(route, settings, draft=draft, wires=wires)
+        self.pace = Pace(route, settings, draft=draft, wire=wire)
         self._draft = draft or StageCosts()
         self._settings = settings
         self._allotments = {site: Allotment(pool.capacity, pool.slots) for site in ("edge", "cloud")}
@@ -194,7 +194,7 @@ class World:
             self.at(self._occupy("cores" if self._route.shared else worker, self._stretched(seconds)), done)
 
     def _trip(self, step: Step) -> Trip:
-        return self._route._replace(row_bytes=self.pace.row_bytes).trip(Load.of(step.batch))
+        return self._route.trip(Load.of(step.batch))
 
     # The scheduler.
 

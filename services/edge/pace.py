@@ -3,7 +3,6 @@
 import math
 import statistics
 from collections import deque
-from collections.abc import Mapping
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -28,10 +27,6 @@ GATHERING_SHARE, GATHERING_SECONDS = 0.02, 0.003
 LEAST_WAITING_SHARE = 0.12
 SOME_ROWS = 6
 """A row's price is the mean over this many, since the first few ride on the reading of the weights."""
-SLOW_CROSSING_SECONDS = 0.005
-"""A link on which a full step takes less than this is no bottleneck, whatever the noise in its timing says."""
-EASED_SHARE = 0.7
-"""An encoded link goes lossless again once it would take under this share of the stages' time."""
 
 
 class Observation(NamedTuple):
@@ -66,10 +61,8 @@ class Pace:
         settings: Settings,
         restore: float = 0.0,
         draft: StageCosts | None = None,
-        wires: Mapping[str, int] = {},
+        wire: str = "full",
     ) -> None:
-        """`wires` has the encodings to choose from, and a row's bytes in each."""
-        self._wires = wires or {"full": route.row_bytes}
         self._draft = draft
         self.has_draft, self.banks = draft is not None, route.banks
         self._prices: dict[tuple[int, int], Prices] = {}
@@ -86,8 +79,7 @@ class Pace:
         most = settings.step_tokens
         self._chunks = [most >> halvings for halvings in range(max(1, (most // LEAST_CHUNK).bit_length()))]
         recompute = self._period(PREFILL, Load.chunk(most, 0)) * BLOCK_TOKENS / most
-        self.chosen = Chosen(most, 1, 1, 1, spill=bool(settings.kv_spill_tokens) and restore < recompute)
-        self._choose_wire()
+        self.chosen = Chosen(most, 1, 1, 1, spill=bool(settings.kv_spill_tokens) and restore < recompute, wire=wire)
 
     # What is known.
 
@@ -117,8 +109,6 @@ class Pace:
             self._route = route._replace(link=LinkCosts(rtt, statistics.median(self._rates)))
         if seen.channel == DECODE:
             self._context = load.reads // load.rows
-        else:
-            self._choose_wire()
         self._decode_choices.clear()
         self._prices.clear()
 
@@ -132,20 +122,6 @@ class Pace:
             self._prefill_weight = min(max(1.0, work / max(gap - work, 1e-9)), MOST_PREFILL_WEIGHT)
 
     # What is chosen.
-
-    @property
-    def row_bytes(self) -> int:
-        return self._route.row_bytes
-
-    def _choose_wire(self) -> None:
-        """Lossless, unless a prompt would then spend longer on the link than in the busiest site."""
-        wire, *lossy = self._wires
-        if lossy:
-            trip = self._trip(PREFILL, Load.chunk(self._chunks[0], 0))
-            crossing = trip.up * self._wires[wire] / self._route.row_bytes
-            stages = self._route.period(trip._replace(up=0, down=0)) * (1 if self.chosen.wire == wire else EASED_SHARE)
-            wire = lossy[0] if crossing > max(stages, SLOW_CROSSING_SECONDS) else wire
-        self.chosen.wire, self._route = wire, self._route._replace(row_bytes=self._wires[wire])
 
     def decode_batches(self, streams: int, prefilling: bool) -> int:
         """More batches fill the link, but each reads all the weights again."""

@@ -27,7 +27,7 @@ from midspan.shared.liaison import FAULTS, Liaison
 from midspan.shared.link.builder import Crossing
 from midspan.shared.link.calibration import calibration_prompts, secret_of
 from midspan.shared.link.encoding import BITS, Cargo, Codec
-from midspan.shared.link.frames import Arrival, cargo_of
+from midspan.shared.link.frames import Arrival, cargo_of, wire_of
 from midspan.shared.messages import (
     CHANNELS,
     PREFILL,
@@ -77,14 +77,12 @@ class Edge(Worker["EdgeSession"]):
         own, cloud, settings = self.resources.costs, crossing.cloud, self.deployment.settings
         head, tail, *draft = own.stages
         middle, shared = (cloud.stages[0], own.processors.contend(cloud.processors)) if cloud else (StageCosts(), False)
-        route = Route(head, middle, tail, crossing.costs, crossing.shape.row_bytes, shared)
+        wire = wire_of(self.deployment)
+        route = Route(head, middle, tail, crossing.costs, crossing.shape.row_bytes_in(wire), shared)
         route = route._replace(depth=cloud.depth, banks=cloud.banks) if cloud else route
-        restore, wires = (
-            (own.restore + cloud.restore, crossing.shape.wires(settings.wire)) if cloud else (own.restore, {})
-        )
-        return EdgeSession(
-            self, liaison, crossing, Pace(route, settings, restore, next(iter(draft), None), wires), epoch
-        )
+        restore = own.restore + (cloud.restore if cloud else 0)
+        pace = Pace(route, settings, restore, next(iter(draft), None), wire)
+        return EdgeSession(self, liaison, crossing, pace, epoch)
 
     async def work(self) -> bool:
         (liaison,) = self.liaisons.values()

@@ -50,10 +50,18 @@ class FrameShape(NamedTuple):
             raise ValueError(f"a frame of {cargo.rows} rows was announced, and the limit is {self.rows}")
         return packed_bytes(cargo, self.width, self.dtype.itemsize) if cargo.bits else cargo.rows * self.row_bytes
 
-    def wires(self, setting: str) -> dict[str, int]:
-        """The encodings that a --wire allows, the lossless first, and a row's bytes in each."""
-        names = [setting] if setting != "auto" else ["full"] if self.dtype == torch.float32 else ["full", "int8"]
-        return {name: self.bytes_of(Cargo(1, BITS[name])) for name in names}
+    def row_bytes_in(self, wire: str) -> int:
+        return self.bytes_of(Cargo(1, BITS[wire]))
+
+
+def wire_of(deployment: Deployment) -> str:
+    """The link's encoding. It changes the answers slightly, so it follows from the settings and no measurement."""
+    settings = deployment.settings
+    if not deployment.middle:
+        return "full"
+    if settings.wire != "auto":
+        return settings.wire
+    return "int8" if settings.link == "tls" and deployment.dtype != "float32" else "full"
 
 
 class Header(NamedTuple):

@@ -9,6 +9,9 @@ from safetensors.torch import load_file, save_file
 from transformers import LlamaForCausalLM
 
 from midspan import Client
+from midspan.shared.deployment import Deployment
+from midspan.shared.link.frames import wire_of
+from midspan.shared.settings import Settings
 
 PROMPTS = [[7], list(range(100, 140)), list(range(500, 800))]
 REQUESTS = [
@@ -47,7 +50,25 @@ def test_an_encoded_link_serves_private_layers_alike_in_any_batch_and_after_a_fa
     assert least < error_against(private, alone) < most < error_against(tiny, alone)
 
 
-def test_auto_encodes_a_link_that_is_the_bottleneck_and_says_so(tiny):
-    with cluster(tiny, dtype="bfloat16", bandwidth_mbit=2) as running, Client(running.settings.broker_url) as client:
-        assert client.status()["pipeline"]["chosen"]["wire"] == "int8"
-        assert error_against(tiny, [client.generate(**request) for request in REQUESTS]) < 0.05
+def test_the_links_speed_changes_neither_the_encoding_nor_a_logit(tiny):
+    def answers(**link):
+        with cluster(tiny, dtype="bfloat16", **link) as running, Client(running.settings.broker_url) as client:
+            choices = [client.generate(**request).choices for request in REQUESTS]
+            return client.status()["pipeline"]["chosen"]["wire"], choices
+
+    fast = answers()
+    assert fast[0] == "full" and answers(bandwidth_mbit=2) == fast
+
+
+@pytest.mark.parametrize(
+    ("settings", "wire"),
+    [
+        ({"link": "tls", "dtype": "bfloat16"}, "int8"),
+        ({"link": "tls", "dtype": "float32"}, "full"),
+        ({"link": "tls", "dtype": "bfloat16", "wire": "full"}, "full"),
+        ({"dtype": "bfloat16", "bandwidth_mbit": 1}, "full"),
+        ({"dtype": "float32", "wire": "int4"}, "int4"),
+    ],
+)
+def test_the_settings_alone_choose_the_encoding(tiny, settings, wire):
+    assert wire_of(Deployment(Settings(model=str(tiny), **settings))) == wire

@@ -1,10 +1,8 @@
 import pytest
-import torch
 from trials import DEFAULTS, route
 
 from midspan.services.edge.pace import Observation, Pace
 from midspan.shared.costs import Load
-from midspan.shared.link.frames import FrameShape
 from midspan.shared.messages import DECODE, PREFILL
 
 
@@ -45,19 +43,3 @@ def test_an_idle_edge_waits_briefly_for_a_burst_but_not_with_a_full_step_or_a_qu
         pace.note_arrival(32, 5.0)
     assert slow.gathering(32, 5.001) == pytest.approx(0.002) and slow.gathering(32, 5.004) == 0
     assert slow.gathering(DEFAULTS.step_tokens, 5.0) == 0 and quick.gathering(32, 5.0) < 1e-5
-
-
-def test_auto_is_lossless_until_the_link_is_the_bottleneck_and_again_once_it_is_not():
-    way, load = route(row=1e-4, rtt=0.001, bytes_per_second=1e8), Load.chunk(256, 0)
-    pace, trip, choices = Pace(way, DEFAULTS, wires={"full": 2000, "int8": 1060}), way.trip(load), []
-    for share in (0.9, 1.2, 0.8, 100, 0.6):  # Of the cloud's time, what a lossless frame takes each way.
-        for _ in range(20):
-            link = 0.001 + 2 * share * trip.middle * pace.row_bytes / 2000
-            pace.observe(Observation(PREFILL, load, trip.head, trip.middle, trip.tail, link, alone=True))
-        choices.append(pace.describe().chosen.wire)
-    assert choices == ["full", "int8", "int8", "int8", "full"]
-
-
-def test_auto_never_encodes_the_exact_mode_and_never_goes_below_int8():
-    assert list(FrameShape(1, 64, torch.float32).wires("auto")) == ["full"]
-    assert FrameShape(1, 64, torch.bfloat16).wires("auto") == {"full": 128, "int8": 68}
