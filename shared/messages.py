@@ -223,8 +223,9 @@ class Admission(Struct):
     prediction: list[int] = []
     speculates: bool = True
     held: int = 0
+    unread: int = 0
     seam: bool = False
-    """Both as in its latest edit."""
+    """All three as in its latest edit."""
 
 
 class Move(Struct, array_like=True):
@@ -329,6 +330,8 @@ class Edit(Struct, array_like=True, gc=False):
     forced: int = 0
     guessed: int = 0
     accepted: int = 0
+    unread: int = 0
+    """How many of the `held` tokens are final, and wait only for their readings."""
 
 
 class Timing(Struct, array_like=True, gc=False):

@@ -159,7 +159,7 @@ class Pipeline:
         self._decoding.add(sequence)
         advice = "send"
         # Guessing starts once the first token is on its way to the reader.
-        if self._speculation and sequence.drew and sequence.admission.speculates:
+        if self._speculation and sequence.drew and sequence.admission.speculates and not sequence.end:
             advice = self._speculation.advise(sequence, self._prices())
         sequence.queue = DECODE if advice == "send" and sequence.pending > 0 else None
         for queue, belongs in ((self._decode_queue, sequence.queue == DECODE), (self._draft_queue, advice == "draft")):
@@ -296,8 +296,7 @@ class Pipeline:
         start, end, blocks, admission = sequence.computed, sequence.computed + rows, sequence.blocks, sequence.admission
         sampled = rows
         if start + 1 < sequence.confirmed:
-            scoring = admission.unscored if start < admission.known - 1 else 0
-            sampled = max(0, min(rows, end + 1 + scoring - sequence.confirmed))
+            sampled = max(0, min(rows, end + 1 - sequence.first_sampled))
         span = Span(start, rows, sampled, blocks)
         new_blocks = blocks[sequence.announced_blocks :].tolist() if sequence.announced_blocks < len(blocks) else []
         extent = Extent(sequence.handle, start, rows, sampled, new_blocks)

@@ -65,16 +65,16 @@ class Sampler:
         for sequence, rows, positions in self._live:
             if not (edit := by_handle.get(sequence.handle)):
                 continue
-            admission, tokens = sequence.admission, sequence.tokens
-            if scored := tokens[positions.start : min(positions.stop, admission.known)]:
+            admission = sequence.admission
+            if scored := sequence.tokens[positions.start : min(positions.stop, admission.prompt)]:
                 edit.scores = _read(logits[rows.start :], scored, admission.prompt_top)
-            if (readout := admission.readout) and edit.tokens:
-                first = rows.start + len(scored)
-                edit.readings = _read(logits[first:], edit.tokens, readout.top)
-                for row, reading in enumerate(edit.readings, first):
-                    _read_vectors(reading, readout, logits[row], taps, row)
-                    if readout.candidates:
-                        reading.candidates = _candidates(logits[row], sequence, readout.candidates)
+            if readout := admission.readout:
+                own = slice(rows.start + len(scored), rows.stop)
+                states = taps.states[own] if readout.states and taps and taps.states is not None else None
+                if sequence.reads_late:
+                    _read_late(sequence, edit, readout, positions[len(scored) :], logits[own], states)
+                elif edit.tokens:
+                    edit.readings = _read_answer(sequence, edit.tokens, readout, logits[own], states)
 
 
 def _rows(step: Step) -> Iterator[tuple[Sequence, range, range]]:
@@ -85,6 +85,36 @@ def _rows(step: Step) -> Iterator[tuple[Sequence, range, range]]:
         if step.live(index) and span.source is None:
             yield sequence, range(first, first + span.sampled), range(end - span.sampled, end)
         first += span.sampled
+
+
+def _read_answer(
+    sequence: Sequence, tokens: list[int], readout: Readout, logits: torch.Tensor, states: torch.Tensor | None
+) -> list[Reading]:
+    """Each token has a row of `logits`, and of `states`."""
+    readings = _read(logits, tokens, readout.top)
+    for row, reading in enumerate(readings):
+        _read_vectors(reading, readout, logits[row], None if states is None else states[row])
+        if readout.candidates:
+            reading.candidates = _candidates(logits[row], sequence, readout.candidates)
+    return readings
+
+
+def _read_late(
+    sequence: Sequence,
+    edit: Edit,
+    readout: Readout,
+    positions: range,
+    logits: torch.Tensor,
+    states: torch.Tensor | None,
+) -> None:
+    """Keeps each row until its token is reported, since a grammar may respell that token meanwhile."""
+    kept = sequence.unread_rows
+    for row, position in enumerate(positions):
+        if edit.keep <= position < sequence.predicted:
+            kept[position] = logits[row : row + 1].clone(), None if states is None else states[row : row + 1].clone()
+    edit.readings = []
+    for position, token in enumerate(edit.tokens, edit.keep):
+        edit.readings += _read_answer(sequence, [token], readout, *kept.pop(position))
 
 
 def _read(logits: torch.Tensor, tokens: list[int], top: int) -> list[Reading]:
@@ -98,7 +128,7 @@ def _read(logits: torch.Tensor, tokens: list[int], top: int) -> list[Reading]:
     return readings
 
 
-def _read_vectors(reading: Reading, readout: Readout, logits: torch.Tensor, taps: Taps | None, row: int) -> None:
+def _read_vectors(reading: Reading, readout: Readout, logits: torch.Tensor, state: torch.Tensor | None) -> None:
     def packed(numbers: torch.Tensor) -> bytes:
         return numbers.nan_to_num().cpu().numpy().tobytes()  # JSON has no infinity.
 
@@ -106,8 +136,8 @@ def _read_vectors(reading: Reading, readout: Readout, logits: torch.Tensor, taps
         reading.logits = packed(logits[readout.selected] if readout.selected else logits)
     if readout.probs:
         reading.probs = packed(logits.softmax(0))
-    if readout.states and taps and taps.states is not None:
-        reading.states = packed(taps.states[row])
+    if state is not None:
+        reading.states = packed(state)
 
 
 def _candidates(logits: torch.Tensor, beam: Sequence, count: int) -> list[Candidate]:

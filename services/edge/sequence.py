@@ -3,7 +3,7 @@
 from array import array
 from collections import deque
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from midspan.kernels.batch import Span
 from midspan.kernels.draw import BROKEN
@@ -56,6 +56,10 @@ class Sequence:
     settled: int = 0
     """These will never be respelt, so the scheduler may have them."""
     reported: int = 0
+    predicted: int = 0
+    """The tail stage has given the logits of the tokens before this position."""
+    unread_rows: dict[int, Any] = field(default_factory=dict)
+    """By position, what the sampler keeps of those logits until their token is reported."""
     written: int = 0
     """The tokens whose KV is right in every layer."""
     drafted: int = 0
@@ -84,7 +88,8 @@ class Sequence:
     def __post_init__(self) -> None:
         admission = self.admission
         self.confirmed, self.written, self.seam = admission.known, self.computed, admission.seam
-        self.settled = self.reported = admission.known - admission.held
+        self.predicted = self.reported = admission.known - admission.held
+        self.settled = self.reported + admission.unread
 
     @property
     def pending(self) -> int:
@@ -92,11 +97,26 @@ class Sequence:
         # This runs a few times for each token, and `min` would be most of its cost.
         if end > self.limit or end >= self.admission.max_length:
             end = min(end, self.limit, self.admission.max_length - 1)
+        if self.end:  # Only readings are left, and the last token's row predicts none.
+            end = min(end, self.confirmed - 1)
         return end - self.computed if self.ready else 0
 
     @property
     def jumps(self) -> bool:
         return self.admission.grammar is not None and self.admission.grammar.jumps
+
+    @property
+    def reads_late(self) -> bool:
+        """A forced token has no logits until the row before it has run, so it is reported a step later."""
+        return self.admission.readout is not None and self.jumps
+
+    @property
+    def first_sampled(self) -> int:
+        """The first position whose logits are needed."""
+        admission = self.admission
+        if admission.unscored and self.computed + 1 < admission.prompt:
+            return admission.prompt - admission.unscored
+        return self.reported if self.reads_late else self.confirmed
 
     def shows(self, span: Span) -> bool:
         """Whether this step goes in its trace: those at 0, 1, 8, 64 and so on chunks or tokens from the start."""
@@ -118,18 +138,21 @@ class Sequence:
             self.tokens += forced[: self.admission.max_length - 1 - self.confirmed]
             self.forced, self.confirmed, self.seam = len(self.tokens) - self.confirmed, len(self.tokens), jump.seam
             self.settled = max(self.settled, self.confirmed - SEAM_TOKENS)
+        if admission.unread:
+            self._notice_end()
 
     def verify(self, span: Span, drawn: list[int]) -> None:
         """Takes the draws of a live span in order, for as long as their rows stood on the right tokens."""
         generation, end = self.generation, span.start + span.rows
         self.written = end
+        self.predicted = end + 1
         self.live -= 1
         for position, token in enumerate(drawn, end + 1 - len(drawn)):
-            if token == BROKEN and (position == self.confirmed or position < self.admission.prompt):
+            if token == BROKEN and position <= self.confirmed:
                 self.end = "broken"
-            elif position == self.confirmed:
+            elif position == self.confirmed and not self.end:
                 self.confirm(token)
-            if self.end or self.generation != generation:
+            if self.end == "broken" or self.generation != generation:
                 break
 
     def verify_branch(self, position: int, token: int, drawn: int) -> None:
@@ -138,19 +161,22 @@ class Sequence:
             self.confirm(drawn)
 
     def confirm(self, token: int) -> None:
-        admission, self.drew = self.admission, True
+        self.drew = True
         if self.guide or len(self.tokens) > self.confirmed:
             self._reconcile(token)
         else:
             self.tokens.append(token)
             self.confirmed += 1
         self.stumped &= bool(self.guesses)
-        if self.tokens[self.confirmed - 1] in admission.stop_token_ids:
-            self.end = "stop"
-        elif self.confirmed >= admission.max_length:
-            self.end = "length"
+        self._notice_end()
         if (settled := self.confirmed - (SEAM_TOKENS if self.jumps and not self.end else 0)) > self.settled:
             self.settled = settled
+
+    def _notice_end(self) -> None:
+        if self.tokens[self.confirmed - 1] in self.admission.stop_token_ids:
+            self.end = "stop"
+        elif self.confirmed >= self.admission.max_length:
+            self.end = "length"
 
     def _reconcile(self, token: int) -> None:
         """Adds what a grammar then forces, and keeps the guesses that still hold."""
@@ -174,6 +200,7 @@ class Sequence:
         self.tokens[keep:] = tokens
         self.guesses.clear()
         self.drafted = min(self.drafted, keep)
+        self.predicted = min(self.predicted, keep + 1)
         # The last sure token must be in a live step or still to come, since the next draw is from its row.
         if (sure := min(keep, self.confirmed - 1)) < self.computed:
             # The cloud may skip a voided step, so even what was right in one is computed again.
@@ -195,22 +222,26 @@ class Sequence:
         self.guesses.append(Guess(at, chance, kind, alternative))
 
     def report(self) -> Edit:
-        edit = Edit(
-            self.handle,
-            min(self.written, self.settled),
-            self.reported,
-            self.tokens[self.reported : self.settled],
-            self.end,
-        )
+        final, written, end = self.settled, min(self.written, self.settled), self.end
+        if self.reads_late and end != "broken":
+            final = max(self.reported, min(final, self.predicted))
+            # After a fault it starts from `written`, and needs the logits of its first unreported token again.
+            written = min(written, final - 1)
+            if final < self.confirmed:
+                end = None
+        edit = Edit(self.handle, written, self.reported, self.tokens[self.reported : final], end)
         if self.guide and self.guide.problem:
             edit.end, edit.problem = "refused", self.guide.problem
         if self.jumps:
-            edit.held, edit.seam = self.tokens[self.settled : self.confirmed], self.seam
+            edit.held = self.tokens[final : self.confirmed]
+            edit.unread = self.settled - final
+            edit.seam = self.seam
         if self.forced or self.verdicts:
             edit.forced, edit.guessed = self.forced, len(self.verdicts)
             edit.accepted = sum(right for _, right in self.verdicts)
             self.forced, self.verdicts = 0, []
-        self.reported, self.ended = self.settled, edit.end is not None
+        self.reported = final
+        self.ended = edit.end is not None
         return edit
 
 

@@ -46,7 +46,9 @@ class Sequence:
     grammar: Grammar | None = None
     prediction: list[int] = field(default_factory=list)
     held: int = 0
-    """How many of its last tokens may still be respelt."""
+    """How many of its last tokens have not gone to the reader, since a grammar may still respell them."""
+    unread: int = 0
+    """How many of those are final, and wait only for their readings."""
     seam: bool = False
     lookahead: int = LOOKAHEAD_TOKENS
     urgency: tuple[float, int] = (0.0, 0)
@@ -97,9 +99,12 @@ class Sequence:
         return readout is not None and (readout.probs or (readout.logits and not readout.selected))
 
     @property
+    def room(self) -> int:
+        return len(self.blocks) * BLOCK_TOKENS
+
+    @property
     def limit(self) -> int:
-        room = len(self.blocks) * BLOCK_TOKENS
-        return min(room, len(self.tokens) + BULKY_TOKENS - 1) if self.bulky else room
+        return min(self.room, len(self.tokens) - self.unread + BULKY_TOKENS - 1) if self.bulky else self.room
 
     @property
     def wanted_blocks(self) -> int:
@@ -109,7 +114,10 @@ class Sequence:
     @property
     def shareable_blocks(self) -> int:
         """The last token is always computed, for its logits, and so is the rest of its block."""
-        return 0 if self.salt is None else (len(self.tokens) - 1 - self.unscored - self.held) // BLOCK_TOKENS
+        if self.salt is None:
+            return 0
+        first_sampled = self.prompt - self.unscored if self.unscored else len(self.tokens) - self.held
+        return (first_sampled - 1) // BLOCK_TOKENS
 
     def hash_up_to(self, blocks: int) -> None:
         for first in range(len(self.hashes) * BLOCK_TOKENS, blocks * BLOCK_TOKENS, BLOCK_TOKENS):
@@ -201,7 +209,9 @@ class Planner:
         sequence.tokens[edit.keep :] = edit.tokens
         if edit.held is not None:
             sequence.tokens += edit.held
-            sequence.held, sequence.seam = len(edit.held), edit.seam
+            sequence.held = len(edit.held)
+            sequence.unread = edit.unread
+            sequence.seam = edit.seam
         sequence.kept = edit.written
         if edit.written > sequence.written:
             sequence.written = edit.written
@@ -262,7 +272,7 @@ class Planner:
         limit = sequence.limit
         if sequence.wanted_blocks <= 0:
             self._hungry.remove(sequence)
-        elif len(sequence.tokens) > limit and bank not in map(bank_of, self.draining.values()):
+        elif len(sequence.tokens) > sequence.room and bank not in map(bank_of, self.draining.values()):
             neighbours = (one for one in self.running.values() if bank_of(one.blocks) is bank)
             self._clean(victim := min(neighbours, key=_urgency))
             self._queue(victim)
@@ -305,6 +315,7 @@ class Planner:
             prediction=sequence.prediction,
             speculates=not sequence.bulky,
             held=sequence.held,
+            unread=sequence.unread,
             seam=sequence.seam,
         )
         return [(sequence, plan) for plan in plans]

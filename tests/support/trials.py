@@ -73,6 +73,8 @@ class Remembering(Model):
         self.blocks = {layer: {} for layer in ("head", "tail", *range(LAYERS))}
         self.slots = {layer: {} for layer in self.blocks}
         self.rows = 0
+        self.predictions = {}
+        """For each of the edge's sequences, the context of the latest logits for each position."""
 
     def move(self, site, moves):
         for layer in ("head", "tail") if site == "edge" else range(LAYERS):
@@ -121,6 +123,10 @@ class Remembering(Model):
             self.run(layer, step, part.task.batch)
 
     def tail(self, step):
+        for index, (span, tokens) in enumerate(zip(step.batch, self.contexts[id(step)], strict=True)):
+            if step.live(index) and span.source is None:
+                own = self.predictions.setdefault(step.sequences[index], {})
+                own |= {at: tokens[:at] for at in range(len(tokens) + 1 - span.sampled, len(tokens) + 1)}
         return [next_token(*draw) for draw in self.run("tail", step, step.batch)]
 
     def draft(self, drafting):
@@ -226,10 +232,10 @@ def trial(seed, faults=()):
         first = Sequence(prompt, length, [EOS], Sampling(0, 0, 1, salt), None if salt is None else bytes([salt]))
         first.priority = pick([0, 0, -1, 1])
         first.prompt, first.unscored = len(prompt), pick([0, 0, 0, len(prompt) - 1])
-        first.readout = pick([None, None, None, Readout(probs=True), Readout(candidates=4)])
+        first.readout = pick([None, None, None, Readout(top=1), Readout(probs=True), Readout(candidates=4)])
         if first.readout and first.readout.candidates:
             first.max_length = len(prompt) + 1
-        if not first.readout and not first.unscored and chance.random() < 0.5:
+        elif chance.random() < 0.5:
             first.grammar = Grammar("", [EOS], jumps=True)
         if chance.random() < 0.5:
             first.prediction = [pick([token] * 9 + [1]) for token in solo(first)[len(prompt) :]]
@@ -253,6 +259,10 @@ def trial(seed, faults=()):
         assert events < 300_000, "the cluster never came to rest"
     for sequence, tokens in expected.items():
         assert settled(sequence) == (tokens[: len(settled(sequence))] if sequence in cancelled else tokens)
+    for sequence, contexts in world._model.predictions.items():
+        admission = sequence.admission
+        for at in range(admission.known - admission.held, sequence.reported) if admission.readout else ():
+            assert contexts[at] == sequence.tokens[:at], "a token was reported without its own logits"
     assert world.planner.pool.free == pool.capacity
     assert not (world.planner.waiting or world.pipeline.sequences or world.backlog.tables)
     return world, list(expected)
