@@ -200,6 +200,14 @@ class Grammar(Struct, frozen=True):
     source: str
     eos: list[int]
     jumps: bool
+    is_json: bool = False
+    """The answer is JSON, or calls with JSON arguments, so jump-forward may repeat its layout."""
+    specials: list[int] | None = None
+    """For a caller's own grammar, whose negations would match any token: the special tokens that it may write."""
+    padding: str = ""
+    """Whitespace that the model may write before the answer. The scheduler leaves it out of the text."""
+    checked: bool = False
+    """The schema says more than the grammar holds, so the scheduler validates the finished answer."""
 
 
 class Admission(Struct):

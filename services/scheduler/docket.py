@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import dataclass, field
+from functools import partial
 
 from midspan.kernels.batch import BLOCK_TOKENS
 from midspan.services.scheduler.banks import BlockPool
@@ -36,6 +37,7 @@ class Docket:
     def accept(self, job: Job) -> None:
         self.by_id[job.id] = job
         self._untokenized[job] = job.request.n or 1
+        job.wake = partial(self._wake, job)
 
     def submit(self, job: Job, first: Sequence) -> None:
         if not self._fit(job, [first], self.planner.pool):
@@ -60,8 +62,7 @@ class Docket:
                     job.stalled = 0.0
                 self._advance(job, sequence, edit)
         for job in dict.fromkeys(riders.values()):
-            if self.holds(job) and (reply := job.news()):
-                self._reply(job, reply)
+            self._send_news(job)
         for handle in result.released:
             self.planner.release(handle)
         self.plan()
@@ -72,6 +73,23 @@ class Docket:
             contexts = [job.account.context for job in dict.fromkeys(riders.values()) if job.account.context]
             own = [account.context for account in shown if account.context]
             self.spans.hear_edge(result.epoch, result.timing, laps, own, contexts)
+
+    async def _wake(self, job: Job) -> None:
+        """The verdict on a finished answer has come."""
+        self._send_news(job)
+        self.plan()
+        await self.bus.flush()
+
+    def _send_news(self, job: Job) -> None:
+        if not self.holds(job):
+            return
+        try:
+            reply = job.news()
+        except MidspanError as error:
+            self.fail(job, error)
+        else:
+            if reply:
+                self._reply(job, reply)
 
     def _advance(self, job: Job, sequence: Sequence, edit: Edit) -> None:
         try:
