@@ -30,6 +30,10 @@ def print_bench(settings: "Settings", flags: dict[str, Any]) -> None:
         raise MidspanError("--runs must be at least 1, and --new-tokens at least 2")
     cases = parse_cases(flags["cases"], flags["new_tokens"])
     peers = list(dict.fromkeys(flags["peers"].replace(",", " ").split()))
+    if not any(peer.startswith("llama") for peer in peers) and (flags["llama_cpp"] or flags["gguf"]):
+        raise MidspanError("--llama-cpp and --gguf have no effect without one of llama.cpp's --peers")
+    if flags["draft_gguf"] and "llama-remote-draft" not in peers:
+        raise MidspanError("--draft-gguf has no effect without --peers llama-remote-draft")
 
     from midspan.bench.report import as_table
     from midspan.bench.suite import Suite

@@ -1,6 +1,7 @@
 """`midspan chat`: a conversation in the terminal."""
 
 import contextlib
+import re
 import sys
 from typing import Any
 
@@ -8,6 +9,7 @@ from midspan.cli.answer import printed, summary
 from midspan.cli.generate import opening_of, options_of
 from midspan.shared.client import Client
 from midspan.shared.errors import MidspanError
+from midspan.shared.text import printable
 
 HELP = "/new starts again, /stats shows the last answer's times, Ctrl-C stops an answer, and /exit or Ctrl-D leaves."
 
@@ -16,13 +18,15 @@ def chat(url: str, flags: dict[str, Any]) -> None:
     with contextlib.suppress(ImportError):
         import readline  # noqa: F401  (importing it gives `input` line editing)
     with Client(url) as client:
-        print(f"{client.status()['model']}\n{HELP}", file=sys.stderr)
+        print(f"{printable(client.status()['model'])}\n{HELP}", file=sys.stderr)
         messages, times = opening_of(flags), "no answer has finished yet"
         while (line := _next_line()) != "/exit":
             if line == "/new":
                 messages = opening_of(flags)
             elif line == "/stats":
                 print(times.strip(), file=sys.stderr)
+            elif re.fullmatch("/[a-z?]+", line):
+                print(f"{line} is not a command. {HELP}", file=sys.stderr)
             elif line:
                 asked, answer = [*messages, {"role": "user", "content": line}], ""
                 try:
@@ -32,7 +36,7 @@ def chat(url: str, flags: dict[str, Any]) -> None:
                 except KeyboardInterrupt:
                     pass
                 except MidspanError as error:
-                    print(f"error: {error}", file=sys.stderr)
+                    print(f"error: {printable(error.message)}", file=sys.stderr)
                 print(flush=True)
                 if answer:
                     messages = [*asked, {"role": "assistant", "content": answer}]
@@ -40,7 +44,7 @@ def chat(url: str, flags: dict[str, Any]) -> None:
 
 def _next_line() -> str:
     try:
-        return input("\n> " if sys.stdin.isatty() else "").strip()
+        return input("\n> " if sys.stdin.isatty() else "").removeprefix("\ufeff").strip()
     except EOFError:
         return "/exit"
     except UnicodeDecodeError:

@@ -1,11 +1,16 @@
 """The flags of `midspan generate` and `midspan chat`, and the requests that they stand for."""
 
 import argparse
+import logging
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from midspan.cli import piped
 from midspan.cli.answer import print_answer
 from midspan.shared.errors import MidspanError
+
+log = logging.getLogger(__name__)
 
 OPTIONS = {
     **dict.fromkeys(("max_tokens", "min_tokens", "top_k", "seed", "beam_width", "timeout_ms"), int),
@@ -22,9 +27,12 @@ def add_option_flags(command: argparse.ArgumentParser) -> None:
 
 
 def add_generate_flags(command: argparse.ArgumentParser) -> None:
-    command.add_argument("prompt", nargs="?", default=None, help="the user's message")
+    command.add_argument("prompt", nargs="?", default=None, help="the user's message, after any text that is piped in")
+    command.add_argument(
+        "--stdin", action=argparse.BooleanOptionalAction, help="wait for standard input, or leave it (if it is piped)"
+    )
     command.add_argument("--raw", action="store_true", help="continue the text, without the chat template")
-    command.add_argument("--file", type=Path, help="a JSONL file of requests, or - for standard input")
+    command.add_argument("--file", type=Path, help="a JSONL or JSON file of requests, or - for standard input")
     command.add_argument("--concurrency", type=int, default=32, metavar="N", help="of a file's requests (%(default)s)")
     add_option_flags(command)
 
@@ -39,19 +47,67 @@ def opening_of(flags: dict[str, Any]) -> list[dict[str, str]]:
 
 def generate(url: str, flags: dict[str, Any]) -> int:
     """Returns the exit status."""
-
-    def asking(text: str) -> dict[str, Any]:
-        if "raw" in flags:
-            return {"prompt": text}
-        return {"prompt": None, "messages": [*opening_of(flags), {"role": "user", "content": text}]}
-
-    if (flags["prompt"] is not None) == ("file" in flags):
-        raise MidspanError("give a prompt or --file, and not both")
     if "raw" in flags and "system" in flags:
         raise MidspanError("--system needs the chat template, which --raw leaves out")
-    if "file" not in flags:
-        print_answer(url, **asking(flags["prompt"]), **options_of(flags))
-        return 0
+    if "file" in flags:
+        return _answer_file(url, flags)
+    if "concurrency" in flags["typed"]:
+        raise MidspanError("--concurrency has no effect without --file")
+    _answer_prompt(url, flags)
+    return 0
+
+
+def _answer_file(url: str, flags: dict[str, Any]) -> int:
     from midspan.cli.prompt_file import answer_file
 
-    return answer_file(url, flags["file"], flags["concurrency"], options_of(flags), asking)
+    if flags["prompt"] is not None:
+        raise MidspanError("give a prompt or --file, and not both")
+    if flags.get("stdin"):
+        raise MidspanError("--stdin adds to a prompt; for a file of requests on standard input, give --file -")
+    reads_stdin = str(flags["file"]) in ("-", "/dev/stdin", "/dev/fd/0")
+    if not reads_stdin and "stdin" not in flags and piped.has_unread_text():
+        log.warning("standard input has no part in the requests of --file %s", flags["file"])
+    return answer_file(url, flags["file"], flags["concurrency"], options_of(flags), partial(_request, flags))
+
+
+def _answer_prompt(url: str, flags: dict[str, Any]) -> None:
+    prompt = None if flags["prompt"] == "-" else flags["prompt"]
+    passed_over = False
+    if "stdin" in flags:
+        reads = flags["stdin"]
+    elif prompt is None:
+        reads = flags["prompt"] == "-" or piped.is_piped()
+    else:
+        reads = piped.is_piped() and piped.is_meant_for_us()
+        passed_over = piped.is_piped() and not reads and not piped.has_arrived()
+
+    text = piped.read_piped() if reads else ""
+    if text.strip() and prompt:
+        prompt = f"{text.rstrip()}\n\n{prompt}"
+    elif text.strip():
+        prompt = text if "raw" in flags else text.rstrip()
+    elif prompt is None:
+        raise MidspanError("give a prompt or --file, or pipe a text in")
+    print_answer(url, **_request(flags, prompt), **options_of(flags))
+    if passed_over and piped.has_unread_text():
+        raise MidspanError("text came on standard input after the prompt had gone without it; give --stdin")
+
+
+def _request(flags: dict[str, Any], entry: str | dict[str, Any]) -> dict[str, Any]:
+    """A string stands for PROMPT. An object keeps its own system message, if it has one."""
+    if isinstance(entry, str):
+        if "raw" in flags:
+            return {"prompt": entry}
+        return {"prompt": None, "messages": [*opening_of(flags), {"role": "user", "content": entry}]}
+    if "system" not in flags:
+        return entry
+    for field in ("prompt", "prompt_token_ids"):
+        if field in entry:
+            reason = f"--system needs the chat template, which `{field}` leaves out; give `messages` or a string"
+            raise MidspanError(reason, "invalid_request")
+    messages = entry.get("messages")
+    if not isinstance(messages, list) or not messages:
+        return entry  # The scheduler says what is wrong with it.
+    if any(isinstance(message, dict) and message.get("role") in ("system", "developer") for message in messages):
+        return entry
+    return entry | {"messages": [*opening_of(flags), *messages]}

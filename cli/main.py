@@ -8,8 +8,9 @@ import re
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
+from itertools import takewhile
 from pathlib import Path
-from typing import Any, Literal, get_args, get_origin
+from typing import Any, Literal, NoReturn, get_args, get_origin
 
 from midspan.cli.audit import add_audit_flags, print_audit
 from midspan.cli.bench import add_bench_flags, print_bench
@@ -19,8 +20,14 @@ from midspan.cli.generate import add_generate_flags, add_option_flags, generate
 from midspan.cli.init import add_init_flags, init
 from midspan.cli.interrupts import die_of_interrupt, interrupt_once
 from midspan.cli.plan import add_plan_flags, print_plan
+from midspan.cli.scope import ACTING, check_flags, flag_of
+from midspan.cli.scope import CLIENT_SETTINGS as CLIENT_SETTINGS
+from midspan.cli.scope import CLIENTS as CLIENTS
 from midspan.cli.status import print_status
+from midspan.cli.stderr import log_to_stderr
 from midspan.shared.errors import MidspanError
+from midspan.shared.settings import Settings, misspelt_variables, read_settings
+from midspan.shared.text import printable
 
 log = logging.getLogger(__name__)
 
@@ -40,8 +47,16 @@ COMMANDS = {
     "cloud": "run the cloud",
     "gateway": "run the HTTP gateway",
 }
-CLIENTS = "generate", "chat", "status"
-CLIENT_SETTINGS = "nats_url", "nats_port", "api_key"
+ONCE = {"config", "file", "system", "services", "sites", "served_model_name", "allow_unauthenticated"}
+ONCE |= {"cases", "peers", "depths", "wires", "cloud", "revoke"}
+"""Flags whose values might be expected to add up. Of any other, the last counts."""
+KUBERNETES_VARIABLE = re.compile(r"MIDSPAN_(\w+_)?(SERVICE_HOST|SERVICE_PORT\w*|PORT_\d+_\w+)")
+"""A pod gets these for each Service whose name starts with ours, and NAME_PORT=tcp://..."""
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(printable(message))
 
 
 def main() -> None:
@@ -49,11 +64,10 @@ def main() -> None:
     try:
         arguments = _parse(sys.argv[1:])
         name = f"midspan {arguments['command']}"
-        logging.basicConfig(format=f"{name}: %(message)s")
-        logging.getLogger("midspan").setLevel(logging.INFO)
+        log_to_stderr(name)
         _run(arguments)
     except MidspanError as error:
-        print(f"{name}: error: {error}", file=sys.stderr)
+        print(f"{name}: error: {printable(str(error))}", file=sys.stderr)
         sys.exit(2)
     except ModuleNotFoundError as error:
         print(f"{name}: error: {error}; install Midspan with its [all] extra", file=sys.stderr)
@@ -66,6 +80,7 @@ def main() -> None:
 
 
 def _parse(words: Sequence[str]) -> dict[str, Any]:
+    """`typed` names the flags that were given, which a value cannot show where it has a default."""
     arguments, unknown = (parser := _parser()).parse_known_args(words)
     if unknown:
         _add_flags(command := argparse.ArgumentParser(), arguments.command)
@@ -74,14 +89,17 @@ def _parse(words: Sequence[str]) -> dict[str, Any]:
         near = [f"--{name}" for one in given for name in difflib.get_close_matches(one, known, 1, cutoff=0.7)]
         hint = f"; did you mean {' and '.join(near)}?" if near else ""
         parser.error(f"unrecognized arguments: {' '.join(unknown)}{hint}")
-    return vars(arguments)
+    before_positionals = takewhile(lambda word: word != "--", words)
+    typed = [word[2:].partition("=")[0].replace("-", "_") for word in before_positionals if word.startswith("--")]
+    for name in sorted(ONCE):
+        if typed.count(name) > 1:
+            parser.error(f"{flag_of(name)} is given twice, and takes one value")
+    return vars(arguments) | {"typed": typed}
 
 
 def _parser() -> argparse.ArgumentParser:
     # Abbreviations would stop working whenever a flag is added.
-    parser = argparse.ArgumentParser(
-        prog="midspan", description="Run one language model across two sites.", allow_abbrev=False
-    )
+    parser = _Parser(prog="midspan", description="Run one language model across two sites.", allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"midspan {version('midspan')}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, summary in COMMANDS.items():
@@ -110,32 +128,50 @@ OWN_FLAGS = {
 
 def _add_flags(command: argparse.ArgumentParser, name: str) -> None:
     command.add_argument("--config", type=Path, metavar="FILE", help="a TOML file of settings (MIDSPAN_CONFIG)")
-    _add_settings(command, CLIENT_SETTINGS if name in CLIENTS else None)
+    for setting in CLIENT_SETTINGS if name in CLIENTS else Settings.model_fields:
+        _add_setting(command, setting, shown=setting in ACTING[name])
     if add_own := OWN_FLAGS.get(name):
         add_own(command)
 
 
-def _add_settings(command: argparse.ArgumentParser, only: tuple[str, ...] | None) -> None:
-    from midspan.shared.settings import Settings
-
-    for name in only or Settings.model_fields:
-        field, flag = Settings.model_fields[name], f"--{name.replace('_', '-')}"
-        if field.annotation is bool:
-            command.add_argument(flag, action=argparse.BooleanOptionalAction, help=field.description)
-            continue
+def _add_setting(command: argparse.ArgumentParser, name: str, shown: bool) -> None:
+    """One that does not act on this command is still parsed, so that its refusal can say where it belongs."""
+    field = Settings.model_fields[name]
+    if field.annotation is bool:
+        action = command.add_argument(flag_of(name), action=argparse.BooleanOptionalAction, help=field.description)
+    else:
         choices = "|".join(get_args(field.annotation)) if get_origin(field.annotation) is Literal else None
         default = "" if field.default is None or field.default_factory else f" ({field.default})"
-        command.add_argument(flag, metavar=choices, help=f"{field.description}{default}")
+        action = command.add_argument(flag_of(name), metavar=choices, help=f"{field.description}{default}")
+    if not shown:
+        action.help = argparse.SUPPRESS
 
 
-def _run(arguments: dict[str, Any]) -> None:
-    from midspan.shared.settings import Settings, misspelt_variables, read_settings
+def _check_variables() -> None:
+    """A near miss of a setting is a mistake. Any other name that begins like ours may be someone else's."""
+    known = {f"MIDSPAN_{name.upper()}" for name in (*Settings.model_fields, "config")}
+    for variable, value in sorted(os.environ.items()):
+        name = variable.upper()
+        if not name.startswith("MIDSPAN_") or name in known or not value:
+            continue
+        if KUBERNETES_VARIABLE.fullmatch(name) or (name.endswith("_PORT") and value.startswith("tcp://")):
+            continue
+        if meant := misspelt_variables([variable]).get(variable):
+            raise MidspanError(f"{variable} is not a setting; did you mean {meant}?")
+        log.warning("%s is not a setting, and has no effect", variable)
 
-    for variable, meant in misspelt_variables(os.environ).items():
-        log.warning("%s is not a setting; did you mean %s?", variable, meant)
+
+def _settings_of(arguments: dict[str, Any]) -> Settings:
+    _check_variables()
     file = arguments.get("config") or os.environ.get("MIDSPAN_CONFIG")
     flags = {name: value for name, value in arguments.items() if name in Settings.model_fields}
     settings = read_settings(flags, Path(file) if file else None)
+    check_flags(arguments["command"], settings, flags.keys())
+    return settings
+
+
+def _run(arguments: dict[str, Any]) -> None:
+    settings = _settings_of(arguments)
     match arguments["command"]:
         case "up":
             from midspan.cli.up import up

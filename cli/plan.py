@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from midspan.shared.errors import MidspanError
+from midspan.shared.text import printable
 
 if TYPE_CHECKING:
     from midspan.shared.settings import Settings
@@ -50,12 +51,20 @@ def print_plan(settings: "Settings", flags: dict[str, Any]) -> None:
     if not 1e-3 <= flags["fabric"] <= 1e9:
         raise MidspanError(f"--fabric cannot be {flags['fabric']}: give a positive number of GB/s")
     edge, cloud = (_hardware(site, flags[f"{site}_hardware"]) for site in ("edge", "cloud"))
+    if cloud and settings.unsplit:
+        raise MidspanError("--cloud-hardware has no effect with --unsplit, which has no cloud")
+    if edge and (cloud or settings.unsplit):
+        for name in ("device", "threads"):
+            if name in flags:
+                raise MidspanError(f"--{name} has no effect when the hardware is given, since nothing is measured")
 
     from midspan.shared.deployment import Deployment
     from midspan.simulator.forecast import Workload, forecast
     from midspan.simulator.this_machine import measure_hardware
 
     deployment, shared = Deployment(settings), not edge and not cloud
+    if "fabric" in flags["typed"] and deployment.layout("edge").size == deployment.layout("cloud").size == 1:
+        raise MidspanError("--fabric has no effect without several ranks, such as --tp gives")
     if not (edge and cloud):
         here = edge if edge and settings.unsplit else measure_hardware(deployment)
         edge, cloud = edge or here, cloud or here
@@ -63,7 +72,7 @@ def print_plan(settings: "Settings", flags: dict[str, Any]) -> None:
     result = forecast(deployment, Workload(streams, prompt_tokens, new_tokens), edge, cloud, shared)
     if flags["json"]:
         return print(msgspec.json.format(msgspec.json.encode(result)).decode())
-    print(f"Simulated: {settings.model}, {streams} x ({prompt_tokens} tokens in, {new_tokens} out)")
+    print(f"Simulated: {printable(settings.model)}, {streams} x ({prompt_tokens} tokens in, {new_tokens} out)")
     for name, site in result.sites.items():
         print(
             f"{name}{f', each of {site.ranks} ranks' * (site.ranks > 1)}: {site.gb_per_second:.0f} GB/s,"

@@ -1,4 +1,4 @@
-"""Answers a JSONL file: a line out for each line in, in the same order. A bad line fails alone."""
+"""Answers a file of requests: a line out for each entry, in the same order. A bad entry fails alone."""
 
 import asyncio
 import re
@@ -11,71 +11,70 @@ from typing import Any
 import msgspec
 from tqdm import tqdm
 
+from midspan.cli.request_file import Entry, read_entries
 from midspan.shared.client import AsyncClient
 from midspan.shared.errors import MidspanError
 from midspan.shared.jobs import Failure, Reply
-from midspan.shared.text import decode_text
+from midspan.shared.text import printable
 
 Request = dict[str, Any]
 MOST_CONCURRENCY = 1024
 AHEAD = 8
 """Times the concurrency: how many answers may wait for an earlier line's."""
+MAX_EXACT_FLOAT = 2**53
+_C1_CONTROLS = re.compile(rb"\xc2([\x80-\x9f])")
 
 
-def _lines(path: Path) -> list[tuple[int, str]]:
-    try:
-        text = decode_text(sys.stdin.buffer.read() if str(path) == "-" else path.read_bytes())
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise MidspanError(f"cannot read {path}: line {line} is not UTF-8") from None
-    except OSError as error:
-        raise MidspanError(f"cannot read {path}: {error.strerror}") from None
-    # Not splitlines, which also cuts at separators that JSON allows in a string. Joined files keep their marks.
-    numbered = enumerate((line.lstrip("\ufeff") for line in re.split("\r\n|\r|\n", text)), 1)
-    if not (lines := [(number, line) for number, line in numbered if line.strip()]):
-        raise MidspanError(f"{path} has no requests")
-    return lines
-
-
-def answer_file(url: str, path: Path, concurrency: int, options: Request, asking: Callable[[str], Request]) -> int:
-    """Returns the exit status: 1 if any line failed."""
+def answer_file(
+    url: str, path: Path, concurrency: int, options: Request, asking: Callable[[str | Request], Request]
+) -> int:
+    """`asking` makes a request of an entry. Returns the exit status: 1 if any failed."""
     if not 1 <= concurrency <= MOST_CONCURRENCY:
         raise MidspanError(f"--concurrency must be from 1 to {MOST_CONCURRENCY}")
-    lines, client, places = _lines(path), AsyncClient(url), asyncio.Semaphore(concurrency)
+    entries = read_entries(path)
+    client = AsyncClient(url)
+    places = asyncio.Semaphore(concurrency)
     failures = 0
 
-    async def answer(number: int, line: str, bar: "tqdm[Any]") -> bytes:
+    async def answer(entry: Entry, bar: "tqdm[Any]") -> bytes:
         nonlocal failures
-        label: Request = {"line": number}
+        label: Request = {"line": entry.line}
+        if entry.item:
+            label["item"] = entry.item
+        where = ", ".join(f"{name} {number}" for name, number in label.items())
         try:
-            request = _request(line, asking)
+            content = _decoded(entry.text)
             # It only labels the answer, so it may be a number and need not be unique.
-            label |= {"id": request.pop("id")} if "id" in request else {}
+            if isinstance(content, dict) and "id" in content:
+                label["id"] = content.pop("id")
+            request = asking(content)
             async with places:
                 reply = await client.generate(**options | request | {"stream": None})
         except MidspanError as error:
             failures += 1
-            bar.write(f"line {number}: {error.message}", sys.stderr)
+            bar.write(f"{where}: {printable(error.message)}", sys.stderr)
             reply = Reply(finished=True, error=Failure(error.code, error.message))
         bar.update()
         reply.id = None
-        return msgspec.json.encode(label | msgspec.to_builtins(reply)) + b"\n"
+        encoded = msgspec.json.encode(label | msgspec.to_builtins(reply))
+        # JSON lets these through, and a terminal would obey them.
+        return _C1_CONTROLS.sub(lambda found: b"\\u%04x" % found[1][0], encoded) + b"\n"
 
     async def answer_all() -> None:
         async with client:
             if not (status := await client.status())["ready"]:
                 raise MidspanError(f"the cluster is not ready: {status['problem']}")
             pending: deque[asyncio.Task[bytes]] = deque()
-            with tqdm(total=len(lines), unit="request") as bar:
-                for index, line in enumerate(lines, 1):
-                    pending.append(asyncio.create_task(answer(*line, bar)))
-                    while len(pending) > (AHEAD * concurrency if index < len(lines) else 0):
+            with tqdm(total=len(entries), unit="request") as bar:
+                for index, entry in enumerate(entries, 1):
+                    pending.append(asyncio.create_task(answer(entry, bar)))
+                    while len(pending) > (AHEAD * concurrency if index < len(entries) else 0):
                         # On a thread, so that a slow pipe does not silence the jobs' acknowledgements.
                         await asyncio.to_thread(_write, await pending.popleft())
 
     asyncio.run(answer_all())
     if failures:
-        print(f"{failures} of {len(lines)} requests failed", file=sys.stderr)
+        print(f"{failures} of {len(entries)} requests failed", file=sys.stderr)
     return int(failures > 0)
 
 
@@ -85,14 +84,24 @@ def _write(line: bytes) -> None:
         sys.stdout.buffer.flush()
 
 
-def _request(line: str, asking: Callable[[str], Request]) -> Request:
+def _decoded(text: str) -> str | Request:
     try:
-        content: str | Request = msgspec.json.decode(line, type=str | Request)
+        content: str | Request = msgspec.json.decode(text, type=str | Request)
     except (msgspec.DecodeError, RecursionError) as error:
-        raise MidspanError(f"a line must be one JSON object or string: {error}", "invalid_request") from None
+        raise MidspanError(f"a request must be one JSON object or string: {error}", "invalid_request") from None
     if isinstance(content, str):
-        return asking(content)
+        return content
     if "self" in content:  # The one name that the client cannot pass on for the scheduler to refuse.
         raise MidspanError("Object contains unknown field `self`", "invalid_request")
     # A table's empty cells are exported as nulls, which must not take the place of the flags.
-    return {name: value for name, value in content.items() if value is not None or name == "id"}
+    given = {name: value for name, value in content.items() if value is not None or name == "id"}
+    return {name: _whole(value) for name, value in given.items()}
+
+
+def _whole(value: Any) -> Any:
+    """A table writes 2 as 2.0 in a column with gaps. Numbers inside objects, such as schemas, stay as they are."""
+    if isinstance(value, list):
+        return [_whole(item) if isinstance(item, float) else item for item in value]
+    if isinstance(value, float) and value.is_integer() and abs(value) <= MAX_EXACT_FLOAT:
+        return int(value)
+    return value

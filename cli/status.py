@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from midspan.shared.client import Client
+from midspan.shared.text import printable
 
 
 def print_status(url: str, as_json: bool) -> int:
@@ -17,7 +18,7 @@ def print_status(url: str, as_json: bool) -> int:
 
 def _line(row: tuple[str, str]) -> str:
     """Some of it is the cloud's own words, which must not steer the terminal."""
-    return f"{row[0]:<9}" + "".join(char if char.isprintable() else ascii(char)[1:-1] for char in row[1])
+    return f"{row[0]:<9}" + printable(row[1])
 
 
 def _rows(status: dict[str, Any]) -> Iterator[tuple[str, str]]:

@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import shlex
 import signal
 import subprocess
 
@@ -73,11 +74,45 @@ def test_many_lines_from_standard_input_all_come_back(url):
         (["--file", "-"], "has no requests"),
         (["--file", "-", "--concurrency", 0], "--concurrency must be"),
         (["a", "--min-p", 2], "min_p"),
+        (["a", "--concurrency", 32], "--concurrency has no effect without --file"),
     ],
 )
 def test_generate_names_what_is_wrong(url, arguments, cause):
     done = midspan("generate", *arguments, "--nats-url", url)
     assert done.returncode == 2 and cause in done.stderr and "Traceback" not in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("script", "message"),
+    [
+        ("cat text | GENERATE Summarise", "One\nTwo\n\nSummarise"),
+        ("(sleep 3; cat text) | GENERATE Summarise", "One\nTwo\n\nSummarise"),
+        ("GENERATE < text", "One\nTwo"),
+        ("cat text | GENERATE Summarise --no-stdin", "Summarise"),
+        ("{ read line; GENERATE Summarise; } < text", "Summarise"),
+    ],
+)
+def test_piped_text_is_part_of_the_prompt(url, client, tmp_path, script, message):
+    (tmp_path / "text").write_bytes("One\r\nTwo\r\n".encode("utf-8-sig"))
+    command = shlex.join(map(str, [*MIDSPAN, "generate", "--nats-url", url, *FLAGS]))
+    output = subprocess.check_output(["bash", "-c", script.replace("GENERATE", command)], cwd=tmp_path, timeout=60)
+    assert output.decode() == client.generate(messages=turns(message), **OPTIONS).text + "\n"
+
+
+@pytest.mark.parametrize("late_text", [b"", b"The contract"])
+def test_an_idle_standard_input_is_not_waited_for_and_late_text_is_an_error(url, late_text):
+    command = [*MIDSPAN, "generate", "Hi", "--nats-url", url, "--min-tokens", "50", "--max-tokens", "50"]
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen(command, **pipes, bufsize=0) as process:
+        assert b"open but silent" in process.stderr.readline()
+        process.stdin.write(late_text)
+        assert process.wait(60) == (2 if late_text else 0)
+
+
+def test_no_error_carries_a_terminals_escapes(url):
+    done = midspan("generate", "--file", "-", "--nats-url", url, input='{"prompt": "a", "\\u001b[2J\\n\\u009b": 1}')
+    assert r"\x1b[2J\n\x9b" in done.stderr and not {"\x1b", "\x9b"} & set(done.stderr + done.stdout)
+    assert "\x1b[2J\n\x9b" in json.loads(done.stdout)["error"]["message"]
 
 
 def test_generate_runs_a_beam_search(url, client):

@@ -1,5 +1,4 @@
 import pytest
-from processes import midspan
 
 from midspan import MidspanError
 from midspan.cli.main import _parse
@@ -74,12 +73,6 @@ def test_only_a_near_miss_of_a_setting_is_taken_for_a_misspelt_variable():
         "MIDSPAN_MODLE": "MIDSPAN_MODEL",
         "MIDSPAN_CONFG": "MIDSPAN_CONFIG",
     }
-
-
-def test_a_misspelt_variable_gets_one_warning_without_its_value_and_stops_nothing(tmp_path):
-    done = midspan("init", tmp_path, "--cloud", "127.0.0.1", MIDSPAN_APIKEY="secret")
-    assert done.returncode == 0
-    assert done.stderr == "midspan init: MIDSPAN_APIKEY is not a setting; did you mean MIDSPAN_API_KEY?\n"
 
 
 @pytest.mark.parametrize(

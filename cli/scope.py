@@ -1,0 +1,153 @@
+"""Which settings act on which command. A flag that cannot act is refused by name.
+
+A settings file and the environment are shared between commands, so they may hold settings for the others.
+"""
+
+import logging
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+from midspan.shared.errors import MidspanError
+from midspan.shared.settings import SERVICES, Settings
+
+log = logging.getLogger(__name__)
+
+_MODEL = {"model", "revision", "edge_layers", "unsplit", "dtype", "step_tokens"}
+_BACK_END = {"quantize", "kv_cache_dtype", "device", "kernels", "threads"}
+_CLOUD_RANKS = {"tp", "pp", "dp", "cp", "ep", "disaggregate"}
+_HOSTS = {"hosts", "host_index", "leader"}
+_PIPELINE = {"wire", "overlap", "chunk_tokens", "cloud_slices", "prefill_batches", "decode_batches"}
+_PRIVATE_LAYERS = {"edge_model", "edge_adapter"}
+_EMULATED_LINK = {"rtt_ms", "jitter_ms", "bandwidth_mbit"}
+_TLS = {"certificates", "link_port", "link_address"}
+_HTTP = {"http_port", "http_host", "max_body_mb", "served_model_name", "jaeger_url"}
+_JOBS = {"max_waiting", "prefix_cache", "request_timeout", "reader_timeout", "job_retention_hours"}
+_KV = {"kv_cache_tokens", "kv_spill_tokens", "kv_spill_dir", "memory_reserve_mb", "max_running"}
+_ADDRESS = {"nats_url", "nats_port"}
+_BROKER = {"nats_config", "data_dir", "api_key", "cache_dir", "site", "allow_unauthenticated"}
+
+_SERVICE = {*_ADDRESS, "nats_credentials", "drain_timeout"}
+_LINK = {"link", "certificates", "link_host", "link_timeout", "allow_unauthenticated"}
+_WORKER = {*_SERVICE, *_MODEL, *_BACK_END, *_KV, *_LINK, "site", "shared_memory", "cache_dir"}
+_PROCESSES = {
+    "gateway": {*_SERVICE, *_HTTP, "api_key", "allow_unauthenticated", "recovery_timeout", "otlp_endpoint"},
+    "scheduler": {*_SERVICE, *_MODEL, *_JOBS, "link", "site", "max_running", "recovery_timeout", "otlp_endpoint"},
+    "edge": {*_WORKER, *_PIPELINE, *_PRIVATE_LAYERS, "edge_tp", "speculate", "draft_model"},
+    "cloud": {*_WORKER, *_CLOUD_RANKS, *_HOSTS, *_TLS, "sites"},
+    "broker": {*_ADDRESS, *_BROKER, "nats_credentials"},
+}
+_LAUNCHER = {*_EMULATED_LINK, "services"}
+_EVERY = set(Settings.model_fields)
+_OWN_CLUSTER = {*_ADDRESS, *_HOSTS, "nats_config", "nats_credentials", "data_dir", "api_key", "services"}
+_OWN_CLUSTER |= {"http_port", "http_host", "certificates", "link_address", "sites"}
+"""What the benchmark chooses for the clusters that it starts."""
+
+CLIENTS = "generate", "chat", "status"
+CLIENT_SETTINGS = "nats_url", "nats_port", "api_key"
+
+ACTING: dict[str, set[str]] = {
+    **_PROCESSES,
+    **{client: set(CLIENT_SETTINGS) for client in CLIENTS},
+    "up": _EVERY,
+    "init": _EVERY,  # It refuses by itself what it cannot write.
+    "doctor": _EVERY,  # It checks what `up` would run.
+    "demo": _EVERY - _HTTP - {"api_key"},
+    "bench": _EVERY - _OWN_CLUSTER - {"served_model_name", "jaeger_url", "job_retention_hours"},
+    "audit": {*_MODEL, *_BACK_END, *_PRIVATE_LAYERS, "wire"},
+    "plan": {*_MODEL, *_BACK_END, *_CLOUD_RANKS, *_PIPELINE, *_EMULATED_LINK}
+    | {"edge_tp", "kv_cache_tokens", "max_running", "speculate"},
+}
+
+_CLUSTER_WIDE = {*_MODEL, *_BACK_END, "link", "site", "speculate", "max_running", "kv_cache_tokens", "cache_dir"}
+_CLUSTER_WIDE |= {"otlp_endpoint", "allow_unauthenticated"}
+"""Scripts give these to every service of a cluster alike. One that does not read them says so, and starts."""
+_PLACES = {"http_port", "data_dir"}
+"""Likewise, to the `up` of every site."""
+
+
+def flag_of(setting: str) -> str:
+    return f"--{setting.replace('_', '-')}"
+
+
+def check_flags(command: str, settings: Settings, typed: Collection[str]) -> None:
+    """`typed` names the settings that came as flags."""
+    acting = ACTING[command]
+    shared = _CLUSTER_WIDE if command in SERVICES else set()
+    subject = f"`midspan {command}`"
+    if command == "up":
+        started = _started_by_up(settings)
+        acting = _read_by(started) | (_EVERY - _read_by(_PROCESSES)) | _LAUNCHER | {"unsplit"}
+        shared = _CLUSTER_WIDE | _PLACES
+        subject = f"this `midspan up`, which starts only the {' and the '.join(started)}"
+
+    for name, reason in _cancelled(command, settings):
+        if name not in ACTING[command] or getattr(settings, name) == Settings.model_fields[name].default:
+            continue
+        if name in typed:
+            raise MidspanError(f"{flag_of(name)} has no effect {reason}")
+        if command not in _PROCESSES:  # Those get every setting from `up`, which has said it once.
+            log.warning("the setting %s has no effect %s", name, reason)
+
+    for name in sorted(set(typed) - acting, key=lambda name: (name in shared, name)):
+        complaint = f"{flag_of(name)} has no effect on {subject}; it is for {_readers(name)}"
+        if name not in shared:
+            raise MidspanError(complaint)
+        log.warning("%s", complaint)
+
+
+def _read_by(processes: Collection[str]) -> set[str]:
+    return {name for process in processes for name in _PROCESSES[process]}
+
+
+def _readers(setting: str) -> str:
+    readers = [f"the {process}" for process, names in _PROCESSES.items() if setting in names]
+    return " and ".join(readers) or "a local cluster, such as `midspan up` starts"
+
+
+def _started_by_up(settings: Settings) -> list[str]:
+    if settings.host_index:
+        return ["cloud"]
+    started = settings.services.split(",")
+    if settings.unsplit and "cloud" in started:
+        started.remove("cloud")
+    if settings.nats_config or not settings.nats_url:
+        started.append("broker")
+    return started
+
+
+def _cancelled(command: str, settings: Settings) -> Iterator[tuple[str, str]]:
+    """The settings that the others leave nothing to act on, each with the end of a sentence that says why."""
+    if command == "init":  # The deployment's own files may hold the rest.
+        return
+    if settings.unsplit:
+        of_the_link = {*_TLS, "link", "link_host", "link_timeout", "wire", "cloud_slices", "edge_layers"}
+        for name in sorted({*of_the_link, *_HOSTS, "sites"}):
+            yield name, "with --unsplit, which has no cloud and no link"
+        for name in sorted(_CLOUD_RANKS):
+            yield name, "here: --unsplit has no cloud to divide among ranks; the edge has --edge-tp"
+        if command == "plan":
+            for name in sorted(_EMULATED_LINK):
+                yield name, "with --unsplit, which has no link"
+    elif settings.link != "tls":
+        for name in sorted(_TLS):
+            yield name, "without --link tls"
+    if settings.speculate not in ("auto", "draft"):
+        yield "draft_model", f"with --speculate {settings.speculate}"
+    if command == "plan" and settings.speculate in ("ngram", "draft"):
+        yield "speculate", "on a forecast, which is made without speculation"
+    if not settings.kv_spill_tokens:
+        yield "kv_spill_dir", "without --kv-spill-tokens"
+    if not settings.overlap:
+        for name in ("prefill_batches", "decode_batches"):
+            if getattr(settings, name) != 1:
+                yield name, "with --no-overlap, which keeps one step in flight"
+    if settings.hosts == 1:
+        yield "leader", "without --hosts"
+    if settings.nats_url:
+        yield "nats_port", "beside --nats-url, which has a port of its own"
+    if command in ("up", "demo") and settings.nats_url and not settings.nats_config:
+        yield "data_dir", "with --nats-url, whose broker stores the jobs"
+    if command == "cloud" and settings.sites and settings.site not in settings.quotas:
+        yield "site", "beside --sites, which does not name it"
+    if settings.model and Path(settings.model).expanduser().is_dir():
+        yield "revision", f"on the folder {settings.model}; it is for a model from the hub"
