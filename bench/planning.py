@@ -100,7 +100,7 @@ def planning(case: Case, deployment: Deployment) -> Iterator[Callable[[], dict[s
         for waiting in QUEUES:
             scheduler, edge, results = _plan(deployment, case.streams, waiting)
             figures |= {f"scheduler_ms_at_{waiting}": scheduler, f"edge_ms_at_{waiting}": edge}
-        whole = asyncio.run(_stream(deployment, cluster.settings.broker_url, case.streams, results))
+        whole = asyncio.run(_stream(deployment, cluster.url_for("scheduler"), case.streams, results))
         return figures | {"detokenize_and_publish_ms": whole - scheduler}
 
     gc.freeze()  # As the services do, once their imports are done.

@@ -11,15 +11,13 @@ HEADING = "# `midspan init` rewrites this file. Paths are from its own folder."
 _FILES = f'cert_file: "{CERTIFICATE}", key_file: "{KEY}", ca_file: "{AUTHORITY}", timeout: 10'
 
 
-def for_premises(site: str, clouds: Iterable[tuple[str, int]]) -> str:
-    """The cloud's broker is not trusted to keep to any rule, so the leaf node is bound to an account of its own."""
+def premises_accounts(site: str) -> str:
+    """The cloud's broker is not trusted to keep to any rule, so the leaf node is bound to an account of its own.
+
+    `midspan up` knows a site's file by this text, and puts the same accounts, with logins, in its place.
+    """
     subjects = Subjects(site)
-    remotes = "".join(
-        f'\n    {{url: "tls://{join_address(*cloud)}", account: SPAN, tls: {{{_FILES}}}}}' for cloud in clouds
-    )
-    return f"""{HEADING}
-host: 127.0.0.1
-no_auth_user: premises
+    return f"""no_auth_user: premises
 accounts {{
   # Jobs, replies, plans and the job store.
   PREMISES {{
@@ -34,8 +32,17 @@ accounts {{
     imports: [{{stream: {{account: PREMISES, subject: "{subjects.up}.>"}}}}]
   }}
 }}
-leafnodes {{
-  reconnect: 1
+"""
+
+
+def for_premises(site: str, clouds: Iterable[tuple[str, int]]) -> str:
+    remotes = "".join(
+        f'\n    {{url: "tls://{join_address(*cloud)}", account: SPAN, tls: {{{_FILES}}}}}' for cloud in clouds
+    )
+    return f"""{HEADING}
+# Start it with `midspan up` or `midspan broker`, which add the services' logins and an account for each caller.
+host: 127.0.0.1
+{premises_accounts(site)}leafnodes {{
   remotes: [{remotes}
   ]
 }}

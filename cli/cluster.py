@@ -12,20 +12,22 @@ from http.client import HTTPConnection
 from pathlib import Path
 from typing import Self
 
-from midspan.cli.nats_server import find_nats_server
-from midspan.cli.processes import MIDSPAN, spawn
+from midspan.cli.broker import Broker
+from midspan.cli.processes import MIDSPAN, end, spawn
 from midspan.cli.relay import NO_WIRE, Wire
-from midspan.shared.bus import broker_address
+from midspan.shared.addresses import broker_address
 from midspan.shared.client import Client
 from midspan.shared.deployment import Deployment
 from midspan.shared.errors import MidspanError
-from midspan.shared.ports import free_port, listen, listen_for_http
+from midspan.shared.logins import service_url
+from midspan.shared.ports import free_port, listen_for_http
 from midspan.shared.settings import SERVICES, Settings
 
 log = logging.getLogger(__name__)
 
-STOP_SECONDS = 5.0
 RESTART_SECONDS = 1.0
+FAREWELL_SECONDS = 0.5
+"""After a drain, for a service to tell its readers why their jobs end."""
 BROKER = "nats-server"
 # gloo picks the end that dials by comparing addresses. The relay changes ports, so the hosts must differ.
 EDGE_HOST, CLOUD_HOST = "127.0.0.1", "127.0.0.2"
@@ -54,6 +56,8 @@ class Cluster:
         self._commands: dict[str, list[str]] = {}
         self._started: dict[str, float] = {}
         self._scratch = tempfile.TemporaryDirectory(prefix="midspan-")
+        self._broker: Broker | None = None
+        self._relay_url: str | None = None
 
     def __enter__(self) -> Self:
         try:
@@ -73,7 +77,9 @@ class Cluster:
             flag = "--nats-url" if settings.nats_url else "--unsplit" if settings.unsplit else "--services"
             raise MidspanError(f"--rtt-ms, --jitter-ms and --bandwidth-mbit cannot be used with {flag}")
         if (settings.nats_config or not settings.nats_url) and not settings.host_index:
-            self._commands[BROKER] = self._broker_command()
+            self._open_broker()
+        elif settings.api_key and "scheduler" in self.services:
+            log.warning("--api-key guards the job API only if the broker at --nats-url asks for it")
         if "gateway" in self.services:
             listen_for_http(settings).close()
         if self.is_whole:
@@ -84,27 +90,25 @@ class Cluster:
             self._emulate_link()
         for service in self.services:
             self._commands[service] = [*MIDSPAN, service]
+        if self._broker:
+            self._start(BROKER)
         for name in self._commands:
             self._start(name)
+        if self._broker:
+            self._broker.wait_until_ready(self.processes[BROKER])
 
-    def _broker_command(self) -> list[str]:
-        settings, (host, port) = self.settings, broker_address(self.settings.broker_url)
-        if host not in ("127.0.0.1", "localhost"):
+    def _open_broker(self) -> None:
+        settings = self.settings
+        if broker_address(settings.broker_url)[0] not in ("127.0.0.1", "localhost"):
             raise MidspanError("--nats-config is for a broker on 127.0.0.1, and --nats-url names another")
-        listen("127.0.0.1", port, "--nats-port").close()
-        command = [str(find_nats_server(settings.cache_dir)), "-a", "127.0.0.1", "-p", str(port)]
-        if "scheduler" in self.services:
-            store = (settings.data_dir or Path(self._scratch.name)).absolute()
-            try:
-                store.mkdir(mode=0o700, parents=True, exist_ok=True)
-            except OSError as error:
-                raise MidspanError(f"cannot use --data-dir {store}: {error.strerror}") from None
-            command += ["--jetstream", "--store_dir", str(store)]
-        if not settings.nats_config:
-            return [*command, "-l", os.devnull]
-        if not settings.nats_config.is_file():
-            raise MidspanError(f"--nats-config {settings.nats_config} is not a file")
-        return [*command, "-c", settings.nats_config.name]
+        self._broker = Broker(settings, Path(self._scratch.name), stores_jobs="scheduler" in self.services)
+        self._broker.open()
+
+    def url_for(self, service: str) -> str:
+        """Where a service connects, with its own login and no other's."""
+        if not self._broker:
+            return self.settings.broker_url
+        return self._broker.url_for(service, self._relay_url if service == "cloud" else None)
 
     def _download(self) -> None:
         """Once, here, where progress shows and a mistake is reported a single time."""
@@ -138,7 +142,7 @@ class Cluster:
     def _emulate_link(self) -> None:
         settings, wire, port = self.settings, Wire.of(self.settings), free_port()
         self._commands["relay"] = wire.command(port, settings.nats_port, nats=True)
-        self._changes["cloud"]["nats_port"] = port
+        self._relay_url = f"nats://127.0.0.1:{port}"
         if settings.link == "tls":
             self._commands["link's relay"] = wire.command(port := free_port(), self._link_port)
             self._changes["cloud"]["link_address"] = f"{EDGE_HOST}:{port}"
@@ -147,17 +151,27 @@ class Cluster:
 
     def _start(self, name: str) -> None:
         self._started[name] = time.monotonic()
-        # The services get every setting from here, and know nothing of the relay.
-        changes, config = NO_WIRE | self._changes.get(name, {}), self.settings.nats_config
-        folder = config.parent if config and name == BROKER else None
-        self.processes[name] = spawn(self._commands[name], self.settings.model_copy(update=changes), folder=folder)
+        if self._broker and name == BROKER:
+            self.processes[name] = self._broker.start()
+        else:
+            self.processes[name] = spawn(self._commands[name], self._settings_of(name))
         if name in self._cores:
             os.sched_setaffinity(self.processes[name].pid, self._cores[name])
 
+    def _settings_of(self, name: str) -> Settings:
+        """The services get every setting from here, and know nothing of the relay or of each other's secrets."""
+        changes = NO_WIRE | self._changes.get(name, {})
+        changes["nats_url"] = self.url_for(name) if name in SERVICES else None
+        if name != "gateway":
+            changes["api_key"] = None
+        return self.settings.model_copy(update=changes)
+
     def _wait_until_ready(self) -> None:
         """One site does not wait for the other."""
-        with Client(self.settings.broker_url) as client:
-            while self.is_whole:
+        if not self.is_whole:
+            return
+        with Client(service_url(self._settings_of("scheduler"), "scheduler")) as client:
+            while True:
                 for name, process in self.processes.items():
                     if process.poll() is not None:
                         raise MidspanError(f"the {name} stopped while starting, with status {process.returncode}")
@@ -180,12 +194,25 @@ class Cluster:
                 self._start(name)
 
     def stop(self, drain: bool = False) -> None:
+        """All the services share one --drain-timeout."""
+        self._drained_by = time.monotonic() + (self.settings.drain_timeout if drain else 0)
         # The scheduler goes first and the broker last, so that running jobs finish, or hear why they end.
         for name, process in reversed(self.processes.items()):
-            process.send_signal(signal.SIGINT if name in SERVICES and not drain else signal.SIGTERM)
-            try:
-                process.wait(STOP_SECONDS + drain * self.settings.drain_timeout)
-            except subprocess.TimeoutExpired:
-                process.kill()
-                process.wait()
+            # Once the scheduler has gone, no one would read what a worker finishes.
+            has_readers = name in ("scheduler", "gateway") or "scheduler" not in self.services
+            if drain and name in SERVICES and has_readers:
+                self._drain(process)
+            end(process, signal.SIGINT if name in SERVICES else signal.SIGTERM)
+        if self._broker:
+            self._broker.close()
         self._scratch.cleanup()
+
+    def cut_drain_short(self) -> None:
+        """A signal handler may call it."""
+        self._drained_by = 0.0
+
+    def _drain(self, process: "subprocess.Popen[bytes]") -> None:
+        process.send_signal(signal.SIGTERM)
+        earliest = time.monotonic() + FAREWELL_SECONDS
+        while process.poll() is None and time.monotonic() < max(earliest, self._drained_by + FAREWELL_SECONDS):
+            time.sleep(0.01)

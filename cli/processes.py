@@ -14,12 +14,21 @@ from midspan.shared.settings import Settings
 MIDSPAN = sys.executable, "-P", "-m", "midspan"
 RANK_VARIABLES = "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"
 """As torchrun sets them."""
+STOP_SECONDS = 5.0
 
 
 def spawn(
-    command: Sequence[str], settings: Settings, variables: Mapping[str, str] = {}, folder: Path | None = None
+    command: Sequence[str],
+    settings: Settings,
+    variables: Mapping[str, str] = {},
+    folder: Path | None = None,
+    stderr: int | None = None,
+    keep: Sequence[int] = (),
 ) -> "subprocess.Popen[bytes]":
-    """Call it from a thread that outlives the process: on Linux, that ends when the thread does."""
+    """Call it from a thread that outlives the process: on Linux, that ends when the thread does.
+
+    It inherits the descriptors in `keep`.
+    """
     prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
 
     def prepare() -> None:
@@ -38,7 +47,19 @@ def spawn(
         cwd=folder,
         env=inherited | settings.as_environment() | dict(variables),
         stdin=subprocess.DEVNULL,
+        stderr=stderr,
+        pass_fds=keep,
         # Ctrl-C reaches the parent alone, which stops its children in order.
         start_new_session=True,
         preexec_fn=prepare,
     )
+
+
+def end(process: "subprocess.Popen[bytes]", how: signal.Signals) -> None:
+    """Kills one that has not obeyed the signal in time."""
+    process.send_signal(how)
+    try:
+        process.wait(STOP_SECONDS)
+    except subprocess.TimeoutExpired:
+        process.kill()
+        process.wait()

@@ -1,15 +1,20 @@
-"""`midspan up` and `midspan demo`: run a local cluster until it is told to stop, or for one answer."""
+"""`midspan up`, `demo` and `broker`: run a local cluster until it is told to stop, or for one answer; or its broker."""
 
+import contextlib
 import logging
-import os
 import signal
+import tempfile
 import time
 from pathlib import Path
 
 from midspan.cli.answer import print_answer
-from midspan.cli.cluster import Cluster
+from midspan.cli.broker import Broker
+from midspan.cli.cluster import RESTART_SECONDS, Cluster
 from midspan.cli.interrupts import interrupt_once
-from midspan.shared.bus import broker_address
+from midspan.cli.processes import end
+from midspan.shared.addresses import broker_address
+from midspan.shared.errors import MidspanError
+from midspan.shared.logins import data_home, is_loopback
 from midspan.shared.ports import free_port
 from midspan.shared.settings import Settings
 
@@ -18,13 +23,17 @@ log = logging.getLogger(__name__)
 DEMO_QUESTION = "Why is the sky blue? Answer in a short paragraph."
 
 
+def _with_store(settings: Settings) -> Settings:
+    """The default goes by the port, so that two clusters on one machine each have their own."""
+    _, port = broker_address(settings.broker_url)
+    return settings.model_copy(update={"data_dir": settings.data_dir or data_home() / f"jobs-{port}"})
+
+
 def up(settings: Settings) -> None:
     interrupt_once()
     host, port = broker_address(settings.broker_url)
-    # By the port, so that two clusters on one machine never share a store.
-    store = Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share") / "midspan" / f"jobs-{port}"
     try:
-        with Cluster(settings.model_copy(update={"data_dir": settings.data_dir or store}), gateway=True) as cluster:
+        with Cluster(_with_store(settings), gateway=True) as cluster:
             http = f"{settings.http_url} and " if "gateway" in cluster.services else ""
             where = f"as host {settings.host_index}" if settings.host_index else f"on {http}NATS {host}:{port}"
             log.info("%s %s; Ctrl-C stops it", "ready" if cluster.is_whole else "started", where)
@@ -33,10 +42,44 @@ def up(settings: Settings) -> None:
                     time.sleep(0.2)
                     cluster.restart_dead()
             except KeyboardInterrupt as interrupt:
+                for again in (signal.SIGINT, signal.SIGTERM):
+                    signal.signal(again, lambda *_: cluster.cut_drain_short())
                 cluster.stop(drain=interrupt.args == (signal.SIGTERM,))
                 raise
     except KeyboardInterrupt:
         log.info("stopped")
+
+
+def run_broker(settings: Settings) -> None:
+    interrupt_once()
+    host, port = broker_address(settings.broker_url)
+    with tempfile.TemporaryDirectory(prefix="midspan-") as scratch:
+        broker = Broker(_with_store(settings), Path(scratch), stores_jobs=True)
+        guarded = settings.api_key or settings.allows_unauthenticated("broker") or not broker.has_accounts
+        if not guarded and not is_loopback(host):
+            raise MidspanError(
+                f"on {host}, whoever reaches the broker could use the model; "
+                "give --api-key, or --allow-unauthenticated broker"
+            )
+        try:
+            with contextlib.closing(broker):
+                broker.open()
+                while True:
+                    status = _run_until_it_stops(broker, f"{host}:{port}")
+                    log.warning("nats-server stopped with status %d: starting it again", status)
+                    time.sleep(RESTART_SECONDS)
+        except KeyboardInterrupt:
+            log.info("stopped")
+
+
+def _run_until_it_stops(broker: Broker, address: str) -> int:
+    process = broker.start()
+    try:
+        broker.wait_until_ready(process)
+        log.info("ready on NATS %s; Ctrl-C stops it", address)
+        return process.wait()
+    finally:
+        end(process, signal.SIGTERM)
 
 
 def demo(settings: Settings) -> None:

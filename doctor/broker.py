@@ -14,9 +14,10 @@ import nats
 from nats.aio.client import Client as Connection
 
 from midspan.doctor.finding import Finding, cause_of
-from midspan.shared.bus import broker_address
+from midspan.shared.addresses import broker_address
 from midspan.shared.client import Client
 from midspan.shared.errors import MidspanError
+from midspan.shared.logins import caller_options, service_url
 from midspan.shared.ports import free_port
 from midspan.shared.settings import Settings, join_address
 
@@ -29,13 +30,14 @@ START_SECONDS = 10
 def check_broker(settings: Settings, services: Sequence[str], program: Path | None) -> Iterator[Finding]:
     address, stores_jobs = broker_address(settings.broker_url), "scheduler" in services
     if not (silence := silence_of(*address)):
-        yield from asyncio.run(_question(settings.broker_url, f"at {join_address(*address)}", stores_jobs))
+        url = service_url(settings, "scheduler" if stores_jobs else services[0])
+        yield from asyncio.run(_question(url, f"at {join_address(*address)}", stores_jobs))
     elif settings.nats_url and not settings.nats_config:
         cause = f"nothing answers at {join_address(*address)}: {silence}"
         yield Finding("nats", "failed", cause, "start that broker, or correct --nats-url")
     elif not program:
         remedy = "install it, or run `midspan up` once with the network, which fetches it"
-        yield Finding("nats", "failed", "no broker is running, and no nats-server was found", remedy)
+        yield Finding("nats", "failed", "no broker is running, and no nats-server recent enough was found", remedy)
     else:
         yield from _try_out(program, stores_jobs)
         if config := settings.nats_config:
@@ -91,7 +93,11 @@ async def _question(url: str, where: str, stores_jobs: bool) -> list[Finding]:
     connection, times = Connection(), []
     try:
         await connection.connect(
-            url, error_cb=note, allow_reconnect=False, max_reconnect_attempts=1, reconnect_time_wait=0
+            **caller_options(url, None),
+            error_cb=note,
+            allow_reconnect=False,
+            max_reconnect_attempts=1,
+            reconnect_time_wait=0,
         )
         # Under the subjects that even a cloud's user has, and of no site: a site's name has no capitals.
         inbox = await connection.subscribe(subject := f"midspan.span.DOCTOR.{secrets.token_hex(8)}")
@@ -101,7 +107,9 @@ async def _question(url: str, where: str, stores_jobs: bool) -> list[Finding]:
             await inbox.next_msg(ANSWER_SECONDS)
             times.append(time.perf_counter() - began)
     except (OSError, nats.errors.Error) as error:
-        remedy = "check that this port is a broker's, and the user and password in --nats-url, and its permissions"
+        remedy = (
+            "check that this port is a broker's; then --nats-credentials, or the user in --nats-url and its permissions"
+        )
         return [Finding("nats", "failed", f"no round trip {where}: {cause_of((errors or [error])[0])}", remedy)]
     version, payload = connection.connected_server_version, connection.max_payload
     detail = f"nats-server {version.major}.{version.minor}.{version.patch} {where}; payloads of {payload:,} bytes; "
@@ -125,9 +133,12 @@ async def _question(url: str, where: str, stores_jobs: bool) -> list[Finding]:
 
 def check_cluster(settings: Settings) -> Iterator[Finding]:
     try:
-        with Client(settings.broker_url) as client:
+        with Client(settings.client_url) as client:
             status = client.status()
-    except MidspanError:
+    except MidspanError as error:
+        if error.code == "unauthorized":
+            yield Finding("cluster", "failed", error.message, "give the --api-key that the cluster has")
+            return
         yield Finding("cluster", "skipped", "no scheduler answers")
         return
     if not status["ready"]:

@@ -6,31 +6,20 @@ import logging
 from collections import deque
 from collections.abc import Callable
 from typing import Any
-from urllib.parse import urlsplit
 
 import msgspec
 import nats
 from nats.aio.msg import Msg
 
+from midspan.shared.addresses import broker_address as broker_address
 from midspan.shared.connection import Connection
-from midspan.shared.errors import MidspanError
+from midspan.shared.logins import service_options
 from midspan.shared.parts import Headers, Joiner, cut
 
 log = logging.getLogger(__name__)
 
 PENDING_BYTES = 512 << 20
 """What may wait for one handler: a few steps' logits for many streams."""
-
-
-def broker_address(url: str) -> tuple[str, int]:
-    """The host and port, without any password."""
-    try:
-        parts = urlsplit(url if "://" in url else f"nats://{url}")
-        if parts.hostname and parts.scheme in ("nats", "tls"):
-            return parts.hostname, parts.port or 4222
-    except ValueError:
-        pass
-    raise MidspanError("the broker's address must look like nats://HOST:PORT")
 
 
 class Bus:
@@ -42,6 +31,7 @@ class Bus:
         self._outbox: deque[tuple[str, bytes, Headers | None]] = deque()
         self._encode = msgspec.msgpack.Encoder().encode
         self._complained = False
+        self._denied: deque[str] = deque(maxlen=64)
         self._loop = asyncio.get_running_loop()
         self._crash: asyncio.Future[None] = self._loop.create_future()
 
@@ -50,7 +40,10 @@ class Bus:
 
         async def on_error(error: Exception) -> None:
             if "permissions violation" in str(error).lower():
-                log.warning("NATS reported: %s", error)  # Another epoch would meet the same.
+                # Another epoch would meet the same.
+                if str(error) not in self._denied:
+                    self._denied.append(str(error))
+                    log.warning("NATS reported: %s; check --nats-credentials, or the user in --nats-url", error)
             elif self.connection.is_connected:
                 self._lost(f"NATS reported: {error}")
             elif self._on_loss and not self._complained:
@@ -61,7 +54,7 @@ class Bus:
             self._lost("the connection to NATS was lost")
 
         await self.connection.connect(
-            url,
+            **service_options(url),
             error_cb=on_error,
             disconnected_cb=on_disconnect,
             reconnected_cb=on_disconnect,  # What was sent to it meanwhile is lost too.

@@ -1,30 +1,50 @@
 """Connects a caller of the job API to the broker."""
 
 from collections import deque
+from typing import Any
 
 import nats
 
-from midspan.shared.bus import broker_address
+from midspan.shared.addresses import broker_address, names_user
 from midspan.shared.connection import Connection
 from midspan.shared.errors import MidspanError
+from midspan.shared.logins import caller_options
 
 
 async def connect_caller(url: str, api_key: str | None) -> Connection:
+    options = caller_options(url, api_key)
+    try:
+        return await _connect(url, options)
+    except MidspanError as error:
+        if error.code != "unauthorized" or not options.get("token"):
+            raise
+    # The key may be the gateway's alone, and a broker with a `no_auth_user` refuses any token.
+    return await _connect(url, options | {"token": None})
+
+
+async def _connect(url: str, options: dict[str, Any]) -> Connection:
     causes: deque[Exception] = deque(maxlen=1)
 
     async def note(error: Exception) -> None:
         causes.append(error)
 
-    host, port = broker_address(url)
     connection = Connection()
     try:
         # Left alone, nats-py tries a first connection for two minutes.
         await connection.connect(
-            url, token=api_key, allow_reconnect=False, max_reconnect_attempts=1, reconnect_time_wait=0, error_cb=note
+            **options, allow_reconnect=False, max_reconnect_attempts=1, reconnect_time_wait=0, error_cb=note
         )
     except (OSError, nats.errors.Error) as error:
-        cause = causes[0] if causes else error
-        reason = str(cause) or type(cause).__name__
-        message = f"cannot reach NATS at {host}:{port} ({reason}); is `midspan up` running?"
-        raise MidspanError(message, "unavailable") from None
+        raise _failure(url, causes[0] if causes else error) from None
     return connection
+
+
+def _failure(url: str, cause: Exception) -> MidspanError:
+    broker = "NATS at {}:{}".format(*broker_address(url))
+    reason = str(cause) or type(cause).__name__
+    if "authorization violation" in reason.lower():
+        wrong = "the user or password in its URL is wrong" if names_user(url) else "the API key is missing or wrong"
+        return MidspanError(f"{broker} refused this caller: {wrong}", "unauthorized")
+    if "maximum account active connections" in reason.lower():
+        return MidspanError(f"{broker} has as many callers as it takes; let jobs share one client", "overloaded")
+    return MidspanError(f"cannot reach {broker} ({reason}); is `midspan up` running?", "unavailable")

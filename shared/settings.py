@@ -12,6 +12,8 @@ from urllib.parse import urlsplit
 from pydantic import Field, NonNegativeInt, ValidationError, ValidationInfo, field_validator
 from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, SettingsConfigDict
 
+from midspan.shared.addresses import join_address as join_address
+from midspan.shared.addresses import with_parameter
 from midspan.shared.errors import MidspanError
 from midspan.shared.messages import FRAMES_IN_FLIGHT, MOST_RANKS
 from midspan.shared.text import decode_text
@@ -19,11 +21,11 @@ from midspan.shared.text import decode_text
 SITE_NAME = "[a-z0-9][a-z0-9-]{0,39}"
 SERVICES = "gateway", "cloud", "edge", "scheduler"
 """In the order that they are started."""
-OPEN_DOORS = "gateway", "link", "ranks"
+OPEN_DOORS = "gateway", "broker", "link", "ranks"
 LEADER_PORT = 7424
 FILE_VERSION = 1
 """Of a settings file, and so of the folder that `midspan init` writes around it. One that names none has the first."""
-PATHS = "cache_dir", "kv_spill_dir", "certificates", "nats_config", "data_dir"
+PATHS = "cache_dir", "kv_spill_dir", "certificates", "nats_config", "nats_credentials", "data_dir"
 
 
 def split_address(address: str, default_port: int | None = None) -> tuple[str, int]:
@@ -32,10 +34,6 @@ def split_address(address: str, default_port: int | None = None) -> tuple[str, i
     if not found or not 0 < (port := int(found[3] or default_port or 0)) < 65536:
         raise ValueError("must look like HOST:PORT")
     return found[1] or found[2], port
-
-
-def join_address(host: str, port: int) -> str:
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def _quotas(sites: str) -> dict[str, int | None]:
@@ -97,7 +95,7 @@ class Settings(BaseSettings):
     )
     step_tokens: int = Field(256, ge=1, le=8192, description="the most tokens in a step; longer prompts go in chunks")
     max_running: int = Field(64, ge=1, le=4096, description="the most choices that run at once")
-    max_waiting: int = Field(1024, ge=1, description="the queue refuses once this many choices wait")
+    max_waiting: int = Field(1024, ge=1, description="the choices that may wait, shared among callers")
     prefix_cache: bool = Field(True, description="keep prompts' KV, and reuse it for the same beginning (on)")
     kv_spill_tokens: int = Field(0, ge=0, le=2**30, description="the capacity of a second tier for evicted KV")
     kv_spill_dir: Path | None = Field(None, description="a folder for the second tier (host memory)")
@@ -111,7 +109,9 @@ class Settings(BaseSettings):
         "auto", description="how the edge guesses tokens"
     )
     draft_model: str | None = Field(None, description="a small model with the same tokenizer, to guess with (none)")
-    wire: Literal["auto", "full", "int8", "int4"] = Field("auto", description="the hidden states' encoding on the link")
+    wire: Literal["auto", "full", "int8", "int4"] = Field(
+        "auto", description="the hidden states' encoding on the link; auto is int8 over TLS unless float32, else full"
+    )
     rtt_ms: float = Field(0, ge=0, le=1000, description="emulate a link with this round-trip time")
     jitter_ms: float = Field(0, ge=0, le=1000, description="let its round-trip time vary by up to this much")
     bandwidth_mbit: float | None = Field(None, ge=0.1, le=1e6, description="limit each direction of it (no limit)")
@@ -121,10 +121,17 @@ class Settings(BaseSettings):
     )
     http_port: int = Field(8000, ge=1, le=65535, description="the gateway's port")
     http_host: str = Field("127.0.0.1", description="the gateway's address")
-    api_key: str | None = Field(None, pattern=r"^[!-~]+$", description="what HTTP clients must present (none)")
+    api_key: str | None = Field(
+        None, pattern=r"^[!-~]+$", description="what callers must present, over HTTP and NATS (none)"
+    )
     max_body_mb: int = Field(8, ge=1, le=1024, description="the largest HTTP request")
     served_model_name: str | None = Field(None, description="NAME,...: what HTTP clients may call the model too")
-    request_timeout: float = Field(600, gt=0, le=604800, description="seconds for a job with no `ack` or `timeout_ms`")
+    request_timeout: float = Field(
+        600,
+        gt=0,
+        le=604800,
+        description="seconds without progress after which a job with no `ack` or `timeout_ms` ends",
+    )
     reader_timeout: float = Field(30, ge=3, le=86400, description="seconds of silence after which a reader's job ends")
     recovery_timeout: float = Field(120, gt=0, le=604800, description="seconds for which a job waits out a fault")
     drain_timeout: float = Field(30, ge=0, le=86400, description="seconds for running jobs to finish after SIGTERM")
@@ -135,9 +142,12 @@ class Settings(BaseSettings):
     sites: str | None = Field(None, description="NAME[=TOKENS],...: those a cloud serves, with KV quotas (--site)")
     services: str = Field(",".join(SERVICES), description="those that `up` starts")
     nats_config: Path | None = Field(None, description="a configuration file for the broker that `up` starts")
+    nats_credentials: Path | None = Field(
+        None, description="a folder with the services' logins to that broker (new ones for each run)"
+    )
     data_dir: Path | None = Field(None, description="where that broker stores jobs (~/.local/share/midspan/jobs-PORT)")
     allow_unauthenticated: str | None = Field(
-        None, description="some of gateway,link,ranks: what may listen so beyond loopback"
+        None, description="some of gateway,broker,link,ranks: what may listen so beyond loopback"
     )
     link: Literal["collective", "tls"] = Field("collective", description="how hidden states cross")
     certificates: Path | None = Field(None, description="for --link tls, this machine's folder from `midspan init`")
@@ -224,8 +234,8 @@ class Settings(BaseSettings):
 
     @property
     def client_url(self) -> str:
-        """Where a caller of the job API connects."""
-        return self.broker_url
+        """Where a caller of the job API connects. It may hold the key, and only Midspan's own clients read that."""
+        return with_parameter(self.broker_url, "api_key", self.api_key) if self.api_key else self.broker_url
 
     @property
     def http_address(self) -> tuple[str, int]:

@@ -26,6 +26,7 @@ from midspan.services.gateway.metrics import Metrics
 from midspan.services.gateway.server import Server
 from midspan.shared.client import AsyncClient
 from midspan.shared.errors import MidspanError
+from midspan.shared.logins import service_url
 from midspan.shared.ports import listen_for_http
 from midspan.shared.settings import Settings
 from midspan.shared.telemetry import Tracer
@@ -40,7 +41,9 @@ DIALECTS: dict[str, type[Dialect]] = {
 class Gateway:
     def __init__(self, settings: Settings, tracer: Tracer) -> None:
         self._settings = settings
-        self._client = client = AsyncClient(settings.broker_url, recovery_timeout=settings.recovery_timeout)
+        self._client = client = AsyncClient(
+            service_url(settings, "gateway"), recovery_timeout=settings.recovery_timeout
+        )
         self._guard, self._metrics = Guard(settings), Metrics()
         self._catalogue = Catalogue(client, settings.served_model_name)
         self._page = files("midspan.services.gateway").joinpath("page.html").read_text("utf-8")

@@ -17,7 +17,8 @@ from networks import ADDRESSES, BEHIND_NAT, firewall, inside, two_networks
 from processes import cluster, eventually, holder, midspan
 
 from midspan import AsyncClient, Client
-from midspan.shared.bus import Bus, broker_address
+from midspan.shared.addresses import broker_address
+from midspan.shared.bus import Bus
 from midspan.shared.messages import Heartbeat, Subjects
 
 LONG = {"max_tokens": 300, "ignore_eos": True}
@@ -132,7 +133,7 @@ def process_faults(**targets):
 def shake(premises, faults, few, config):
     chance, pauses, many = random.Random(7), defaultdict(list), config.getoption("faults")
     with premises.network():
-        client, load = Client(premises.settings.broker_url), Load(premises.settings.broker_url)
+        client, load = Client(premises.settings.broker_url), Load(premises.url_for("scheduler"))
         eventually(lambda: client.status()["ready"])
         load.start()
     with client:

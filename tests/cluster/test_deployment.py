@@ -34,7 +34,10 @@ def test_three_commands_serve_from_behind_a_firewall_and_the_cable_carries_no_pl
         firewall(networks["edge"], BEHIND_NAT)
         firewall(networks["cloud"], "tcp dport {7422, 7423} accept; drop")
         with inside(networks["edge"]):
-            client, door = services.enter_context(Client()), services.enter_context(socket.create_server(("", 9)))
+            client, door = (
+                services.enter_context(Client(api_key="sesame")),
+                services.enter_context(socket.create_server(("", 9))),
+            )
             cable = services.enter_context(socket.socket(socket.AF_PACKET, socket.SOCK_RAW, socket.htons(3)))
             cable.bind(("wan", 0))
             cable.setsockopt(socket.SOL_SOCKET, 33, 32 << 20)  # SO_RCVBUFFORCE
@@ -109,7 +112,7 @@ def test_sites_have_their_quotas_share_steps_and_get_their_own_answers(shared):
 
 
 def test_the_clouds_credentials_reach_no_job_reply_or_plan(shared):
-    a, site = shared.clients["a"], shared.sites["a"].settings
+    a, site = shared.clients["a"], shared.sites["a"]
 
     async def pry():
         async with await nats.connect(read_settings_file(shared.root / "cloud" / "midspan.toml").broker_url) as rented:
@@ -120,7 +123,7 @@ def test_the_clouds_credentials_reach_no_job_reply_or_plan(shared):
 
             for subject in (">", "midspan.v1.*", "_INBOX.>", "midspan.site.a.*", "midspan.store.>", "$JS.>"):
                 await rented.subscribe(subject, cb=note)
-            async with await nats.connect(site.broker_url) as own:
+            async with await nats.connect(site.url_for("scheduler")) as own:
                 arrived = await own.subscribe(">")
                 await asyncio.sleep(0.5)
                 await own.publish("midspan.span.a.up.test", b"this may cross")

@@ -26,7 +26,7 @@ def settings():
 
 @pytest.fixture(scope="module")
 def jobs(settings):
-    with Client(settings.broker_url) as client:
+    with Client(settings.client_url) as client:
         yield client
 
 

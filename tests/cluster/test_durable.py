@@ -40,7 +40,7 @@ def stored(url, stream):
 
 
 def test_a_job_gives_one_result_and_a_repeated_id_is_the_same_job(running, client):
-    url, id = running.settings.broker_url, "a.b * > \n ü"
+    url, id = running.url_for("scheduler"), "a.b * > \n ü"
     assert raw_request(url, "midspan.v1.submit", STORY | {"id": id}) == {"id": id, "finished": False}
     assert raw_request(url, "midspan.v1.result", {"id": id}) == {"id": id, "finished": False}
     assert client.submit("Something else", id=id) == id
@@ -55,7 +55,7 @@ def test_a_job_gives_one_result_and_a_repeated_id_is_the_same_job(running, clien
     "names", [["scheduler"], ["nats-server"], ["scheduler", "nats-server", "edge", "cloud"]], ids=str
 )
 def test_acknowledged_jobs_survive_a_kill(running, client, names):
-    url, expected = running.settings.broker_url, client.generate(**STORY).choices
+    url, expected = running.url_for("scheduler"), client.generate(**STORY).choices
     early = eventually(partial(client.result, client.submit("Hello", max_tokens=3)))
     before, ids = stored(url, "MIDSPAN_RESULTS"), [client.submit(**STORY) for _ in range(3)]
     for name in names:
@@ -109,13 +109,13 @@ def test_version_1_opens_and_what_cannot_be_read_is_left_alone(running, client):
     }
     for (kind, id), record in records.items():
         subject = f"midspan.store.{kind}.{hashlib.sha256(id.encode()).hexdigest()}"
-        with_streams(running.settings.broker_url, lambda streams, message=(subject, record): streams.publish(*message))
+        with_streams(running.url_for("scheduler"), lambda streams, message=(subject, record): streams.publish(*message))
     client.submit("Hello", max_tokens=1)
     assert eventually(lambda: client.result("old")).usage.completion_tokens == 2 and client.result("done").text == "Hi"
     for id, cause in ("future", "stored in version 2"), ("damaged", "is damaged"):
         with pytest.raises(MidspanError, match=cause):
             client.result(id)
-    eventually(lambda: stored(running.settings.broker_url, "MIDSPAN_JOBS") == 2)
+    eventually(lambda: stored(running.url_for("scheduler"), "MIDSPAN_JOBS") == 2)
 
 
 def test_a_job_needs_jetstream_but_no_workers_and_its_result_expires(tiny, tmp_path):

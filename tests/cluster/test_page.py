@@ -90,7 +90,7 @@ def test_stop_ends_the_job_and_a_refusal_is_shown(page, settings):
     say(page, "Hello")
     page.get_by_role("button", name="Stop").click()
     expect(page.get_by_role("button", name="Send")).to_be_visible()
-    with Client(settings.broker_url) as client:
+    with Client(settings.client_url) as client:
         eventually(lambda: not client.status()["running"])
     assert "(word19)" not in page.inner_text("#log")
     page.get_by_role("button", name="New chat").click()

@@ -115,7 +115,7 @@ def test_a_running_broker_is_questioned(tmp_path):
 
 def test_a_broker_that_up_could_not_start_fails(program, tmp_path):
     settings = Settings(nats_port=free_port())
-    says(*check_broker(settings, ["edge"], None), "failed", "no nats-server was found")
+    says(*check_broker(settings, ["edge"], None), "failed", "no nats-server recent enough was found")
     (broken := tmp_path / "nats-server").write_text("#!/bin/sh\necho wrong machine; exit 1")
     broken.chmod(0o755)
     says(*check_broker(settings, ["edge"], broken), "failed", "did not start: wrong machine")

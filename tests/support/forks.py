@@ -46,7 +46,9 @@ def begin():
 
 
 def _launch_by(method):
-    processes.subprocess = SimpleNamespace(Popen=partial(popen, method=method), DEVNULL=subprocess.DEVNULL)
+    processes.subprocess = SimpleNamespace(
+        Popen=partial(popen, method=method), DEVNULL=subprocess.DEVNULL, TimeoutExpired=subprocess.TimeoutExpired
+    )
 
 
 def popen(command, method="forkserver", **options):
