@@ -3,6 +3,7 @@
 import asyncio
 import re
 import sys
+import uuid
 from collections import deque
 from collections.abc import Callable
 from pathlib import Path
@@ -34,9 +35,10 @@ def answer_file(
     entries = read_entries(path)
     client = AsyncClient(url)
     places = asyncio.Semaphore(concurrency)
+    group = uuid.uuid4().hex  # The scheduler counts jobs named GROUP/N as one caller's, who cannot crowd others out.
     failures = 0
 
-    async def answer(entry: Entry, bar: "tqdm[Any]") -> bytes:
+    async def answer(index: int, entry: Entry, bar: "tqdm[Any]") -> bytes:
         nonlocal failures
         label: Request = {"line": entry.line}
         if entry.item:
@@ -47,9 +49,9 @@ def answer_file(
             # It only labels the answer, so it may be a number and need not be unique.
             if isinstance(content, dict) and "id" in content:
                 label["id"] = content.pop("id")
-            request = asking(content)
+            request: Request = options | asking(content) | {"id": f"{group}/{index}", "stream": None}
             async with places:
-                reply = await client.generate(**options | request | {"stream": None})
+                reply = await client.generate(**request)
         except MidspanError as error:
             failures += 1
             bar.write(f"{where}: {printable(error.message)}", sys.stderr)
@@ -67,7 +69,7 @@ def answer_file(
             pending: deque[asyncio.Task[bytes]] = deque()
             with tqdm(total=len(entries), unit="request") as bar:
                 for index, entry in enumerate(entries, 1):
-                    pending.append(asyncio.create_task(answer(entry, bar)))
+                    pending.append(asyncio.create_task(answer(index, entry, bar)))
                     while len(pending) > (AHEAD * concurrency if index < len(entries) else 0):
                         # On a thread, so that a slow pipe does not silence the jobs' acknowledgements.
                         await asyncio.to_thread(_write, await pending.popleft())

@@ -88,8 +88,14 @@ def test_no_line_of_a_cut_off_or_broken_document_goes_out_as_a_prompt(run, asked
 def test_a_whole_float_is_an_integer_but_not_inside_a_schema(run, asked):
     form = {"json": {"const": 1.0}}
     run(json.dumps({"prompt_token_ids": [5.0], "max_tokens": 2.0, "top_p": 0.5, "structured_outputs": form}))
-    wanted = {"prompt_token_ids": [5], "max_tokens": 2, "top_p": 0.5, "structured_outputs": form, "stream": None}
-    assert json.dumps(asked) == json.dumps([wanted])
+    wanted = {"prompt_token_ids": [5], "max_tokens": 2, "top_p": 0.5, "structured_outputs": form}
+    assert json.dumps({name: asked[0][name] for name in wanted}) == json.dumps(wanted)
+
+
+def test_a_files_requests_count_as_one_callers(run, asked):
+    run(json.dumps(ENTRIES))
+    group = asked[0]["id"].partition("/")[0]
+    assert [one["id"] for one in asked] == [f"{group}/{number}" for number in (1, 2, 3)]
 
 
 def test_the_system_flag_is_every_chats_default_and_is_refused_beside_a_raw_prompt(run, asked):
