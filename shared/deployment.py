@@ -1,7 +1,8 @@
 """The model and its split, as every service works them out from the same settings."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from functools import cached_property
+from typing import Any
 
 from midspan.shared.checkpoint import Checkpoint
 from midspan.shared.errors import MidspanError
@@ -52,15 +53,19 @@ class Deployment:
         draft = Deployment(
             settings.model_copy(update={"model": settings.draft_model, "revision": "main", "unsplit": True})
         )
-        sizes = draft.config.vocab_size, self.config.vocab_size
-        if sizes[0] != sizes[1] or draft._vocabulary() != self._vocabulary():
-            counts = "" if sizes[0] == sizes[1] else ": it has {} tokens, not {}".format(*sizes)
-            raise MidspanError(f"--draft-model {settings.draft_model} has another vocabulary than the model{counts}")
+        tokenizers = draft.checkpoint.json("tokenizer.json"), self.checkpoint.json("tokenizer.json")
+        if not all(tokenizers) and draft.config.vocab_size != self.config.vocab_size:
+            raise MidspanError(f"--draft-model {settings.draft_model} and the model each need their tokenizer.json")
+        if difference := _difference(*tokenizers):
+            raise MidspanError(
+                f"--draft-model {settings.draft_model} has another vocabulary than the model: {difference}"
+            )
         return draft
 
-    def _vocabulary(self) -> object:
-        model = self.checkpoint.json("tokenizer.json").get("model")
-        return model.get("vocab") if isinstance(model, dict) else None
+    @property
+    def draft_vocab_size(self) -> int:
+        """The rows of the token table that guesses come from."""
+        return (self.draft or self).config.vocab_size
 
     @property
     def row_bytes(self) -> int:
@@ -83,3 +88,22 @@ class Deployment:
 def _holds_int8(settings: Settings) -> bool:
     """Whether a checkpoint that comes quantised is kept small. The exact mode and the reference widen it instead."""
     return settings.dtype != "float32" and settings.kernels != "reference"
+
+
+def _difference(draft: dict[str, Any], served: dict[str, Any]) -> str | None:
+    """Between two tokenizer.json files, in what an id stands for. The tables may be padded to different sizes.
+
+    A fine-tune may add control tokens past the vocabulary, which only makes the guesses of those few wrong.
+    """
+    ours, theirs = _vocabulary(draft), _vocabulary(served)
+    if ours == theirs:
+        return None
+    if len(ours) != len(theirs):
+        return f"it has {len(ours)} tokens, not {len(theirs)}"
+    return "the same ids stand for other text"
+
+
+def _vocabulary(tokenizer: dict[str, Any]) -> Sized:
+    model = tokenizer.get("model")
+    vocabulary = model.get("vocab") if isinstance(model, dict) else None
+    return vocabulary if isinstance(vocabulary, dict | list) else ()

@@ -1,6 +1,7 @@
 """A small model that guesses the next token. Its KV lies in the same blocks as the served model's."""
 
 import torch
+from torch.nn import functional
 
 from midspan.kernels.batch import BLOCK_TOKENS, Span
 from midspan.kernels.draw import BROKEN
@@ -13,10 +14,12 @@ from midspan.shared.messages import Plan
 
 
 class DraftModel:
-    def __init__(self, backend: Backend, stage: Program, vocabulary: int) -> None:
+    def __init__(self, backend: Backend, stage: Program, vocabulary: int, own_vocabulary: int | None = None) -> None:
+        """The sizes of the served model's token table and of its own, which may be padded differently."""
         self._backend = backend
         self._stage = stage
         self._vocabulary = vocabulary
+        self._own_vocabulary = own_vocabulary or vocabulary
         self._filled: set[int] = set()
         """Blocks whose draft KV is whole, so that a prefix hit need not compute it again."""
 
@@ -39,9 +42,15 @@ class DraftModel:
             for one, span in zip(sequences, batch, strict=True)
             for token in one.tokens[span.start : span.start + span.rows]
         ]
+        if self._own_vocabulary < self._vocabulary:
+            # Any token may stand in for one that it lacks, since every guess is checked.
+            tokens = [token if token < self._own_vocabulary else 0 for token in tokens]
         guessing = [sequence for sequence, span in zip(sequences, batch, strict=True) if span.sampled]
-        logits = torch.empty(len(guessing), self._vocabulary, dtype=torch.float32, device=self._backend.device)
+        logits = torch.empty(len(guessing), self._own_vocabulary, dtype=torch.float32, device=self._backend.device)
         self._stage.run(batch, tokens, logits)
+        if self._own_vocabulary != self._vocabulary:
+            # Cut or padded to the served model's width, which its masks, biases and noise have.
+            logits = functional.pad(logits, (0, self._vocabulary - self._own_vocabulary), value=-torch.inf)
         return choose(self._backend, guessing, logits)
 
 

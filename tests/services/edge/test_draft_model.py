@@ -1,0 +1,63 @@
+"""A draft with the model's tokenizer, whose token table is padded to another size."""
+
+import json
+import shutil
+from array import array
+
+import pytest
+import torch
+from checkpoints import TINY, save_tiny
+from transformers import AutoModelForCausalLM
+
+from midspan import MidspanError
+from midspan.kernels.batch import Span
+from midspan.services.edge.draft_model import DraftModel
+from midspan.services.edge.sequence import Sequence
+from midspan.shared.compute import Compute
+from midspan.shared.deployment import Deployment
+from midspan.shared.messages import Admission, Penalties, Sampling
+from midspan.shared.settings import Settings
+from midspan.shared.stages import whole_model
+
+SIZE = TINY["vocab_size"]
+
+
+@pytest.fixture(scope="module")
+def padded(tmp_path_factory):
+    return save_tiny(tmp_path_factory.mktemp("padded"), vocab_size=2 * SIZE)
+
+
+def guesses(model, draft, prompts, penalties=None):
+    served = Deployment(Settings(model=str(model), draft_model=str(draft), device="cpu", kv_cache_tokens=32))
+    compute = Compute(served.draft, [whole_model(served.draft)])
+    compute.allocate()
+    drafter = DraftModel(compute.backend, compute.stages[0], served.config.vocab_size, served.draft_vocab_size)
+    for prompt in prompts:
+        admission = Admission(len(prompt), 32, [], Sampling(0, 0, 1, 0, penalties=penalties))
+        span = Span(0, len(prompt), 1, array("i", [0]))
+        yield drafter.run([Sequence(0, admission, 0, prompt)], [span])[0]
+
+
+def test_a_larger_draft_guesses_its_best_among_the_models_tokens(tiny, padded):
+    prompts = [[5, 6, token] for token in range(20)]
+    with torch.no_grad():
+        logits = AutoModelForCausalLM.from_pretrained(padded)(torch.tensor(prompts)).logits[:, -1]
+    assert logits.argmax(1).max() >= SIZE
+    best = logits[:, :SIZE].topk(2).indices.tolist()
+    assert [[one.token, one.alternative] for one in guesses(tiny, padded, prompts)] == best
+
+
+def test_a_smaller_draft_reads_on_past_tokens_that_it_lacks(tiny, padded):
+    penalties = Penalties(repetition=1.2, bias={SIZE + 1: 100.0, 7: 100.0})
+    (guess,) = guesses(padded, tiny, [[5, SIZE + 9, 6]], penalties)
+    assert guess.token == 7 and guess.alternative < SIZE
+
+
+def test_a_tokenizer_whose_ids_mean_other_text_is_refused(tiny, tmp_path):
+    other = shutil.copytree(tiny, tmp_path / "other")
+    tokenizer = json.loads((other / "tokenizer.json").read_text())
+    vocabulary = tokenizer["model"]["vocab"]
+    vocabulary["a"], vocabulary["b"] = vocabulary["b"], vocabulary["a"]
+    (other / "tokenizer.json").write_text(json.dumps(tokenizer))
+    with pytest.raises(MidspanError, match=r"another vocabulary.*the same ids stand for other text"):
+        next(guesses(tiny, other, [[5]]))
