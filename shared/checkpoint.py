@@ -3,17 +3,21 @@
 import contextlib
 import hashlib
 import json
+import os
 from collections.abc import Iterable
 from functools import cached_property
+from itertools import islice
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
+from midspan.shared import foreign
 from midspan.shared.errors import MidspanError
 from midspan.shared.text import decode_text
 
 SINGLE_SHARD = "model.safetensors"
 SHARD_INDEX = "model.safetensors.index.json"
 SAMPLES = 64
+MAX_LISTED_FILES = 2000
 LFS_POINTER = b"version https://git-lfs."
 
 
@@ -39,11 +43,16 @@ def read_entries(path: Path) -> dict[str, Entry]:
 class Checkpoint:
     def __init__(self, model: str, revision: str = "main", config: str = "config.json") -> None:
         self.model = model
-        folder = Path(model).expanduser()
-        self._folder = folder if model and folder.is_dir() else None
-        if not self._folder and (not model or model.startswith((".", "/", "~")) or model.count("/") > 1):
-            raise MidspanError(f"the model folder {model!r} does not exist")
+        folder = os.path.expanduser(model)  # noqa: PTH111  (Path raises for an unknown user)
+        self._folder = Path(folder) if os.path.isdir(folder) else None  # noqa: PTH112  (and for a barred folder)
+        if not self._folder:
+            if what := foreign.about_name(model):
+                raise MidspanError(f"the model {model!r} {what}")
+            if not model or model.startswith((".", "/", "~")) or model.count("/") > 1:
+                raise MidspanError(f"the model folder {model!r} does not exist")
         self.revision = "" if self._folder else revision
+        self._is_new = not self._folder and not _is_cached(model, revision, config)
+        self._is_model = config == "config.json"
         self._config_path = self.file(config)
         if not self._folder:
             # Every later file comes from the same commit, even if the branch moves.
@@ -75,8 +84,28 @@ class Checkpoint:
     def file(self, name: str) -> Path:
         if path := self._locate(name):
             return path
+        if name in ("config.json", SINGLE_SHARD):
+            self.refuse_other_formats()
         where = "" if self._folder else f" at revision {self.revision} on the Hugging Face hub"
-        raise MidspanError(f"found no {name} for the model {self.model}{where}")
+        remedy = "; transformers writes one with AutoTokenizer's save_pretrained" if name == "tokenizer.json" else ""
+        raise MidspanError(f"found no {name} for the model {self.model}{where}{remedy}")
+
+    def refuse_other_formats(self) -> None:
+        """For a model that has already failed, since it may ask the hub for a list of files."""
+        if self._is_model and (what := foreign.about_files(self._file_names())):
+            raise MidspanError(f"the model {self.model!r} {what}")
+
+    def _file_names(self) -> list[str]:
+        if not self._folder:
+            return _names_on_hub(self.model, self.revision)
+        paths = (path for pattern in ("*", "*/*", "snapshots/*/*") for path in self._folder.glob(pattern))
+        return [path.relative_to(self._folder).as_posix() for path in islice(paths, MAX_LISTED_FILES)]
+
+    def rare_json(self, name: str) -> dict[str, Any]:
+        """A file that few models have. The hub is asked only along with the config, so no later start needs it."""
+        if self._folder or self._is_new or self._config_path.with_name(name).exists():
+            return self.json(name)
+        return {}
 
     def text(self, name: str) -> str | None:
         try:
@@ -138,6 +167,33 @@ class Checkpoint:
         return digests
 
 
+def _is_cached(model: str, revision: str, name: str) -> bool:
+    from huggingface_hub import try_to_load_from_cache
+
+    with contextlib.suppress(OSError, ValueError):  # The download names the cause.
+        return isinstance(try_to_load_from_cache(model, name, revision=revision), str)
+    return False
+
+
+def _names_on_hub(model: str, revision: str) -> list[str]:
+    """A mirror may serve files and no lists. Then the telling names are asked for one by one."""
+    from huggingface_hub import HfApi
+
+    hub = HfApi()
+    with contextlib.suppress(Exception):  # The hub's client lets its HTTP library's own errors through.
+        return [file.rfilename for file in hub.model_info(model, revision=revision, timeout=10).siblings or ()]
+    if "gguf" in model.lower():
+        return ["model.gguf"]
+    telling = SINGLE_SHARD, SHARD_INDEX, "adapter_config.json", "pytorch_model.bin", "pytorch_model.bin.index.json"
+    with contextlib.suppress(Exception):
+        return [
+            name.replace(".bin.index.json", ".bin")
+            for name in telling
+            if hub.file_exists(model, name, revision=revision)
+        ]
+    return []
+
+
 def _from_hub(model: str, revision: str, name: str) -> Path | None:
     from huggingface_hub import errors, try_to_load_from_cache
 
@@ -162,6 +218,10 @@ def _from_hub(model: str, revision: str, name: str) -> Path | None:
         reason = "there is no such folder, and no such model on the Hugging Face hub"
     except Exception as error:  # The hub's client lets its HTTP library's own errors through.
         reason = _first_line(error)
+    if name == "config.json" and "gguf" in model.lower():
+        reason += f". By its name it is {foreign.GGUF}"
+    elif name == "config.json" and "/" not in model:
+        reason += ". An id on the hub looks like ORG/NAME; Ollama's names are not ids"
     raise MidspanError(f"cannot get {name} of the model {model!r}: {reason}")
 
 

@@ -1,17 +1,24 @@
-"""The ops that each worker runs. Naming them downloads their files, and reads no weights."""
+"""The ops that each worker runs. Naming them downloads their files, and loads no weights."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+import torch
+
 from midspan.kernels.ops import Attending, Logits, Op
 from midspan.shared.deployment import Deployment
+from midspan.shared.errors import MidspanError
 from midspan.shared.messages import Role
 from midspan.shared.models.deepseek import DeepSeek
 from midspan.shared.models.families import Model, build_model
-from midspan.shared.private import edge_weights
+from midspan.shared.models.llama import TOKEN_TABLE
+from midspan.shared.private import INPUT_TABLE, OUTPUT_TABLE, edge_weights
+from midspan.shared.quantised import comes_quantised
 from midspan.shared.ranks.layout import Layout
 from midspan.shared.weights import Weights
+
+TIE_SAMPLES = 16
 
 
 class Stages(NamedTuple):
@@ -27,9 +34,27 @@ def name_stages(deployment: Deployment, role: Role, pipeline_stage: int = 0) -> 
         ops = {"middle": model.layers(Layout.of(deployment.settings, role).layers(deployment.middle, pipeline_stage))}
     else:
         ops = edge_ops(deployment, model)
+        _check_tie(deployment, weights)
         if draft := deployment.draft:
             ops["draft"] = whole_model(draft, "draft ")
     return Stages(ops, deployment.checkpoint.digests(weights.shards))
+
+
+def _check_tie(deployment: Deployment, weights: Weights) -> None:
+    """transformers unties the tables of such a checkpoint and vLLM does not, so its meaning is open."""
+    config = deployment.config
+    if not config.tie_word_embeddings or deployment.settings.edge_model or deployment.settings.edge_adapter:
+        return
+    if not weights.entry(OUTPUT_TABLE) or comes_quantised(weights, "lm_head") or comes_quantised(weights, TOKEN_TABLE):
+        return
+    tables = [weights(name, config.vocab_size, config.hidden_size) for name in (INPUT_TABLE, OUTPUT_TABLE)]
+    for first in range(0, config.vocab_size, config.vocab_size // TIE_SAMPLES + 1):
+        one, other = (table.read(first, first + 1).float() for table in tables)
+        if not torch.allclose(one, other, rtol=0.01, atol=1e-6):  # They may be stored in two dtypes.
+            raise MidspanError(
+                f"{deployment.checkpoint.model} has an lm_head of its own, but its config.json sets "
+                "tie_word_embeddings; set that to false, or remove the lm_head"
+            )
 
 
 def whole_model(deployment: Deployment, prefix: str = "") -> list[Op]:

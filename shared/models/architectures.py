@@ -49,7 +49,7 @@ ARCHITECTURES = {
         _DEEPSEEK
         | {"mlp_bias": False, "first_k_dense_replace": 0, "n_shared_experts": 2, "routed_scaling_factor": 1.0}
         | {"topk_method": "greedy", "n_group": 1, "topk_group": 1},
-        {"scoring_func": "softmax", "moe_layer_freq": 1, "norm_topk_prob": False},
+        {"scoring_func": "softmax", "moe_layer_freq": 1, "sliding_window": 0, "norm_topk_prob": False},
     ),
     "deepseek_v3": Architecture(
         "DeepseekV3ForCausalLM",
@@ -57,6 +57,6 @@ ARCHITECTURES = {
         | {"first_k_dense_replace": 3, "n_shared_experts": 1, "routed_scaling_factor": 2.5, "norm_topk_prob": True}
         | {"topk_method": "noaux_tc", "n_group": 8, "topk_group": 4, "rope_interleave": True}
         | {"num_nextn_predict_layers": 1, "max_position_embeddings": 4096},
-        {"scoring_func": "sigmoid", "moe_layer_freq": 1, "topk_method": "noaux_tc"},
+        {"scoring_func": "sigmoid", "moe_layer_freq": 1, "sliding_window": 0, "topk_method": "noaux_tc"},
     ),
 }

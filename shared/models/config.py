@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from midspan.shared.checkpoint import Checkpoint
+from midspan.shared.checkpoint import SHARD_INDEX, SINGLE_SHARD, Checkpoint
 from midspan.shared.errors import MidspanError
 from midspan.shared.models.architectures import ARCHITECTURES, NEEDED, Architecture
 from midspan.shared.models.quantisation import Scheme, read_schemes
@@ -16,6 +16,8 @@ Size = Annotated[int, Meta(ge=1, lt=2**31)]
 Count = Annotated[int, Meta(ge=0, lt=2**31)]
 Positive = Annotated[float, Meta(gt=0, le=1e38)]
 Finite = Annotated[float, Meta(ge=-1e38, le=1e38)]
+
+MAX_CONTEXT = 2**31 - 1
 
 _ROPE_NEEDS = {
     "default": (),
@@ -107,7 +109,18 @@ class ModelConfig(Struct, frozen=True):
 
 
 _COMMON = ModelConfig.__struct_fields__[: ModelConfig.__struct_fields__.index("attention_bias")]
-_NEVER: dict[str, Any] = {"dual_chunk_attention_config": {}}
+_NEVER: dict[str, Any] = {
+    "attention_chunk_size": None,
+    "dual_chunk_attention_config": {},
+    "index_topk": None,
+    "is_causal": True,
+    "llama_4_scaling": None,
+    "logit_scale": 1,
+    "num_kv_shared_layers": 0,
+    "per_layer_config": {},
+    "qk_norm": False,
+}
+"""Options that transformers or vLLM obey in these families, each with the only value that is implemented."""
 _SYNONYMS = {
     "torch_dtype": "dtype",
     "n_routed_experts": "num_experts",
@@ -117,6 +130,33 @@ _SYNONYMS = {
 
 
 def read_config(checkpoint: Checkpoint) -> ModelConfig:
+    """Its `max_position_embeddings` is the context, after any RoPE scaling."""
+    try:
+        config = _checked(checkpoint)
+    except MidspanError:
+        checkpoint.refuse_other_formats()  # A GGUF release may keep a stub of a config.
+        raise
+    return msgspec.structs.replace(_stretched(config), schemes=read_schemes(checkpoint))
+
+
+def _stretched(config: ModelConfig) -> ModelConfig:
+    """YaRN and linear scaling multiply the trained length. A config may state the product already, as DeepSeek's do.
+
+    Llama 3's factor is no measure of its context. Dynamic scaling would turn a token by its sequence's final length,
+    which a KV cache cannot follow, so its context ends where it would begin.
+    """
+    rope, stated = config.rope_parameters, config.max_position_embeddings
+    if rope.rope_type not in ("yarn", "linear") or not rope.factor:
+        return config
+    trained = rope.original_max_position_embeddings or stated
+    context = min(int(trained * rope.factor), MAX_CONTEXT)
+    if context <= stated:
+        return config
+    rope = msgspec.structs.replace(rope, original_max_position_embeddings=trained)
+    return msgspec.structs.replace(config, rope_parameters=rope, max_position_embeddings=context)
+
+
+def _checked(checkpoint: Checkpoint) -> ModelConfig:
     def refuse(reason: str) -> MidspanError:
         return MidspanError(f"the model {checkpoint.model} is not supported: {reason}")
 
@@ -128,13 +168,20 @@ def read_config(checkpoint: Checkpoint) -> ModelConfig:
     for option, value in (architecture.fixed | _NEVER).items():
         if raw.get(option) not in (None, value):
             raise refuse(f"its config.json sets {option} to {raw[option]!r:.80}")
+    if raw.get("transformers_weights") not in (None, SINGLE_SHARD, SHARD_INDEX):
+        raise refuse(f"its config.json sets transformers_weights to {raw['transformers_weights']!r:.80}")
+    kinds = raw.get("layer_types")
+    if isinstance(kinds, list) and "layer_types" not in architecture.options:
+        for kind in kinds:
+            if kind != "full_attention":
+                raise refuse(f"its config.json has {kind!r:.80} among its layer_types")
     try:
         config = msgspec.convert(_modernise(raw, architecture), ModelConfig, strict=False)
-    except (msgspec.ValidationError, TypeError, ValueError) as error:
+    except (msgspec.ValidationError, TypeError, ValueError, OverflowError) as error:
         raise MidspanError(f"config.json of {checkpoint.model} is wrong: {error}") from None
     if reason := next(_problems(config), None):
         raise refuse(reason)
-    return msgspec.structs.replace(config, schemes=read_schemes(checkpoint))
+    return config
 
 
 def _problems(config: ModelConfig) -> Iterator[str]:
@@ -185,6 +232,9 @@ def _modernise(raw: dict[str, Any], architecture: Architecture) -> dict[str, Any
         rope = {key: value for key, value in rope.items() if key not in ("type", "finetuned")}
         if rope.get("rope_type") in ("llama3", "yarn") and "original_max_position_embeddings" in values:
             rope["original_max_position_embeddings"] = values["original_max_position_embeddings"]
+        trained = rope.get("original_max_position_embeddings")
+        if rope.get("rope_type") == "yarn" and "factor" not in rope and trained and "max_position_embeddings" in values:
+            rope["factor"] = values["max_position_embeddings"] / trained
     if "use_sliding_window" in architecture.options:
         if not values.get("use_sliding_window"):
             values |= {"sliding_window": 0, "layer_types": ()}

@@ -1,7 +1,7 @@
 """How a checkpoint that comes quantised is stored, from its quantization_config. It needs no torch."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
@@ -9,8 +9,11 @@ from msgspec import Meta, Struct
 
 from midspan.shared.checkpoint import Checkpoint
 from midspan.shared.errors import MidspanError
+from midspan.shared.foreign import ORIGINAL
 
 GPTQ_FILE = "quantize_config.json"
+AWQ_FILE = "quant_config.json"
+MODELOPT_FILE = "hf_quant_config.json"
 
 Size = Annotated[int, Meta(ge=1, lt=2**31)]
 Options = dict[str, Any]
@@ -40,6 +43,27 @@ _IDLE = {
     *("model_file_base_name", "use_exllama", "disable_exllama", "exllama_config", "use_cuda_fp16", "max_input_length"),
     *("do_fuse", "fuse_max_seq_len", "modules_to_fuse", "dequantize", "run_compressed", "use_optimized_inference"),
     *("global_compression_ratio", "observer", "observer_kwargs", "scale_dtype", "zp_dtype"),
+    # GPTQModel's
+    *("pack_impl", "mse"),
+    # AutoRound's
+    *("provider", "autoround_version", "amp", "iters", "lr", "minmax_lr", "nsamples", "n_samples", "seqlen"),
+    *("enable_minmax_tuning", "enable_norm_bias_tuning", "enable_quanted_input", "enable_alg_ext", "train_bs"),
+    *("gradient_accumulate_steps", "low_gpu_mem_usage", "to_quant_block_names", "quant_block_list"),
+    # These go with options that are refused: act_bits under 16, static_kv_dtype and static_attention_dtype.
+    *("act_data_type", "act_dynamic", "act_group_size", "act_sym"),
+    *("static_kv_granularity", "static_attention_granularity"),
+}
+_OTHER_TOOLS = {
+    "bitsandbytes": "bitsandbytes",
+    "modelopt": "NVIDIA's ModelOpt",
+    "modelopt_fp4": "NVIDIA's ModelOpt",
+    "mlx": "Apple's MLX",
+}
+_AUTO_ROUND_PACKINGS = {
+    "auto_round:auto_gptq": "gptq",
+    "auto_round:gptqmodel": "gptq_v2",
+    "auto_round": "gptq_v2",
+    "auto_round:auto_awq": "gemm",
 }
 
 
@@ -51,27 +75,29 @@ class _Fp8(Struct):
     activation_scheme: Literal["dynamic", "static"] = "dynamic"
 
 
-class _Awq(Struct):
-    bits: Literal[4] = 4
+class _Integers(Struct, kw_only=True):
     group_size: int = 128
-    zero_point: bool = True
     desc_act: bool = False
+    pack_dtype: Literal["int32"] = "int32"
+    backend: str = ""
+    data_type: Literal["int", "int_sym", "int_asym"] = "int"
+    act_bits: Literal[16, 32] = 16
+    dynamic: dict[str, Options] = {}
+    """Patterns of modules, each with options of its own. One that starts with "-:" leaves them unquantised."""
+
+
+class _Awq(_Integers):
+    bits: Literal[4] = 4
+    zero_point: bool = True
     version: Literal["gemm"] = "gemm"
     format: Literal["gemm"] = "gemm"
     checkpoint_format: Literal["gemm"] = "gemm"
-    pack_dtype: Literal["int32"] = "int32"
-    backend: str = ""
 
 
-class _Gptq(Struct):
+class _Gptq(_Integers):
     bits: Literal[2, 4, 8]
-    group_size: int = 128
-    desc_act: bool = False
     format: Literal["gptq", "gptq_v2"] = "gptq"
     checkpoint_format: Literal["gptq", "gptq_v2"] | None = None
-    pack_dtype: Literal["int32"] = "int32"
-    dynamic: Options = {}
-    backend: str = ""
 
 
 class _Compressed(Struct):
@@ -102,29 +128,61 @@ class _Numbers(Struct):
 
 def read_schemes(checkpoint: Checkpoint) -> tuple[Scheme, ...]:
     """Empty unless the checkpoint comes quantised."""
-    raw = checkpoint.config
-    options = raw.get("quantization_config") or raw.get("compression_config") or {}
     try:
-        if not isinstance(options, dict):
-            raise ValueError("it is not a JSON object")
-        options = _given(options)
-        # AutoGPTQ keeps its options beside a float16 config. Other models are spared a question to the hub.
-        beside = not options and (not checkpoint.revision or "float16" in (raw.get("dtype"), raw.get("torch_dtype")))
-        if (beside or options.get("quant_method") == "gptq") and (older := checkpoint.json(GPTQ_FILE)):
-            options = {"quant_method": "gptq"} | _given(older) | options
-        if not options:
+        if not (options := _options_of(checkpoint)):
             return ()
-        if not (reader := _READERS.get(str(method := options.get("quant_method")).lower())):
+        method = options.get("quant_method")
+        if tool := _OTHER_TOOLS.get(str(method).lower()):
+            algorithm = f" as {options['quant_algo']}" if "quant_algo" in options else ""
+            raise ValueError(f"its quant_method is {method!r}: it was quantised by {tool}{algorithm}")
+        if not (reader := _READERS.get(str(method).lower())):
             raise ValueError(f"its quant_method is {method!r}, not one of {', '.join(_READERS)}")
         return tuple(reader(options))
     except ValueError as error:
-        raise MidspanError(f"the quantization_config of {checkpoint.model} is not supported: {error}") from None
+        problem = f"the quantization_config of {checkpoint.model} is not supported: {error}"
+        raise MidspanError(f"{problem}; use an FP8, AWQ, GPTQ or compressed-tensors release, or {ORIGINAL}") from None
+
+
+def _options_of(checkpoint: Checkpoint) -> Options:
+    """Wherever its tool keeps them."""
+    raw = checkpoint.config
+    options = raw.get("quantization_config") or raw.get("compression_config") or {}
+    if not isinstance(options, dict):
+        raise ValueError("it is not a JSON object")
+    options = _given(options)
+    if options.get("quant_method") == "gptq":
+        return _given(checkpoint.json(GPTQ_FILE)) | options
+    if "quant_method" in options:
+        return options
+    if "quant_algo" in options:
+        return options | {"quant_method": "modelopt"}
+    if options.get("load_in_4bit") or options.get("load_in_8bit"):
+        return {"quant_method": "bitsandbytes"}
+    if isinstance(mlx := raw.get("quantization"), dict) and "bits" in mlx:
+        return {"quant_method": "mlx"}
+    if options:
+        return options
+
+    modelopt = checkpoint.rare_json(MODELOPT_FILE).get("quantization")
+    if isinstance(modelopt, dict) and modelopt.get("quant_algo"):
+        return {"quant_method": "modelopt", "quant_algo": f"{modelopt['quant_algo']}, says its {MODELOPT_FILE}"}
+    # AutoGPTQ and early AutoAWQ keep theirs beside a float16 config. Other models are spared a question to the hub.
+    if checkpoint.revision and "float16" not in (raw.get("dtype"), raw.get("torch_dtype")):
+        return {}
+    if gptq := checkpoint.json(GPTQ_FILE):
+        return {"quant_method": "gptq"} | _given(gptq)
+    if "w_bit" in (awq := checkpoint.rare_json(AWQ_FILE)):
+        spellings = {"w_bit": "bits", "q_group_size": "group_size"}
+        return {"quant_method": "awq"} | {spellings.get(name, name): value for name, value in _given(awq).items()}
+    return {}
 
 
 def scheme_for(schemes: Sequence[Scheme], module: str) -> Scheme | None:
     """Of several, a module's name decides, then a pattern, then its class."""
     if len(schemes) == 1:
         return schemes[0]
+    if schemes and schemes[0].layout in ("awq", "gptq"):  # Here the first pattern decides, and the last has none.
+        return next(one for one in schemes if not one.targets or re.match(one.targets[0], module))
     targets = {target: scheme for scheme in schemes for target in scheme.targets}
     patterns = sorted(one for one in targets if one.startswith("re:") and re.match(one[3:], module))
     kind = "Embedding" if module.endswith("embed_tokens") else "Linear"
@@ -160,20 +218,55 @@ def _fp8(options: Options) -> list[Scheme]:
 
 
 def _awq(options: Options) -> list[Scheme]:
+    """Symmetric weights, with `zero_point` false, store their zero points too. `desc_act` moves nothing in it."""
+    options = _with_overrides(options, "regex_config")
     awq = _checked(options, _Awq)
-    if not awq.zero_point or awq.desc_act:
-        raise ValueError("it sets desc_act" if awq.desc_act else "its zero_point is false")
     if awq.backend == "llm-awq":  # The others only name kernels; this one packs otherwise.
         raise ValueError("its backend is 'llm-awq'")
-    return [Scheme("awq", awq.bits, _groups_of(awq.group_size), zero_points=True)]
+    usual = Scheme("awq", awq.bits, _groups_of(awq.group_size), zero_points=True)
+    return [*_exceptions(options, awq, _awq), usual]
 
 
 def _gptq(options: Options) -> list[Scheme]:
     gptq = _checked(options, _Gptq)
-    if overridden := [pattern for pattern in gptq.dynamic if not pattern.startswith("-:")]:
-        raise ValueError(f"its dynamic gives {overridden[0]} options of its own, and may only leave modules out")
     first_version = (gptq.checkpoint_format or gptq.format) == "gptq"
-    return [Scheme("gptq", gptq.bits, _groups_of(gptq.group_size), True, first_version, gptq.desc_act)]
+    usual = Scheme("gptq", gptq.bits, _groups_of(gptq.group_size), True, first_version, gptq.desc_act)
+    return [*_exceptions(options, gptq, _gptq), usual]
+
+
+def _exceptions(options: Options, read: _Integers, reader: Callable[[Options], list[Scheme]]) -> Iterator[Scheme]:
+    for key, own in read.dynamic.items():
+        if not key.startswith("-:"):
+            pattern = key.removeprefix("+:")
+            _check_pattern(pattern, key)
+            (scheme,) = reader(options | _given(own) | {"dynamic": {}})
+            yield msgspec.structs.replace(scheme, targets=(pattern,))
+
+
+def _auto_round(options: Options) -> list[Scheme]:
+    """Its own format is GPTQ's or AWQ's packing under another name."""
+    options = _with_overrides(options, "extra_config")
+    packing = options.pop("packing_format", None)
+    if not (layout := _AUTO_ROUND_PACKINGS.get(str(packing))):
+        raise ValueError(f"its packing_format is {packing!r}")
+    return (_awq if layout == "gemm" else _gptq)(options | {"format": layout})
+
+
+def _with_overrides(options: Options, key: str) -> Options:
+    """Moves AutoRound's options for single modules, each by its name or a pattern, to `dynamic`."""
+    overrides = options.get(key) or {}
+    if not isinstance(overrides, dict) or not all(isinstance(own, dict) for own in overrides.values()):
+        raise ValueError(f"its {key} is {overrides!r:.80}")
+    rest = {name: value for name, value in options.items() if name != key}
+    quantised = {f"(?:{name})$": own for name, own in overrides.items() if own.get("bits") not in (16, 32)}
+    return rest | {"dynamic": quantised} if quantised else rest
+
+
+def _check_pattern(pattern: str, target: str) -> None:
+    try:
+        re.compile(pattern)
+    except re.error as error:
+        raise ValueError(f"its target {target!r} is no pattern: {error}") from None
 
 
 def _compressed(options: Options) -> list[Scheme]:
@@ -209,10 +302,8 @@ def _group(group: _Group) -> Scheme:
         case other:
             raise ValueError(f"its weights have the strategy {other!r}{' and no block_structure' * (other == 'block')}")
     for target in group.targets:
-        try:
-            re.compile(target[3:] if target.startswith("re:") else "")
-        except re.error as error:
-            raise ValueError(f"its target {target!r} is no pattern: {error}") from None
+        if target.startswith("re:"):
+            _check_pattern(target[3:], target)
     return Scheme(
         "pack-quantized" if packed else "float-quantized" if floating else "int-quantized",
         weights.num_bits,
@@ -227,5 +318,6 @@ _READERS: dict[str, Callable[[Options], list[Scheme]]] = {
     "fp8": _fp8,
     "awq": _awq,
     "gptq": _gptq,
+    "auto-round": _auto_round,
     "compressed-tensors": _compressed,
 }

@@ -6,6 +6,7 @@ from array import array
 import pytest
 import torch
 from checkpoints import FAMILIES, edit_json, save_tiny
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from midspan import MidspanError
@@ -15,6 +16,7 @@ from midspan.shared.compute import Compute
 from midspan.shared.deployment import Deployment
 from midspan.shared.models.families import build_model
 from midspan.shared.settings import Settings
+from midspan.shared.stages import name_stages
 from midspan.shared.weights import Weights
 
 TOKENS = torch.randint(101, (90,), generator=torch.Generator().manual_seed(0)).tolist()
@@ -140,13 +142,30 @@ def test_a_spelling_means_what_it_does_to_transformers(tmp_path, changes):
         ({"intermediate_size": 81}, r"gate_proj.weight .* is \[80, 48\], but its config.json implies \[81, 48\]"),
         ({"sliding_window": 64}, "sets sliding_window to 64"),
         ({"model_type": "qwen3_moe", "architectures": None}, "lacks num_experts, num_experts_per_tok"),
+        ({"is_causal": False}, "sets is_causal"),
+        ({"per_layer_config": {"1": {"rms_norm_eps": 0.1}}}, "sets per_layer_config"),
+        ({"transformers_weights": "other.safetensors"}, "sets transformers_weights"),
+        ({"logit_scale": 0.5}, "sets logit_scale"),
+        ({"layer_types": ["chunked_attention"] * 4}, "'chunked_attention' among its layer_types"),
+        ({"tie_word_embeddings": True}, "has an lm_head of its own"),
         ({"mlp_bias": True}, "no tensor model.layers.0.mlp.gate_proj.bias"),
     ],
 )
 def test_a_config_that_cannot_be_honoured_is_refused_by_name(tmp_path, changes, cause):
     edit_json(save(tmp_path) / "config.json", **changes)
     with pytest.raises(MidspanError, match=cause):
-        load(tmp_path)
+        name_stages(Deployment(Settings(model=str(tmp_path), unsplit=True)), "edge")
+
+
+def test_a_tied_table_may_be_stored_twice(tmp_path):
+    expected = logits_of(load(save(tmp_path, tie_word_embeddings=True)))
+    tensors = {name: one.clone() for name, one in load_file(tmp_path / "model.safetensors").items()}
+    save_file(
+        tensors | {"lm_head.weight": tensors["model.embed_tokens.weight"].clone()}, tmp_path / "model.safetensors"
+    )
+    deployment = Deployment(Settings(model=str(tmp_path), unsplit=True, dtype="float32", device="cpu"))
+    ops = name_stages(deployment, "edge").ops
+    assert torch.equal(logits_of(Compute(deployment, [[*ops["head"], *ops["tail"]]])), expected)
 
 
 @pytest.mark.parametrize(

@@ -8,11 +8,13 @@ import torch
 from published import AWQ, FP8, GPTQ, PUBLISHED
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.core_model_loading import revert_weight_conversion
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from midspan.kernels.ops import Attending
 from midspan.shared.deployment import Deployment
 from midspan.shared.models.families import build_model
 from midspan.shared.models.quantisation import Scheme
+from midspan.shared.models.rope import rotary_for
 from midspan.shared.settings import Settings
 from midspan.simulator.roofline import MadeUpWeight
 
@@ -62,3 +64,32 @@ def test_names_shapes_and_count_are_the_published_ones(tmp_path, name):
 def test_their_quantised_releases_are_understood(tmp_path, name, options, scheme):
     deployment = deploy(tmp_path, PUBLISHED[name][1] | {"quantization_config": options})
     assert (deployment.config.schemes, deployment.settings.quantize) == ((scheme,), "int8")
+
+
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "context"),
+    [
+        ("Qwen3-8B", {}, 40960),
+        ("Qwen3-8B", {"rope_scaling": YARN}, 131072),
+        ("Qwen3-8B", {"rope_scaling": YARN | {"factor": 2.0}}, 65536),
+        ("Qwen3-8B", {"rope_scaling": YARN, "max_position_embeddings": 131072}, 131072),
+        ("Qwen3-8B", {"rope_scaling": YARN | {"factor": None}, "max_position_embeddings": 131072}, 131072),
+        ("Qwen2.5-7B-Instruct", {"rope_scaling": {"type": "yarn", "factor": 4}}, 131072),
+        ("Mistral-7B-v0.1", {"rope_scaling": {"type": "linear", "factor": 2}}, 65536),
+        ("Mistral-7B-v0.1", {"rope_scaling": {"type": "dynamic", "factor": 2}}, 32768),
+        ("Llama-3.1-8B", {}, 131072),
+        ("Llama-3.2-1B", {}, 131072),
+        ("DeepSeek-V2-Lite", {}, 163840),
+    ],
+)
+def test_rope_scaling_gives_its_context_and_transformers_frequencies(tmp_path, name, changes, context):
+    config = deploy(tmp_path, PUBLISHED[name][1] | changes).config
+    assert config.max_position_embeddings == context
+    theirs = AutoConfig.from_pretrained(tmp_path, trust_remote_code=False)
+    if compute := ROPE_INIT_FUNCTIONS.get(theirs.rope_parameters["rope_type"]):
+        frequencies, scale = compute(theirs)
+        torch.testing.assert_close(torch.tensor(rotary_for(config).frequencies), frequencies, rtol=1e-5, atol=0)
+        assert rotary_for(config).scale == pytest.approx(scale)

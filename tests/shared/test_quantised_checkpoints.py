@@ -175,6 +175,55 @@ def test_each_group_of_modules_has_its_own_scheme(base, tmp_path):
     assert_exact(folder, transformers_model(twin))
 
 
+AUTO_ROUND = {"autoround_version": "0.12.3", "data_type": "int", "iters": 1000, "nsamples": 512, "seqlen": 4096}
+AUTO_ROUND |= {"act_bits": 16, "act_sym": True, "low_gpu_mem_usage": True, "static_kv_granularity": "tensor"}
+
+
+def own_format(packing):
+    unsaid = dict.fromkeys(("checkpoint_format", "version", "zero_point"))
+    return AUTO_ROUND | unsaid | {"quant_method": "auto-round", "packing_format": packing}
+
+
+@pytest.mark.parametrize(
+    ("packer", "written"),
+    [
+        (gptq(), {"pack_impl": "cpu", "format": "gptq", "pack_dtype": "int32", "meta": {"mse": 0.0}}),
+        (awq(), {"pack_impl": "cpu", "desc_act": True, "sym": True, "checkpoint_format": "gemm"}),
+        (awq(zero_point=False), {"method": "awq", "format": "gemm"}),
+        (gptq(), AUTO_ROUND | {"provider": "auto-round"}),
+        (awq(zero_point=False), AUTO_ROUND | {"provider": "auto-round", "to_quant_block_names": "model.layers"}),
+        (gptq(g_idx=False), own_format("auto_round:auto_gptq")),
+        (gptq(sym=False, checkpoint_format="gptq_v2", g_idx=False), own_format("auto_round")),
+        (awq(), own_format("auto_round:auto_awq")),
+    ],
+)
+def test_what_gptqmodel_and_autoround_write_is_loaded(base, tmp_path, packer, written):
+    folder, twin = save_quantised(base("qwen2"), tmp_path, (packer[0], packer[1] | written))
+    assert_exact(folder, transformers_model(twin))
+
+
+@pytest.mark.parametrize(
+    "written",
+    [
+        {"dynamic": {"-:.*gate": {}, r"+:.*\.down_": {"bits": 8, "group_size": 16}, r"+:.*\.d": {"bits": 2}}},
+        own_format("auto_round:auto_gptq")
+        | {"extra_config": {".*down_proj": {"bits": 8, "group_size": 16}, "lm_head": {"bits": 16, "data_type": "fp"}}},
+    ],
+)
+def test_some_modules_may_have_more_bits(base, tmp_path, written):
+    (narrow, options), (wide, _) = gptq(), gptq(8, 16)
+    packer = (lambda matrix: (wide if matrix.shape[1] == 80 else narrow)(matrix)), options | written
+    folder, twin = save_quantised(base("llama"), tmp_path, packer)
+    assert_exact(folder, transformers_model(twin))
+
+
+def test_early_autoawq_keeps_its_options_in_a_file_of_its_own(save):
+    folder, twin = save("awq")
+    edit_json(folder / "config.json", quantization_config=None)
+    (folder / "quant_config.json").write_text('{"zero_point": true, "q_group_size": 8, "w_bit": 4, "version": "GEMM"}')
+    assert_exact(folder, transformers_model(twin))
+
+
 def test_a_groups_inputs_may_be_scattered_in_compressed_tensors_too(base, tmp_path):
     pack, options = CASES["w4a16 zero points"][1]()
     options["config_groups"]["group_0"]["weights"]["actorder"] = "group"
@@ -277,14 +326,17 @@ def grouped(weights, format="int-quantized", **rest):
         ({"quant_method": "fp8", "weight_block_size": [128, 0]}, r"weight_block_size is \[128, 0\]"),
         ({"quant_method": "fp8", "kv_cache_scheme": "static"}, "sets kv_cache_scheme"),
         ({"quant_method": "awq", "version": "gemv"}, "version is 'gemv'"),
-        ({"quant_method": "awq", "zero_point": False}, "zero_point is false"),
+        ({"quant_method": "awq", "act_bits": 8}, "act_bits is 8"),
+        ({"quant_method": "gptq", "bits": 4, "data_type": "mx_fp"}, "data_type is 'mx_fp'"),
+        ({"quant_method": "gptq", "bits": 4, "rotation": "hadamard"}, "sets rotation"),
+        ({"quant_method": "auto-round", "packing_format": "auto_round:llm_compressor"}, "packing_format is"),
         ({"quant_method": "awq", "backend": "llm-awq"}, "backend is .llm-awq"),
         ({"quant_method": "awq", "group_size": 0}, "group_size is 0"),
         ({"quant_method": "gptq"}, "missing required field `bits`"),
         ({"quant_method": "gptq", "bits": 3}, "bits is 3"),
         ({"quant_method": "gptq", "bits": 4, "checkpoint_format": "marlin"}, "checkpoint_format is 'marlin'"),
         ({"quant_method": "gptq", "bits": 4, "is_marlin_format": True}, "sets is_marlin_format"),
-        ({"quant_method": "gptq", "bits": 4, "dynamic": {"+:.*up": {"bits": 8}}}, "dynamic gives"),
+        ({"quant_method": "gptq", "bits": 4, "dynamic": {"+:.*up": {"bits": 3}}}, "bits is 3"),
         (grouped({}, "nvfp4-pack-quantized"), "format is 'nvfp4-pack-quantized'"),
         (grouped({"num_bits": 3}, "pack-quantized"), "num_bits 3"),
         (grouped({"strategy": "tensor_group"}), "strategy is 'tensor_group'"),

@@ -47,13 +47,13 @@ def _words(numbers, bits, order=None):
     return torch.from_numpy(words.view(np.int32))
 
 
-def awq(group_size=8):
+def awq(group_size=8, zero_point=True):
     def pack(matrix):
-        levels, zeros, scales, values = _rounded(matrix, 4, torch.arange(matrix.shape[1]) // group_size, False)
+        levels, zeros, scales, values = _rounded(matrix, 4, torch.arange(matrix.shape[1]) // group_size, not zero_point)
         order = 0, 2, 4, 6, 1, 3, 5, 7
         return {"qweight": _words(levels, 4, order), "qzeros": _words(zeros, 4, order), "scales": scales}, values
 
-    options = {"bits": 4, "group_size": group_size, "zero_point": True, "modules_to_not_convert": None}
+    options = {"bits": 4, "group_size": group_size, "zero_point": zero_point, "modules_to_not_convert": None}
     return pack, {"quant_method": "awq", "version": "GEMM", **options}
 
 

@@ -1,0 +1,69 @@
+"""Says what a model is when it is not a checkpoint that we load, and what to use in its place."""
+
+import contextlib
+import re
+from collections.abc import Collection
+from pathlib import Path
+
+ORIGINAL = "give the Hugging Face id or the folder of the original model, and --quantize int8 or int4 to keep it small"
+GGUF = f"in llama.cpp's GGUF format, and Midspan loads safetensors; {ORIGINAL}"
+RESAVE = "load it with transformers, and write it again with save_pretrained"
+
+_HUB_URL = re.compile(r"(?:hf://(?:models/)?|(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/)([^/?#]+/[^/?#]+)(.*)")
+
+
+def about_name(model: str) -> str | None:
+    """For what is not a folder. None if it may be an id on the hub."""
+    with contextlib.suppress(OSError, RuntimeError):
+        if (path := Path(model).expanduser()).is_file():
+            return _about_file(path)
+    if re.search(r"(?i)\.gguf\b|gguf:", model):
+        return f"is {GGUF}"
+    if url := _HUB_URL.fullmatch(model):
+        if "gguf" in url[1].lower():
+            return f"is {GGUF}"
+        revision = re.match(r"/(?:tree|blob|resolve)/([^/?#]+)", url[2])
+        flag = f", with --revision {revision[1]}" if revision and revision[1] != "main" else ""
+        return f"is a URL; give the id alone, {url[1]}{flag}"
+    if "://" in model:
+        return "is a URL; give a Hugging Face id, as ORG/NAME, or a folder"
+    if re.fullmatch(r"\w[\w./-]*:[\w.-]+", model):
+        return f"looks like an Ollama name, and Ollama's models are GGUF files; {ORIGINAL}"
+    return None
+
+
+def _about_file(path: Path) -> str:
+    magic = b""
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        magic = file.read(4)
+    if magic == b"GGUF" or path.suffix.lower() == ".gguf":
+        return f"is a file {GGUF}"
+    if any(path.parent.glob("*config.json")):
+        return f"is a single file; give its folder, {path.absolute().parent}"
+    return "is a single file; give a folder with config.json, tokenizer.json and the weights as safetensors"
+
+
+def about_files(names: Collection[str]) -> str | None:
+    """From the paths in a folder or a repository that lacks its config or its weights."""
+    top = [name for name in names if "/" not in name]
+    safetensors = sorted(name for name in top if name.endswith(".safetensors"))
+    if "model.safetensors" in top or "model.safetensors.index.json" in top:
+        return None
+    if "adapter_config.json" in top:
+        return "is a LoRA adapter; give its base model as --model, and this as --edge-adapter, or merge the two"
+    if any(name.lower().endswith(".gguf") for name in names):
+        return f"is {GGUF}"
+    if "params.json" in top:
+        return "is in Meta's or Mistral's own format; use its release for transformers, which has a config.json"
+    if len(safetensors) == 1 and "-of-" not in safetensors[0]:
+        return f"has its weights in {safetensors[0]}; in a folder of your own, name that file model.safetensors"
+    if safetensors:
+        return "has shards, but not the model.safetensors.index.json that lists them"
+    if any(re.fullmatch(r"(pytorch_)?model.*\.(bin|pth?)", name) for name in top):
+        return f"has only pickled PyTorch weights, which can run code when they are read; {RESAVE}"
+    if any(name.endswith(".onnx") for name in names):
+        return f"is in the ONNX format, and Midspan loads safetensors; {ORIGINAL}"
+    inner = sorted(name.removesuffix("/config.json") for name in names if name.endswith("/config.json"))
+    if inner and "config.json" not in top:
+        return f"has no config.json of its own, but its subfolder {inner[0]} has; give that folder"
+    return None
