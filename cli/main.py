@@ -46,6 +46,7 @@ COMMANDS = {
     "edge": "run the edge",
     "cloud": "run the cloud",
     "gateway": "run the HTTP gateway",
+    "broker": "run nats-server with Midspan's accounts and job store",
 }
 ONCE = {"config", "file", "system", "services", "sites", "served_model_name", "allow_unauthenticated"}
 ONCE |= {"cases", "peers", "depths", "wires", "cloud", "revoke"}
@@ -181,6 +182,10 @@ def _run(arguments: dict[str, Any]) -> None:
             from midspan.cli.up import demo
 
             demo(settings)
+        case "broker":
+            from midspan.cli.up import run_broker
+
+            run_broker(settings)
         case "bench":
             interrupt_once()
             print_bench(settings, arguments)

@@ -14,6 +14,7 @@ import uvloop
 from midspan.cli.ranks import join
 from midspan.shared.deployment import Deployment
 from midspan.shared.errors import MidspanError
+from midspan.shared.logins import service_url
 from midspan.shared.messages import Role
 from midspan.shared.ranks.fate import Fate
 from midspan.shared.settings import Settings
@@ -60,6 +61,7 @@ def _create(name: str, settings: Settings, tracer: Tracer) -> tuple[Service, Fat
 def serve(name: str, settings: Settings) -> NoReturn:
     if settings.emulates_link:
         raise MidspanError("--rtt-ms, --jitter-ms and --bandwidth-mbit need a local cluster: use `midspan up`")
+    settings = settings.model_copy(update={"nats_url": service_url(settings, name)})
     # OpenMP's threads would spin after a stage, on the cores that the other site's stage needs.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
