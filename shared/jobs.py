@@ -19,6 +19,7 @@ ERRORS = {
     "duplicate_id": "A job with this `id` is still in hand",
     "overloaded": "The queue is full, or a worker is short of memory",
     "unavailable": "The cluster is not ready or is stopping; from a client, also no broker or no scheduler",
+    "unauthorized": "From a client only: the API key is missing or wrong",
     "not_found": "No job has this `id`, or its result has expired",
     "worker_lost": "A fault outlasted `--recovery-timeout`. Send the request again once the cluster is ready.",
     "not_finite": "The model's hidden states or logits held NaN or infinity",
@@ -51,6 +52,8 @@ Extra = Literal[
 
 
 class FunctionCall(Struct):
+    """Clients send a call back with fields of their own, such as `index`, so unknown ones pass."""
+
     name: str
     arguments: str | dict[str, Any]
 
@@ -70,15 +73,17 @@ class Message(Struct, forbid_unknown_fields=True, omit_defaults=True):
     reasoning_content: str | None = None
 
 
-class Function(Struct, omit_defaults=True):
+class Function(Struct, forbid_unknown_fields=True, omit_defaults=True):
     name: Annotated[str, Meta(min_length=1, max_length=256)]
     description: str | None = None
     parameters: dict[str, Any] | None = None
+    strict: bool | None = None
 
 
-class Tool(Struct):
+class Tool(Struct, forbid_unknown_fields=True, omit_defaults=True):
     type: Literal["function"]
     function: Function
+    cache_control: Any = None
 
 
 Tools = Annotated[list[Tool], Meta(max_length=512)]
@@ -96,11 +101,14 @@ class NamedTool(Struct):
 ToolChoice = Literal["auto", "none", "required"] | NamedTool
 
 
-class JsonSchema(Struct):
+class JsonSchema(Struct, forbid_unknown_fields=True, omit_defaults=True):
     schema: dict[str, Any] | None = None
+    description: str | None = None
+    name: str | None = None
+    strict: bool | None = None
 
 
-class ResponseFormat(Struct, omit_defaults=True):
+class ResponseFormat(Struct, forbid_unknown_fields=True, omit_defaults=True):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
 
@@ -130,8 +138,8 @@ class Tuning(Struct, kw_only=True, omit_defaults=True):
     """0 is greedy. Default: 1 *"""
     top_k: Annotated[int, Meta(ge=-1)] | None = None
     """Keeps so many of the likeliest tokens; 0 and -1 keep all. Default: all *"""
-    top_p: Annotated[float, Meta(gt=0, le=1)] | None = None
-    """Keeps the likeliest tokens that make up this much of the probability. Default: 1 *"""
+    top_p: Annotated[float, Meta(ge=0, le=1)] | None = None
+    """Keeps the likeliest tokens that make up this much of the probability; 0 is greedy. Default: 1 *"""
     min_p: Annotated[float, Meta(ge=0, le=1)] | None = None
     """Drops tokens under this share of the likeliest's probability. Default: 0 *"""
     presence_penalty: Annotated[float, Meta(ge=-2, le=2)] | None = None
@@ -153,9 +161,9 @@ class Tuning(Struct, kw_only=True, omit_defaults=True):
     n: Annotated[int, Meta(ge=1, le=MOST_CHOICES)] | None = None
     """The number of choices. Default: 1"""
     beam_width: Annotated[int, Meta(ge=1, le=32)] | None = None
-    """Beam search, of which the best `n` come back. At least `n`."""
+    """Beam search, of which the best `n` come back. At least `n`. It does not sample."""
     length_penalty: Annotated[float, Meta(ge=-10, le=10)] | None = None
-    """A beam's score is its logprob over its length to this power. Default: 1 *"""
+    """A beam's score is its logprob over its length to this power. Needs `beam_width`. Default: 1 *"""
     response_format: ResponseFormat | None = None
     """Holds the answer to JSON, as OpenAI's does."""
     structured_outputs: StructuredOutputs | None = None
@@ -167,7 +175,7 @@ class Tuning(Struct, kw_only=True, omit_defaults=True):
     priority: Annotated[int, Meta(ge=-1000, le=1000)] | None = None
     """Lower is sooner. Default: 0"""
     cache_salt: Annotated[str, Meta(min_length=1, max_length=1024)] | None = None
-    """Shares the prefix cache only with the same salt."""
+    """Shares the prefix cache only with the same salt and the same `user`."""
     user: str | None = None
     """Names the end user. Each has a prefix cache of their own, and a fair share of the cluster."""
     timeout_ms: Annotated[int, Meta(ge=1, le=7 * 86_400_000)] | None = None
@@ -200,7 +208,7 @@ class Request(Tuning, kw_only=True, forbid_unknown_fields=True):
     continue_final_message: bool | None = None
     """Go on with the last message, in place of a new one. Default: false"""
     chat_template_kwargs: dict[str, Any] | None = None
-    """Variables for the template, other than `messages`, `tools` and `add_generation_prompt`."""
+    """Variables that the template reads, other than `messages`, `tools` and `add_generation_prompt`."""
     max_tokens: Annotated[int, Meta(ge=1)] | None = None
     """The most tokens in the answer. Default: as many as fit *"""
     logprobs: bool | TopCount | None = None

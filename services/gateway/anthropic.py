@@ -1,16 +1,16 @@
-"""Anthropic's /v1/messages."""
+"""Anthropic's /v1/messages: its answers, events and errors."""
 
 import uuid
 from collections.abc import Iterator, Sequence
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Any, ClassVar
 
 import msgspec
-from msgspec import Meta, Struct
 
-from midspan.services.gateway.dialect import STATUSES, Json, Refusal, decode, event, invalid
+from midspan.services.gateway.anthropic_request import MessagesRequest
+from midspan.services.gateway.dialect import STATUSES, Json, Refusal, decode, event, refuse_unread
 from midspan.services.gateway.tool_calls import Call, CallReader
 from midspan.shared.errors import MidspanError
-from midspan.shared.jobs import Choice, Function, FunctionCall, Message, Reply, StopStrings, Tool, ToolCall, Usage
+from midspan.shared.jobs import Choice, Reply, Usage
 
 _ERROR_TYPES = {
     401: "authentication_error",
@@ -22,93 +22,6 @@ _ERROR_TYPES = {
 }
 SIGNATURE = "unsigned"
 """Clients expect one on a thinking block, and send it back. Nothing here checks it."""
-
-
-class Block(Struct):
-    type: str
-    text: str = ""
-    thinking: str = ""
-    id: str = ""
-    name: str = ""
-    input: Json = {}
-    tool_use_id: str = ""
-    content: "str | list[Block]" = ""
-
-
-class Turn(Struct):
-    role: Literal["user", "assistant", "system"]
-    content: str | list[Block]
-
-
-class OfferedTool(Struct):
-    name: str
-    input_schema: Json
-    description: str | None = None
-
-
-class ToolChoice(Struct):
-    type: Literal["auto", "none", "any", "tool"]
-    name: str = ""
-    disable_parallel_tool_use: bool = False
-
-
-class ThinkingConfig(Struct):
-    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
-
-
-class OutputFormat(Struct):
-    type: Literal["json_schema"]
-    schema: Json
-
-
-class OutputConfig(Struct):
-    format: OutputFormat | None = None
-
-
-class MessagesRequest(Struct, kw_only=True, forbid_unknown_fields=True):
-    model: str | None = None
-    messages: Annotated[list[Turn], Meta(min_length=1)]
-    max_tokens: int
-    system: str | list[Block] | None = None
-    stop_sequences: StopStrings | None = None
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    tools: list[OfferedTool] | None = None
-    tool_choice: ToolChoice | None = None
-    output_config: OutputConfig | None = None
-    thinking: ThinkingConfig | None = None
-    stream: bool | None = None
-    # These change nothing here.
-    metadata: Any = None
-    cache_control: Any = None
-    context_management: Any = None
-    container: Any = None
-    diagnostics: Any = None
-    inference_geo: Any = None
-    service_tier: Any = None
-    speed: Any = None
-
-
-def _text(content: str | list[Block], besides: Sequence[str] = ()) -> str:
-    if isinstance(content, str):
-        return content
-    for block in content:
-        if block.type != "text" and block.type not in besides:
-            raise invalid(f"this model reads text, not {block.type[:40]}", "messages")
-    return "\n".join(block.text for block in content if block.type == "text")
-
-
-def _messages(turn: Turn) -> Iterator[Message]:
-    blocks = [] if isinstance(turn.content, str) else turn.content
-    results = [block for block in blocks if block.type == "tool_result"]
-    yield from (Message("tool", _text(block.content), tool_call_id=block.tool_use_id) for block in results)
-    uses = [block for block in blocks if block.type == "tool_use"]
-    calls = [ToolCall(id=block.id, function=FunctionCall(block.name, block.input)) for block in uses]
-    text = _text(turn.content, besides=("tool_use", "tool_result", "thinking", "redacted_thinking"))
-    thought = "\n".join(block.thinking for block in blocks if block.type == "thinking")
-    if text or calls or not results:
-        yield Message(turn.role, text, tool_calls=calls or None, reasoning_content=thought or None)
 
 
 def _named(name: str, **fields: Any) -> bytes:
@@ -151,33 +64,12 @@ class Messages:
         request = decode(body, self.request_type)
         self.model = request.model
         self.stream = bool(request.stream)
-        choice = request.tool_choice or ToolChoice("auto")
-        forced = {"any": "required", "tool": {"type": "function", "function": {"name": choice.name}}}.get(choice.type)
-        form = request.output_config and request.output_config.format
-        offered = request.tools or [] if choice.type != "none" else []
-        self._reader = CallReader(
-            {tool.name: tool.input_schema for tool in offered}, not choice.disable_parallel_tool_use
-        )
-        self._blocks, self._open_type = 0, ""
-        switch = request.thinking and {"enable_thinking": request.thinking.type != "disabled"}
-        messages = [Message("system", _text(request.system))] if request.system else []
-        messages += [message for turn in request.messages for message in _messages(turn)]
-        self.jobs: list[Json] = [
-            {
-                "messages": messages,
-                "continue_final_message": messages[-1].role == "assistant" and not messages[-1].tool_calls,
-                "chat_template_kwargs": switch,
-                "tools": [
-                    Tool("function", Function(tool.name, tool.description, tool.input_schema)) for tool in offered
-                ],
-                "tool_choice": forced,
-                "parallel_tool_calls": not choice.disable_parallel_tool_use,
-                "structured_outputs": {"json": form.schema} if form else None,
-                "stop": request.stop_sequences,
-                "include": ["prompt_token_ids"] if self.stream else None,
-                **{name: getattr(request, name) for name in ("max_tokens", "temperature", "top_k", "top_p")},
-            }
-        ]
+        self.jobs = [request.job()]
+        refuse_unread(body, request, "messages", "system", "tools", "tool_choice", "output_config", "thinking")
+        schemas = {tool.name: tool.input_schema for tool in request.offered_tools()}
+        self._reader = CallReader(schemas, request.parallel())
+        self._blocks = 0
+        self._open_type = ""
 
     @staticmethod
     def refuse(error: MidspanError) -> Refusal:

@@ -3,22 +3,31 @@
 import uuid
 from typing import Annotated, Any, ClassVar, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta
 
-from midspan.services.gateway.dialect import Json, decode, invalid
+from midspan.services.gateway.dialect import Json, Open, decode, invalid, refuse_unread, without_billing_header
 from midspan.services.gateway.openai import OpenAi, OpenAiRequest, finish_reason
 from midspan.services.gateway.tool_calls import Call, CallReader
 from midspan.shared.jobs import Choice, Logprob, Message, Reply, ToolCall, ToolChoice, Tools, TopCount
 
+EFFORTS = "none", "minimal", "low", "medium", "high", "xhigh", "max"
+VERBOSITIES = {"low": "Keep your answers brief.", "medium": "", "high": "Give full and detailed answers."}
 
-class Part(Struct):
+
+class Part(Open):
+    idle = "cache_control", "prompt_cache_breakpoint", "annotations", "citations", "id", "index"
+
     type: str
     text: str = ""
     refusal: str = ""
 
 
-class ChatMessage(Struct):
-    """Clients send an answer back with all that it had, so unknown fields are let by."""
+class ChatMessage(Open):
+    # Beside marks for caches and ids, these are what SDKs derive from the fields below.
+    idle = (
+        *("cache_control", "id", "index", "annotations", "parsed"),
+        *("provider_specific_fields", "reasoning_details", "thinking_blocks"),
+    )
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | list[Part] | None = None
@@ -26,6 +35,8 @@ class ChatMessage(Struct):
     tool_calls: list[ToolCall] | None = None
     tool_call_id: str | None = None
     reasoning_content: str | None = None
+    reasoning: str | None = None
+    refusal: str | None = None
 
 
 class ChatRequest(OpenAiRequest, kw_only=True, forbid_unknown_fields=True):
@@ -46,28 +57,55 @@ class ChatRequest(OpenAiRequest, kw_only=True, forbid_unknown_fields=True):
     function_call: None = None
     web_search_options: None = None
     moderation: None = None
-    # This changes nothing here.
     verbosity: Any = None
 
     def template_variables(self) -> Json | None:
-        given = self.chat_template_kwargs or {}
-        if self.reasoning_effort and not given.keys() & {"enable_thinking", "thinking"}:
-            return given | {"enable_thinking": self.reasoning_effort != "none"}
-        return self.chat_template_kwargs
+        if not self.reasoning_effort:
+            return self.chat_template_kwargs
+        if self.reasoning_effort not in EFFORTS:
+            raise invalid(f"give one of {', '.join(EFFORTS)}", "reasoning_effort")
+        given = {name: value for name, value in (self.chat_template_kwargs or {}).items() if value is not None}
+        thinks = self.reasoning_effort != "none"
+        switch = {} if given.keys() & {"enable_thinking", "thinking"} else {"enable_thinking": thinks}
+        level = {"reasoning_effort": self.reasoning_effort} if thinks else {}
+        return switch | level | given
+
+    def token_limit(self) -> int | None:
+        return min(filter(None, (self.max_tokens, self.max_completion_tokens)), default=None)
+
+    def chat(self) -> list[Message]:
+        messages = [_message(index, message) for index, message in enumerate(self.messages)]
+        if self.verbosity is None:
+            return messages
+        if not isinstance(self.verbosity, str) or self.verbosity not in VERBOSITIES:
+            raise invalid(f"give one of {', '.join(VERBOSITIES)}", "verbosity")
+        instruction = VERBOSITIES[self.verbosity]
+        if instruction and messages:
+            if messages[0].role == "system":
+                messages[0].content = f"{messages[0].content}\n\n{instruction}"
+            else:
+                messages.insert(0, Message("system", instruction))
+        return messages
 
 
 def _message(index: int, message: ChatMessage) -> Message:
-    content = message.content
-    if content is None and message.role != "assistant":
+    role = "system" if message.role == "developer" else message.role
+    if message.content is None and role != "assistant":
         raise invalid(f"a {message.role} message needs content", f"messages[{index}].content")
-    if isinstance(content, list):
-        for part in content:
+    if isinstance(message.content, list):
+        for part in message.content:
             if part.type not in ("text", "refusal"):
                 raise invalid(f"this model reads text, not {part.type[:40]}", f"messages[{index}].content")
-        content = "\n".join(part.text or part.refusal for part in content)
-    role = "system" if message.role == "developer" else message.role
-    calls, thought = message.tool_calls or None, message.reasoning_content or None
-    return Message(role, content, message.name, calls, message.tool_call_id, thought)
+        texts = [part.text + part.refusal for part in message.content]
+    else:
+        texts = [] if message.content is None else [message.content]
+    if message.refusal:
+        texts.append(message.refusal)
+    content = None if message.content is None and not texts else "\n".join(texts)
+    if role == "system" and content:
+        content = without_billing_header(content)
+    thought = message.reasoning_content or message.reasoning or None
+    return Message(role, content, message.name, message.tool_calls or None, message.tool_call_id, thought)
 
 
 def _logprob(entry: Logprob) -> Json:
@@ -85,16 +123,17 @@ class Chat(OpenAi):
         self._parallel = request.parallel_tool_calls is not False
         self._readers: dict[int, CallReader] = {}
         own = {
-            "messages": [_message(*pair) for pair in enumerate(request.messages)],
+            "messages": request.chat(),
             "tools": tools,
             "tool_choice": request.tool_choice,
             "parallel_tool_calls": request.parallel_tool_calls,
             "continue_final_message": request.continue_final_message,
             "chat_template_kwargs": request.template_variables(),
-            "max_tokens": request.max_completion_tokens or request.max_tokens,
+            "max_tokens": request.token_limit(),
             "logprobs": bool(request.logprobs),
             "top_logprobs": request.top_logprobs or None,
         }
+        refuse_unread(body, request, "messages")
         self.jobs = [request.tuning() | own]
 
     def choices(self, job: int, reply: Reply, choice: Choice) -> list[Json]:

@@ -1,5 +1,6 @@
 """OpenAI's /v1/completions."""
 
+import uuid
 from collections.abc import Iterator
 from itertools import accumulate
 from typing import Annotated, ClassVar, Literal
@@ -47,6 +48,11 @@ class Completions(OpenAi):
         if request.echo:
             own |= {"prompt_logprobs": request.logprobs, "include": [*(request.include or ()), "prompt_text"]}
         self.jobs = [request.tuning() | own | prompt for prompt in request.prompts()]
+        if len(self.jobs) > 1:
+            # The scheduler takes ids of the form GROUP/N for one caller's, when it shares out the cluster.
+            group = uuid.uuid4().hex
+            for number, job in enumerate(self.jobs):
+                job["id"] = f"{group}/{number}"
         self._echoes: dict[int, tuple[str, list[Logprob]]] = {}
         self._offsets: dict[int, int] = {}
 

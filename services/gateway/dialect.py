@@ -1,5 +1,6 @@
 """What each HTTP API provides: it turns one request into jobs, and their replies into its own words."""
 
+import hashlib
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar, NamedTuple, Protocol, TypeAlias, TypeVar
@@ -22,11 +23,23 @@ STATUSES = {
     "method_not_allowed": 405,
     "too_slow": 408,
     "too_large": 413,
+    "invalid_output": 422,
     "overloaded": 429,
     "unavailable": 503,
     "worker_lost": 503,
     "timeout": 504,
 }
+
+_BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
+
+
+class Open(msgspec.Struct):
+    """An object that clients send back as some server gave it, often with empty fields that we do not know.
+
+    Those pass, as do the `idle` ones, which cannot change an answer. `refuse_unread` refuses the rest.
+    """
+
+    idle: ClassVar[tuple[str, ...]] = ()
 
 
 class Refusal(NamedTuple):
@@ -72,6 +85,45 @@ def decode(body: bytes, kind: type[Body]) -> Body:
         return msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf"), type=kind)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise invalid(str(error)[:500]) from None
+
+
+def refuse_unread(body: bytes, request: msgspec.Struct, *names: str) -> None:
+    """Looks through the `Open` objects under these fields of a request that was decoded from `body`."""
+    sent = decode(body, dict[str, msgspec.Raw])
+    for name in names:
+        if name in sent:
+            _refuse_unread(decode(bytes(sent[name]), object), getattr(request, name), name)
+
+
+def _refuse_unread(sent: Any, read: object, path: str) -> None:
+    if isinstance(read, list):
+        for index, item in enumerate(read):
+            _refuse_unread(sent[index], item, f"{path}[{index}]")
+    elif isinstance(read, Open):
+        for name, value in sent.items():
+            if name in read.__struct_fields__:
+                _refuse_unread(value, getattr(read, name), f"{path}.{name}")
+            elif value and name not in read.idle:
+                raise invalid("this field is not supported", f"{path}.{name[:100]}")
+
+
+def without_billing_header(system: str) -> str:
+    """Claude Code opens its system prompt with a line that changes in every request, which defeats the prefix cache."""
+    return _BILLING_HEADER.sub("", system)
+
+
+def identifier(value: object) -> str | None:
+    """A name for an end user or a cache, which some clients send as a number."""
+    if value is None or isinstance(value, str):
+        return value or None
+    return msgspec.json.encode(value).decode()
+
+
+def joint_salt(cache_salt: str | None, *others: str | None) -> str | None:
+    """One `cache_salt` that differs wherever any of its parts does."""
+    if not any(others):
+        return cache_salt
+    return hashlib.sha256(msgspec.json.encode([cache_salt, *others])).hexdigest()
 
 
 def event(data: Json, name: str = "") -> bytes:

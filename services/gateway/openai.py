@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from midspan.services.gateway.dialect import STATUSES, Json, Refusal, event, field_of
+from midspan.services.gateway.dialect import STATUSES, Json, Refusal, event, field_of, identifier, joint_salt
 from midspan.shared.errors import MidspanError
 from midspan.shared.jobs import Choice, Reply, Tuning, Usage
 
@@ -23,17 +23,22 @@ class StreamOptions(Struct):
 class OpenAiRequest(Tuning, kw_only=True):
     model: str | None = None
     stream_options: StreamOptions | None = None
-    # These change nothing here.
+    safety_identifier: Any = None
+    prompt_cache_key: Any = None
+    # These cannot change an answer.
     metadata: Any = None
     store: Any = None
     service_tier: Any = None
-    safety_identifier: Any = None
-    prompt_cache_key: Any = None
     prompt_cache_options: Any = None
     prompt_cache_retention: Any = None
 
     def tuning(self) -> Json:
-        return {name: value for name in Tuning.__struct_fields__ if (value := getattr(self, name)) is not None}
+        options = {name: getattr(self, name) for name in Tuning.__struct_fields__}
+        # OpenAI has split `user` into these two fields. The prefix cache is kept apart by all three.
+        options["user"] = identifier(self.safety_identifier) or self.user
+        other_name = self.user if self.user != options["user"] else None
+        options["cache_salt"] = joint_salt(self.cache_salt, identifier(self.prompt_cache_key), other_name)
+        return {name: value for name, value in options.items() if value is not None}
 
 
 class OpenAi:
