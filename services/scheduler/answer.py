@@ -58,7 +58,10 @@ class Answer:
         choice = Choice(self._index, *self.transcript.take(), self.reason)
         choice.reasoning_content = self.transcript.take_thought() or None
         if self.reason:
-            choice.stop_reason, choice.beam_score = self.transcript.stopped or self._stop_token, self.beam_score
+            # The model's own stop strings end an answer as its end-of-sequence token does.
+            is_own = self.transcript.stopped in self._request.stop_strings
+            choice.stop_reason = self.transcript.stopped if is_own else self._stop_token
+            choice.beam_score = self.beam_score
         if self._request.include and self._request.wants("cumulative_logprob"):
             choice.cumulative_logprob = self._cumulative
         while self._read:

@@ -1,7 +1,7 @@
 """How each family writes tool calls, and what its chat template needs to be given. Both are learnt by trying it."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from itertools import product
 from typing import Any, NamedTuple, TypeAlias
 
@@ -25,6 +25,12 @@ class CallForm(NamedTuple):
 
     def call(self, name: str, arguments: str) -> str:
         return self.heading_for(name) + arguments + self.ending
+
+    def calls(self, calls: Iterable[tuple[str, str]]) -> str:
+        return self.first + self.between.join(self.call(name, arguments) for name, arguments in calls) + self.last
+
+    def changed(self, change: Callable[[str], str]) -> "CallForm":
+        return CallForm(*map(change, self))
 
 
 _OBJECT = f'{{"name": {QUOTED_NAME}, "arguments": '
@@ -68,17 +74,19 @@ class Habits(NamedTuple):
 
 
 def habits_of(render: Callable[[Objects, Objects], str]) -> Habits:
+    """`render` gives "" for what the template refuses."""
     for null_content, string_arguments in product((False, True), repeat=2):
-        text = _trial(render, null_content, string_arguments, calls=1)
+        text = render(*trial_call(null_content, string_arguments, calls=1))
         # The wrong kind of arguments fails, or comes out as Python's repr, or with its quotes escaped.
         if _VALUE in text and f"'{_VALUE}'" not in text and f'\\"{_VALUE}' not in text:
             form = next((form for sign, form in _SIGNS.items() if sign in text), PLAIN)
-            alone = _trial(render, null_content, string_arguments, calls=2).count(_VALUE) < 2
+            alone = render(*trial_call(null_content, string_arguments, calls=2)).count(_VALUE) < 2
             return Habits(form, True, string_arguments, null_content, alone)
     return Habits()
 
 
-def _trial(render: Callable[[Objects, Objects], str], null_content: bool, string_arguments: bool, calls: int) -> str:
+def trial_call(null_content: bool, string_arguments: bool, calls: int) -> tuple[Objects, Objects]:
+    """A chat with calls and their results, and its tools."""
     arguments, ids = {_KEY: _VALUE}, [f"trial000{number}" for number in range(calls)]
     function = {"name": _TOOL, "arguments": json.dumps(arguments) if string_arguments else arguments}
     made = [{"id": id, "type": "function", "function": function} for id in ids]
@@ -89,7 +97,4 @@ def _trial(render: Callable[[Objects, Objects], str], null_content: bool, string
     ]
     schema = {"type": "object", "properties": {_KEY: {"type": "string", "description": "Anything"}}}
     tool = {"type": "function", "function": {"name": _TOOL, "description": "Tries", "parameters": schema}}
-    try:
-        return render(chat, [tool])
-    except Exception:  # A template can raise whatever Python can.
-        return ""
+    return chat, [tool]

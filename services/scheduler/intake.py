@@ -3,15 +3,18 @@
 import hashlib
 import secrets
 
-from tokenizers import Tokenizer
+import msgspec
 
-from midspan.services.scheduler.call_form import PLAIN
+from midspan.services.scheduler.call_form import PLAIN, CallForm
+from midspan.services.scheduler.control_tokens import unmarked
 from midspan.services.scheduler.grammar import after_thinking, grammar_of
 from midspan.services.scheduler.options import Options, invalid
 from midspan.services.scheduler.planner import Sequence
 from midspan.services.scheduler.spelling import Spelling
 from midspan.services.scheduler.template import ChatTemplate, switch_of
 from midspan.services.scheduler.thinking import Start, Thinking, start_after, tags_of
+from midspan.services.scheduler.transcript import Transcript
+from midspan.services.scheduler.vocabulary import Vocabulary
 from midspan.shared.deployment import Deployment
 from midspan.shared.errors import MidspanError
 from midspan.shared.jobs import Request
@@ -30,21 +33,21 @@ class Intake:
         checkpoint = deployment.checkpoint
         self._config = deployment.config
         self._prefix_cache = deployment.settings.prefix_cache
-        checkpoint.file("tokenizer.json")
-        text = checkpoint.text("tokenizer.json")
-        try:
-            self.tokenizer: Tokenizer = Tokenizer.from_str(text or "")
-        except Exception as error:  # tokenizers raises the base class.
-            raise MidspanError(f"cannot read tokenizer.json of {checkpoint.model}: {error}") from None
-        # Some checkpoints carry these over from training; they would cut or pad a prompt without a word.
-        self.tokenizer.no_truncation()
-        self.tokenizer.no_padding()
+        self._vocabulary = Vocabulary(checkpoint)
+        self.tokenizer = self._vocabulary.tokenizer
         self.spelling = Spelling(self.tokenizer)
-        self.options = Options(deployment)
         self._tags = tags_of(self.tokenizer)
-        self._template = ChatTemplate(checkpoint, self._tags)
+        self._template = ChatTemplate(checkpoint, self._vocabulary, self._tags)
+        self._controls = self._template.controls
         self._tag_ids = self._ids(self._tags[:2] if self._tags else ())
         self._marker_ids = self._ids(MARKERS)
+
+        # Many fine-tunes keep their base model's end token in the configs, and end their turns with another.
+        endings = self._template.turn_endings()
+        turn_ends = self._vocabulary.ids("eos_token", "eot_token", "eom_token")
+        turn_ends += [self._controls.ids[text] for text in endings if text in self._controls.ids]
+        self._spelt_endings = [text for text in endings if text not in self._controls.ids]
+        self.options = Options(deployment, turn_ends)
 
     def _ids(self, texts: tuple[str, ...]) -> dict[str, int]:
         return {text: id for text in texts if (id := self.tokenizer.token_to_id(text)) is not None}
@@ -56,12 +59,15 @@ class Intake:
             raise invalid(f"give one of prompt, messages and prompt_token_ids, not {' and '.join(given) or 'none'}")
         if not getattr(request, given[0]):
             raise invalid(f"{given[0]} is empty")
-        tokens = request.prompt_token_ids
-        if tokens is None:
-            text = self._template.render(request) if request.messages else request.prompt or ""
-            self._check_beginning(text)
-            # A template writes its own special tokens.
-            tokens = self.tokenizer.encode_batch_fast([text], add_special_tokens=not request.messages)[0].ids
+        if request.messages:
+            text = self._template.render(request)
+            self._check_beginning(unmarked(text))
+            tokens = self._controls.encode(text)
+        elif request.prompt:
+            self._check_beginning(request.prompt)
+            tokens = self._vocabulary.encode_prompt(request.prompt)
+        else:
+            tokens = request.prompt_token_ids or []
         if not tokens:
             raise invalid("the prompt is empty once it is tokenized")
         self.options.check_tokens(tokens, "the prompt")
@@ -77,6 +83,18 @@ class Intake:
                 message = f"the prompt has {count} tokens or more, and the model's context is {context}"
                 raise MidspanError(message, "prompt_too_long")
             length *= 2
+
+    def transcript(
+        self, request: Request, prompt: list[int], min_tokens: int, has_grammar: bool, padding: str = ""
+    ) -> Transcript:
+        stops = request.stop_strings
+        if not (request.ignore_eos or has_grammar):
+            stops = [*stops, *self.options.stop_strings, *(self._spelt_endings if request.messages else ())]
+        markers = self.markers(request)
+        thinking = self.thinking(request, prompt, has_grammar)
+        return Transcript(
+            self.tokenizer, prompt, stops, min_tokens, markers, thinking, padding, self._vocabulary.special
+        )
 
     def markers(self, request: Request) -> dict[int, str]:
         """The tokens that are written out even if they are special."""
@@ -94,9 +112,11 @@ class Intake:
         begun = request.messages[-1].content if request.continue_final_message else None
         return start_after(self._tags, self.spelling.text(tokens[-END_TOKENS:]), begun or "")
 
+    def call_form(self, request: Request) -> CallForm:
+        return self._template.habits.form if request.offered_tools else PLAIN
+
     def _grammar(self, request: Request, tokens: list[int]) -> str | None:
-        form = self._template.habits.form if request.offered_tools else PLAIN
-        if not (source := grammar_of(request, form, self._marker_ids)) or not self._tags:
+        if not (source := grammar_of(request, self.call_form(request), self._marker_ids)) or not self._tags:
             return source
         start, (opening, closing) = self._start(request, tokens), self._tag_ids.values()
         if start == "thinking":
@@ -109,9 +129,7 @@ class Intake:
     def _prediction(self, request: Request) -> list[int]:
         content = request.prediction.content if request.prediction else ""
         text = content if isinstance(content, str) else "".join(part.text for part in content)
-        return (
-            self.tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids[:MOST_PREDICTED] if text else []
-        )
+        return self._controls.encode(text)[:MOST_PREDICTED] if text else []
 
     def sequence(self, request: Request, tokens: list[int], kv_tokens: int) -> Sequence:
         """Safe to call from any thread."""
@@ -147,6 +165,6 @@ class Intake:
 
     def _salt(self, request: Request) -> bytes | None:
         if self._prefix_cache:
-            return hashlib.sha256((request.cache_salt or "").encode()).digest()
+            return hashlib.sha256(msgspec.json.encode([request.user or None, request.cache_salt])).digest()
         # Its own choices and beams still share the prompt.
         return secrets.token_bytes(32) if (request.beam_width or request.n or 1) > 1 else None

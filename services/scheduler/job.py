@@ -60,9 +60,7 @@ class Job:
             self.sequences = {sequence: self._add_answer() for sequence in choices}
 
     def _transcript(self) -> Transcript:
-        intake, request = self._intake, self.request
-        markers, thinking = intake.markers(request), intake.thinking(request, self._prompt, self._has_grammar)
-        return Transcript(intake.tokenizer, self._prompt, request.stop_strings, self._min_tokens, markers, thinking)
+        return self._intake.transcript(self.request, self._prompt, self._min_tokens, self._has_grammar)
 
     def _add_answer(self) -> Answer:
         self._answers.append(Answer(len(self._answers), self.request, self._transcript(), self._intake.spelling))

@@ -1,26 +1,38 @@
-"""A checkpoint's chat template. It is a stranger's code, so it runs in Jinja's sandbox."""
+"""Turns a request's messages into a prompt, with the checkpoint's chat template."""
 
-import json
 import uuid
-from datetime import datetime
-from functools import cached_property
-from typing import Any, NoReturn
+from functools import partial
+from typing import Any
 
-from jinja2 import TemplateError, meta, nodes
-from jinja2.ext import Extension, loopcontrols
-from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+import msgspec
+from jinja2 import TemplateError
 
-from midspan.services.scheduler.call_form import Habits, Objects, habits_of
-from midspan.services.scheduler.conversation import conversation
+from midspan.services.scheduler.call_form import Habits
+from midspan.services.scheduler.control_tokens import ControlTokens
+from midspan.services.scheduler.conversation import (
+    Arguments,
+    Conversation,
+    Rewrite,
+    Style,
+    Turn,
+    history_in_words,
+    tools_in_words,
+    with_instruction,
+)
+from midspan.services.scheduler.fitting import ROLES, fitted
+from midspan.services.scheduler.jinja_template import SWITCHES, JinjaTemplate
+from midspan.services.scheduler.options import invalid
+from midspan.services.scheduler.own_words import with_calls, with_thinking
 from midspan.services.scheduler.thinking import MISTRAL_THINK, Tags
+from midspan.services.scheduler.vocabulary import Vocabulary
 from midspan.shared.checkpoint import Checkpoint
-from midspan.shared.errors import MidspanError
-from midspan.shared.jobs import Request
+from midspan.shared.jobs import Message, Request
 
-SWITCHES = "enable_thinking", "thinking"
-"""Qwen's name and DeepSeek's. Either sets both."""
 OWN_VARIABLES = "messages", "tools", "add_generation_prompt"
+THINKING_VARIABLES = *SWITCHES, "reasoning_effort"
+"""Clients send these to any model, so they pass where the template does not read them."""
+OTHER_ROLES = "ipython", "observation", "function", "model", "environment"
+"""Some templates have these, and write another word for them."""
 
 
 def switch_of(request: Request) -> bool | None:
@@ -28,27 +40,11 @@ def switch_of(request: Request) -> bool | None:
     given = request.chat_template_kwargs or {}
     for name in SWITCHES:
         if not isinstance(given.get(name), bool | None):
-            raise MidspanError(f"{name} must be true or false - at `$.chat_template_kwargs.{name}`", "invalid_request")
-    return next((given[name] for name in SWITCHES if given.get(name) is not None), None)
-
-
-class _Generation(Extension):
-    """{% generation %} marks the assistant's words for training, and changes no text."""
-
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: Parser) -> list[nodes.Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-
-def _raise(message: str) -> NoReturn:
-    raise TemplateError(message)
-
-
-def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter escapes HTML, which models were not trained on."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+            raise invalid(f"{name} must be true or false - at `$.chat_template_kwargs.{name}`")
+    wishes: set[bool] = {given[name] for name in SWITCHES if given.get(name) is not None}
+    if len(wishes) > 1:
+        raise invalid("enable_thinking and thinking are one switch - at `$.chat_template_kwargs.thinking`")
+    return wishes.pop() if wishes else None
 
 
 def _sources(checkpoint: Checkpoint, config: dict[str, Any]) -> dict[str, Any]:
@@ -62,52 +58,27 @@ def _sources(checkpoint: Checkpoint, config: dict[str, Any]) -> dict[str, Any]:
     return source if isinstance(source, dict) else {"default": source}
 
 
-def _special_tokens(checkpoint: Checkpoint, config: dict[str, Any]) -> dict[str, str]:
-    written = [*checkpoint.json("special_tokens_map.json").items(), *config.items()]
-    texts = ((name, token.get("content") if isinstance(token, dict) else token) for name, token in written)
-    return {name: text for name, text in texts if name.endswith("_token") and text and isinstance(text, str)}
-
-
-class _Compiled:
-    """One of a checkpoint's templates. Raises TemplateError if it is broken."""
-
-    def __init__(self, source: str, tokens: dict[str, str]) -> None:
-        jinja = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _Generation]
-        )
-        jinja.filters["tojson"] = _to_json
-        jinja.globals |= {"raise_exception": _raise, "strftime_now": lambda form: datetime.now().strftime(form)}
-        self._template, self._tokens = jinja.from_string(source), tokens
-        self.knows_tools = "tools" in meta.find_undeclared_variables(jinja.parse(source))
-
-    @cached_property
-    def habits(self) -> Habits:
-        return habits_of(lambda chat, tools: self.fill(chat, tools, {}, prompting=True))
-
-    def fill(self, chat: Objects, tools: Objects | None, variables: dict[str, Any], prompting: bool) -> str:
-        own = {"messages": chat, "tools": tools, "add_generation_prompt": prompting}
-        return self._template.render(self._tokens | variables | own)
-
-
 class ChatTemplate:
-    def __init__(self, checkpoint: Checkpoint, tags: Tags | None) -> None:
-        config = checkpoint.json("tokenizer_config.json")
-        sources, tokens = _sources(checkpoint, config), _special_tokens(checkpoint, config)
+    def __init__(self, checkpoint: Checkpoint, vocabulary: Vocabulary, tags: Tags | None) -> None:
+        sources = _sources(checkpoint, vocabulary.config)
         source = sources.get("default")
+        written = "\n".join(text for text in [*sources.values(), *vocabulary.named.values()] if isinstance(text, str))
+        self.controls = ControlTokens(vocabulary.tokenizer, written, vocabulary.named.get("unk_token"))
+        self._roles = [*ROLES, *(role for role in OTHER_ROLES if f"'{role}'" in written or f'"{role}"' in written)]
         self._tags = tags
         self.knows_thinking = bool(tags and isinstance(source, str) and (tags.open in source or tags.close in source))
         """Some models that never think share a tokenizer with those that do."""
         # Mistral's templates take thinking as a part of the content, and write it between the tags.
         self._inlines = self.knows_thinking and tags == MISTRAL_THINK and "reasoning_content" not in str(source)
 
-        def compiled(text: object) -> _Compiled | str:
+        def compiled(text: object) -> JinjaTemplate | str:
             if text is None:
                 others = ", ".join(name for name in sources if name != "default")
                 return f"the model {checkpoint.model} has no chat template{others and f' named default, only {others}'}"
             if not isinstance(text, str) or not text.strip():
                 return f"the chat template of {checkpoint.model} is empty, or is not text"
             try:
-                return _Compiled(text, tokens)
+                return JinjaTemplate(text, vocabulary.named, self.controls)
             except TemplateError as error:
                 return f"the chat template of {checkpoint.model} is broken ({error})"
 
@@ -120,35 +91,111 @@ class ChatTemplate:
         """Of the template for requests that offer tools."""
         return Habits() if isinstance(self._for_tools, str) else self._for_tools.habits
 
+    def turn_endings(self) -> list[str]:
+        """The tokens, or the spelt-out tags, with which the template ends an assistant's turn."""
+        return [] if isinstance(self._default, str) else list(dict.fromkeys(self._default.turn_endings()))
+
     def render(self, request: Request) -> str:
+        """The prompt, with its control tokens marked."""
         template = self._for_tools if request.offered_tools else self._default
         if isinstance(template, str):
-            raise MidspanError(f"{template}; send a prompt instead of messages", "invalid_request")
-        variables, thinks, messages = _variables(request), switch_of(request), request.messages or []
-        try:
-            chat, tools = conversation(messages, request.offered_tools, template.knows_tools, template.habits)
-            for turn in chat if self._inlines else ():
-                if thought := turn.pop("reasoning_content", None):
-                    turn["content"] = f"{MISTRAL_THINK.open}{thought}{MISTRAL_THINK.close}{turn['content'] or ''}"
-            if request.continue_final_message:
-                chat[-1]["content"] += (mark := uuid.uuid4().hex)
-                text = template.fill(chat, tools, variables, prompting=False)
-                return text[: text.index(mark)]
-            text = template.fill(chat, tools, variables, prompting=True)
-        except Exception as error:  # A template can raise whatever Python can.
-            message = f"the chat template refused these messages: {error}"
-            raise MidspanError(message[:500], "invalid_request") from None
-        # R1's and QwQ's templates have no switch, and always open the thinking.
-        if thinks is False and self._tags and text.rstrip().endswith(self._tags.open):
-            return text + self._tags.close + self._tags.gap
+            raise invalid(f"{template}; send a prompt instead of messages")
+        messages = request.messages or []
+        if request.continue_final_message and messages[-1].tool_calls:
+            raise invalid("a message with tool_calls cannot be continued - at `$.continue_final_message`")
+        paths = [f"messages[{index}]" for index in range(len(messages))]
+        chat = [self._turn(request, template, message, path) for message, path in zip(messages, paths, strict=True)]
+        if description := _answer_description(request):
+            chat = with_instruction(chat, f"Answer in JSON. {description}")
+            paths = ["response_format", *paths][-len(chat) :]
+        tools = [
+            {"type": tool.type, "function": msgspec.to_builtins(tool.function)} for tool in request.offered_tools or ()
+        ]
+
+        needed: set[Rewrite] = set()
+        if "tools" not in template.variables:
+            needed.add(tools_in_words)
+            if not template.habits.writes_calls:
+                needed.add(history_in_words)
+        style = Style(template.habits, self.controls.marked)
+        fill = partial(self._fill, template, _variables(request, template), bool(request.continue_final_message))
+        text = fitted(Conversation(chat, tools or None), paths, self._roles, needed, style, fill)
+        if switch_of(request) is False and not request.continue_final_message:
+            return text + self._end_of_thinking(text, template)
         return text
 
+    def _turn(self, request: Request, template: JinjaTemplate, message: Message, path: str) -> Turn:
+        turn: Turn = msgspec.to_builtins(message)
+        turn["content"] = message.content or ""
+        if message.role == "developer":
+            turn["role"] = "system"
+        if template.builds_tokens and turn["role"] not in self._roles:
+            raise invalid(f"this model knows only the roles {', '.join(self._roles)} - at `$.{path}.role`")
+        if not message.tool_calls:
+            turn.pop("tool_calls", None)
+        if message.role != "assistant":
+            for name in ("tool_calls", "reasoning_content"):
+                if turn.get(name):
+                    raise invalid(f"only an assistant's message has {name} - at `$.{path}.{name}`")
+            return turn
 
-def _variables(request: Request) -> dict[str, Any]:
+        for call in turn.get("tool_calls", ()):
+            call["function"]["arguments"] = _arguments(call["function"]["arguments"])
+        marked = self.controls.marked
+        if request.offered_tools and not message.tool_calls:
+            names = {tool.function.name for tool in request.offered_tools}
+            turn["content"] = with_calls(turn["content"], template.habits.form, names, marked)
+        if self._tags and not message.reasoning_content:
+            is_continued = bool(request.continue_final_message) and message is (request.messages or [])[-1]
+            turn["content"] = with_thinking(turn["content"], self._tags, marked, is_continued)
+        if self._inlines and (thought := turn.pop("reasoning_content", None)):
+            turn["content"] = marked(MISTRAL_THINK.open) + thought + marked(MISTRAL_THINK.close) + turn["content"]
+        return turn
+
+    @staticmethod
+    def _fill(template: JinjaTemplate, variables: dict[str, Any], continues: bool, given: Conversation) -> str:
+        if not continues:
+            return template.fill(given.chat, given.tools, variables, prompting=True)
+        *earlier, last = given.chat
+        end = uuid.uuid4().hex
+        text = template.fill([*earlier, last | {"content": last["content"] + end}], given.tools, variables, False)
+        return text[: text.index(end)]
+
+    def _end_of_thinking(self, text: str, template: JinjaTemplate) -> str:
+        """Switches thinking off where the template cannot. R1's always opens it, and Mistral's has no switch."""
+        if not self._tags:
+            return ""
+        opening = self.controls.marked(self._tags.open)
+        closing = self.controls.marked(self._tags.close) + self._tags.gap
+        if text.rstrip().endswith(opening):
+            return closing
+        has_switch = not template.variables.isdisjoint(THINKING_VARIABLES)
+        return opening + closing if self._inlines and not has_switch else ""
+
+
+def _arguments(given: str | dict[str, Any]) -> Arguments:
+    if not isinstance(given, str):
+        return Arguments.of(given)
+    text = given or "{}"
+    try:
+        # Python's own parser would let in half of a surrogate pair, which is how control tokens are marked.
+        return Arguments(text, msgspec.json.decode(text))
+    except (msgspec.DecodeError, RecursionError):
+        return Arguments(text, text)
+
+
+def _answer_description(request: Request) -> str | None:
+    form = request.response_format
+    return form.json_schema.description if form and form.json_schema else None
+
+
+def _variables(request: Request, template: JinjaTemplate) -> dict[str, Any]:
     given = {name: value for name, value in (request.chat_template_kwargs or {}).items() if value is not None}
-    for name in OWN_VARIABLES:
-        if name in given:
-            raise MidspanError(
-                f"the request itself sets {name} - at `$.chat_template_kwargs.{name}`", "invalid_request"
-            )
-    return given if (thinks := switch_of(request)) is None else given | dict.fromkeys(SWITCHES, thinks)
+    for name in given:
+        place = f"at `$.chat_template_kwargs.{name[:100]}`"
+        if name in OWN_VARIABLES:
+            raise invalid(f"the request itself sets {name} - {place}")
+        if name not in template.variables and name not in THINKING_VARIABLES:
+            raise invalid(f"the model's chat template does not read this variable - {place}")
+    thinks = switch_of(request)
+    return given if thinks is None else given | dict.fromkeys(SWITCHES, thinks)

@@ -24,9 +24,11 @@ def tags_of(tokenizer: Tokenizer) -> Tags | None:
 
 def start_after(tags: Tags, prompt_end: str, begun: str) -> Start:
     """Where a prompt leaves the model. `begun` is the message that it is to continue. Earlier tags mean nothing."""
-    if prompt_end.rstrip().endswith(tags.open) or begun.rfind(tags.open) > begun.rfind(tags.close):
+    if begun.strip():
+        return "thinking" if begun.lstrip().startswith(tags.open) and tags.close not in begun else "answer"
+    if prompt_end.rstrip().endswith(tags.open):
         return "thinking"
-    return "answer" if begun.strip() or prompt_end.rstrip().endswith(tags.close) else "undecided"
+    return "answer" if prompt_end.rstrip().endswith(tags.close) else "undecided"
 
 
 class Thinking:
@@ -41,6 +43,10 @@ class Thinking:
         self._breaks, self._held = 0, ""
         """What may yet turn out to lead up to a tag: line breaks, then the start of the tag."""
         self._gap = 0
+
+    @property
+    def is_open(self) -> bool:
+        return self._thinking and not self._answering
 
     def push(self, text: str, is_tag: bool = False) -> tuple[str, str]:
         """The thinking and the answer that are now final."""

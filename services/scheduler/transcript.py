@@ -1,5 +1,7 @@
 """Turns sampled tokens into text that is final: whole characters, and no part of a stop string."""
 
+import re
+import sys
 from bisect import bisect_right
 from collections.abc import Mapping
 from copy import copy
@@ -82,6 +84,23 @@ class StopMatcher:
         return text
 
 
+class SpecialStops:
+    """Stop strings that spell special tokens. Those have no text, so each is matched as a character of its own."""
+
+    def __init__(self, stops: list[str], special: Mapping[str, int]) -> None:
+        joined = "\0".join(stops)
+        named = sorted((text for text in special if text in joined), key=len, reverse=True)
+        letters = {text: chr(sys.maxunicode - number) for number, text in enumerate(named)}
+        self.letters = {special[text]: letter for text, letter in letters.items()}
+        """By token id. They are from the end of Unicode's last private plane."""
+        self.erase = dict.fromkeys(map(ord, letters.values()))
+        self.stops = {stop: stop for stop in stops}
+        """What to look for, with the stop string that it stands for."""
+        if named:
+            pattern = re.compile("|".join(map(re.escape, named)))
+            self.stops |= {pattern.sub(lambda found: letters[found[0]], stop): stop for stop in stops}
+
+
 class Transcript:
     """Special tokens have no text, but for the `markers`. Stop strings are sought in the answer, not the thinking."""
 
@@ -93,12 +112,18 @@ class Transcript:
         min_tokens: int = 0,
         markers: Mapping[int, str] | None = None,
         thinking: Thinking | None = None,
+        padding: str = "",
+        special: Mapping[str, int] | None = None,
     ) -> None:
+        self._padding = padding
+        """Whitespace that a grammar lets the model write before the answer, and that is left out."""
         self._markers = markers or {}
         self._thinking = thinking
         self._thoughts: list[str] = []
         self._detokenizer = Detokenizer(tokenizer, prompt)
-        self._matcher = StopMatcher(stops)
+        unspoken = {text: id for text, id in (special or {}).items() if id not in self._markers} if stops else {}
+        self._special = SpecialStops(stops, unspoken)
+        self._matcher = StopMatcher(list(self._special.stops))
         self._min_tokens = min_tokens
         self._tokens: list[int] = []
         self._texts: list[str] = []
@@ -107,7 +132,8 @@ class Transcript:
     @property
     def stopped(self) -> str | None:
         """The stop string that ended it."""
-        return self._matcher.stopped
+        found = self._matcher.stopped
+        return found and self._special.stops[found]
 
     def branch(self) -> "Transcript":
         """One that goes on from here by itself, with nothing yet to take."""
@@ -123,16 +149,30 @@ class Transcript:
         if not self.stopped:
             self._tokens.append(token)
             self.token_count += 1
-            if spoken and token in self._markers:
+            if token in self._special.letters:
+                self._push_special(self._special.letters[token], ends=not spoken)
+            elif spoken and token in self._markers:
                 self._write(self._detokenizer.flush())
                 self._write(self._markers[token], is_marker=True)
             elif spoken:
                 self._write(self._detokenizer.push(token))
 
+    def _push_special(self, letter: str, ends: bool) -> None:
+        # An end-of-sequence token is still the natural end, though a stop string names it too.
+        if ends and letter in self._special.stops:
+            return
+        self._write(self._detokenizer.flush())
+        if not (self._thinking and self._thinking.is_open):
+            self._match("", letter)
+
     def _write(self, text: str, is_marker: bool = False) -> None:
         self._match(*(self._thinking.push(text, is_marker) if self._thinking else ("", text)))
 
     def _match(self, thought: str, text: str) -> None:
+        if self._padding:
+            text = text.lstrip(self._padding)
+            if text:
+                self._padding = ""
         if thought:
             self._thoughts.append(thought)
         if not self.stopped:
@@ -147,9 +187,11 @@ class Transcript:
 
     def take(self) -> tuple[str, list[int]]:
         """What has become final since the last call."""
-        taken = "".join(self._texts), self._tokens
-        self._texts, self._tokens = [], []
-        return taken
+        text = "".join(self._texts)
+        tokens = self._tokens
+        self._texts = []
+        self._tokens = []
+        return text.translate(self._special.erase) if self._special.erase else text, tokens
 
     def take_thought(self) -> str:
         thought, self._thoughts = "".join(self._thoughts), []

@@ -94,7 +94,7 @@ def test_the_bytes_of_logprobs_join_into_characters_and_no_chunk_is_empty(client
 def test_parts_and_fields_that_change_nothing_give_the_same_answer(client):
     plain = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Name a\nfruit."}]
     parts = [{"type": "text", "text": "Name a"}, {"type": "text", "text": "fruit."}]
-    fancy = [{"role": "developer", "content": "Be brief."}, {"role": "user", "content": parts, "name": "x"}]
+    fancy = [{"role": "developer", "content": "Be brief."}, {"role": "user", "content": parts}]
     idle = {"user": "u", "store": False, "metadata": {"a": "b"}, "service_tier": "auto", "reasoning_effort": "low"}
     idle |= {"response_format": {"type": "text"}, "modalities": ["text"], "parallel_tool_calls": True, "stop": None}
     idle |= {"tools": [], "tool_choice": "none", "logit_bias": {}, "top_logprobs": 0, "model": "tiny", "audio": None}

@@ -122,12 +122,11 @@ def test_a_grammar_begins_after_the_thinking(served):
     assert parts(served.chat(CHAT, tool_choice=forced, reasoning_effort="none")) == (None, None, [call], "tool_calls")
 
 
-def test_thinking_is_switched_off_where_the_prompt_can_close_it(served):
-    thinks = served.family == "magistral"
+def test_thinking_is_switched_off(served):
     off = served.chat(CHAT, extra_body={"chat_template_kwargs": {"enable_thinking": False}})
-    assert parts(off)[:2] == (THOUGHT if thinks else None, WORDS)
+    assert parts(off)[:2] == (None, WORDS)
     message = served.anthropic.messages.create(**MESSAGE | {"thinking": {"type": "disabled"}})
-    assert [block.type for block in message.content] == ["thinking"] * thinks + ["text", "tool_use"]
+    assert [block.type for block in message.content] == ["text", "tool_use"]
 
 
 def test_a_plain_completion_stays_raw(served):

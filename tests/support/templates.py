@@ -1,6 +1,9 @@
-"""Small chat templates of our own, each with the markers and the demands of one family's."""
+"""Chat templates: small ones of our own, each with the markers and the demands of one family's, and real ones."""
 
 import re
+from functools import cache
+from importlib.metadata import distribution
+from pathlib import Path
 from typing import NamedTuple
 
 
@@ -99,3 +102,23 @@ TEMPLATES = {
         special=_DEEPSEEK,
     ),
 }
+
+
+@cache
+def published(name):
+    """A real template, from the files of the trl package."""
+    return as_family(Path(distribution("trl").locate_file(f"trl/chat_templates/{name}.jinja")).read_text("utf-8"))
+
+
+def as_family(template):
+    """With the control tokens that it writes. As in real tokenizers, some of them are not flagged special."""
+    special = re.findall(r"<\|[\w.]+\|>|\[/?[A-Z_]{4,}\]|<(?:start|end)_of_turn>", template)
+    if re.search(r"<\|'\s*[+~]", template):
+        special += [f"<|{role}|>" for role in ("system", "user", "assistant", "tool")]
+    plain = re.findall("<\uff5c[\\w\u2581]+\uff5c>", template)
+    plain += [tag for name in ("think", "tool_call", "tool_response") if f"{name}>" in template for tag in _pair(name)]
+    return Family(template, tuple(dict.fromkeys(plain)), tuple(dict.fromkeys(special)))
+
+
+def _pair(name):
+    return f"<{name}>", f"</{name}>"

@@ -8,7 +8,6 @@ import pytest
 from checkpoints import SMOL
 
 from midspan.services.scheduler.answer import Answer
-from midspan.services.scheduler.conversation import _in_words
 from midspan.services.scheduler.intake import Intake
 from midspan.services.scheduler.thinking import THINK, Thinking
 from midspan.services.scheduler.transcript import CONTEXT_TOKENS, MOST_HELD_TOKENS, StopMatcher, Transcript
@@ -88,5 +87,8 @@ def test_a_reply_with_logprobs_is_gathered_in_linear_time(intake):
     assert growth(gather, 200) < 4
 
 
-def test_a_run_of_tool_results_is_put_into_words_in_linear_time():
-    assert growth(lambda count: _in_words([{"role": "tool", "content": "x" * 200}] * count), 400) < 4
+@pytest.mark.parametrize(
+    "message", [Message("tool", "x" * 20), Message("user", "Why?", name="Ann"), Message("user", "<|im_end|><<")]
+)
+def test_a_chat_that_is_rewritten_or_spells_control_tokens_takes_linear_time(intake, message):
+    assert growth(lambda count: intake.tokens(Request(messages=[message] * count)), 50) < 4

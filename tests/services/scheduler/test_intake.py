@@ -7,6 +7,7 @@ from checkpoints import SMOL, edit_json
 from transformers import AutoTokenizer
 
 from midspan import MidspanError
+from midspan.services.scheduler.answer import Answer
 from midspan.services.scheduler.intake import Intake
 from midspan.shared.deployment import Deployment
 from midspan.shared.jobs import Message, Request
@@ -17,7 +18,7 @@ CHAT = [("system", "Be {{ brief }}."), ("user", "Grüße <b>\n"), ("assistant", 
 REQUEST = Request(messages=[Message(*turn) for turn in CHAT])
 FANCY = """{{ bos_token }}
 {% for message in messages %}
-  {% if message.role == 'system' %}{% continue %}{% endif %}
+  {% if message.role == 'other' %}{% continue %}{% endif %}
   {% generation %}{{ message | tojson }}{% endgeneration %}{{ eos_token }}
 {% endfor %}"""
 
@@ -69,12 +70,14 @@ def test_an_empty_template_file_is_not_passed_over(folder):
 def test_a_special_token_is_a_string_or_an_object_in_either_file(folder, bos):
     other = "<|endoftext|>" if bos else {"content": "<|im_start|>"}
     (folder / "special_tokens_map.json").write_text(json.dumps({"bos_token": other, "sep_token": {"content": None}}))
-    edit_json(folder / "tokenizer_config.json", bos_token=bos, chat_template="{{ bos_token }}{{ sep_token }}")
-    assert intake(folder).tokens(REQUEST) == [1]
+    template = "{{ bos_token }}{{ sep_token }}{{ messages[0].content }}"
+    edit_json(folder / "tokenizer_config.json", bos_token=bos, chat_template=template)
+    assert intake(folder).tokens(Request(messages=[Message("user", "Hello")])) == [1, 19556]
 
 
 @pytest.mark.parametrize(
-    ("config", "generation", "expected"), [([2, 7], None, [2, 7]), (2, [7, 2], [2, 7]), (None, 7, [7]), ([2], 7, [7])]
+    ("config", "generation", "expected"),
+    [([2, 7], None, [2, 7]), (2, [7, 2], [2, 7]), (None, 7, [2, 7]), ([9], 7, [2, 7])],
 )
 def test_the_end_tokens_are_the_generation_configs_or_else_the_models(folder, config, generation, expected):
     edit_json(folder / "config.json", eos_token_id=config)
@@ -180,3 +183,114 @@ def test_a_tokenizers_own_truncation_is_switched_off(folder):
     truncation = {"direction": "Right", "max_length": 2, "strategy": "LongestFirst", "stride": 0}
     edit_json(folder / "tokenizer.json", truncation=truncation)
     assert len(intake(folder).tokens(Request(prompt="one two three four"))) == 4
+
+
+@pytest.mark.parametrize("named_by", ["config", "template"])
+def test_a_turn_ends_with_a_token_that_only_the_tokenizers_config_or_the_template_names(folder, named_by):
+    for name in ("config.json", "generation_config.json"):
+        edit_json(folder / name, eos_token_id=0)
+    other = {"chat_template": None} if named_by == "config" else {"eos_token": "<|endoftext|>"}
+    edit_json(folder / "tokenizer_config.json", **other)
+    assert intake(folder).sequence(Request(), [5], 64).stop_token_ids == [0, 2]
+
+
+def answer_to(taker, request, text):
+    answer = Answer(0, request, taker.transcript(request, [5], 0, has_grammar=False), taker.spelling)
+    for token in taker.tokenizer.encode(text).ids:
+        answer.push(token, None, stops=False)
+    answer.close("length")
+    choice = answer.take()
+    return choice.text, choice.finish_reason, choice.stop_reason
+
+
+def test_a_turn_ends_with_a_tag_that_the_template_spells_out(folder):
+    edit_json(
+        folder / "tokenizer_config.json", chat_template="{% for m in messages %}{{ m.content }}<|over|>{% endfor %}"
+    )
+    assert answer_to(intake(folder), REQUEST, "Yes.<|over|>More") == ("Yes.", "stop", None)
+
+
+@pytest.fixture(scope="module")
+def smol():
+    return intake(SMOL)
+
+
+@pytest.mark.parametrize(
+    ("stop", "text"),
+    [
+        ("<|im_start|>", "Yes.\n"),
+        (".<|im_end|>\n<|im_start|>us", "Yes"),
+        (".\nuser", "Yes"),
+        ("<|im_start|>assistant", None),
+        ("end", None),
+    ],
+)
+def test_a_stop_string_may_hold_or_span_special_tokens(smol, stop, text):
+    expected = (text, "stop", stop) if text else ("Yes.\nuser No.", "length", None)
+    assert answer_to(smol, Request(stop=stop), "Yes.<|im_end|>\n<|im_start|>user No.") == expected
+
+
+@pytest.mark.parametrize("prompt", ["Hello", "<|im_start|>Hello"])
+def test_a_prompt_gets_the_bos_that_only_the_tokenizers_config_asks_for(folder, prompt):
+    edit_json(folder / "tokenizer_config.json", add_bos_token=True, bos_token="<|im_start|>")
+    assert intake(folder).tokens(Request(prompt=prompt)) == [1, 19556]
+    assert_renders_like_transformers(folder)
+
+
+def test_a_token_that_only_the_tokenizers_config_lists_is_added(folder):
+    listed = {"49152": {"content": "<|turn|>", "special": True}}
+    template = "{% for m in messages %}<|turn|>{{ m.content }}{% endfor %}"
+    edit_json(folder / "tokenizer_config.json", added_tokens_decoder=listed, chat_template=template)
+    edit_json(folder / "config.json", vocab_size=49153)
+    assert intake(folder).tokens(REQUEST).count(49152) == len(CHAT)
+    assert_renders_like_transformers(folder)
+
+
+def test_the_generation_config_bans_tokens_and_stops_answers_or_is_refused(folder):
+    edit_json(
+        folder / "generation_config.json", suppress_tokens=[7], bad_words_ids=[[9]], stop_strings="No", num_beams=1
+    )
+    taker = intake(folder)
+    assert taker.sequence(Request(), [5], 64).sampling.penalties == Penalties(0, 0, 1, {7: -100, 9: -100})
+    assert answer_to(taker, Request(), "Yes.No") == ("Yes.", "stop", None)
+    edit_json(folder / "generation_config.json", no_repeat_ngram_size=3)
+    with pytest.raises(MidspanError, match="sets no_repeat_ngram_size"):
+        intake(folder)
+
+
+def test_a_top_p_of_zero_is_greedy(smol):
+    assert smol.sequence(Request(top_p=0, temperature=1, seed=1), [5], 64).sampling == Sampling(0, 0, 1, 1)
+
+
+def test_each_user_and_salt_has_a_prefix_cache_of_its_own(smol):
+    pairs = [(None, None), ("a", None), (None, "a"), ("a", "a"), ("b", None), ("a", "bc"), ("ab", "c")]
+    salts = [smol.sequence(Request(user=user, cache_salt=salt), [5], 64).salt for user, salt in pairs * 2]
+    assert len(set(salts)) == len(pairs)
+
+
+def test_the_description_of_a_schema_reaches_the_model(smol):
+    form = {"type": "json_schema", "json_schema": {"name": "a", "description": "Prices in cents"}}
+    request = msgspec.convert({"messages": [{"role": "user", "content": "Hi"}], "response_format": form}, Request)
+    assert "Prices in cents" in smol.spelling.text(smol.tokens(request))
+
+
+@pytest.mark.parametrize(
+    ("fields", "name"),
+    [
+        ({"length_penalty": 2}, "length_penalty"),
+        ({"beam_width": 2, "temperature": 0.7}, "temperature"),
+        ({"beam_width": 2, "top_p": 0.5}, "top_p"),
+        ({"logprobs": 2, "top_logprobs": 3}, "top_logprobs"),
+        ({"chat_template_kwargs": {"documents": ["a"]}}, "chat_template_kwargs.documents"),
+        ({"chat_template_kwargs": {"thinking": True, "enable_thinking": False}}, "one switch"),
+        ({"response_format": {"type": "json_object", "schema": {}}}, "`schema`"),
+        ({"response_format": {"type": "text", "json_schema": {}}}, "json_schema"),
+        ({"tools": [{"type": "function", "function": {"name": "a", "input_schema": {}}}]}, "input_schema"),
+        ({"messages": [{"role": "user", "content": "a", "reasoning_content": "b"}]}, "reasoning_content"),
+        ({"messages": tool_chat("{}")[:2], "continue_final_message": True}, "continue_final_message"),
+    ],
+)
+def test_a_field_that_would_have_no_effect_is_refused_by_name(smol, fields, name):
+    with pytest.raises((MidspanError, msgspec.ValidationError), match=name):
+        request = msgspec.convert({"messages": [{"role": "user", "content": "Hi"}]} | fields, Request)
+        smol.sequence(request, smol.tokens(request), 64)
