@@ -20,7 +20,8 @@ MARK = "\ud800"
 END = "\ud801"
 """Stands after one, so that the text that follows cannot make it a longer token."""
 
-_TAG = re.compile(r"<\S*[^\W\d]\S*>|\[\S*[^\W\d]\S*\]")
+_TAG = re.compile(r"<\S*[^\W\d]\S*>|\[\S*[^\W\d]\S*\]|\S*\uff5c\S*\uff5c\S*")
+"""In brackets, or between DeepSeek's full-width bars."""
 _HTML = re.compile(
     r"</?(a|b|i|s|u|p|em|strong|sub|sup|code|pre|blockquote|h[1-6]|br|hr|ul|ol|li|div|span|img|html|body|iframe|footer"
     r"|table|caption|thead|tbody|tfoot|tr|th|td)>"

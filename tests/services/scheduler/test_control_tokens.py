@@ -52,7 +52,7 @@ def test_a_control_token_that_is_also_a_piece_is_spelt_out():
 
 def test_added_tokens_that_are_words_spaces_or_html_are_no_control_tokens():
     tokenizer = tokenizer_of("</s>")
-    unflagged = ["<tool_call>", "<\uff5cUser\uff5c>", "<|fim_prefix|>", "[INST]", "/nothink"]
+    unflagged = ["<tool_call>", "<\uff5cUser\uff5c>", "<|fim_prefix|>", "[INST]", "\uff5cDSML\uff5c", "/nothink"]
     tokenizer.add_tokens([*unflagged, "   ", "▁▁", "\n\n", "<table>", "</td>", "user", "你好", "C++"])
     assert set(ControlTokens(tokenizer, "user\n\n你好   /nothink", None).ids) == {"</s>", *unflagged}
 
