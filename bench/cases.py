@@ -5,19 +5,19 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import Literal, Protocol, cast
+from typing import Literal, Protocol, cast, get_args
 
 from midspan.shared.errors import MidspanError
 
-Kind = Literal[
-    "decode", "prefill", "streams", "start", "kl", "prefix", "mixed", "overlap", "planning", "chat", "edit", "json"
-]
+Race = Literal["decode", "prefill", "streams", "start", "kl", "chat", "edit", "json"]
+Scenario = Literal["prefix", "mixed", "overlap", "planning", "choices", "stored"]
+Kind = Race | Scenario
 TEXT_KINDS = ("chat", "edit", "json")
 
 DEFAULT_CASES = "decode,prefill:512,streams:1,streams:4,streams:16"
 FORMS = (
     "decode[:N[xS]], prefill:N[xS], streams:S, chat[:S], edit[:S], json[:S], start, kl, "
-    "prefix:N, mixed:N, overlap:N, planning:S"
+    "prefix:N, mixed:N, overlap:N, planning:S, choices:S, stored:S"
 )
 PEERS = (
     *("unsplit", "collective", "lossless", "one-rank"),
@@ -61,13 +61,13 @@ def parse_cases(text: str, new_tokens: int) -> list[Case]:
     cases = []
     for name in dict.fromkeys(word.strip() for word in text.split(",")):
         size = "[1-9][0-9]{0,8}"
-        forms = f"decode|start|kl|(decode|prefill):{size}(x{size})?|(streams|prefix|mixed|overlap|planning):{size}"
+        forms = f"decode|start|kl|(decode|prefill):{size}(x{size})?|(streams|{'|'.join(get_args(Scenario))}):{size}"
         if not re.fullmatch(f"{forms}|({'|'.join(TEXT_KINDS)})(:{size})?", name):
             raise MidspanError(f"--cases has {name!r}; a case is one of {FORMS}")
         kind, sizes = cast(Kind, name.partition(":")[0]), [int(number) for number in re.findall(size, name)]
         if kind in ("start", "kl"):
             cases.append(Case(name, kind))
-        elif kind in ("streams", "planning", *TEXT_KINDS):
+        elif kind in ("streams", "planning", "choices", "stored", *TEXT_KINDS):
             cases.append(Case(name, kind, STREAM_PROMPT, new_tokens, *sizes))
         else:
             prompt_tokens, *streams = sizes or [SHORT_PROMPT]

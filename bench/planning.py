@@ -80,7 +80,7 @@ async def _stream(deployment: Deployment, url: str, running: int, results: list[
     request = Request(stream=True)
     for index, sequence in enumerate(_sequences(running)):
         outlet, account = Outlet(bus, bus.connection.new_inbox(), True), Account(request, Tracer(), "", True, None)
-        docket.accept(job := Job(str(index), request, outlet, account, intake))
+        docket.accept(job := Job(str(index), request, outlet, account, intake), index)
         docket.submit(job, sequence)
     times = []
     for result in results:

@@ -9,6 +9,7 @@ from dataclasses import replace
 from itertools import count, pairwise
 
 from midspan.bench.cases import STREAM_PROMPT, Case
+from midspan.bench.crowd import crowd
 from midspan.bench.own import private_cluster
 from midspan.bench.planning import planning
 from midspan.bench.report import percentiles
@@ -121,4 +122,11 @@ def overlap(case: Case, deployment: Deployment) -> Iterator[Run]:
             yield run
 
 
-SCENARIOS = {"prefix": prefix, "mixed": mixed, "overlap": overlap, "planning": planning}
+SCENARIOS = {
+    "prefix": prefix,
+    "mixed": mixed,
+    "overlap": overlap,
+    "planning": planning,
+    "choices": crowd,
+    "stored": crowd,
+}

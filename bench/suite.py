@@ -66,7 +66,7 @@ class Suite:
         for case in self.cases:
             if case.prompt_tokens + case.new_tokens > context:
                 raise MidspanError(f"{case.name} does not fit in the model's context of {context} tokens")
-            if case.streams > self._settings.max_running and case.kind != "planning":
+            if case.streams > self._settings.max_running and case.kind not in SCENARIOS:
                 raise MidspanError(f"{case.name} needs --max-running {case.streams}")
 
     def run(self) -> Report:

@@ -44,8 +44,7 @@ def summary(reply: Reply) -> str:
     tokens, stats = reply.usage.completion_tokens, reply.stats
     decoding_ms = stats.total_ms - stats.first_token_ms
     speed = f"{(tokens - 1) * 1000 / decoding_ms:.1f} tokens/s, " if tokens > 1 and decoding_ms > 0 else ""
-    parts = {"edge": stats.edge_ms, "link": stats.link_ms, "cloud": stats.cloud_ms}
-    parts["other"] = max(0.0, stats.total_ms - sum(parts.values()))
-    shares = ", ".join(f"{name} {time:.0f} ms ({time / sum(parts.values()):.0%})" for name, time in parts.items())
+    parts = {"edge": stats.edge_ms, "link": stats.link_ms, "cloud": stats.cloud_ms, "waiting": stats.waiting_ms}
+    shares = ", ".join(f"{name} {time:.0f} ms ({time / stats.total_ms:.0%})" for name, time in parts.items())
     trace = f"\ntrace: {stats.trace_id}" if stats.trace_id else ""
     return f"\n{tokens} tokens, {speed}first token after {stats.first_token_ms:.0f} ms\ntime: {shares}{trace}"

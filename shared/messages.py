@@ -19,6 +19,8 @@ HEARTBEAT_SECONDS = 0.5
 QUIET_SECONDS = 1.2
 """A peer that has been silent for this long has missed two heartbeats."""
 MOST_RANKS = 256
+PRIORITY_SECONDS = 10.0
+"""A level of priority is worth this much waiting, so that no request waits for ever."""
 TRIAL = -1
 """The handle of rows that belong to no sequence. They stand alone, in the spare blocks."""
 
@@ -218,8 +220,9 @@ class Admission(Struct):
     sampling: Sampling
     cached: int = 0
     """How many of them its blocks already hold."""
-    rank: float = 0.0
-    """The lowest is prefilled first."""
+    priority: int = 0
+    bulk: bool = False
+    """It is one of several that its caller has running."""
     prompt: int = 0
     """How many of its tokens are the prompt."""
     readout: Readout | None = None
@@ -356,6 +359,11 @@ class Timing(Struct, array_like=True, gc=False):
     computed: int
     sampled: int
     verified: int
+
+    @property
+    def cloud_began(self) -> int:
+        """The cloud's work is taken to end with its answer, though other steps may have come between its slices."""
+        return max(self.received, self.answered - self.cloud_busy)
 
 
 class Laps(Struct):

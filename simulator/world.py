@@ -265,10 +265,9 @@ class World:
 
     def _end_tail(self, step: Step, trip: Trip) -> None:
         self._report(self.pipeline.finish(step.channel, self._model.tail(step)))
-        if self._chaos:
-            times = trip.head, trip.middle, trip.tail, self._route.link.rtt + trip.up + trip.down
-            head, middle, tail, link = map(self._stretched, times)
-            self.pace.observe(Observation(step.channel, Load.of(step.batch), head, middle, tail, link, True))
+        times = trip.head, trip.middle, trip.tail, self._route.link.rtt + trip.up + trip.down
+        head, middle, tail, link = map(self._stretched, times)
+        self.pace.observe(Observation(step.channel, Load.of(step.batch), head, middle, tail, link, True))
 
     # The cloud.
 

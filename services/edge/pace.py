@@ -2,6 +2,7 @@
 
 import math
 import statistics
+from bisect import bisect_right
 from collections import deque
 from typing import NamedTuple
 
@@ -21,6 +22,11 @@ TOLERABLE_WASTE = 1.15
 PAUSE_SHARE = 0.25
 """A decode may wait for a prefill in three places, in each for this share of its quiet gap."""
 MOST_PREFILL_WEIGHT = 4.0
+BULK_DECODE, BULK_PAUSE = 2.5, 0.5
+"""Beside bulk work, a decode step and a prefill's stage take at most these multiples of a lone token's time.
+
+An express step waits for one of the first and two of the second at most, and so takes under five times its own.
+"""
 DRIFT_RATE = 0.2
 GATHERING_SHARE, GATHERING_SECONDS = 0.02, 0.003
 """An idle edge waits this share of a prompt's time, and no longer than this, for the next prompt of a burst."""
@@ -75,7 +81,9 @@ class Pace:
         self._arrival_gap: float | None = None
         self._prefill_weight = 1.0
         self._context = 0
-        self._decode_choices: dict[tuple[int, bool], int] = {}
+        self.bulk_sequences = 0
+        self._bulk_rows: int | None = None
+        self._decode_choices: dict[tuple[int, bool, bool], int] = {}
         most = settings.step_tokens
         self._chunks = [most >> halvings for halvings in range(max(1, (most // LEAST_CHUNK).bit_length()))]
         recompute = self._period(PREFILL, Load.chunk(most, 0)) * BLOCK_TOKENS / most
@@ -100,7 +108,7 @@ class Pace:
                 drift[stage] += DRIFT_RATE * (min(actual / expected, 2 * drift[stage]) - drift[stage])
         if route.middle.layers:
             transfer = fitted.up + fitted.down
-            if transfer <= route.link.rtt / 2:
+            if transfer <= route.link.rtt / 2 and (seen.alone or seen.channel == DECODE):
                 self._rtts.append(max(0.0, seen.link - transfer))
             elif seen.alone and seen.link > route.link.rtt:
                 self._rates.append(route.link.bytes_per_second * transfer / (seen.link - route.link.rtt))
@@ -111,6 +119,7 @@ class Pace:
             self._context = load.reads // load.rows
         self._decode_choices.clear()
         self._prices.clear()
+        self._bulk_rows = None
 
     def note_arrival(self, tokens: int, now: float) -> None:
         """Prompts that arrive faster than half of the time can serve get a larger share of it."""
@@ -123,20 +132,56 @@ class Pace:
 
     # What is chosen.
 
+    @property
+    def prefill_rate(self) -> float:
+        """Rows a second."""
+        return self._chunks[0] / self._period(PREFILL, Load.chunk(self._chunks[0], 0))
+
+    @property
+    def _lone_token(self) -> float:
+        return self._route.latency(self._trip(DECODE, Load.decode(1, 0)))
+
+    def _limit_pause(self, pause: float) -> float:
+        return min(pause, BULK_PAUSE * self._lone_token) if self.bulk_sequences else pause
+
+    def decode_rows(self, streams: int, batches: int) -> int:
+        """How many sequences share a decode step."""
+        rows = min(-(-streams // batches), self._settings.step_tokens)
+        if not self.bulk_sequences:
+            return rows
+        if self._bulk_rows is None:
+            self._bulk_rows = self._most_bulk_rows()
+        if rows <= self._bulk_rows:
+            return rows
+        # Even steps waste less than full ones and a remainder.
+        return math.ceil(streams / math.ceil(streams / self._bulk_rows))
+
+    def _most_bulk_rows(self) -> int:
+        def seconds(rows: int) -> float:
+            return sum(self._trip(DECODE, Load.decode(rows, self._context)))
+
+        longest = BULK_DECODE * max(self._lone_token, seconds(1))
+        return max(1, bisect_right(range(1, self._settings.step_tokens + 1), longest, key=seconds))
+
     def decode_batches(self, streams: int, prefilling: bool) -> int:
         """More batches fill the link, but each reads all the weights again."""
         settings = self._settings
         if not (best := settings.decode_batches if settings.overlap else 1):
-            key = streams, prefilling
-            best = self._decode_choices.get(key) or self._decode_choices.setdefault(key, self._best_batches(*key))
+            key = streams, prefilling, self.bulk_sequences > 0
+            if key not in self._decode_choices:
+                self._decode_choices[key] = self._best_batches(streams, prefilling)
+            best = self._decode_choices[key]
         self.chosen.decode_batches = best
         return best
 
     def _best_batches(self, streams: int, prefilling: bool) -> int:
         best, least = 1, math.inf
         for batches in range(1, min(streams, FRAMES_IN_FLIGHT) + 1 if self._route.middle.layers else 0):
-            rows = min(-(-streams // batches), self._settings.step_tokens)
+            rows = self.decode_rows(streams, batches)
             trip = self._trip(DECODE, Load.decode(rows, self._context))
+            queueing = batches * self._route.period(trip) - self._route.latency(trip)
+            if queueing > self._limit_pause(math.inf):
+                break
             # Prompts that wait take as much time again.
             latency, busy = self._route.latency(trip), batches * self._route.period(trip) * (1 + prefilling)
             if (gap := max(latency, busy) * max(1, streams / (rows * batches))) < WORTHWHILE * least:
@@ -194,6 +239,7 @@ class Pace:
         # A step's time stays about the same as attention's cost grows, and no stage keeps a decode waiting long.
         longest = 1.5 * self._period(PREFILL, Load.chunk(rows, 0))
         pause = PAUSE_SHARE * self._prefill_weight * route.latency(self._quiet_trip(streams)) if streams else math.inf
+        pause = self._limit_pause(pause)
         cheapest = min(route.period(trip) / sizes[size] for size, trip in trips.items())
         while (half := rows // 2) in trips:
             trip = trips[rows]
@@ -210,7 +256,8 @@ class Pace:
         Each slice wakes the threads anew, which a `lone` sequence, holding no one up, is spared.
         """
         settings, route, quiet = self._settings, self._route, self._quiet_trip(streams)
-        pause = max(PAUSE_SHARE * route.latency(quiet), quiet.middle, 1e-6) * self._prefill_weight
+        pause = max(PAUSE_SHARE * route.latency(quiet), quiet.middle) * self._prefill_weight
+        pause = max(self._limit_pause(pause), 1e-6)
         measured = 1 if lone or not settings.overlap else math.ceil(self._trip(PREFILL, load).middle / pause)
         wanted = settings.cloud_slices or measured
         self.chosen.cloud_slices = max(1, min(wanted, route.middle.layers)) if route.depth == 1 else 1
@@ -223,14 +270,16 @@ class Pace:
         wanted = self._settings.prefill_batches or min(enough, FRAMES_IN_FLIGHT)
         self.chosen.prefill_batches = wanted if self._settings.overlap else 1
 
-    def describe(self) -> PipelineStatus:
+    def describe(self, network: LinkCosts | None = None) -> PipelineStatus:
+        """What the pacing takes for the link includes queues at its ends, which the `network`'s own costs do not."""
+        link = network or self._route.link
         route, split = self._route, bool(self._route.middle.layers)
         one, full = self._trip(DECODE, Load.decode(1, 0)), self._trip(PREFILL, Load.chunk(self._chunks[0], 0))
         names = ("head", "middle", "tail") if split else ("head", "tail")
         measured = Measured(
             {name: StageTimes(_ms(getattr(one, name)), _ms(getattr(full, name))) for name in names},
-            rtt_ms=_ms(route.link.rtt) if split else None,
-            bandwidth_mbit=round(route.link.bytes_per_second * 8e-6, 2) if split else None,
+            rtt_ms=_ms(link.rtt) if split else None,
+            bandwidth_mbit=round(link.bytes_per_second * 8e-6, 2) if split else None,
             shared_cores=route.shared,
             arrival_gap_ms=self._arrival_gap and _ms(self._arrival_gap),
         )

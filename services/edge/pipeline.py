@@ -1,12 +1,12 @@
 """Which stage the edge runs next, and on which rows. A state machine with no I/O and no tensors."""
 
-from bisect import insort
 from collections import deque
 from collections.abc import Container
 from itertools import islice
 
 from midspan.kernels.batch import MOST_BRANCHES, Span, branch
 from midspan.services.edge.pace import Pace, Prices
+from midspan.services.edge.prefill_queue import PrefillQueue
 from midspan.services.edge.sequence import Guide, Sequence
 from midspan.services.edge.speculation import NEAR_TOKENS, Drafted, Speculation
 from midspan.services.edge.step import Drafting, Step
@@ -16,6 +16,7 @@ from midspan.shared.messages import (
     DECODE,
     FRAMES_IN_FLIGHT,
     PREFILL,
+    PRIORITY_SECONDS,
     TRIAL,
     Announcement,
     Edit,
@@ -30,6 +31,8 @@ DRAFT_ROWS = 32
 """The most in one stage of the draft model, which keeps tails waiting."""
 FOLLOWING_FRAMES = FRAMES_IN_FLIGHT * 3 // 4
 """Guesses alone never fill the channel."""
+SHORT_PROMPT = 128
+"""A prompt with no more rows to compute may go ahead of heavy work, in an express step on the decode channel."""
 
 
 class Pipeline:
@@ -37,6 +40,7 @@ class Pipeline:
         self._epoch = epoch
         self._step_tokens, self._overlap = settings.step_tokens, settings.overlap
         self._pace = pace
+        pace.bulk_sequences = 0
         self._kv_blocks = kv_blocks
         self._speculation = None if settings.speculate == "off" else Speculation(settings.speculate, pace.has_draft)
         self.sequences: dict[int, Sequence] = {}
@@ -44,7 +48,10 @@ class Pipeline:
         self._decoding: set[Sequence] = set()
         self._decode_queue: dict[Sequence, None] = {}
         self._draft_queue: dict[Sequence, None] = {}
-        self._prefill_queue: list[Sequence] = []
+        self._prefill_queue = PrefillQueue()
+        self._express_queue: dict[Sequence, None] = {}
+        self._express_rows = min(SHORT_PROMPT, settings.chunk_tokens or settings.step_tokens)
+        self._express_was_last = False
         self._overtaken = 0
         """Decode stages that have run while a prefill stage was ready."""
         self._numbers = [0 for _ in CHANNELS]
@@ -60,6 +67,7 @@ class Pipeline:
         self._moves += plan.moves
         if admission := plan.admission:
             self.sequences[plan.handle] = Sequence(plan.handle, admission, admission.cached)
+            self._pace.bulk_sequences += admission.bulk
             if admission.known - admission.cached > 1:
                 self._pace.note_arrival(admission.known - admission.cached, now)
         # A plan may cross with the news that its sequence has ended.
@@ -148,13 +156,16 @@ class Pipeline:
         """Puts it in the queue for what it needs next, if anything."""
         if sequence.ended:
             return self._retire(sequence)
-        if sequence.queue == PREFILL or not sequence.ready:
+        if sequence.queue == PREFILL or sequence in self._express_queue or not sequence.ready:
+            return None
+        if not sequence.announced_blocks and self._is_express(sequence):
+            self._express_queue[sequence] = None
             return None
         # Channels can overtake each other, so a sequence changes over only with nothing in flight.
         if sequence not in self._decoding and (sequence.in_flight or sequence.computed + 1 < sequence.admission.known):
             if sequence.pending > 0:
                 sequence.queue = PREFILL
-                insort(self._prefill_queue, sequence, key=lambda waiting: waiting.admission.rank)
+                self._prefill_queue.add(sequence, PRIORITY_SECONDS * self._pace.prefill_rate)
             return None
         self._decoding.add(sequence)
         advice = "send"
@@ -166,7 +177,19 @@ class Pipeline:
             queue.setdefault(sequence) if belongs else queue.pop(sequence, None)
         return None
 
+    def _is_express(self, sequence: Sequence) -> bool:
+        """Whether it is a short prompt that would otherwise wait for bulk work, a worse priority or a long prompt."""
+        own = sequence.admission
+        if own.bulk or not 0 < sequence.pending == len(sequence.tokens) - sequence.computed <= self._express_rows:
+            return False
+        return bool(self._pace.bulk_sequences) or any(
+            other.admission.priority > own.priority
+            or (other.admission.priority == own.priority and other.admission.known - other.written > SHORT_PROMPT)
+            for other in self.sequences.values()
+        )
+
     def _retire(self, sequence: Sequence) -> None:
+        self._express_queue.pop(sequence, None)
         if sequence.queue == PREFILL:
             self._prefill_queue.remove(sequence)
         sequence.queue = None
@@ -175,6 +198,7 @@ class Pipeline:
         self._draft_queue.pop(sequence, None)
         if not sequence.in_flight:
             del self.sequences[sequence.handle]
+            self._pace.bulk_sequences -= sequence.admission.bulk
             self._released.append(sequence)
             if self._speculation:
                 self._speculation.forget(sequence)
@@ -183,19 +207,24 @@ class Pipeline:
 
     def gathering(self, now: float) -> float:
         """Seconds to wait before `next`, for more prompts to share the first step."""
-        if not self._prefill_queue or self._decoding or any(self.in_flight):
+        if not self._prefill_queue or self._express_queue or self._decoding or any(self.in_flight):
             return 0.0
-        return self._pace.gathering(sum(sequence.pending for sequence in self._prefill_queue), now)
+        return self._pace.gathering(self._prefill_queue.pending, now)
 
     def next(self) -> Step | Drafting | None:
         """The stage that is most urgent.
 
+        An express step goes first, but by turns with the decodes; so do its tail and those ahead of it.
         Decodes go before prefills, but for one round of them at most. Heads go before tails, to feed the link,
         unless a tail may show the head's guesses to be wrong. The draft model gets the time that is left.
         """
         decode_head, prefill_head = self._may_start(DECODE), self._may_start(PREFILL)
+        if self._may_start_express() and not (self._express_was_last and decode_head):
+            return self._start_express()
         decodes, prefills = self.in_flight
         decode_tail = bool(decodes and decodes[0].returned)
+        if decode_tail and any(step.express for step in decodes):
+            return decodes[0]
         decode = decode_head or decode_tail or bool(self._draft_queue)
         prefill = prefill_head or bool(prefills and prefills[0].returned)
         if decode and not (prefill and self._overtaken >= 2 * self._pace.chosen.decode_batches):
@@ -218,6 +247,11 @@ class Pipeline:
             return bool(self._decode_queue) and len(steps) < FOLLOWING_FRAMES
         leading = sum(step.leads and not step.voided for step in steps)
         return len(steps) < FRAMES_IN_FLIGHT and leading < self._decode_batches()
+
+    def _may_start_express(self) -> bool:
+        if not self._express_queue or (not self._overlap and any(self.in_flight)):
+            return False
+        return len(self.in_flight[DECODE]) < FRAMES_IN_FLIGHT
 
     @property
     def _prefilling(self) -> bool:
@@ -243,9 +277,22 @@ class Pipeline:
                 room -= rows
         return drafting
 
+    def _start_express(self) -> Step:
+        step = self._open(DECODE)
+        step.express = self._express_was_last = True
+        for sequence in list(self._express_queue):
+            if len(step.tokens) + sequence.pending > self._express_rows:
+                break
+            del self._express_queue[sequence]
+            self._add(step, sequence, sequence.pending)
+            self._decoding.add(sequence)
+        return step
+
     def _start_decode(self) -> Step:
-        step, share = self._open(DECODE), -(-len(self._decoding) // self._decode_batches())
-        chosen = list(islice(self._decode_queue, min(share, self._step_tokens)))
+        step = self._open(DECODE)
+        self._express_was_last = False
+        share = self._pace.decode_rows(len(self._decoding), self._decode_batches())
+        chosen = list(islice(self._decode_queue, share))
         step.leads = not all(sequence.live for sequence in chosen)
         # Each is sure of one row, and the first take what they can of the rest.
         for room, sequence in enumerate(chosen, self._step_tokens - len(chosen) + 1):
@@ -259,9 +306,9 @@ class Pipeline:
         return step
 
     def _start_prefill(self) -> Step:
-        queue, pace, streams = self._prefill_queue, self._pace, len(self._decoding)
-        step, pending = self._open(PREFILL), sum(sequence.pending for sequence in queue)
-        room = pace.chunk_tokens(queue[0].computed, pending, streams)
+        queue, pace, streams = list(self._prefill_queue.sequences), self._pace, len(self._decoding)
+        step = self._open(PREFILL)
+        room = pace.chunk_tokens(queue[0].computed, self._prefill_queue.pending, streams)
         # Each bank has its own ranks, so a step with rows for all of them takes no longer than with one's share.
         banks = list(dict.fromkeys(sequence.blocks[0] % pace.banks for sequence in queue))
         rooms = dict(zip(banks, even(room, len(banks)), strict=True))
@@ -269,9 +316,9 @@ class Pipeline:
             if rows := min(sequence.pending, rooms[bank := sequence.blocks[0] % pace.banks]):
                 self._add(step, sequence, rows)
                 rooms[bank] -= rows
+                self._prefill_queue.note_served(sequence)
             if not sequence.pending:
                 sequence.queue = None
-        queue[:] = [sequence for sequence in queue if sequence.queue == PREFILL]
         load = Load.of(step.batch)
         step.announcement.slices = pace.cloud_slices(load, streams, lone=len(self.sequences) == 1)
         pace.choose_prefill_batches(load)

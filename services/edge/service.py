@@ -14,6 +14,7 @@ from midspan.kernels.batch import Span, sampled_rows
 from midspan.kernels.ops import Taps
 from midspan.services.edge.calibration import Calibration
 from midspan.services.edge.draft_model import DraftModel
+from midspan.services.edge.link_meter import LinkMeter
 from midspan.services.edge.pace import Observation, Pace
 from midspan.services.edge.pipeline import Pipeline
 from midspan.services.edge.predictor import Predictor
@@ -100,6 +101,10 @@ class Departure(NamedTuple):
     sent: int
     taps: Taps | None
     alone: bool
+    """No earlier frame of its channel was in flight."""
+    lone: bool
+    """Nor of the other."""
+    size: int
 
 
 class EdgeSession:
@@ -107,6 +112,8 @@ class EdgeSession:
         self._edge = edge
         self._liaison = liaison
         self._link = crossing.link
+        self._shape = crossing.shape
+        self._meter = LinkMeter(crossing.costs, prompt=edge.deployment.settings.link == "tls")
         self._pace = pace
         self._epoch = epoch
         self._backend = edge.resources.compute.backend
@@ -164,7 +171,7 @@ class EdgeSession:
             self._pipeline.arrive(arrival.channel)
 
     def describe(self) -> PipelineStatus:
-        return self._pace.describe()
+        return self._pace.describe(self._meter.costs)
 
     async def work(self) -> bool:
         if not self.prepared and not self._pipeline.in_flight[PREFILL]:
@@ -230,7 +237,10 @@ class EdgeSession:
         if (cargo := cargo_of(announcement) if self._split else Cargo(rows)).bits:
             edge.codecs[0].pack(link.outbox(channel)[:rows], cargo)
         departures = self._departures[channel]
-        departures.append(Departure(wall, began, time.perf_counter_ns(), taps, alone=not departures))
+        alone, lone = not departures, not any(self._departures)
+        departures.append(
+            Departure(wall, began, time.perf_counter_ns(), taps, alone, lone, self._shape.bytes_of(cargo))
+        )
         link.send(channel, cargo)
         link.expect(channel, cargo if edge.deployment.tail else cargo_of(announcement, sampled_only=True))
         self._sampler.prepare(step)
@@ -268,20 +278,23 @@ class EdgeSession:
         self._report(edits, timing, laps)
         self._link.release(channel)
         if channel == PREFILL or step.announcement.number % OBSERVE_EVERY == 0:
-            crossing = timing.received - timing.sent + timing.returned - timing.answered
+            crossing = max(0, timing.returned - timing.sent - arrival.held_ns)
             head, middle, tail, link = (
                 ns / 1e9 for ns in (timing.sent, arrival.busy_ns, marks[-1] - marks[0], crossing)
             )
             self._pace.observe(Observation(channel, Load.of(step.batch), head, middle, tail, link, departure.alone))
 
     def _timing(self, step: Step, departure: Departure, arrival: Arrival, marks: list[int]) -> Timing:
-        """The cloud says only how long it held the frame. That is placed between the two crossings, taken as equal."""
-        sent = departure.sent - departure.began
-        returned = arrival.time_ns - departure.began if self._split else sent
-        crossing = max(0, returned - sent - arrival.held_ns) // 2
+        """The cloud says only how long it held the frame, so the rest of the absence is placed here."""
+        sent = returned = departure.sent - departure.began
+        up = down = 0.0
+        if self._split:
+            returned = arrival.time_ns - departure.began
+            crossing = max(0, returned - sent - arrival.held_ns) / 1e9
+            up, down = self._meter.place(step.channel, departure.sent / 1e9, crossing, departure.size, departure.lone)
         return Timing(
             *(len(step.tokens), arrival.busy_ns, departure.wall),
-            *(sent, sent + crossing, returned - crossing, returned),
+            *(sent, sent + int(up * 1e9), returned - int(down * 1e9), returned),
             *(mark - departure.began for mark in marks),
         )
 

@@ -28,6 +28,8 @@ class Step:
     tokens: list[int] = field(default_factory=list)
     leads: bool = False
     """One of its sequences waits for nothing earlier."""
+    express: bool = False
+    """It holds short prompts that go ahead of heavy work."""
     branches: int = 0
     voided: bool = False
     """Nothing in it counts any more, so no site need compute it."""

@@ -27,7 +27,9 @@ class Metrics:
 
         self._requests = Counter("midspan_requests", "Requests to generate", ["route", "status"], registry=registry)
         self._tokens = Counter("midspan_tokens", "Tokens of finished jobs", ["kind"], registry=registry)
-        self._places = Counter("midspan_step_seconds", "Jobs' time in steps", ["place"], registry=registry)
+        self._places = Counter(
+            "midspan_step_seconds", "Jobs' wall time, by where it went", ["place"], registry=registry
+        )
         self._wait = histogram("wait", "From a job's arrival to its first plan")
         self._first_token = histogram("first_token", "From a job's arrival to its first token")
         self._total = histogram("job", "From a job's arrival to its end")
@@ -41,7 +43,7 @@ class Metrics:
         assert last.usage and last.stats
         for kind in ("prompt", "cached", "completion"):
             self._tokens.labels(kind).inc(getattr(last.usage, f"{kind}_tokens"))
-        for place in ("edge", "link", "cloud"):
+        for place in ("edge", "link", "cloud", "waiting"):
             self._places.labels(place).inc(max(0, getattr(last.stats, f"{place}_ms")) / 1000)
         self._wait.observe(last.stats.wait_ms / 1000)
         self._first_token.observe(last.stats.first_token_ms / 1000)

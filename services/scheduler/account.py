@@ -3,9 +3,14 @@
 import time
 
 from midspan.services.scheduler.planner import Sequence
+from midspan.services.scheduler.wall_time import WallTime
 from midspan.shared.jobs import Reply, Request, Stats, Step, Usage
-from midspan.shared.messages import Edit, Result
+from midspan.shared.messages import Edit, Reading, Result
 from midspan.shared.telemetry import Context, Span, Tracer
+
+JSON_BYTES_A_BYTE = 5
+"""Of a float32."""
+JSON_BYTES_A_LOGPROB = 80
 
 
 class Account:
@@ -21,6 +26,11 @@ class Account:
         self._stats = Stats(trace_id=self.context and f"{self.context.trace_id:032x}")
         self._steps: list[Step] | None = [] if request.wants("steps") else None
         self._last_step = -1
+        self._wall_time = WallTime()
+        self.gathered_bytes = 0
+        """About what its readings take, while they wait for the whole reply."""
+        self.progressed = time.monotonic()
+        """When it last got further."""
         # Spans need the wall clock, and durations one that never jumps.
         self._arrived, self._started = time.time_ns(), time.perf_counter()
         self._queued, self._closed = self._arrived, 0
@@ -38,8 +48,12 @@ class Account:
     def tokenized(self, prompt_tokens: int) -> None:
         self.usage.prompt_tokens, self._queued = prompt_tokens, self.record("preprocess", self._arrived)
 
+    @property
+    def has_started(self) -> bool:
+        return bool(self._stats.wait_ms)
+
     def planned(self, sequence: Sequence) -> None:
-        if not self._stats.wait_ms:
+        if not self.has_started:
             self._stats.wait_ms, self.usage.cached_tokens = self._elapsed_ms(), sequence.cached_tokens or 0
             self.record("queue", self._queued)
 
@@ -48,6 +62,10 @@ class Account:
         stats.forced_tokens += edit.forced
         stats.guessed_tokens += edit.guessed
         stats.accepted_tokens += edit.accepted
+        if edit.scores:
+            self.gathered_bytes += sum(map(_json_bytes, edit.scores))
+        if edit.readings and not self._request.stream:
+            self.gathered_bytes += sum(map(_json_bytes, edit.readings))
         if edit.tokens and not stats.first_token_ms:
             stats.first_token_ms = self._elapsed_ms()
         if not step or result.number == self._last_step:
@@ -55,13 +73,18 @@ class Account:
         self._last_step = result.number
         stats.steps += 1
         stats.round_trips += self._split
-        stats.edge_ms += (step.sent + step.verified - step.resumed) / 1e6
-        stats.link_ms += (step.received - step.sent + step.returned - step.answered) / 1e6
-        stats.cloud_ms += step.cloud_busy / 1e6
+        self._wall_time.add(step)
         if self._steps is not None:
-            marks = 0, step.sent, step.received, step.answered, step.returned, step.resumed, step.verified
-            ms = [round((step.began + mark - self._arrived) / 1e6, 3) for mark in marks]
-            self._steps.append(Step(step.rows, *((ms[at], ms[at + 1]) for at in (0, 1, 2, 3, 5))))
+            places = [
+                (0, step.sent),
+                (step.sent, step.received),
+                (step.cloud_began, step.answered),
+                (step.answered, step.returned),
+                (step.resumed, step.verified),
+            ]
+            offset = step.began - self._arrived
+            pairs = ((round((offset + began) / 1e6, 3), round((offset + ended) / 1e6, 3)) for began, ended in places)
+            self._steps.append(Step(step.rows, *pairs))
 
     def retired(self, sequence: Sequence) -> None:
         self._stats.recomputed_tokens += sequence.recomputed
@@ -75,7 +98,9 @@ class Account:
 
     def final_stats(self) -> Stats:
         stats = self._stats
+        stats.edge_ms, stats.link_ms, stats.cloud_ms = (ns / 1e6 for ns in self._wall_time.shares())
         stats.total_ms = self._elapsed_ms()
+        stats.waiting_ms = max(0.0, stats.total_ms - stats.edge_ms - stats.link_ms - stats.cloud_ms)
         for name in Stats.__struct_fields__:
             if name.endswith("_ms"):
                 setattr(stats, name, round(getattr(stats, name), 3))
@@ -108,3 +133,8 @@ class Account:
         self._tracer.record(
             Span("scheduler", "generate", self.context, self._parent, *times, attributes, (), error, True)
         )
+
+
+def _json_bytes(reading: Reading) -> int:
+    vectors = len(reading.logits) + len(reading.probs) + len(reading.states)
+    return JSON_BYTES_A_BYTE * vectors + JSON_BYTES_A_LOGPROB * (1 + len(reading.top))

@@ -33,14 +33,16 @@ class BlockPool:
     def bank_of(self, blocks: Sequence[int]) -> Bank:
         return self.banks[blocks[0] % len(self.banks)]
 
-    def claim(self, hashes: Sequence[bytes], wanted: int, stem: bytes | None = None) -> tuple[list[int], int] | None:
+    def claim(
+        self, hashes: Sequence[bytes], wanted: int, stem: bytes | None = None, bulk: bool = False
+    ) -> tuple[list[int], int] | None:
         """As a bank's, from the least busy that has room. A beam stays with the block named `stem` if it can."""
 
         def cost(bank: Bank) -> tuple[bool, int]:
             return not (stem and bank.holds(stem)), bank.uses + COMPUTING_WEIGHT * (wanted - len(bank.known(hashes)))
 
         banks = sorted(self.banks, key=cost) if len(self.banks) > 1 else self.banks
-        return next(filter(None, (bank.claim(hashes, wanted) for bank in banks)), None)
+        return next(filter(None, (bank.claim(hashes, wanted, bulk) for bank in banks)), None)
 
     def forget(self, name: bytes) -> None:
         for bank in self.banks:

@@ -9,6 +9,8 @@ from typing import Literal, TypeAlias
 
 Way: TypeAlias = Literal["spill", "restore", "copy"]
 
+HEADROOM_BLOCKS = 8
+
 
 def chained(parent: bytes, tokens: Sequence[int]) -> bytes:
     """Names a block by its tokens and all that came before. Hashes never leave the scheduler."""
@@ -19,6 +21,8 @@ class Bank:
     def __init__(self, blocks: range, slots: range, move: Callable[[Way, int, int], None]) -> None:
         self.blocks, self._slots, self._move = blocks, slots, move
         self.capacity = len(blocks)
+        self.headroom = min(HEADROOM_BLOCKS, self.capacity // 16)
+        """Bulk sequences leave so many free, so that a short prompt need not wait for a preemption."""
         self.touched = 0
         """The blocks after so many have never been used, so they take no memory."""
         self.uses = 0
@@ -40,17 +44,20 @@ class Bank:
     def free(self) -> int:
         return self.capacity - len(self.users)
 
+    def free_for(self, bulk: bool) -> int:
+        return max(0, self.free - self.headroom) if bulk else self.free
+
     def holds(self, name: bytes) -> bool:
         return name in self._by_hash
 
     def known(self, hashes: Sequence[bytes]) -> list[bytes]:
         return list(takewhile(lambda name: name in self._by_hash or name in self.spilled, hashes))
 
-    def claim(self, hashes: Sequence[bytes], wanted: int) -> tuple[list[int], int] | None:
+    def claim(self, hashes: Sequence[bytes], wanted: int, bulk: bool = False) -> tuple[list[int], int] | None:
         """`wanted` blocks and how many at their front hold the prefix `hashes`, or None if there is no room."""
         known = self.known(hashes)
         held = [self._by_hash[name] for name in known if name in self._by_hash]
-        room = self.free - (self.capacity - self.touched if self.frugal else 0)
+        room = self.free_for(bulk) - (self.capacity - self.touched if self.frugal else 0)
         if wanted - sum(block in self.users for block in held) > room:
             return None
         # All that was found is made safe before anything is evicted for the rest.

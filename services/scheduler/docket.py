@@ -1,17 +1,20 @@
 """The jobs in hand: hands their sequences to the planner, and turns the edge's results into replies."""
 
 import time
+from collections import Counter
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from functools import partial
 
 from midspan.kernels.batch import BLOCK_TOKENS
 from midspan.services.scheduler.banks import BlockPool
+from midspan.services.scheduler.callers import STORED
 from midspan.services.scheduler.job import Job
 from midspan.services.scheduler.planner import Planner, Sequence
 from midspan.services.scheduler.step_spans import StepSpans
 from midspan.shared.bus import Bus
 from midspan.shared.errors import MidspanError
-from midspan.shared.jobs import Reply
+from midspan.shared.jobs import Reply, Request
 from midspan.shared.messages import Edit, Plan, Result, Subjects
 
 
@@ -25,6 +28,7 @@ class Docket:
     results: int = 0
     _by_sequence: dict[Sequence, Job] = field(default_factory=dict)
     _untokenized: dict[Job, int] = field(default_factory=dict)
+    _callers: dict[Job, Hashable] = field(default_factory=dict)
 
     @property
     def waiting(self) -> int:
@@ -34,8 +38,43 @@ class Docket:
     def holds(self, job: Job) -> bool:
         return self.by_id.get(job.id) is job
 
-    def accept(self, job: Job) -> None:
+    def make_room(self, request: Request, caller: Hashable, max_waiting: int) -> None:
+        """Raises MidspanError if the queue is full, the caller has its share of it, and no worse priority can go."""
+        if self.waiting < max_waiting:
+            return
+        choices = request.n or 1
+        shares = Counter({caller: 0})
+        for job in self.by_id.values():
+            if waiting := self._waiting_of(job):
+                shares[self._callers[job]] += waiting
+        if shares[caller] + choices <= max_waiting // len(shares):
+            return
+        needed = min(choices, self.waiting + 1 - max_waiting)
+        victims = []
+        for job in self._unstarted_worse_than(request.priority or 0):
+            victims.append(job)
+            needed -= self._waiting_of(job)
+            if needed <= 0:
+                for victim in victims:
+                    self.fail(victim, MidspanError("the queue is full, and a better priority came", "overloaded"))
+                return
+        raise MidspanError(f"the queue is full, at {max_waiting} requests", "overloaded")
+
+    def _waiting_of(self, job: Job) -> int:
+        return self._untokenized.get(job, 0) + sum(sequence.handle is None for sequence in job.sequences)
+
+    def _unstarted_worse_than(self, priority: int) -> list[Job]:
+        """The worst and newest first. A stored job would only come back."""
+        worse = [
+            job
+            for job in reversed(self.by_id.values())
+            if (job.request.priority or 0) > priority and not job.account.has_started and self._callers[job] != STORED
+        ]
+        return sorted(worse, key=lambda job: job.request.priority or 0, reverse=True)
+
+    def accept(self, job: Job, caller: Hashable) -> None:
         self.by_id[job.id] = job
+        self._callers[job] = caller
         self._untokenized[job] = job.request.n or 1
         job.wake = partial(self._wake, job)
 
@@ -43,6 +82,7 @@ class Docket:
         if not self._fit(job, [first], self.planner.pool):
             return
         del self._untokenized[job]
+        first.caller = self._callers[job]
         job.prepare(first)
         self._by_sequence |= dict.fromkeys(job.sequences, job)
         self.planner.submit(list(job.sequences), time.monotonic())
@@ -52,6 +92,7 @@ class Docket:
         self.results += 1
         self.planner.pool.confirm_moves(result.moved)
         began = time.time_ns()
+        now = time.monotonic()
         riders: dict[int, Job] = {}
         for edit in result.edits:
             written = known.written if (known := self.planner.running.get(edit.handle)) else 0
@@ -60,6 +101,7 @@ class Docket:
                 job.account.rode(result, edit)
                 if edit.tokens or edit.written > written:
                     job.stalled = 0.0
+                    job.account.progressed = now
                 self._advance(job, sequence, edit)
         for job in dict.fromkeys(riders.values()):
             self._send_news(job)
@@ -156,6 +198,7 @@ class Docket:
         if reply.finished:
             job.account.close(reply)
             del self.by_id[job.id]
+            del self._callers[job]
             if job.alarm:
                 job.alarm.cancel()
         return None

@@ -15,8 +15,6 @@ from midspan.shared.jobs import Reply
 from midspan.shared.parts import COUNT, Headers, cut
 
 WINDOW_BYTES = 2 << 20
-BACKLOG_BYTES = 64 << 20
-"""A stream whose reader is further behind than this ends."""
 
 
 class Reader(Protocol):
@@ -32,6 +30,7 @@ class Outlet:
         self._backlog: deque[tuple[bytes, Headers | None]] = deque()
         self._unread: deque[tuple[bytes, Headers | None]] = deque()
         self._backlog_bytes = self._unread_bytes = self._read = 0
+        self._latest_bytes = 0
         self.heard = time.monotonic()
         self._finished = False
 
@@ -49,6 +48,15 @@ class Outlet:
     def sent(self) -> int:
         return self._read + len(self._unread)
 
+    @property
+    def behind_bytes(self) -> int:
+        """What waits for the window, but for the latest reply: one large reply is no sign of a slow reader."""
+        return max(0, self._backlog_bytes - self._latest_bytes)
+
+    @property
+    def held_bytes(self) -> int:
+        return self._backlog_bytes + self._unread_bytes
+
     def silent_for(self, now: float) -> float:
         return now - self.heard if self._acknowledged else 0.0
 
@@ -63,11 +71,10 @@ class Outlet:
             self._backlog.clear()
             self._backlog_bytes = 0
             self._put(payload, None)
-        elif self._backlog_bytes > BACKLOG_BYTES:
-            raise MidspanError(f"the reader fell more than {BACKLOG_BYTES >> 20} MiB behind", "reader_stalled")
         else:
             self._backlog += cut(payload, limit)
             self._backlog_bytes += len(payload)
+            self._latest_bytes = len(payload)
             self._release()
         self._finished = reply.finished
 

@@ -1,9 +1,8 @@
 """The scheduler's core: the queue, and the plans that give sequences room. A state machine with no I/O and no text."""
 
-from bisect import bisect_left, insort
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from itertools import count
-from operator import attrgetter
 from typing import TypeAlias
 
 from msgspec.structs import replace
@@ -11,6 +10,7 @@ from msgspec.structs import replace
 from midspan.kernels.batch import BLOCK_TOKENS, blocks_for
 from midspan.services.scheduler.banks import BlockPool
 from midspan.services.scheduler.blocks import chained
+from midspan.services.scheduler.request_queue import RequestQueue, Ticket
 from midspan.shared.messages import Admission, Clean, Edit, Grammar, Plan, Readout, Sampling
 
 LOOKAHEAD_TOKENS = 16
@@ -21,8 +21,6 @@ PLAN_TOKENS = 32768
 """A longer prompt is shared over several plans, to stay under the broker's payload limit."""
 BULKY_TOKENS = 2
 """A sequence whose every token brings a whole row of numbers gets only this far ahead of the scheduler."""
-PRIORITY_SECONDS = 10.0
-"""A level of priority is worth this much waiting, so that no request waits for ever."""
 
 
 @dataclass(eq=False, slots=True)
@@ -51,8 +49,9 @@ class Sequence:
     """How many of those are final, and wait only for their readings."""
     seam: bool = False
     lookahead: int = LOOKAHEAD_TOKENS
-    urgency: tuple[float, int] = (0.0, 0)
-    """The greatest is admitted first and preempted last."""
+    caller: Hashable = None
+    """Sequences of one caller have one share of the places. None stands for its request alone."""
+    ticket: "Ticket[Sequence]" = field(init=False)
     handle: int | None = None
     """Set while it runs. Each admission has a new one, so word of an earlier run is never mistaken for this one."""
     blocks: list[int] = field(default_factory=list)
@@ -80,18 +79,20 @@ class Sequence:
     def branch(self, token: int) -> "Sequence":
         """A beam runs for one token. This gives the next, with `token` in place of the one that was drawn."""
         child = self._like([*self.tokens[: self.written], token], self.written + 2, self.sampling)
-        child.urgency, child.hashes, child.stem, child.written = (
-            self.urgency,
-            list(self.hashes),
-            self.stub,
-            self.written,
-        )
+        child.ticket = self.ticket
+        child.hashes = list(self.hashes)
+        child.stem = self.stub
+        child.written = self.written
         return child
 
     def _like(self, tokens: list[int], max_length: int, sampling: Sampling) -> "Sequence":
         like = Sequence(tokens, max_length, self.stop_token_ids, sampling, self.salt, self.priority, self.readout)
         like.prompt, like.grammar, like.prediction = self.prompt, self.grammar, self.prediction
         return like
+
+    @property
+    def is_beam(self) -> bool:
+        return self.readout is not None and self.readout.candidates > 0
 
     @property
     def bulky(self) -> bool:
@@ -130,20 +131,18 @@ class Sequence:
 
 Plans: TypeAlias = list[tuple[Sequence, Plan]]
 Orders: TypeAlias = list[tuple[Sequence, Plan | Clean]]
-_urgency = attrgetter("urgency")
 
 
 class Planner:
     def __init__(self, epoch: int, pool: BlockPool, max_running: int) -> None:
         self.epoch = epoch
         self.pool = pool
-        self.waiting: list[Sequence] = []
-        """The most urgent is last."""
+        self.waiting: RequestQueue[Sequence] = RequestQueue()
         self.running: dict[int, Sequence] = {}
         self.draining: dict[int, list[int]] = {}
         self.preemptions = 0
         self._max_running = max_running
-        self._handles, self._serials = count(), count()
+        self._handles = count()
         self._hungry: set[Sequence] = set()
         self._may_admit = False
         """Something has changed since the queue's first was last found not to fit."""
@@ -170,14 +169,15 @@ class Planner:
         self.pool, self._cleans, self._again = pool or self.pool, [], []
         self.pool.repeat_moves()
         for handle, sequence in () if pool else running:
-            self._again += self._introduce(sequence, handle, sequence.kept)
+            self._again += self._introduce(sequence, handle, sequence.kept, self._has_fellows(sequence))
 
     def submit(self, choices: list[Sequence], now: float) -> None:
         """One request's sequences, which have the same prompt."""
         leader = choices[0]
         assert len(leader.tokens) < leader.max_length <= self.pool.longest * BLOCK_TOKENS + 1
+        caller = leader if leader.caller is None else leader.caller
         for sequence in choices:
-            sequence.urgency = -(now + sequence.priority * PRIORITY_SECONDS), -next(self._serials)
+            sequence.ticket = self.waiting.issue(sequence, caller, sequence.priority, sequence is not leader, now)
         leader.followers = choices[1:]
         self._queue(leader)
         if not choices[-1].shareable_blocks:
@@ -189,7 +189,7 @@ class Planner:
             if beam.stub:
                 self.pool.forget(beam.stub)
         for beam in beams:
-            beam.urgency = beam.urgency[0], -next(self._serials)
+            beam.ticket = self.waiting.copy(beam.ticket, beam)
             self._queue(beam)
 
     def remove(self, sequence: Sequence) -> None:
@@ -198,9 +198,7 @@ class Planner:
         if sequence.handle is not None:
             self._clean(sequence)
         else:
-            at = bisect_left(self.waiting, sequence.urgency, key=_urgency)
-            if self.waiting[at : at + 1] == [sequence]:
-                del self.waiting[at]
+            self.waiting.discard(sequence.ticket)
 
     def edit(self, edit: Edit) -> Sequence | None:
         """Returns the sequence, or None for an edit that was overtaken by a cancel or a preemption."""
@@ -227,8 +225,7 @@ class Planner:
         elif edit.written // BLOCK_TOKENS > sequence.published and sequence.salt is not None:
             self._publish(sequence, edit.written // BLOCK_TOKENS)
         if edit.end:
-            is_beam = sequence.readout and sequence.readout.candidates and edit.end != "broken"
-            if is_beam and sequence.salt and edit.written % BLOCK_TOKENS:
+            if sequence.is_beam and edit.end != "broken" and sequence.salt and edit.written % BLOCK_TOKENS:
                 sequence.stub = sequence.next_hash(edit.written)
                 self.pool.bank_of(sequence.blocks).publish(sequence.blocks[edit.written // BLOCK_TOKENS], sequence.stub)
             sequence.ended = True
@@ -248,45 +245,105 @@ class Planner:
             bank.frugal = frugal
 
     def schedule(self) -> Orders:
-        """What to tell the edge now. Running sequences come first for blocks, and the least urgent is preempted."""
+        """What to tell the edge now."""
         if self.paused:
             return []
         plans, self._again = self._again, []
-        for sequence in sorted(self._hungry, key=_urgency, reverse=True):
+        if self._hungry:
+            # A newcomer that may displace others comes before their next blocks.
+            plans += self._admit_waiting()
+        for sequence in sorted(self._hungry, key=self._rank):
             if sequence.handle is not None:
                 plans += self._feed(sequence, sequence.handle)
-        while self._may_admit and self.waiting and not self._hungry and len(self.running) < self._max_running:
-            if self.closed and not self.waiting[-1].written:
-                break
-            plans += (admission := self._admit(self.waiting[-1]))
-            self._may_admit = bool(admission)
+        plans += self._admit_waiting()
         for _, plan in plans:
             plan.serial = next(self._plan_numbers)
         cleans, self._cleans = self._cleans, []
         return [*plans, *cleans]
 
+    def _rank(self, sequence: Sequence) -> tuple[object, ...]:
+        return self.waiting.rank(sequence.ticket)
+
+    def _has_fellows(self, sequence: Sequence) -> bool:
+        """Whether its caller has another sequence running."""
+        return self.waiting.standing(sequence.ticket).has_place
+
     def _feed(self, sequence: Sequence, handle: int) -> Plans:
         bank = (bank_of := self.pool.bank_of)(sequence.blocks)
-        blocks = bank.take(min(sequence.wanted_blocks, bank.free))
+        blocks = bank.take(min(sequence.wanted_blocks, bank.free_for(self._has_fellows(sequence))))
         sequence.blocks += blocks
         limit = sequence.limit
         if sequence.wanted_blocks <= 0:
             self._hungry.remove(sequence)
         elif len(sequence.tokens) > sequence.room and bank not in map(bank_of, self.draining.values()):
             neighbours = (one for one in self.running.values() if bank_of(one.blocks) is bank)
-            self._clean(victim := min(neighbours, key=_urgency))
-            self._queue(victim)
-            self.preemptions += 1
-            victim.preemptions += 1
+            self._preempt(max(neighbours, key=self._rank))
         if blocks or sequence.bulky:
             return [(sequence, Plan(self.epoch, handle, limit, blocks, moves=self.pool.take_moves()))]
         return []
 
-    def _admit(self, sequence: Sequence) -> Plans:
-        sequence.hash_up_to(shareable := sequence.shareable_blocks)
-        if not (claim := self.pool.claim(sequence.hashes[:shareable], sequence.wanted_blocks, sequence.stem)):
+    def _admit_waiting(self) -> Plans:
+        plans: Plans = []
+        while self._may_admit and self.waiting:
+            admission = self._admit_first()
+            if not admission:
+                self._may_admit = bool(self._hungry)
+                break
+            plans += admission
+        return plans
+
+    def _admit_first(self) -> Plans:
+        ticket = self.waiting.first()
+        sequence = ticket.holder
+        if self.closed and not sequence.written:
             return []
-        self.waiting.pop()
+        has_place = len(self.running) < self._max_running
+        if has_place and not self._hungry and (plans := self._admit(sequence)):
+            return plans
+        # Two sequences could take memory from each other for ever, so only one that never lost any may take it.
+        may_take_blocks = not sequence.preemptions
+        if self.closed or (not may_take_blocks and (has_place or self._hungry)):
+            return []
+        victim = self.waiting.victim_for(ticket)
+        # A search gives its places up after each token, and would displace as many again.
+        if not victim or (sequence.is_beam and self._has_fellows(sequence)):
+            return []
+        if not has_place:
+            self._displace(victim.holder)
+        if plans := self._admit(sequence, overtaking=victim.caller == ticket.caller):
+            return plans
+        if may_take_blocks:
+            self._free_blocks_for(sequence)
+        return []
+
+    def _free_blocks_for(self, sequence: Sequence) -> None:
+        """From worse priorities, and from callers that would still hold more than it needs."""
+        wanted = sequence.wanted_blocks
+        coming = self.pool.free + sum(map(len, self.draining.values()))
+        while (coming < wanted or not self.draining) and (victim := self.waiting.victim_for(sequence.ticket)):
+            left = sum(len(fellow.holder.blocks) for fellow in self.waiting.fellows(victim))
+            if left < wanted and victim.priority <= sequence.priority:
+                return
+            coming += len(victim.holder.blocks)
+            self._displace(victim.holder)
+
+    def _displace(self, victim: Sequence) -> None:
+        self.waiting.charge(victim.ticket)
+        self._preempt(victim)
+
+    def _preempt(self, victim: Sequence) -> None:
+        self._clean(victim)
+        self._queue(victim)
+        self.preemptions += 1
+        victim.preemptions += 1
+
+    def _admit(self, sequence: Sequence, overtaking: bool = False) -> Plans:
+        """One that is `overtaking` its caller's other sequences does not count as bulk with them."""
+        sequence.hash_up_to(shareable := sequence.shareable_blocks)
+        bulk = self._has_fellows(sequence) and not overtaking
+        if not (claim := self.pool.claim(sequence.hashes[:shareable], sequence.wanted_blocks, sequence.stem, bulk)):
+            return []
+        self.waiting.start(sequence.ticket)
         sequence.blocks, sequence.published = claim
         sequence.handle = handle = next(self._handles)
         self.running[handle] = sequence
@@ -297,9 +354,9 @@ class Planner:
         if sequence.cached_tokens is None:
             sequence.cached_tokens = cached
         self._publish(sequence, sequence.published)
-        return self._introduce(sequence, handle, cached)
+        return self._introduce(sequence, handle, cached, bulk)
 
-    def _introduce(self, sequence: Sequence, handle: int, cached: int) -> Plans:
+    def _introduce(self, sequence: Sequence, handle: int, cached: int, bulk: bool) -> Plans:
         tokens, sequence.kept = sequence.tokens, cached
         sequence.recomputed += max(0, sequence.written - cached)
         plans = [
@@ -308,9 +365,18 @@ class Planner:
         ]
         plans[0].blocks, plans[0].moves = list(sequence.blocks), self.pool.take_moves()
         plans[0].admission = Admission(
-            *(len(tokens), sequence.max_length, sequence.stop_token_ids, sequence.sampling, cached),
-            *(-sequence.urgency[0], sequence.prompt, sequence.readout),
-            *(sequence.unscored, sequence.prompt_top, sequence.traced),
+            known=len(tokens),
+            max_length=sequence.max_length,
+            stop_token_ids=sequence.stop_token_ids,
+            sampling=sequence.sampling,
+            cached=cached,
+            priority=sequence.priority,
+            bulk=bulk or sequence.ticket.extra,
+            prompt=sequence.prompt,
+            readout=sequence.readout,
+            unscored=sequence.unscored,
+            prompt_top=sequence.prompt_top,
+            traced=sequence.traced,
             grammar=sequence.grammar,
             prediction=sequence.prediction,
             speculates=not sequence.bulky,
@@ -324,7 +390,8 @@ class Planner:
         sequence.hash_up_to(blocks)
         for index in range(sequence.published, blocks):
             self.pool.bank_of(sequence.blocks).publish(sequence.blocks[index], sequence.hashes[index])
-        sequence.published, self._may_admit = blocks, True
+        sequence.published = blocks
+        self._may_admit |= len(self.running) < self._max_running
         if sequence.followers and blocks >= sequence.followers[0].shareable_blocks:
             self._call_followers(sequence)
 
@@ -335,7 +402,7 @@ class Planner:
         leader.followers = []
 
     def _queue(self, sequence: Sequence) -> None:
-        insort(self.waiting, sequence, key=_urgency)
+        self.waiting.add(sequence.ticket)
         self._may_admit = True
 
     def _clean(self, sequence: Sequence) -> None:
@@ -347,6 +414,7 @@ class Planner:
         """Its blocks stay out of use until the edge says that no frame in flight can write them."""
         assert sequence.handle is not None
         del self.running[sequence.handle]
+        self.waiting.stop(sequence.ticket)
         self.draining[sequence.handle] = sequence.blocks
         self._hungry.discard(sequence)
         sequence.handle, sequence.blocks, sequence.lookahead, self._may_admit = None, [], LOOKAHEAD_TOKENS, True

@@ -6,7 +6,7 @@ import logging
 import time
 import traceback
 import uuid
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Hashable
 from functools import partial
 from typing import TypeVar
 
@@ -16,12 +16,14 @@ from nats.aio.msg import Msg
 
 from midspan.kernels.batch import BLOCK_TOKENS
 from midspan.services.scheduler.account import Account
+from midspan.services.scheduler.callers import STORED, RoundRobin, caller_of
 from midspan.services.scheduler.crew import Crew
 from midspan.services.scheduler.durable import DurableJobs
 from midspan.services.scheduler.intake import Intake
 from midspan.services.scheduler.job import Job
 from midspan.services.scheduler.outlet import Outlet, Reader
 from midspan.services.scheduler.planner import Sequence
+from midspan.services.scheduler.readers import Readers
 from midspan.shared import jobs
 from midspan.shared.deployment import Deployment
 from midspan.shared.errors import MidspanError
@@ -38,8 +40,8 @@ MOST_STORE_CALLS = 1024
 STOPPING = "the scheduler is shutting down"
 
 
-def _failure(error: MidspanError, id: str | None = None) -> jobs.Reply:
-    return jobs.Reply(id=id, finished=True, error=jobs.Failure(error.code, error.message))
+def _failure(error: MidspanError) -> jobs.Reply:
+    return jobs.Reply(finished=True, error=jobs.Failure(error.code, error.message))
 
 
 class Scheduler:
@@ -48,16 +50,15 @@ class Scheduler:
         self._settings = deployment.settings
         self._tracer = tracer
         self._intake = Intake(deployment)
-        self._outlets: dict[str, Outlet] = {}
-        """By the job's id. One outlives its job until its last reply has been read."""
-        self._long_requests: asyncio.Queue[Job] = asyncio.Queue()
-        self._grammars: asyncio.Queue[Job] = asyncio.Queue()
+        self._long_requests: RoundRobin[Job] = RoundRobin()
+        self._grammars: RoundRobin[Job] = RoundRobin()
         self._store_calls: set[asyncio.Task[None]] = set()
         self._draining = self._serving = False
 
     async def serve(self) -> None:
         self._crew = crew = Crew(self._deployment, self._tracer)
         self._bus, self._docket, settings = (bus := crew.bus), crew.docket, self._settings
+        self._readers = Readers(crew.docket, settings.reader_timeout)
         await bus.connect(settings.broker_url)
         with contextlib.suppress(nats.errors.NoRespondersError, TimeoutError):
             await bus.connection.request(jobs.STATUS, b"", timeout=2)
@@ -86,9 +87,7 @@ class Scheduler:
     async def drain(self) -> None:
         """Takes no more jobs, and returns once those in hand have been answered."""
         self._draining = True
-        while self._serving and (
-            self._docket.by_id or self._durable.unstored or not all(one.drained for one in self._outlets.values())
-        ):
+        while self._serving and (self._docket.by_id or self._durable.unstored or not self._readers.drained):
             await asyncio.sleep(0.02)
 
     async def _tick(self) -> None:
@@ -135,13 +134,16 @@ class Scheduler:
     def _generate(self, request: jobs.Request, message: Msg) -> None:
         if not message.reply:
             return
-        self._check_room(request)
+        id = request.id or uuid.uuid4().hex
+        caller = caller_of(id, request.user)
+        self._make_room(request, caller)
         headers = {name.lower(): value for name, value in (message.headers or {}).items()}
-        id, outlet = request.id or uuid.uuid4().hex, Outlet(self._bus, message.reply, bool(request.ack))
-        self._outlets[id] = outlet
-        # Nothing shows that a plain request's reader has gone, so only time can bound it.
-        milliseconds = request.timeout_ms or (0 if request.ack else self._settings.request_timeout * 1000)
-        self._start(id, request, len(message.data), outlet, milliseconds, Context.parse(headers.get("traceparent")))
+        outlet = Outlet(self._bus, message.reply, bool(request.ack))
+        self._readers.add(id, outlet)
+        job = self._accept(id, request, caller, outlet, Context.parse(headers.get("traceparent")))
+        if not request.ack and not request.timeout_ms:
+            self._watch_progress(job)
+        self._start(job, caller, len(message.data))
 
     async def _submit(self, request: jobs.Request) -> jobs.Reply:
         """What can never run is refused now, and not stored."""
@@ -151,34 +153,45 @@ class Scheduler:
     def _start_stored(self, request: jobs.Request, size: int, reader: Reader) -> None:
         if not self._crew.membership.ready:
             raise MidspanError("the cluster is not ready", "unavailable")
-        self._check_room(request)
-        self._start(request.id or "", request, size, reader, request.timeout_ms or 0, None)
+        self._make_room(request, STORED)
+        self._start(self._accept(request.id or "", request, STORED, reader, None), STORED, size)
 
-    def _check_room(self, request: jobs.Request) -> None:
+    def _make_room(self, request: jobs.Request, caller: Hashable) -> None:
         membership = self._crew.membership
         if self._draining:
             raise MidspanError(STOPPING, "unavailable")
         if not self._crew.accepts:
             raise MidspanError(f"the cluster is not ready: {membership.problem}", "unavailable")
-        if (id := request.id) and (id in self._docket.by_id or (id in self._outlets and not self._outlets[id].drained)):
+        if (id := request.id) and (id in self._docket.by_id or self._readers.is_sending(id)):
             raise MidspanError(f"a job with the id {id!r} is already running", "duplicate_id")
         if shortage := membership.shortage:
             raise MidspanError(shortage, "overloaded")
-        if self._docket.waiting >= self._settings.max_waiting:
-            raise MidspanError(f"the queue is full, at {self._settings.max_waiting} requests", "overloaded")
+        self._docket.make_room(request, caller, self._settings.max_waiting)
 
-    def _start(
-        self, id: str, request: jobs.Request, size: int, reader: Reader, milliseconds: float, parent: Context | None
-    ) -> None:
+    def _accept(self, id: str, request: jobs.Request, caller: Hashable, reader: Reader, parent: Context | None) -> Job:
         account = Account(request, self._tracer, self._settings.model, not self._settings.unsplit, parent)
-        self._docket.accept(job := Job(id, request, reader, account, self._intake))
-        if milliseconds:
-            late = MidspanError(f"the job did not finish within {milliseconds:.0f} ms", "timeout")
-            job.alarm = self._bus.later(milliseconds / 1000, partial(self._fail, job, late))
+        job = Job(id, request, reader, account, self._intake)
+        self._docket.accept(job, caller)
+        if request.timeout_ms:
+            late = MidspanError(f"the job did not finish within {request.timeout_ms} ms", "timeout")
+            job.alarm = self._bus.later(request.timeout_ms / 1000, partial(self._fail, job, late))
+        return job
+
+    def _watch_progress(self, job: Job) -> None:
+        """Nothing shows that a plain request's reader has gone, so only time can take it out of the queue."""
+        patience = self._settings.request_timeout
+        left = job.account.progressed + patience - time.monotonic()
+        if left <= 0:
+            self._fail(job, MidspanError(f"the job made no progress for {patience:g} seconds", "timeout"))
+        elif self._docket.holds(job):
+            job.alarm = self._bus.later(left, partial(self._watch_progress, job))
+
+    def _start(self, job: Job, caller: Hashable, size: int) -> None:
+        request = job.request
         if request.response_format or request.structured_outputs or request.tool_choice:
-            self._grammars.put_nowait(job)
+            self._grammars.put(caller, job)
         elif size > INLINE_REQUEST_BYTES:
-            self._long_requests.put_nowait(job)
+            self._long_requests.put(caller, job)
         else:
             self._admit(job, self._tokenize(job))
 
@@ -200,7 +213,7 @@ class Scheduler:
             log.error("%s in preparing a request, at %s:%s", kind, place.filename, place.lineno)
             raise MidspanError(f"the request could not be prepared: {kind}", "invalid_request") from None
 
-    async def _prepare(self, queue: asyncio.Queue[Job]) -> None:
+    async def _prepare(self, queue: RoundRobin[Job]) -> None:
         while True:
             job = await queue.get()
             if self._docket.holds(job):
@@ -221,26 +234,13 @@ class Scheduler:
     # Jobs in hand.
 
     def _acknowledge(self, request: jobs.AckRequest, message: Msg) -> jobs.AckReply | None:
-        if not (outlet := self._outlets.get(request.id)):
-            if request.resume:
-                raise MidspanError("the scheduler does not have this job", "not_found")
-            return jobs.AckReply(request.id, has_job=False)
-        outlet.acknowledge(request.messages, message.reply if request.resume else None)
-        return None if request.resume else jobs.AckReply(request.id, not outlet.done, outlet.sent)
+        return self._readers.acknowledge(request, message.reply)
 
     def _watch_readers(self) -> None:
-        now, patience, audible = time.monotonic(), self._settings.reader_timeout, self._crew.membership.broker_works()
-        for id, outlet in list(self._outlets.items()):
-            if not audible and self._crew.accepts:
-                outlet.heard = now  # The silence may be the broker's.
-            if outlet.silent_for(now) > patience and not outlet.drained:
-                error = MidspanError(f"the reader acknowledged nothing for {patience:g} seconds", "reader_stalled")
-                if id in self._docket.by_id:
-                    self._fail(self._docket.by_id[id], error)
-                else:
-                    outlet.send(_failure(error, id))
-            if outlet.done or outlet.silent_for(now) > patience:
-                del self._outlets[id]
+        now = time.monotonic()
+        if not self._crew.membership.broker_works() and self._crew.accepts:
+            self._readers.forgive_silence(now)  # It may be the broker's.
+        self._readers.watch(now)
 
     def _cancel(self, request: jobs.CancelRequest, message: Msg) -> jobs.CancelReply | None:
         async def cancel_stored(id: str) -> jobs.CancelReply:

@@ -74,6 +74,9 @@ class StepSpans:
         if key not in self._stays or key not in self._times:
             return
         (parents, received, answered), slices = self._stays.pop(key), self._times.pop(key).slices
+        if slices:
+            # The frame may have lain unnoticed, so it is the answer that places the cloud's times.
+            received = max(received, answered - max(0, slices[-1].ended))
         for parent in parents:
             names = iter(self._middle)
             for one in slices:

@@ -64,11 +64,22 @@ def test_a_slow_reader_gets_a_large_stream_whole(client):
     assert [len(row) for row in rows] == [49152] * 10
 
 
-def test_a_reader_that_falls_far_behind_is_dropped(client):
-    stream = client.stream(**ENDLESS, n=4, include=["logits", "all_probs"])
-    with pytest.raises(MidspanError, match=r"MiB behind"):
-        for _ in stream:
-            time.sleep(1.1)
+def test_slow_readers_share_one_bound_and_a_steady_one_is_left_alone(client):
+    """No slow reader alone gets 64 MiB behind: each of its 40 tokens takes about 1 MiB."""
+
+    def read_slowly(_):
+        try:
+            for _ in client.stream(**ENDLESS, max_tokens=40, include=["all_probs"]):
+                time.sleep(0 if dropped else 1.1)
+        except MidspanError as error:
+            dropped.append(error)
+
+    dropped = []
+    with ThreadPoolExecutor() as pool:
+        slow = pool.map(read_slowly, range(4))
+        assert client.generate(**ENDLESS, max_tokens=100).usage.completion_tokens == 100
+        list(slow)
+    assert dropped and all(error.code == "reader_stalled" and "MiB behind" in str(error) for error in dropped)
 
 
 def test_no_more_than_the_window_goes_to_a_reader_that_acknowledges_nothing(url, client):
@@ -85,11 +96,12 @@ def test_no_more_than_the_window_goes_to_a_reader_that_acknowledges_nothing(url,
     assert sum(sizes[:-1]) < WINDOW_BYTES <= sum(sizes) and last["error"]["code"] == "reader_stalled"
 
 
-def test_time_bounds_a_plain_request_and_any_that_asks(url, client):
-    assert raw_request(url, GENERATE, ENDLESS)["error"] == {
-        "code": "timeout",
-        "message": "the job did not finish within 2000 ms",
-    }
+def test_a_plain_request_that_makes_progress_outlasts_the_timeout(url, client):
+    reply = raw_request(url, GENERATE, ENDLESS | {"max_tokens": 220})
+    assert reply["usage"]["completion_tokens"] == 220 and reply["stats"]["total_ms"] > 2000
+
+
+def test_time_bounds_any_request_that_asks(client):
     for request in (ENDLESS, ENDLESS | {"beam_width": 3}, {"prompt": "word " * 30000}):
         with pytest.raises(MidspanError, match="within 40 ms") as error:
             client.generate(**request, timeout_ms=40)

@@ -151,6 +151,7 @@ def check(world, expected):
     for bank in pool.banks:
         assert Counter(block for table in tables if pool.bank_of(table) is bank for block in table) == bank.users
         assert sorted([*bank.users, *bank.idle, *bank.blank]) == list(bank.blocks[: bank.touched])
+        assert len(planner.running) <= world._settings.max_running
         assert len(set(bank.spilled.values())) == len(bank.spilled) and bank.uses == sum(bank.users.values())
     for sequence in planner.running.values():
         assert settled(sequence) == expected[sequence][: len(settled(sequence))]
@@ -231,6 +232,7 @@ def trial(seed, faults=()):
         length = min(len(prompt) + pick([1, 5, 70]), pool.longest * BLOCK_TOKENS)
         first = Sequence(prompt, length, [EOS], Sampling(0, 0, 1, salt), None if salt is None else bytes([salt]))
         first.priority = pick([0, 0, -1, 1])
+        first.caller = pick([None, "a", "b"])
         first.prompt, first.unscored = len(prompt), pick([0, 0, 0, len(prompt) - 1])
         first.readout = pick([None, None, None, Readout(top=1), Readout(probs=True), Readout(candidates=4)])
         if first.readout and first.readout.candidates:
