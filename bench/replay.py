@@ -37,12 +37,12 @@ GPU_DRAFT, GPU_ROW_BYTES = _stage(16, 3, 5), 16384
 class _Oracle:
     """A whole model in this process, which remembers its answers."""
 
-    def __init__(self, deployment: Deployment) -> None:
+    def __init__(self, deployment: Deployment, vocabulary: int) -> None:
         changes = {"unsplit": True, "kv_cache_tokens": KV_TOKENS}
         deployment = Deployment(deployment.settings.model_copy(update=changes))
         compute = Compute(deployment, [whole_model(deployment)])
         compute.allocate()
-        self._model = DraftModel(compute.backend, compute.stages[0], deployment.config.vocab_size)
+        self._model = DraftModel(compute.backend, compute.stages[0], vocabulary, deployment.config.vocab_size)
         self._computed: list[int] = []
         self._known: dict[tuple[int, ...], Drafted] = {}
 
@@ -59,7 +59,8 @@ class RealModels(Model):
     def __init__(self, deployment: Deployment) -> None:
         self.deployment, self.intake = deployment, Intake(deployment)
         self._grammars = Grammars(deployment)
-        self._target, self._draft = _Oracle(deployment), deployment.draft and _Oracle(deployment.draft)
+        self._target = _Oracle(deployment, deployment.config.vocab_size)
+        self._draft = deployment.draft and _Oracle(deployment.draft, deployment.config.vocab_size)
 
     def tail(self, step: Step) -> list[int]:
         drawn, at = [], 0

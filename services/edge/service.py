@@ -120,7 +120,9 @@ class EdgeSession:
         self._head, self._tail, *draft = edge.resources.compute.stages
         config, predicts = edge.deployment.config, edge.deployment.settings.speculate == "mtp"
         self._predictor = Predictor(self._backend, draft, config) if predicts else None
-        self._draft = self._predictor or (DraftModel(self._backend, draft[0], config.vocab_size) if draft else None)
+        self._draft: Predictor | DraftModel | None = self._predictor
+        if draft and not predicts:
+            self._draft = DraftModel(self._backend, draft[0], config.vocab_size, edge.deployment.draft_vocab_size)
         self._compiling: dict[int, asyncio.Task[None]] = {}
         self._split = bool(edge.deployment.middle)
         self._pipeline = Pipeline(epoch, edge.deployment.settings, pace, liaison.allotment.blocks)

@@ -87,6 +87,9 @@ class Crew:
             self.bus.send(self._subjects.to(role), Refusal(greeting.instance, reason))
         elif heartbeat:
             self.membership.hear(role, heartbeat, time.monotonic())
+            if heartbeat.fault and not heartbeat.worker:
+                # It could not load, and waits only to know that it has been heard.
+                self.bus.send(self._subjects.to(role), Refusal(greeting.instance, "it has failed"))
             self._update()
 
     def _on_result(self, result: Result) -> None:
