@@ -4,9 +4,12 @@ import asyncio
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, lru_cache
 
+import numpy
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from numpy.typing import NDArray
 
 from midspan.services.edge.guide import GrammarGuide
+from midspan.services.edge.vocabulary import load_vocabulary
 from midspan.shared.deployment import Deployment
 from midspan.shared.errors import MidspanError
 from midspan.shared.messages import Admission
@@ -21,6 +24,7 @@ class Grammars:
         self._thread = ThreadPoolExecutor(1)
         self._tokenizer = lru_cache(2)(self._load_tokenizer)
         self._matcher = lru_cache(KEPT_GRAMMARS)(self._compile)
+        self._allowed = lru_cache(4)(self._text_tokens_and)
 
     @cached_property
     def _tokenizer_json(self) -> str:
@@ -28,19 +32,28 @@ class Grammars:
         return self._deployment.checkpoint.text("tokenizer.json") or ""
 
     def _load_tokenizer(self, eos: tuple[int, ...]) -> LLTokenizer:
-        return LLTokenizer(self._tokenizer_json, self._deployment.config.vocab_size, list(eos))
+        return load_vocabulary(self._tokenizer_json, self._deployment.config.vocab_size, list(eos))
 
     def _compile(self, source: str, eos: tuple[int, ...]) -> LLMatcher:
         return LLMatcher(self._tokenizer(eos), source, log_level=0, limits=LLParserLimits(verbose_errors=False))
 
+    def _text_tokens_and(self, specials: tuple[int, ...], eos: tuple[int, ...]) -> NDArray[numpy.uint8]:
+        """A bit for each token."""
+        tokenizer = self._tokenizer(eos)
+        bits = [token in specials or not tokenizer.is_special_token(token) for token in range(tokenizer.vocab_size)]
+        return numpy.packbits(bits, bitorder="little")
+
     async def guide(self, admission: Admission) -> GrammarGuide | str:
         """Or why there can be none."""
-        assert admission.grammar
-        source, eos = admission.grammar.source, tuple(admission.grammar.eos)
+        grammar = admission.grammar
+        assert grammar
+        eos = tuple(grammar.eos)
 
         def build() -> GrammarGuide | str:
             try:
-                guide = GrammarGuide(self._matcher(source, eos).deep_copy(), self._tokenizer(eos), admission.prompt)
+                matcher = self._matcher(grammar.source, eos).deep_copy()
+                allowed = None if grammar.specials is None else self._allowed(tuple(grammar.specials), eos)
+                guide = GrammarGuide(matcher, self._tokenizer(eos), admission.prompt, grammar.is_json, allowed)
             except (ValueError, MidspanError) as error:
                 return f"this model's tokenizer cannot be used: {error}"[:300]
             return guide.problem or guide

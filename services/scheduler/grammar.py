@@ -3,54 +3,117 @@
 import json
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
+import msgspec
+
 from midspan.services.scheduler.call_form import CallForm
-from midspan.services.scheduler.grammar_check import WITH_TOKENS, Checker
 from midspan.services.scheduler.options import invalid
-from midspan.shared.jobs import NamedTool, Request, StructuredOutputs
+from midspan.shared.jobs import Function, NamedTool, Request, StructuredOutputs
+from midspan.shared.messages import Grammar
+from midspan.shared.sandbox import Refused, Sandbox
 
-MOST_BYTES = 128 << 10
-# Fixed spacing keeps whitespace from running away, and lets the grammar force the text between values.
-JSON_OPTIONS = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
+MAX_BYTES = 128 << 10
+MAX_COMPILE_SECONDS = 5
+MAX_PADDING = 2
+_JSON = re.compile("json", re.IGNORECASE)
+_PUNCTUATION = re.compile(r'[\s{}\[\],"]*')
 
-_checker = Checker()
+_compiler = Sandbox("midspan.services.scheduler.grammar_compiler", MAX_COMPILE_SECONDS)
 
 
-def grammar_of(request: Request, form: CallForm, markers: Mapping[str, int]) -> str | None:
+@dataclass(frozen=True)
+class Constraint:
+    """A grammar for the answer, which is then fitted to what goes before the answer."""
+
+    source: str
+    is_json: bool = False
+    checked: bool = False
+    specials: tuple[int, ...] | None = None
+    begins_with: str = ""
+    """Which of a space and a line break the answer itself may begin with."""
+    is_call: bool = False
+    padding: str = ""
+
+    def after_thinking(self, opening: int | None, closing: int, gap: str) -> "Constraint":
+        """With no `opening` the thinking has begun. With one, the model may skip it."""
+        # Line breaks after the tag are dropped, so the answer's own can be told apart only behind a whole gap.
+        breaks = _literal(gap) if "\n" in self.begins_with else rf"/\n{{0,{len(gap)}}}/"
+        thought = f"/(?s:.*)/ <[{closing}]> {breaks if gap else ''}"
+        behind = self._behind(thought if opening is None else f"(<[{opening}]> {thought})?")
+        tags = (closing,) if opening is None else (opening, closing)
+        return behind if self.specials is None else replace(behind, specials=tags)
+
+    def after_prompt(self, prompt_end: str) -> "Constraint":
+        """Lets the model begin with the whitespace that it expects. After "Answer:" it knows " yes", and not "yes"."""
+        if self.is_json and not self.is_call:
+            return replace(self._behind(rf"/[ \n]{{0,{MAX_PADDING}}}/"), padding=" \n")
+        if self.is_call or " " in self.begins_with or prompt_end[-1:].isspace():
+            return self
+        return replace(self._behind('" "?'), padding=" ")
+
+    def _behind(self, lark: str) -> "Constraint":
+        # llguidance hands a regex back as a list of one grammar, and all else as Lark.
+        is_list = self.source.startswith("{")
+        (answer,) = json.loads(self.source)["grammars"] if is_list else [{"lark_grammar": self.source}]
+        grammars = [{"lark_grammar": f"start: {lark} @answer"}, answer | {"name": "answer"}]
+        return replace(self, source=json.dumps({"grammars": grammars}))
+
+    def completing(self, grammar: Grammar) -> Grammar:
+        specials = None if self.specials is None else list(self.specials)
+        return msgspec.structs.replace(
+            grammar, is_json=self.is_json, checked=self.checked, specials=specials, padding=self.padding
+        )
+
+
+def constraint_of(request: Request, form: CallForm, markers: Mapping[str, int]) -> Constraint | None:
     """`markers` are those of the form that are tokens. Safe to call from any thread."""
+    wanted = request.structured_outputs
+    if wanted and request.response_format and request.response_format.type != "text":
+        raise invalid("give response_format or structured_outputs, not both")
+    schema = answer_schema(request)
+    functions = callable_functions(request)
+    if schema is None and not functions:
+        return _text_constraint(wanted) if wanted else None
+    schemas = [(f"the tool {function.name!r}", arguments_schema(function)) for function in functions]
+    options = []
+    rules = []
+    if functions:
+        options.append("calls")
+        rules = _call_rules(request, functions, form, markers)
+    if schema is not None:
+        options.append(f"json{len(schemas)}")
+        schemas.append(("the schema", schema))
+    start = "\n".join([f"start: {' | '.join(options)}", *rules])
+    what = "the schema" if not functions else "tools" if schema is None else "the schema or tools"
     try:
-        wanted, schema = request.structured_outputs, _schema(request)
-        if wanted and request.response_format and request.response_format.type != "text":
-            raise invalid("give response_format or structured_outputs, not both")
-        if request.tool_choice not in (None, "auto", "none"):
-            return _checked(WITH_TOKENS, _calls(request, None, form, markers), "tools")
-        if schema is not None and request.offered_tools:
-            return _checked(WITH_TOKENS, _calls(request, schema, form, markers), "the schema or tools")
-        if schema is not None:
-            return _checked("lark", f"start: {_json(schema)}", "the schema")
-        return _other(wanted) if wanted else None
+        arguments = json.dumps([start, schemas, _stops_at_line_break(request)], ensure_ascii=False)
     except RecursionError:
         raise invalid("the schema is nested too deeply") from None
+    source, is_exact = _compiled("compile_json", arguments, what)
+    return Constraint(source, is_json=True, checked=not is_exact, is_call=schema is None)
 
 
-def after_thinking(source: str, opening: int | None, closing: int, gap: str) -> str:
-    """The same grammar, behind free thinking. With no `opening` that has begun; with one, the model may skip it."""
-    thought = f"/(?s:.*)/ <[{closing}]> {_literal(gap) if gap else ''}"
-    start = thought if opening is None else f"(<[{opening}]> {thought})?"
-    # llguidance hands a regex back as a list of one grammar, and all else as Lark.
-    (answer,) = json.loads(source)["grammars"] if source.startswith("{") else [{"lark_grammar": source}]
-    return json.dumps({"grammars": [{"lark_grammar": f"start: {start} @answer"}, answer | {"name": "answer"}]})
+def _forces_call(request: Request) -> bool:
+    return request.tool_choice not in (None, "auto", "none")
 
 
-def _schema(request: Request) -> dict[str, Any] | None:
+def answer_schema(request: Request) -> dict[str, Any] | None:
+    """What the answer must fit, unless it is calls."""
+    schema = _given_schema(request)
+    return None if _forces_call(request) else schema
+
+
+def _given_schema(request: Request) -> dict[str, Any] | None:
     if wanted := request.structured_outputs:
         given = [name for name in wanted.__struct_fields__ if getattr(wanted, name) is not None]
         if len(given) != 1:
             raise invalid("structured_outputs needs exactly one of json, regex, choice and grammar")
         return wanted.json
-    if not (form := request.response_format) or form.type == "text":
+    form = request.response_format
+    if not form or form.type == "text":
         return None
     if form.type == "json_schema" and not form.json_schema:
         raise invalid("a response_format of type json_schema needs json_schema")
@@ -58,55 +121,81 @@ def _schema(request: Request) -> dict[str, Any] | None:
     return {"type": "object"} if schema is None else schema
 
 
-def _other(wanted: StructuredOutputs) -> str:
-    if wanted.regex is not None:
-        return _checked("regex", wanted.regex, "the regex")
-    if wanted.choice is not None:
-        return _checked("lark", "start: " + " | ".join(map(_literal, wanted.choice)), "the choice")
-    return _checked("grammar", wanted.grammar or "", "the grammar")
+def reminder(request: Request) -> str | None:
+    """What to add to a chat's last turn. A model that meant to write prose closes a forced "[" at once."""
+    schema = answer_schema(request)
+    if not request.messages or request.messages[-1].role != "user" or not schema or schema.get("type") != "array":
+        return None
+    if any(_JSON.search(turn.content or "") for turn in (request.messages[0], request.messages[-1])):
+        return None
+    return "Answer with a JSON array."
 
 
-def _literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
-
-
-def _json(schema: dict[str, Any]) -> str:
-    """A schema's own x-guidance could switch the checks off, so it is replaced."""
-    return f"%json {json.dumps(schema | {'x-guidance': JSON_OPTIONS}, ensure_ascii=False)}"
-
-
-def _fixed(text: str, markers: Mapping[str, int]) -> str:
-    """To llguidance a marker's token does not match the marker's text, so it is named by its id."""
-    parts = re.split(f"({'|'.join(map(re.escape, markers))})", text) if markers else [text]
-    return " ".join(f"<[{markers[part]}]>" if part in markers else _literal(part) for part in parts if part)
-
-
-def _calls(request: Request, instead: dict[str, Any] | None, form: CallForm, markers: Mapping[str, int]) -> str:
+def callable_functions(request: Request) -> list[Function]:
+    """Those whose calls the grammar holds."""
+    if not _forces_call(request) and not (request.offered_tools and answer_schema(request) is not None):
+        return []
     named = request.tool_choice.function.name if isinstance(request.tool_choice, NamedTool) else None
     functions = [tool.function for tool in request.tools or () if named in (None, tool.function.name)]
     if not functions:
         raise invalid(f"tool_choice names {named!r}, which is not in tools" if named else "tool_choice needs tools")
-    first, between, ending, last = (
-        _fixed(text, markers) for text in (form.first, form.between, form.ending, form.last)
-    )
-    more = "" if named or request.parallel_tool_calls is False else f"({between} call)*"
-    lines = [
-        f"start: {first} call {more} {last}" + ("" if instead is None else f" | {_json(instead)}"),
-        f"call: ({' | '.join(f'tool_{index}' for index in range(len(functions)))}) {ending}",
+    return functions
+
+
+def arguments_schema(function: Function) -> dict[str, Any]:
+    return {"type": "object"} | (function.parameters or {"additionalProperties": False})
+
+
+def _stops_at_line_break(request: Request) -> bool:
+    """Whether a stop string would cut indented JSON short. That has no empty lines."""
+    stops = request.stop_strings
+    return any("\n" in stop and "\n\n" not in stop and _PUNCTUATION.fullmatch(stop) for stop in stops)
+
+
+def _text_constraint(wanted: StructuredOutputs) -> Constraint:
+    if wanted.regex is not None:
+        what, form, text = "the regex", "regex", wanted.regex
+    elif wanted.choice is not None:
+        what, form, text = "the choice", "lark", "start: " + " | ".join(map(_literal, wanted.choice))
+    else:
+        what, form, text = "the grammar", "grammar", wanted.grammar or ""
+    source, begins_with = _compiled("compile_text", json.dumps([form, text], ensure_ascii=False), what)
+    return Constraint(source, begins_with=begins_with, specials=() if form == "grammar" else None)
+
+
+def _literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
+
+
+def _call_rules(request: Request, functions: list[Function], form: CallForm, markers: Mapping[str, int]) -> list[str]:
+    def fixed(text: str, name: str = "") -> str:
+        """To llguidance a marker's token does not match the marker's text, so it is named by its id.
+
+        The tool's name goes in afterwards, so that it stays text whatever it spells.
+        """
+        parts = re.split(f"({'|'.join(map(re.escape, markers))})", text) if markers else [text]
+        return " ".join(
+            f"<[{markers[part]}]>" if part in markers else _literal(CallForm(part).heading_for(name))
+            for part in parts
+            if part
+        )
+
+    only_one = isinstance(request.tool_choice, NamedTool) or request.parallel_tool_calls is False
+    more = "" if only_one else f"({fixed(form.between)} call)*"
+    calls = [f"{fixed(form.heading, function.name)} json{index}" for index, function in enumerate(functions)]
+    return [
+        f"calls: {fixed(form.first)} call {more} {fixed(form.last)}",
+        f"call: ({' | '.join(calls)}) {fixed(form.ending)}",
     ]
-    for index, function in enumerate(functions):
-        heading = _fixed(form.heading_for(function.name), markers)
-        arguments = {"type": "object"} | (function.parameters or {"additionalProperties": False})
-        lines.append(f"tool_{index}: {heading} {_json(arguments)}")
-    return "\n".join(lines)
 
 
 @lru_cache(32)
-def _checked(form: str, text: str, what: str) -> str:
-    if (size := len(text.encode())) > MOST_BYTES:
-        raise invalid(f"{what} takes {size} bytes, and the limit is {MOST_BYTES}")
-    source, problem = _checker.check(form, text)
-    if problem:
-        reason = " ".join(line.strip() for line in problem.splitlines() if " | " not in line[:8])
-        raise invalid(f"{what} cannot be used: {reason[:400]}")
-    return source
+def _compiled(task: str, arguments: str, what: str) -> Any:
+    size = len(arguments.encode())
+    if size > MAX_BYTES:
+        raise invalid(f"{what} takes {size} bytes, and the limit is {MAX_BYTES}")
+    try:
+        return _compiler.run(task, *json.loads(arguments))
+    except Refused as refusal:
+        reason = " ".join(line.strip() for line in str(refusal).splitlines() if " | " not in line[:8])
+        raise invalid(f"{what} cannot be used: {reason[:600]}") from None

@@ -7,7 +7,7 @@ import msgspec
 
 from midspan.services.scheduler.call_form import PLAIN, CallForm
 from midspan.services.scheduler.control_tokens import unmarked
-from midspan.services.scheduler.grammar import after_thinking, grammar_of
+from midspan.services.scheduler.grammar import constraint_of
 from midspan.services.scheduler.options import Options, invalid
 from midspan.services.scheduler.planner import Sequence
 from midspan.services.scheduler.spelling import Spelling
@@ -19,6 +19,7 @@ from midspan.shared.deployment import Deployment
 from midspan.shared.errors import MidspanError
 from midspan.shared.jobs import Request
 from midspan.shared.markers import MARKERS
+from midspan.shared.messages import Grammar
 
 MOST_PREDICTED = 32768
 LETTERS_A_TOKEN = 6
@@ -115,16 +116,19 @@ class Intake:
     def call_form(self, request: Request) -> CallForm:
         return self._template.habits.form if request.offered_tools else PLAIN
 
-    def _grammar(self, request: Request, tokens: list[int]) -> str | None:
-        if not (source := grammar_of(request, self.call_form(request), self._marker_ids)) or not self._tags:
-            return source
-        start, (opening, closing) = self._start(request, tokens), self._tag_ids.values()
-        if start == "thinking":
-            return after_thinking(source, None, closing, self._tags.gap)
+    def _grammar(self, request: Request, tokens: list[int]) -> Grammar | None:
+        constraint = constraint_of(request, self.call_form(request), self._marker_ids)
+        if constraint is None:
+            return None
+        start = self._start(request, tokens)
         # With its likely words masked, a model that never thinks could open the thinking and never close it.
-        if start == "undecided" and self._template.knows_thinking and switch_of(request) is not False:
-            return after_thinking(source, opening, closing, self._tags.gap)
-        return source
+        may_think = start == "undecided" and self._template.knows_thinking and switch_of(request) is not False
+        if self._tags and (start == "thinking" or may_think):
+            opening, closing = self._tag_ids.values()
+            constraint = constraint.after_thinking(opening if may_think else None, closing, self._tags.gap)
+        elif request.max_tokens != 1:  # Whitespace could take up the only token.
+            constraint = constraint.after_prompt(self.spelling.text(tokens[-END_TOKENS:]))
+        return constraint.completing(self.options.grammar(request, constraint.source))
 
     def _prediction(self, request: Request) -> list[int]:
         content = request.prediction.content if request.prediction else ""
@@ -147,7 +151,7 @@ class Intake:
         )
         options.check_size(request, readout, len(tokens), new_tokens)
         scored = request.prompt_logprobs is not None or request.wants("loss", "perplexity")
-        source = self._grammar(request, tokens)
+        grammar = self._grammar(request, tokens)
         return Sequence(
             tokens,
             max_length=len(tokens) + new_tokens,
@@ -159,7 +163,7 @@ class Intake:
             prompt=len(tokens),
             unscored=len(tokens) - 1 if scored else 0,
             prompt_top=request.prompt_logprobs or 0,
-            grammar=options.grammar(request, source) if source else None,
+            grammar=grammar,
             prediction=[token for token in self._prediction(request) if token < self._config.vocab_size],
         )
 

@@ -3,10 +3,12 @@
 import asyncio
 import math
 import statistics
+from collections.abc import Awaitable, Callable
 from itertools import count
 
 from midspan.services.scheduler.account import Account
 from midspan.services.scheduler.answer import Answer, encoded
+from midspan.services.scheduler.answer_check import check_answer
 from midspan.services.scheduler.beams import Search
 from midspan.services.scheduler.intake import Intake
 from midspan.services.scheduler.outlet import Reader
@@ -20,6 +22,9 @@ LARGEST_EXPONENT = 700.0
 
 
 class Job:
+    wake: Callable[[], Awaitable[None]]
+    """The docket sets this. It is told when there is news that no result from the edge has brought."""
+
     def __init__(self, id: str, request: Request, outlet: Reader, account: Account, intake: Intake) -> None:
         self.id = id
         self.request = request
@@ -41,13 +46,16 @@ class Job:
         self._loss: list[float] = []
         self._prompt_logprobs: list[Logprob] = []
         self._deltas = count()
+        self._checks: dict[Answer, asyncio.Task[None]] = {}
+        """The answers that have ended, and stay open until they are known to fit their schema."""
+        self._breach: MidspanError | None = None
 
     def prepare(self, first: Sequence) -> None:
         request = self.request
         self._prompt, self._unscored = list(first.tokens), first.unscored
         self._stop_token_ids, penalties = first.stop_token_ids, first.sampling.penalties
         self._min_tokens = penalties.min_tokens if penalties else 0
-        self._has_grammar = first.grammar is not None
+        self._grammar = first.grammar
         first.traced = self.account.context is not None
         self.account.tokenized(len(self._prompt))
         if request.beam_width and request.beam_width > 1:
@@ -60,7 +68,9 @@ class Job:
             self.sequences = {sequence: self._add_answer() for sequence in choices}
 
     def _transcript(self) -> Transcript:
-        return self._intake.transcript(self.request, self._prompt, self._min_tokens, self._has_grammar)
+        has_grammar = self._grammar is not None
+        padding = self._grammar.padding if self._grammar else ""
+        return self._intake.transcript(self.request, self._prompt, self._min_tokens, has_grammar, padding)
 
     def _add_answer(self) -> Answer:
         self._answers.append(Answer(len(self._answers), self.request, self._transcript(), self._intake.spelling))
@@ -82,14 +92,45 @@ class Job:
                 answer.push(token, edit.readings[index] if edit.readings else None, stops)
             self._fresh[answer] = None
             if edit.end or answer.transcript.stopped:
-                answer.close(edit.end or "stop")
                 del self.sequences[sequence]
+                if (edit.end == "stop" or answer.transcript.stopped) and self._grammar and self._grammar.checked:
+                    end = len(sequence.tokens) - 1 if edit.end == "stop" else len(sequence.tokens)
+                    spoken = sequence.tokens[len(self._prompt) : end]
+                    self._checks[answer] = asyncio.create_task(self._check(answer, spoken))
+                else:
+                    answer.close(edit.end or "stop")
             return None
         assert self._search and edit.readings
         beams, spent = self._search.report(sequence, edit.readings[0])
         del self.sequences[sequence]
         self.sequences |= dict.fromkeys(beams)
         return beams, spent
+
+    async def _check(self, answer: Answer, tokens: list[int]) -> None:
+        try:
+            text = await asyncio.to_thread(self._text_of, tokens)
+            await check_answer(self.request, self._intake.call_form(self.request), text, self._answers.index(answer))
+        except MidspanError as error:
+            self._breach = error
+        except OSError as error:
+            self._breach = MidspanError(f"the answer could not be checked: {error.strerror}", "unavailable")
+        else:
+            answer.close("stop")
+            self._fresh[answer] = None
+        del self._checks[answer]
+        await self.wake()
+
+    def _text_of(self, tokens: list[int]) -> str:
+        """Written anew, since a stream keeps no text that it has sent."""
+        transcript = self._transcript()
+        for token in tokens:
+            transcript.push(token)
+        transcript.close()
+        return transcript.take()[0]
+
+    def _drop_checks(self) -> None:
+        for check in self._checks.values():
+            check.cancel()
 
     def _score(self, reading: Reading) -> None:
         if self.request.prompt_logprobs is not None:
@@ -98,8 +139,10 @@ class Job:
         self._unscored -= 1
 
     def news(self) -> Reply | None:
-        """The reply that is due, if one is."""
-        if not self.sequences:
+        """The reply that is due, if one is. Raises if an answer has broken its schema."""
+        if self._breach:
+            raise self._breach
+        if not self.sequences and not self._checks:
             return self.finish()
         if not (self.request.stream and self._fresh) or self._unscored:
             return None
@@ -108,6 +151,7 @@ class Job:
 
     def finish(self) -> Reply:
         """What is still open counts as cancelled."""
+        self._drop_checks()
         if self._search:
             self._take_best_beams(self._search)
         choices = []
@@ -151,6 +195,7 @@ class Job:
         self._loss, self._prompt_logprobs = [], []
 
     def fail(self, error: MidspanError) -> Reply:
+        self._drop_checks()
         return Reply(id=self.id, seq=self._seq(), finished=True, error=Failure(error.code, error.message))
 
     def _seq(self) -> int | None:

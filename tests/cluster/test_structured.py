@@ -2,6 +2,7 @@
 
 import json
 import re
+import time
 
 import anthropic
 import jsonschema
@@ -47,7 +48,10 @@ def test_wild_sampling_validates_and_preemption_changes_no_token(settings, clien
     replies = generate_together(settings.broker_url, requests)
     for reply in replies:
         jsonschema.validate(json.loads(reply.text), BOOK)
-        assert reply.choices[0].finish_reason == "stop" and reply.text == tokenizer.decode(reply.choices[0].token_ids)
+        assert (
+            reply.choices[0].finish_reason == "stop"
+            and reply.text == tokenizer.decode(reply.choices[0].token_ids).lstrip()
+        )
     victim = max(range(5), key=lambda seed: replies[seed].stats.preemptions)
     assert replies[victim].stats.preemptions and client.generate(**requests[victim]).choices == replies[victim].choices
 
@@ -59,7 +63,7 @@ def test_forced_text_takes_no_step_and_is_spelt_as_the_tokenizer_would(client, t
     deltas = list(client.stream(**ASK, temperature=0))
     assert [token for delta in deltas for token in delta.choices[0].token_ids] == jumped.choices[0].token_ids
     scored = client.generate(**ASK, temperature=0, logprobs=0)
-    assert plain.stats.forced_tokens == scored.stats.forced_tokens == 0
+    assert plain.stats.forced_tokens == 0 and scored.stats.forced_tokens == jumped.stats.forced_tokens
     assert len(scored.choices[0].logprobs) == scored.usage.completion_tokens and scored.text == plain.text
 
 
@@ -111,16 +115,59 @@ def schema(**keywords):
     return {"structured_outputs": {"json": keywords}}
 
 
+def asking(question):
+    return {"messages": [{"role": "user", "content": question}], "temperature": 0}
+
+
+@pytest.mark.parametrize("jumps", [True, False])
+def test_a_constraint_keeps_what_the_model_knows(client, jumps):
+    items = {"items": {"type": "array", "items": {"type": "string"}}}
+    held = schema(type="object", properties=items, required=["items"], additionalProperties=False)
+    fruits = client.generate(**asking("List three fruits as JSON."), **held, jump_forward=jumps, max_tokens=60)
+    assert {"apple", "banana"} <= {item.lower() for item in json.loads(fruits.text)["items"]}
+    cities = {"structured_outputs": {"choice": ["Lisbon", "Madrid", "Oslo"]}, "stop": " "}
+    assert client.generate("The capital of Spain is", **cities, temperature=0, jump_forward=jumps).text == "Madrid"
+    literal = {"structured_outputs": {"choice": ["a<|im_end|>b"]}}
+    assert client.generate(**asking("Hi"), **literal, jump_forward=jumps).text == "a<|im_end|>b"
+
+
+def pair(*values):
+    """No grammar holds `uniqueItems` here, and each item is forced."""
+    tags = {"type": "array", "prefixItems": [{"const": one} for one in values], "minItems": 2, "maxItems": 2}
+    properties = {"tags": tags | {"uniqueItems": True}}
+    return {"type": "object", "properties": properties, "required": ["tags"], "additionalProperties": False}
+
+
+def test_a_breach_is_never_passed_as_valid(client):
+    good, bad = (asking("Two tags, as JSON.") | schema(**pair("a", second)) for second in "ba")
+    assert [json.loads(choice.text) for choice in client.generate(**good, n=2).choices] == [{"tags": ["a", "b"]}] * 2
+    assert [delta.choices[0].finish_reason for delta in client.stream(**good)][-1] == "stop"
+
+    def streamed():
+        for delta in client.stream(**bad):
+            assert not delta.choices[0].finish_reason
+
+    def stored():
+        id, deadline = client.submit(**bad), time.monotonic() + 90
+        while not client.result(id) and time.monotonic() < deadline:
+            time.sleep(0.05)
+
+    for ask in (lambda: client.generate(**bad, n=2), streamed, stored):
+        with pytest.raises(MidspanError, match=r"breaks its schema at \$\.tags \(uniqueItems\)") as error:
+            ask()
+        assert error.value.code == "invalid_output"
+    assert client.generate(**bad, max_tokens=6).choices[0].finish_reason == "length"
+    assert client.generate(**bad, stop="]").choices[0].stop_reason == "]"
+
+
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [
-        (schema(type="array", uniqueItems=True), "uniqueItems"),
-        (schema(**{"not": {"type": "string"}, "x-guidance": {"lenient": True}}), "not"),
         (schema(type="text"), "type"),
         (schema(type="integer", minimum=5, maximum=1), "minimum"),
         (schema(**{"$ref": "#/$defs/absent"}), "absent"),
         (schema(description="x" * 200_000), "the limit is 131072"),
-        (schema(const=json.loads("[" * 300 + "]" * 300)), "recursion|deep"),
+        (schema(const=json.loads("[" * 300 + "]" * 300)), "Recursion|deep"),
         ({"structured_outputs": {"regex": "(a"}}, "the regex cannot be used"),
         ({"structured_outputs": {"grammar": "start: absent"}}, "absent"),
         ({"structured_outputs": {"grammar": "start: " + "(" * 50_000}}, "the grammar cannot be used"),
@@ -129,7 +176,7 @@ def schema(**keywords):
             "too deep",
         ),
         (schema(**{"$ref": "#/$defs/0", "$defs": {n: {"$ref": f"#/$defs/{n + 1}"} for n in range(3000)}}), "too deep"),
-        ({"structured_outputs": {"grammar": "start: <|no such token|>"}}, "the grammar cannot be used"),
+        ({"structured_outputs": {"grammar": "start: <|im_end|>"}}, "names a token"),
         ({"structured_outputs": {"regex": "a", "choice": ["a"]}}, "exactly one of"),
         ({"response_format": {"type": "json_schema"}}, "needs json_schema"),
         ({"tool_choice": "required"}, "tool_choice needs tools"),
@@ -145,6 +192,9 @@ def test_a_wrong_grammar_is_refused_by_name(client, fields, cause):
 
 def test_the_gateway_forces_a_format_or_a_call(settings):
     chat = openai.OpenAI(base_url=f"{settings.http_url}/v1", api_key="none", max_retries=0).chat.completions
+    odd = [{"type": "function", "function": {"name": "tag", "parameters": pair("a", "a")}}]
+    with pytest.raises(openai.UnprocessableEntityError, match="the call to 'tag' breaks its schema"):
+        chat.create(model="m", messages=QUESTION, tools=odd, tool_choice="required", parallel_tool_calls=False)
     jsonschema.validate(json.loads(chat.create(model="m", **ASK, seed=1).choices[0].message.content), BOOK)
     loose = chat.create(model="m", messages=QUESTION, response_format={"type": "json_object"}, max_tokens=6)
     assert loose.choices[0].message.content.startswith("{")

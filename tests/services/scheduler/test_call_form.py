@@ -69,10 +69,11 @@ def walks(intake, count, **fields):
     """The thinking and the text of random answers that the request's grammar allows."""
     request, chance = request_of(**fields), random.Random(0)
     tokens = intake.tokens(request)
-    start = LLMatcher(engine_tokenizer(intake), intake.sequence(request, tokens, 9999).grammar.source)
+    grammar = intake.sequence(request, tokens, 9999).grammar
+    start = LLMatcher(engine_tokenizer(intake), grammar.source)
     for _ in range(count):
-        matcher, thinking = start.deep_copy(), intake.thinking(request, tokens, True)
-        transcript = Transcript(intake.tokenizer, tokens, [], 0, intake.markers(request), thinking)
+        matcher = start.deep_copy()
+        transcript = intake.transcript(request, tokens, 0, True, grammar.padding)
         while not matcher.is_stopped():
             bits = numpy.unpackbits(numpy.frombuffer(matcher.compute_bitmask(), numpy.uint8), bitorder="little")
             allowed = numpy.flatnonzero(bits)
@@ -80,7 +81,8 @@ def walks(intake, count, **fields):
             assert matcher.consume_token(token), matcher.get_error()
             transcript.push(token)
         transcript.close()
-        yield transcript.take_thought(), transcript.take()[0]
+        text = transcript.take()[0]
+        yield transcript.take_thought(), json.dumps(json.loads(text)) if text.startswith("{") else text
 
 
 @pytest.mark.parametrize(
