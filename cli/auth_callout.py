@@ -59,6 +59,12 @@ async def _ignore(_: Exception) -> None:
     """The broker's own log has the cause of a connection that fails."""
 
 
+async def _settle(connection: Connection) -> None:
+    """nats-py's first ping overtakes what it has not written yet."""
+    await connection.flush()
+    await connection.flush()
+
+
 class AccountPool:
     """The callers' accounts in one run of the broker.
 
@@ -112,7 +118,7 @@ class AccountPool:
         try:
             everything = await cleaner.subscribe(">")
             await everything.unsubscribe()
-            await cleaner.rtt()
+            await _settle(cleaner)
         finally:
             await cleaner.close()
 
@@ -149,7 +155,7 @@ class AuthCallout:
                     self._url, allow_reconnect=False, max_reconnect_attempts=1, reconnect_time_wait=0, error_cb=_ignore
                 )
                 await system.subscribe("$SYS.REQ.USER.AUTH", cb=self._receive)
-                await system.flush()
+                await _settle(system)
                 self.ready.set()
                 while system.is_connected and not self._stopping.is_set():
                     await asyncio.sleep(5 * RETRY_SECONDS)

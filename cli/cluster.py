@@ -114,6 +114,7 @@ class Cluster:
         """Once, here, where progress shows and a mistake is reported a single time."""
         checkpoint = (deployment := Deployment(self.settings)).checkpoint
         deployment.layout("edge"), deployment.layout("cloud")
+        checkpoint.file("tokenizer.json")
         for name in TEXT_FILES:
             checkpoint.find(name)
         for model in filter(None, (deployment, deployment.draft)):

@@ -8,6 +8,7 @@ import msgspec
 
 from midspan.cli.nats_server import installed_nats_server
 from midspan.doctor.finding import Finding, Report
+from midspan.shared.text import printable
 
 if TYPE_CHECKING:
     from midspan.shared.settings import Settings
@@ -35,4 +36,4 @@ def _line(finding: Finding) -> str:
     """Some of it is a broker's or a cloud's own words, which must not steer the terminal."""
     status = "FAILED" if finding.status == "failed" else finding.status
     line = f"{status:<8}{finding.name:<29} {finding.detail}{f' -> {finding.remedy}' if finding.remedy else ''}"
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in line)
+    return printable(line)

@@ -1,95 +1,162 @@
-"""A deployment's folders: one for its authority, and one to copy to each cloud and each site."""
+"""A deployment's folders: one for its authority, and one to copy to each cloud and each site.
 
-import json
-import re
+Changes are made in memory and checked, so that a command that is refused writes nothing.
+"""
+
 import secrets
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from itertools import count
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+import tomlkit
+
 from midspan.cli import broker_config
 from midspan.cli.authority import Authority, broker_user, certificate_in, write_private
+from midspan.cli.holders import AGREED, Holder, Kind, inheritance
+from midspan.cli.site_key import stamped
+from midspan.shared.addresses import join_address
 from midspan.shared.errors import MidspanError
-from midspan.shared.settings import FILE_VERSION, Settings, join_address, read_settings_file, split_address
+from midspan.shared.settings import FILE_VERSION, SETTINGS_FILE, split_address
 
-SETTINGS, BROKER = "midspan.toml", "nats.conf"
-AGREED = "model", "revision", "edge_layers", "dtype", "step_tokens"
-"""What every holder must have alike."""
-FOR_BOTH = *AGREED, "quantize", "kv_cache_dtype", "kv_spill_tokens", "max_running", "recovery_timeout", "drain_timeout"
-"""Other settings go to the premises alone, so that no secret of theirs is copied to the cloud."""
-_OWN = {"link", "link_host", "link_port", "link_address", "certificates", "nats_config", "services", "site", "sites"}
+BROKER_FILE = "nats.conf"
+_PATTERNS: dict[Kind, str] = {"cloud": "cloud*", "site": "site-*"}
 
 
 class Folders:
     def __init__(self, root: Path) -> None:
         self._root = root
-        self._authority = Authority(root / "authority")
+        self._known = [
+            Holder.read(file.parent, kind)
+            for kind, pattern in _PATTERNS.items()
+            for file in sorted(root.glob(f"{pattern}/{SETTINGS_FILE}"), key=lambda file: file.parent.name)
+        ]
+        self.members = [holder for holder in self._known if self._is_in_force(holder)]
+        """Those that have a certificate in force, or are to get one."""
+        # Where all of a kind have been revoked, they still show how the deployment was set up.
+        kinds = {holder.kind for holder in self.members}
+        self._models = [holder for holder in self._known if holder in self.members or holder.kind not in kinds]
+        self.to_revoke: list[Path] = []
+        self.to_certify: list[Holder] = []
+        self.given_key: list[Holder] = []
 
-    def holders(self, kind: str) -> Iterator[tuple[Path, Settings]]:
-        """The clouds or the sites that have a certificate in force."""
-        for folder in sorted(path.parent for path in self._root.glob(f"{kind}*/{SETTINGS}")):
-            if (certificate := certificate_in(folder)) and not self._authority.has_revoked(certificate):
-                yield folder, read_settings_file(folder / SETTINGS)
+    def _is_in_force(self, holder: Holder) -> bool:
+        certificate = certificate_in(holder.folder)
+        authority = self._root / "authority"
+        return bool(certificate and authority.is_dir() and not Authority(authority).has_revoked(certificate))
 
     def revoke(self, name: str) -> None:
-        if not (certificate := certificate_in(self._root / name)):
+        folder = self._root / name
+        if not certificate_in(folder):
             raise MidspanError(f"--revoke {name}: {self._root} has no such folder with a certificate")
-        self._authority.revoke(certificate)
+        self.to_revoke.append(folder)
+        self.members = [holder for holder in self.members if holder.folder.resolve() != folder.resolve()]
 
-    def add_cloud(self, host: str, port: int, given: Mapping[str, Any], days: float) -> None:
-        address, known = join_address(host, port), sorted(self._root.glob(f"cloud*/{SETTINGS}"))
-        same = [path.parent for path in known if read_settings_file(path).link_address == address]
-        names = (f"cloud-{number}" if number > 1 else "cloud" for number in range(1, len(known) + 2))
-        folder = same[0] if same else next(self._root / name for name in names if not (self._root / name).exists())
-        everywhere = host if host.startswith("127.") or host == "::1" else "::" if ":" in host else "0.0.0.0"
+    def add_cloud(self, host: str, port: int, given: Mapping[str, Any]) -> Holder:
+        address = join_address(host, port)
+        folders = [holder.folder for holder in self._known if holder.values.get("link_address") == address]
         own = {
             "services": "cloud",
-            "link_host": everywhere,
+            "link_host": _listening_address(host),
             "link_port": port,
             "link_address": address,
+            "nats_url": f"nats://cloud:{secrets.token_hex(16)}@127.0.0.1:{port - 2}",
         }
-        own["nats_url"] = f"nats://cloud:{secrets.token_hex(16)}@127.0.0.1:{port - 2}"
-        self._add(folder, "cloud", host, {name: given[name] for name in FOR_BOTH if name in given} | own, days)
+        return self._add(folders[0] if folders else self._unused_cloud_folder(), "cloud", own, given)
 
-    def add_site(self, site: str, given: Mapping[str, Any], days: float) -> None:
+    def _unused_cloud_folder(self) -> Path:
+        planned = {holder.folder for holder in self._known}
+        folders = (self._root / (f"cloud-{number}" if number > 1 else "cloud") for number in count(1))
+        return next(folder for folder in folders if not folder.exists() and folder not in planned)
+
+    def add_site(self, site: str, given: Mapping[str, Any]) -> Holder:
         own = {"services": "gateway,edge,scheduler", "site": site}
-        self._add(
-            self._root / f"site-{site}", site, None, {k: v for k, v in given.items() if k not in _OWN} | own, days
-        )
+        return self._add(self._root / f"site-{site}", "site", own, given)
 
-    def _add(self, folder: Path, name: str, host: str | None, values: Mapping[str, Any], days: float) -> None:
-        """What is there already stays, unless it is a revoked certificate."""
-        if not (certificate := certificate_in(folder)) or self._authority.has_revoked(certificate):
-            self._authority.issue(folder, name, host, days)
-        if not (folder / SETTINGS).exists():
-            values = {"version": FILE_VERSION, **values, "link": "tls", "certificates": ".", "nats_config": BROKER}
-            lines = (f"{key} = {json.dumps(value, ensure_ascii=False)}\n" for key, value in values.items())
-            write_private(folder / SETTINGS, "".join(lines).encode())
+    def _add(self, folder: Path, kind: Kind, own: Mapping[str, Any], given: Mapping[str, Any]) -> Holder:
+        """A member stays as it is, and one whose certificate is renewed keeps its settings."""
+        holder = next((one for one in self._known if one.folder == folder), None)
+        if not holder:
+            holder = Holder(folder, kind, tomlkit.document())
+            holder.update({"version": FILE_VERSION, **own})
+            holder.update({"link": "tls", "certificates": ".", "nats_config": BROKER_FILE})
+            self._known.append(holder)
+        if holder not in self._models:
+            holder.update(inheritance(kind, self._models, given))
+        if holder not in self.members:
+            self.members.append(holder)
+            self.to_certify.append(holder)
+        return holder
 
-    def introduce(self, quotas: Mapping[str, int | None]) -> None:
-        """Tells each holder of all the others. A site keeps its quota unless `quotas` has another."""
-        sites, clouds = list(self.holders("site-")), list(self.holders("cloud"))
-        users = {
-            settings.site: broker_user(certificate.serial_number)
-            for folder, settings in sites
-            if (certificate := certificate_in(folder))
-        }
-        earlier = next((settings.quotas for _, settings in clouds if settings.sites), {})
-        for folder, settings in clouds:
-            self._authority.share(folder)
-            listen, password = (
-                (settings.link_host or "", settings.link_port - 1),
-                urlsplit(settings.broker_url).password,
-            )
-            write_private(folder / BROKER, broker_config.for_cloud(listen, password or "", users).encode())
-            tokens = {
-                site: quotas.get(site) or (settings.quotas if settings.sites else earlier).get(site) for site in users
-            }
-            if entries := ",".join(f"{site}={quota}" if quota else site for site, quota in tokens.items()):
-                rest = re.sub(r"(?m)^\s*sites\s*=.*\n?", "", (folder / SETTINGS).read_text("utf-8-sig")).rstrip()
-                write_private(folder / SETTINGS, f'{rest}\nsites = "{entries}"\n'.encode())
-        brokers = [(host, port - 1) for host, port in (split_address(one.link_address or "") for _, one in clouds)]
-        for folder, settings in sites:
-            self._authority.share(folder)
-            write_private(folder / BROKER, broker_config.for_premises(settings.site, brokers).encode())
+    def apply(self, given: Mapping[str, Any], named: list[Holder]) -> None:
+        """A setting goes to those of the `named` that take it, and if there are none, to all that do."""
+        for name, value in given.items():
+            takers = [holder for holder in self.members if holder.takes(name)]
+            chosen = [holder for holder in takers if holder in named] or takers
+            flag = f"--{name.replace('_', '-')}"
+            if not chosen:
+                raise MidspanError(f"{flag} has no effect: no folder of this deployment that would take it is in force")
+            for holder in chosen:
+                holder.update({name: value})
+            if name == "api_key":
+                self.given_key = chosen
+            if name in AGREED and len({getattr(holder.settings, name) for holder in takers}) > 1:
+                raise MidspanError(f"this deployment has another {name}; to change it everywhere, give {flag} alone")
+
+    def set_quotas(self, quotas: Mapping[str, int | None]) -> None:
+        """Tells each cloud of the sites. A site keeps its quota unless `quotas` has another."""
+        clouds = [holder for holder in self._models if "sites" in holder.values]
+        inherited = clouds[0].settings.quotas if clouds else {}
+        for cloud in self._of("cloud"):
+            earlier = cloud.settings.quotas if "sites" in cloud.values else inherited
+            entries = []
+            for site in sorted(holder.settings.site for holder in self._of("site")):
+                quota = quotas.get(site) or earlier.get(site)
+                entries.append(f"{site}={quota}" if quota else site)
+            if entries:
+                cloud.update({"sites": ",".join(entries)})
+
+    def _of(self, kind: Kind) -> list[Holder]:
+        return [holder for holder in self.members if holder.kind == kind]
+
+    def write(self, days: float) -> None:
+        checked = {holder.folder: holder.settings for holder in self.members}
+        authority = Authority(self._root / "authority")
+        for folder in self.to_revoke:
+            certificate = certificate_in(folder)
+            assert certificate
+            authority.revoke(certificate)
+        for holder in self.to_certify:
+            settings = checked[holder.folder]
+            if holder.kind == "cloud":
+                authority.issue(holder.folder, "cloud", split_address(settings.link_address or "")[0], days)
+            else:
+                authority.issue(holder.folder, settings.site, None, days)
+        for holder in self.members:
+            text = tomlkit.dumps(holder.document)
+            if holder.kind == "site":
+                text = stamped(text, checked[holder.folder].api_key, holder in self.given_key)
+            write_private(holder.folder / SETTINGS_FILE, text.encode())
+            write_private(holder.folder / BROKER_FILE, self._broker_config(holder).encode())
+            authority.share(holder.folder)
+
+    def _broker_config(self, holder: Holder) -> str:
+        """A cloud's broker listens on the port before its link."""
+        settings = holder.settings
+        if holder.kind == "site":
+            links = [split_address(cloud.settings.link_address or "") for cloud in self._of("cloud")]
+            return broker_config.for_premises(settings.site, [(host, port - 1) for host, port in links])
+        users = {}
+        for site in sorted(self._of("site"), key=lambda site: site.folder.name):
+            certificate = certificate_in(site.folder)
+            assert certificate
+            users[site.values.get("site", "default")] = broker_user(certificate.serial_number)
+        password = urlsplit(settings.broker_url).password or ""
+        return broker_config.for_cloud((settings.link_host or "", settings.link_port - 1), password, users)
+
+
+def _listening_address(host: str) -> str:
+    if host.startswith("127.") or host == "::1":
+        return host
+    return "::" if ":" in host else "0.0.0.0"

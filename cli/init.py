@@ -1,13 +1,28 @@
-"""`midspan init`: writes all that the two sites need, or changes who belongs to a deployment."""
+"""`midspan init`: writes all that the two sites need, or changes a deployment's settings or who belongs to it."""
 
 import argparse
+import json
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from midspan.shared.errors import MidspanError
+from midspan.shared.text import printable
 
 if TYPE_CHECKING:
+    from midspan.cli.folders import Folders
+    from midspan.cli.holders import Holder
     from midspan.shared.settings import Settings
+
+DEFAULT_DAYS = 730
+
+
+class _NoteGiven(argparse.Action):
+    """Tells a flag that is given its default from one that is left out."""
+
+    def __call__(self, _: object, namespace: argparse.Namespace, value: object, __: object = None) -> None:
+        setattr(namespace, self.dest, value)
+        setattr(namespace, f"{self.dest}_given", True)
 
 
 def add_init_flags(command: argparse.ArgumentParser) -> None:
@@ -15,48 +30,130 @@ def add_init_flags(command: argparse.ArgumentParser) -> None:
     add("folder", type=Path, nargs="?", default=Path("deployment"), help="where it all goes (%(default)s)")
     add("--cloud", default="", metavar="HOST[:PORT],...", help="where the edges reach the cloud, and any standby")
     add("--revoke", default="", metavar="FOLDER,...", help="whose certificates to revoke, such as site-default")
-    add("--days", type=int, default=730, metavar="N", help="for which a new certificate is valid (%(default)s)")
+    days = "for which a new certificate is valid (%(default)s)"
+    add("--days", type=int, default=DEFAULT_DAYS, action=_NoteGiven, metavar="N", help=days)
 
 
 def init(settings: "Settings", flags: dict[str, Any]) -> None:
     from midspan.cli.authority import AUTHORITY_DAYS
-    from midspan.cli.folders import AGREED, SETTINGS, Folders
+    from midspan.shared.settings import SETTINGS_FILE
+
+    root = flags["folder"]
+    if not 1 <= flags["days"] <= AUTHORITY_DAYS:
+        raise MidspanError(f"--days must be from 1 to {AUTHORITY_DAYS}")
+    try:
+        folders = _planned(settings, flags)
+        before = _contents(folders)
+        folders.write(flags["days"])
+        after = _contents(folders)
+    except OSError as error:
+        raise MidspanError(f"cannot write the deployment in {root}: {error}") from None
+    # A new stamp alone is no reason to copy a site's settings over what was changed there.
+    same = [one.folder / SETTINGS_FILE for one in folders.members if one.values == one.before]
+    kept = set(same) - {one.folder / SETTINGS_FILE for one in folders.given_key}
+    changed = [file for file in after if after[file] != before.get(file) and file not in kept]
+    for line in _report(root, folders, changed):
+        print(printable(line))
+
+
+def _planned(settings: "Settings", flags: dict[str, Any]) -> "Folders":
+    from midspan.cli.folders import Folders
+
+    root, clouds = flags["folder"], _clouds(settings, flags)
+    given = _given(settings, flags)
+    is_new = not (root / "authority").is_dir()
+    if is_new and (not clouds or flags["revoke"]):
+        raise MidspanError(f"{root} holds no deployment; to start one, give --cloud HOST and no --revoke")
+    names_sites = bool(settings.model_fields_set & {"site", "sites"})
+    quotas = settings.quotas if is_new or names_sites else {}
+
+    folders = Folders(root)
+    for name in filter(None, flags["revoke"].split(",")):
+        folders.revoke(name)
+    named = [folders.add_cloud(host, port, given) for host, port in clouds]
+    named += [folders.add_site(site, given) for site in quotas]
+    # The command that made a deployment, given again with another setting, is meant for all of it.
+    is_narrowed = names_sites or any(holder.before is None for holder in named)
+    folders.apply(given, named if is_narrowed else [])
+    folders.set_quotas(quotas)
+    if flags.get("days_given") and not folders.to_certify:
+        raise MidspanError("--days has no effect, since no certificate is issued; to renew one, give --revoke too")
+    return folders
+
+
+def _clouds(settings: "Settings", flags: Mapping[str, Any]) -> list[tuple[str, int]]:
     from midspan.shared.settings import split_address
 
-    root, days = flags["folder"], flags["days"]
     try:
         clouds = [split_address(one, settings.link_port) for one in flags["cloud"].split(",") if one]
     except ValueError as error:
         raise MidspanError(f"--cloud cannot be {flags['cloud']!r}: each {error}") from None
     if any(port < 3 for _, port in clouds):
         raise MidspanError("--cloud needs a port from 3, since its broker takes the two before")
-    if not 1 <= days <= AUTHORITY_DAYS:
-        raise MidspanError(f"--days must be from 1 to {AUTHORITY_DAYS}")
-    if settings.unsplit or settings.emulates_link or settings.nats_url:
-        raise MidspanError("--unsplit, --nats-url and an emulated link have no place in a deployment of two sites")
-    if (new := not (root / "authority").is_dir()) and (not clouds or flags["revoke"]):
-        raise MidspanError(f"{root} holds no deployment; to start one, give --cloud HOST and no --revoke")
-    given = settings.model_dump(mode="json", include=settings.model_fields_set, exclude_none=True)
-    quotas = settings.quotas if new or given.keys() & {"site", "sites"} else {}
-    try:
-        folders = Folders(root)
-        for _, first in list(folders.holders("cloud"))[:1]:
-            agreed = first.model_dump(mode="json", include=set(AGREED))
-            if differing := [name for name in AGREED if given.get(name, agreed[name]) != agreed[name]]:
-                raise MidspanError(f"this deployment has another {differing[0]}; change it in each {SETTINGS}")
-            given |= {name: agreed[name] for name in AGREED if name in first.model_fields_set}
-        for name in filter(None, flags["revoke"].split(",")):
-            folders.revoke(name)
-        for host, port in clouds:
-            folders.add_cloud(host, port, given, days)
-        for site in quotas:
-            folders.add_site(site, given, days)
-        folders.introduce(quotas)
-    except OSError as error:
-        raise MidspanError(f"cannot write the deployment in {root}: {error}") from None
-    print(f"Keep {root / 'authority'} to yourself. Copy each of these folders to its machine, and run there:\n")
-    for folder, own in (*folders.holders("cloud"), *folders.holders("site-")):
-        ports = (
-            f"with TCP ports {own.link_port - 1} and {own.link_port} open" if own.link_address else "on the premises"
-        )
-        print(f"  midspan up --config {folder.name}/{SETTINGS}    # {ports}")
+    if "link_port" in flags and settings.link_port not in [port for _, port in clouds]:
+        raise MidspanError("--link-port has no effect, since it is for a --cloud that names no port")
+    return clouds
+
+
+def _given(settings: "Settings", flags: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings to write. The environment and --config are shared with other commands, and flags are not."""
+    from midspan.cli.holders import CHOSEN_BY_INIT
+    from midspan.cli.relay import NO_WIRE
+
+    for name in ("unsplit", "nats_url", *NO_WIRE):
+        if getattr(settings, name):
+            raise MidspanError(f"--{name.replace('_', '-')} has no place in a deployment of two sites")
+    if "link" in flags and settings.link != "tls":
+        raise MidspanError(f"--link {settings.link} has no place in a deployment, whose link is TLS")
+    if "site" in flags and settings.site not in settings.quotas:
+        raise MidspanError("--site has no effect beside --sites, which does not name it")
+    for name in sorted(flags.keys() & CHOSEN_BY_INIT - {"link", "link_port", "site", "sites"}):
+        flag = f"--{name.replace('_', '-')}"
+        raise MidspanError(f"{flag} differs from one machine to the next, so `init` does not take it; give it to `up`")
+    written = settings.model_fields_set - CHOSEN_BY_INIT - {"unsplit", *NO_WIRE}
+    return settings.model_dump(mode="json", include=written, exclude_none=True)
+
+
+def _contents(folders: "Folders") -> dict[Path, bytes]:
+    files = [file for holder in folders.members for file in sorted(holder.folder.glob("*.*"))]
+    return {file: file.read_bytes() for file in files if file.suffix in (".toml", ".conf", ".pem") and file.is_file()}
+
+
+def _report(root: Path, folders: "Folders", changed: list[Path]) -> Iterator[str]:
+    from midspan.shared.settings import SETTINGS_FILE
+
+    for folder in folders.to_revoke:
+        yield f"{folder.name}: its certificate is revoked"
+    for holder in folders.members:
+        if holder in folders.to_certify:
+            yield f"{holder.folder.name}: has a new certificate"
+        for change in _changes(holder):
+            yield f"{holder.folder.name}: {change}"
+    if not changed:
+        yield "No file needs copying: nothing in the folders that are in force has changed."
+        return
+    yield ""
+    yield f"Keep {root / 'authority'} to yourself. Copy these to their machines, and start or restart there:"
+    for holder in folders.members:
+        name, own = holder.folder.name, holder.settings
+        files = [f"{name}/{file.name}" for file in changed if file.parent == holder.folder]
+        if files:
+            ports = f"with TCP ports {own.link_port - 1} and {own.link_port} open"
+            place = ports if holder.kind == "cloud" else "on the premises"
+            yield ""
+            yield f"  {name}/" if holder.before is None else f"  {' '.join(files)}"
+            yield f"  midspan up --config {name}/{SETTINGS_FILE}    # {place}"
+
+
+def _changes(holder: "Holder") -> Iterator[str]:
+    from midspan.cli.holders import CHOSEN_BY_INIT
+
+    before = holder.before or {}
+    for name, value in holder.values.items():
+        if value == before.get(name) or name in CHOSEN_BY_INIT - {"sites"} or name == "version":
+            continue
+        if name == "api_key":
+            yield f"{name} is {'changed' if name in before else 'set'}"
+        else:
+            was = f", and was {json.dumps(before[name], ensure_ascii=False)}" if name in before else ""
+            yield f"{name} is {json.dumps(value, ensure_ascii=False)}{was}"

@@ -12,6 +12,7 @@ ACCESS_OPTIONS = {"accounts", "authorization", "no_auth_user", "operator", "oper
 ACCESS_OPTIONS |= {"leaf", "leafnodes", "system_account", "trusted", "trusted_keys"}
 """With one of these, the file says who may connect, or joins other brokers, whose accounts must match."""
 MAX_INCLUDE_DEPTH = 8
+QUOTES = "\"'"
 _TOKEN = re.compile(r"""(?:\#|//).*|"(?:\\.|[^"\\])*"|'[^']*'|[{}\[\]]|[^\s{}\[\]:=,;"']+(?:://[^\s,;\]}]*)?""")
 
 
@@ -19,47 +20,53 @@ def _tokens(text: str) -> list[str]:
     return [token for token in _TOKEN.findall(text) if not token.startswith(("#", "//"))]
 
 
-def _words(file: Path, depth: int = 0, includes: int = 0) -> Iterator[tuple[int, str]]:
-    """Keys and values alike, each with its depth in brackets. Included files count, and comments do not."""
+def _read(file: Path, includes: int = 0) -> list[str]:
+    """Its tokens, with those of each included file in their place."""
+    if includes > MAX_INCLUDE_DEPTH:
+        raise MidspanError(f"the includes of --nats-config go more than {MAX_INCLUDE_DEPTH} deep, at {file}")
     try:
-        text = file.read_text("utf-8", "replace")
+        own = _tokens(file.read_text("utf-8", "replace"))
     except OSError as error:
         raise MidspanError(f"cannot read {file}, for --nats-config: {error.strerror}") from None
-    tokens = _tokens(text)
-    if tokens[:1] == ["{"]:  # The whole file is a JSON object.
-        depth -= 1
-    previous = ""
+    if own[:1] == ["{"]:  # The whole file is a JSON object.
+        own = own[1:-1]
+    tokens: list[str] = []
+    for token in own:
+        if tokens and tokens[-1].lower() == "include":
+            tokens[-1:] = _read(file.parent / token.strip(QUOTES), includes + 1)
+        else:
+            tokens.append(token)
+    return tokens
+
+
+def _outermost(tokens: list[str]) -> Iterator[str]:
+    depth = 0
     for token in tokens:
-        word = token.strip("\"'")
         if token in ("{", "["):
             depth += 1
         elif token in ("}", "]"):
             depth -= 1
-        elif previous == "include":
-            if includes == MAX_INCLUDE_DEPTH:
-                raise MidspanError(f"the includes of --nats-config go more than {MAX_INCLUDE_DEPTH} deep, at {file}")
-            yield from _words(file.parent / word, depth, includes + 1)
-        else:
-            yield depth, word.lower()
-        previous = token.lower()
+        elif depth == 0:
+            yield token
 
 
 class OwnConfig:
     def __init__(self, file: Path) -> None:
         if not file.is_file():
             raise MidspanError(f"--nats-config {file} is not a file")
-        words = list(_words(file))
-        self.words = {word for _, word in words}
-        options = {word for depth, word in words if depth == 0}
-        self.site = _site_of(file.read_text("utf-8", "replace"))
+        tokens = _read(file)
+        self.words = {token.strip(QUOTES).lower() for token in tokens}
+        """Keys and values alike, at any depth."""
+        self.site = _site_of(" ".join(tokens))
         """The site, if the file has the accounts that `midspan init` writes for one."""
+        options = {token.strip(QUOTES).lower() for token in _outermost(tokens)}
         if self.site:
             options -= {"accounts", "no_auth_user", "leafnodes"}
         self.access_options = sorted(options & ACCESS_OPTIONS)
 
 
-def _site_of(text: str) -> str | None:
-    named = re.search(rf"midspan\.span\.({SITE_NAME})\.up", text)
-    if named and " ".join(_tokens(premises_accounts(named[1]))) in " ".join(_tokens(text)):
+def _site_of(tokens: str) -> str | None:
+    named = re.search(rf"midspan\.span\.({SITE_NAME})\.up", tokens)
+    if named and " ".join(_tokens(premises_accounts(named[1]))) in tokens:
         return named[1]
     return None

@@ -12,6 +12,7 @@ from midspan.cli.broker import Broker
 from midspan.cli.cluster import RESTART_SECONDS, Cluster
 from midspan.cli.interrupts import interrupt_once
 from midspan.cli.processes import end
+from midspan.cli.site_key import check_key
 from midspan.shared.addresses import broker_address
 from midspan.shared.errors import MidspanError
 from midspan.shared.logins import data_home, is_loopback
@@ -31,6 +32,7 @@ def _with_store(settings: Settings) -> Settings:
 
 def up(settings: Settings) -> None:
     interrupt_once()
+    check_key(settings)
     host, port = broker_address(settings.broker_url)
     try:
         with Cluster(_with_store(settings), gateway=True) as cluster:

@@ -79,8 +79,11 @@ def _check_config(program: Path, config: Path) -> Finding:
         return Finding("nats config", "failed", f"{config} is not a file", remedy)
     command = [str(program.absolute()), "-t", "-c", config.name]
     done = subprocess.run(command, cwd=config.parent, capture_output=True, text=True, timeout=START_SECONDS)
+    said = (done.stderr + done.stdout).strip().splitlines()
+    if done.returncode and said and said[0].endswith("is valid"):  # It exits so for a warning too.
+        return Finding("nats config", "warning", said[-1], remedy)
     if done.returncode:
-        return Finding("nats config", "failed", (done.stderr + done.stdout).strip().partition("\n")[0], remedy)
+        return Finding("nats config", "failed", "".join(said[:1]), remedy)
     return Finding("nats config", "ok", f"nats-server accepts {config}")
 
 

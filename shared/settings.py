@@ -23,6 +23,7 @@ SERVICES = "gateway", "cloud", "edge", "scheduler"
 """In the order that they are started."""
 OPEN_DOORS = "gateway", "broker", "link", "ranks"
 LEADER_PORT = 7424
+SETTINGS_FILE = "midspan.toml"
 FILE_VERSION = 1
 """Of a settings file, and so of the folder that `midspan init` writes around it. One that names none has the first."""
 PATHS = "cache_dir", "kv_spill_dir", "certificates", "nats_config", "nats_credentials", "data_dir"
@@ -253,7 +254,7 @@ class Settings(BaseSettings):
 
 
 def read_settings(flags: Mapping[str, Any], file: Path | None = None) -> Settings:
-    return _checked((_read_toml(file) if file else {}) | EnvSettingsSource(Settings)() | dict(flags))
+    return checked_settings((_read_toml(file) if file else {}) | EnvSettingsSource(Settings)() | dict(flags))
 
 
 def misspelt_variables(variables: Iterable[str]) -> dict[str, str]:
@@ -270,10 +271,10 @@ def misspelt_variables(variables: Iterable[str]) -> dict[str, str]:
 
 def read_settings_file(file: Path) -> Settings:
     """Another machine's, so this one's variables do not count."""
-    return _checked(_read_toml(file))
+    return checked_settings(_read_toml(file))
 
 
-def _checked(values: Mapping[str, Any]) -> Settings:
+def checked_settings(values: Mapping[str, Any]) -> Settings:
     try:
         Settings.__pydantic_validator__.validate_python(values, self_instance=(settings := Settings.model_construct()))
         return settings
@@ -293,6 +294,9 @@ def _read_toml(file: Path) -> dict[str, Any]:
     if (version := written.pop("version", 1)) != FILE_VERSION:
         raise MidspanError(f"{file} has version {version!r}, and this Midspan reads version {FILE_VERSION}")
     values = {key.replace("-", "_"): value for key, value in written.items()}
+    if len(values) < len(written):
+        names = [key.replace("-", "_") for key in written]
+        raise MidspanError(f"{file} sets {max(names, key=names.count)!r} twice, with dashes and with underscores")
     for key in values.keys() - Settings.model_fields.keys():
         hint = "".join(f"; did you mean {name}?" for name in difflib.get_close_matches(key, Settings.model_fields, 1))
         raise MidspanError(f"{file} has an unknown setting, {key!r}{hint}")

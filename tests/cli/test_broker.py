@@ -64,14 +64,15 @@ async def listen(connection, *subjects):
 
     for subject in subjects:
         await connection.subscribe(subject, cb=note)
-    await connection.flush()
+    await settle(connection)
     return heard
 
 
 async def settle(*connections):
     for connection in connections:
         await connection.flush()
-    await asyncio.sleep(0.1)
+        await connection.flush()  # The first ping overtakes what has not been written yet.
+    await asyncio.sleep(0.02)
 
 
 async def streams_of(broker):
@@ -89,7 +90,7 @@ def test_no_one_else_hears_a_callers_request_its_replies_or_the_store(broker, wh
         ):
             overheard = await listen(other, *SNOOPING)
             requests = await scheduler.subscribe(jobs.GENERATE)
-            await scheduler.flush()
+            await settle(scheduler)
             replies = await caller.subscribe(caller.new_inbox())
             await caller.publish(jobs.GENERATE, b"walrus", reply=replies.subject)
             request = await requests.next_msg(10)

@@ -1,12 +1,15 @@
+import shutil
 import stat
 import subprocess
+from pathlib import Path
 
 import pytest
 from processes import midspan
 
-from midspan.cli.authority import certificate_in
+from midspan.cli.authority import Authority, certificate_in
 from midspan.cli.main import _parser, _run
 from midspan.cli.nats_server import find_nats_server
+from midspan.cli.site_key import check_key
 from midspan.shared.errors import MidspanError
 from midspan.shared.ports import free_port
 from midspan.shared.settings import Settings, read_settings_file
@@ -54,7 +57,13 @@ def test_running_it_again_adds_revokes_and_renews_and_keeps_what_was_there(tmp_p
         (["--cloud", "host", "--sites", "a,a"], "different lower-case names"),
         (["--cloud", "host", "--site", "../up"], "--site cannot be"),
         (["--cloud", "host", "--days", "0"], "--days must be"),
-        (["--cloud", "host", "--unsplit"], "no place in a deployment"),
+        (["--cloud", "host", "--unsplit"], "--unsplit has no place in a deployment"),
+        (["--cloud", "host", "--rtt-ms", "5"], "--rtt-ms has no place"),
+        (["--cloud", "host", "--link", "collective"], "--link collective has no place"),
+        (["--cloud", "host", "--services", "edge"], "--services differs from one machine"),
+        (["--cloud", "host", "--nats-config", "a.conf"], "--nats-config differs from one machine"),
+        (["--cloud", "host:9000", "--link-port", "8000"], "--link-port has no effect"),
+        (["--cloud", "host", "--site", "a", "--sites", "b"], "--site has no effect"),
     ],
 )
 def test_bad_flags_are_refused_before_anything_is_written(tmp_path, flags, cause):
@@ -67,3 +76,101 @@ def test_bad_flags_are_refused_before_anything_is_written(tmp_path, flags, cause
 def test_a_gateway_refuses_to_listen_beyond_loopback_with_no_key(command):
     done = midspan(command, "--http-host", "0.0.0.0", "--http-port", free_port(), "--nats-port", free_port())
     assert done.returncode == 2 and "give --api-key, or --allow-unauthenticated gateway" in done.stderr
+
+
+def files(root):
+    return {path: path.read_bytes() for path in root.glob("*/*")}
+
+
+@pytest.fixture
+def made(tmp_path, capsys):
+    root = tmp_path / "made"
+    init(root, "--cloud", "host", "--sites", "a=4096,b", "--api-key", "old-key", "--quantize", "int8", "--tp", 2)
+    capsys.readouterr()
+    return root
+
+
+def test_a_setting_reaches_every_folder_that_reads_it_and_the_changes_are_listed(made, capsys):
+    file = made / "site-a" / "midspan.toml"
+    file.write_bytes((file.read_text().replace("api_key", "api-key") + "# mine\n").encode("utf-16"))
+    init(made, "--api-key", "new-key", "--model", "other/model", "--pp", 3)
+    assert [settings(made, name).api_key for name in ("site-a", "site-b", "cloud")] == ["new-key", "new-key", None]
+    assert [settings(made, name).pp for name in ("site-a", "cloud")] == [1, 3]
+    assert {settings(made, name).model for name in ("site-a", "site-b", "cloud")} == {"other/model"}
+    assert "# mine" in file.read_text()
+    said = capsys.readouterr().out
+    assert "site-a: api_key is changed" in said and "cloud: pp is 3" in said and "-key" not in said
+    assert "  site-b/midspan.toml\n" in said
+    init(made, "--cloud", "host", "--quantize", "int4")
+    assert 'site-b: quantize is "int4", and was "int8"' in capsys.readouterr().out
+    init(made, "--cloud", "host", "--quantize", "int4")
+    assert capsys.readouterr().out.startswith("No file needs copying")
+
+
+def test_a_setting_beside_named_holders_is_theirs_alone(made):
+    init(made, "--sites", "b", "--api-key", "b-key", "--http-port", 9000)
+    assert [settings(made, name).api_key for name in ("site-a", "site-b")] == ["old-key", "b-key"]
+    with pytest.raises(MidspanError, match="a new one needs its own --api-key"):
+        init(made, "--sites", "c")
+    init(made, "--cloud", "standby", "--quantize", "int4", "--api-key", "new-key")
+    assert [settings(made, name).quantize for name in ("cloud", "cloud-2", "site-a")] == ["int8", "int4", "int8"]
+    init(made, "--sites", "c")
+    assert (settings(made, "site-c").api_key, settings(made, "site-c").http_port) == ("new-key", 8000)
+
+
+def test_sites_and_clouds_that_join_inherit_even_from_those_that_they_replace(made):
+    init(made, "--revoke", "cloud,site-b", "--cloud", "elsewhere", "--sites", "leeds")
+    site, cloud = settings(made, "site-leeds"), settings(made, "cloud-2")
+    assert (site.api_key, site.quantize, site.tp) == ("old-key", "int8", 1)
+    assert (cloud.api_key, cloud.quantize, cloud.tp, cloud.quotas) == (None, "int8", 2, {"a": 4096, "leeds": None})
+    init(made, "--api-key", "new-key")
+    assert settings(made, "site-b").api_key == "old-key"
+    init(made, "--sites", "b")
+    assert settings(made, "site-b").api_key == "new-key"
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--days", "730"], "--days has no effect"),
+        (["--revoke", "site-a,site-z"], "--revoke site-z"),
+        (["--revoke", "site-a", "--sites", "c", "--dtype", "float32"], "another dtype"),
+        (["--revoke", "cloud", "--tp", "4"], "--tp has no effect"),
+        (["--step-tokens", "32"], "in site-a, --chunk-tokens cannot be 64"),
+    ],
+)
+def test_a_refused_change_leaves_the_deployment_as_it_was(made, flags, cause):
+    init(made, "--chunk-tokens", 64)
+    before = files(made)
+    with pytest.raises(MidspanError, match=cause):
+        init(made, *flags)
+    assert files(made) == before
+
+
+@pytest.mark.parametrize("released", [False, True])
+def test_copying_a_folder_again_cannot_undo_a_key_that_was_changed_on_the_site(tmp_path, released, capsys, monkeypatch):
+    monkeypatch.delenv("MIDSPAN_THREADS")
+    root, site = tmp_path / "made", tmp_path / "site"
+    if released:
+        shutil.copytree(Path(__file__).parent.parent / "release" / "samples" / "deployment-1", root)
+        Authority(root / "authority").share(root / "site-north")
+    else:
+        init(root, "--cloud", "127.0.0.1", "--sites", "north")
+
+    def copy_and_start():
+        shutil.copytree(root / "site-north", site, dirs_exist_ok=True)
+        check_key(settings(tmp_path, "site"))
+
+    copy_and_start()
+    with (site / "midspan.toml").open("a") as file:
+        file.write('api_key = "from-the-site"\n')
+    check_key(settings(tmp_path, "site"))
+    capsys.readouterr()
+    init(root, "--revoke", "site-north", "--sites", "north")
+    (listed,) = [line.split() for line in capsys.readouterr().out.splitlines() if line.startswith("  site-north/")]
+    assert "site-north/key.pem" in listed and "site-north/midspan.toml" not in listed
+    with pytest.raises(MidspanError, match="the API key was changed on this site"):
+        copy_and_start()
+    init(root, "--api-key", "from-init")
+    copy_and_start()
+    assert settings(tmp_path, "site").api_key == "from-init"

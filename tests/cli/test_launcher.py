@@ -1,7 +1,11 @@
+import contextlib
+import json
 import re
 import signal
 import socket
 import subprocess
+import time
+import urllib.request
 from pathlib import Path
 
 import psutil
@@ -9,7 +13,7 @@ import pytest
 from checkpoints import edit_json, save_tiny
 from processes import MIDSPAN, Services, eventually, midspan
 
-from midspan import Client
+from midspan import Client, MidspanError
 from midspan.shared.ports import free_port
 
 ROOT = Path(__file__).parent.parent.parent
@@ -50,6 +54,46 @@ def test_up_restarts_a_dead_service_and_takes_everything_down_with_it(tiny, stop
         up.send_signal(stop)
         assert up.wait(30) == (-9 if stop == signal.SIGKILL else 0)
         eventually(lambda: gone(children), 10)
+
+
+def test_a_keyed_up_shares_no_secret_keeps_its_data_folder_and_drains_once(tiny, tmp_path):
+    with Services() as services, Client(services.url, api_key="sesame") as client:
+        flags = "--model", tiny, "--data-dir", tmp_path, "--drain-timeout", 3
+        ports = "--nats-port", services.port, "--http-port", free_port()
+        up = services.spawn(*MIDSPAN, "up", *flags, *ports, MIDSPAN_API_KEY="sesame")
+        eventually(lambda: "ready on" in up.log())
+        with Client(services.url) as stranger, pytest.raises(MidspanError, match="API key is missing or wrong"):
+            stranger.status()
+        children = {child.cmdline()[-1]: child for child in psutil.Process(up.pid).children()}
+        for name in ("scheduler", "edge", "cloud"):
+            variables = children[name].environ()
+            assert "sesame" not in str(variables) and variables["MIDSPAN_NATS_URL"].startswith(f"nats://{name}:")
+
+        second = midspan("up", *flags, "--nats-port", free_port(), "--http-port", free_port())
+        assert_refused(second, f"cannot use --data-dir {tmp_path}: another `midspan up`")
+
+        port = free_port()
+        services.spawn(*MIDSPAN, "gateway", "--nats-port", services.port, "--http-port", port)
+        eventually(lambda: is_healthy(port))
+
+        # A cloud that is frozen leaves the scheduler and the edge with work for as long as they wait.
+        stream = client.stream("Hello", max_tokens=8000, ignore_eos=True)
+        next(stream)
+        children["cloud"].suspend()
+        began = time.monotonic()
+        up.terminate()
+        with pytest.raises(MidspanError, match="shutting down"):
+            list(stream)
+        assert time.monotonic() - began > 3
+        eventually(lambda: gone([children["edge"]]))
+        children["cloud"].resume()
+        assert up.wait(30) == 0 and time.monotonic() - began < 6
+
+
+def is_healthy(port):
+    with contextlib.suppress(OSError), urllib.request.urlopen(f"http://127.0.0.1:{port}/health") as response:
+        return json.load(response)["ready"]
+    return False
 
 
 def assert_refused(done, cause):
