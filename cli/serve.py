@@ -3,24 +3,28 @@
 import asyncio
 import contextlib
 import gc
-import logging
 import os
 import signal
 import sys
+from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import NoReturn, Protocol
 
 import uvloop
 
+from midspan.cli.failure import fail
 from midspan.cli.ranks import join
 from midspan.shared.deployment import Deployment
 from midspan.shared.errors import MidspanError
+from midspan.shared.footprint import Footprint, weight_bytes
 from midspan.shared.logins import service_url
 from midspan.shared.messages import Role
 from midspan.shared.ranks.fate import Fate
 from midspan.shared.settings import Settings
 from midspan.shared.telemetry import Tracer
 
-log = logging.getLogger(__name__)
+Report = Callable[[Exception, bool], Awaitable[int]]
+"""Takes a failure, and whether the service had started. Gives the exit status."""
 
 
 class Service(Protocol):
@@ -30,8 +34,10 @@ class Service(Protocol):
         """While it serves: takes no new work, and returns once it has finished what it has."""
 
 
-def _create(name: str, settings: Settings, tracer: Tracer) -> tuple[Service, Fate | None]:
+def _create(name: str, settings: Settings, tracer: Tracer, footprint: Footprint) -> tuple[Service, Fate | None]:
     """Imports only the one service: the scheduler needs no torch, and the cloud no tokenizer."""
+    if name in ("gateway", "scheduler"):
+        footprint.check()
     if name == "gateway":
         from midspan.services.gateway.service import Gateway
 
@@ -44,7 +50,15 @@ def _create(name: str, settings: Settings, tracer: Tracer) -> tuple[Service, Fat
     role: Role = "edge" if name == "edge" else "cloud"
     if role == "cloud" and not deployment.middle:
         raise MidspanError("--unsplit leaves the cloud nothing to run")
-    if (mesh := join(deployment, role)) and mesh.rank:
+    footprint.weights = weight_bytes(deployment, role)
+    footprint.check()
+    mesh = join(deployment, role)
+
+    from midspan.shared.backends import device_kind
+
+    footprint.on_host = device_kind(settings.device) == "cpu"
+    footprint.check()
+    if mesh and mesh.rank:
         from midspan.shared.ranks.rank import follow
 
         follow(deployment, role, mesh)
@@ -67,15 +81,20 @@ def serve(name: str, settings: Settings) -> NoReturn:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # Imports make a million objects that never die. Walking them slows the start, and later stalls a step.
     gc.disable()
-    tracer = Tracer.of(settings.otlp_endpoint) if name in ("gateway", "scheduler") else Tracer()
-    service, fate = _create(name, settings, tracer)
+    footprint = Footprint(name, settings)
+    report = partial(fail, name, settings, footprint)
+    try:
+        tracer = Tracer.of(settings.otlp_endpoint) if name in ("gateway", "scheduler") else Tracer()
+        service, fate = _create(name, settings, tracer, footprint)
+    except Exception as error:
+        _exit(asyncio.run(report(error, False)))
     gc.freeze()
     gc.enable()
-    uvloop.run(_run(service, tracer, settings.drain_timeout, fate))
+    uvloop.run(_run(service, tracer, settings.drain_timeout, fate, report))
     raise AssertionError("the process ends inside the event loop")
 
 
-async def _run(service: Service, tracer: Tracer, drain_seconds: float, fate: Fate | None) -> None:
+async def _run(service: Service, tracer: Tracer, drain_seconds: float, fate: Fate | None, report: Report) -> None:
     async def drain() -> None:
         await terminated.wait()
         if fate:
@@ -93,16 +112,16 @@ async def _run(service: Service, tracer: Tracer, drain_seconds: float, fate: Fat
     try:
         with contextlib.suppress(asyncio.CancelledError):
             await serving
-    except MidspanError as error:
-        log.error("error: %s", error)
-        status = 2
-    except Exception:
-        log.exception("stopped by an unexpected error")
-        status = 1
+    except Exception as error:
+        status = await report(error, True)
     draining.cancel()
     tracer.close()
     if fate:
         fate.end(status)
+    _exit(status)
+
+
+def _exit(status: int) -> NoReturn:
     sys.stderr.flush()
     # Threads may be inside torch or the kernels, and tearing the interpreter down under them can crash or hang.
     os._exit(status)

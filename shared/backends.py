@@ -13,7 +13,7 @@ from midspan.kernels.native.backend import NativeBackend
 from midspan.kernels.ops import Backend
 from midspan.kernels.reference import ReferenceBackend
 from midspan.shared.errors import MidspanError
-from midspan.shared.machine import free_memory, usable_cores
+from midspan.shared.machine import free_memory, mappable_memory, usable_cores
 from midspan.shared.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -70,22 +70,30 @@ def _accelerated(settings: Settings, device: torch.device, dtype: torch.dtype) -
     return CudaBackend(device, dtype, settings.quantize)
 
 
-def _device(wanted: str, card: int) -> torch.device:
+def device_kind(wanted: str) -> str:
     if wanted in ("auto", "npu") and find_spec("torch_npu"):
         import torch_npu  # noqa: F401  (importing it registers the device)
     for kind in ("cuda", "npu"):
         if wanted in ("auto", kind) and hasattr(torch, kind) and getattr(torch, kind).is_available():
-            if card >= (cards := getattr(torch, kind).device_count()):
-                raise MidspanError(f"this host's ranks need {card + 1} {kind} devices or more, and it has {cards}")
-            getattr(torch, kind).set_device(card)
-            return torch.device(kind, card)
+            return kind
     if wanted not in ("auto", "cpu"):
         raise MidspanError(f"--device {wanted}: torch {torch.__version__} finds no such device")
-    return torch.device("cpu")
+    return "cpu"
+
+
+def _device(wanted: str, card: int) -> torch.device:
+    if (kind := device_kind(wanted)) == "cpu":
+        return torch.device("cpu")
+    if card >= (cards := getattr(torch, kind).device_count()):
+        raise MidspanError(f"this host's ranks need {card + 1} {kind} devices or more, and it has {cards}")
+    getattr(torch, kind).set_device(card)
+    return torch.device(kind, card)
 
 
 def free_bytes(device: torch.device) -> int:
-    return free_memory() if device.type == "cpu" else int(getattr(torch, device.type).mem_get_info(device)[0])
+    if device.type == "cpu":
+        return min(free_memory(), mappable_memory())
+    return int(getattr(torch, device.type).mem_get_info(device)[0])
 
 
 @contextmanager

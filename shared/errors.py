@@ -1,5 +1,13 @@
 """The one exception that reaches users, and how to word the others for them."""
 
+import errno
+import re
+
+_OUT_OF_MEMORY = re.compile(
+    r"(?i)out of memory|cannot allocate memory|can't allocate memory|bad_alloc|failed to map segment"
+    r"|cannot map zero-fill pages|can't start new thread"
+)
+
 
 class MidspanError(Exception):
     """A failure with a cause that the user can act on. `code` is stable; the message is for people."""
@@ -10,7 +18,20 @@ class MidspanError(Exception):
         self.code = code
 
 
+class Rejection(MidspanError):
+    """The scheduler will not have this worker, and so knows why it stops."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Python, torch, the loader and C++ each say it in their own way, and our own errors may wrap theirs."""
+    if isinstance(error, MemoryError) or (isinstance(error, OSError) and error.errno == errno.ENOMEM):
+        return True
+    if not isinstance(error, MidspanError) and _OUT_OF_MEMORY.search(str(error)):
+        return True
+    return error.__context__ is not None and is_out_of_memory(error.__context__)
+
+
 def brief(error: BaseException) -> str:
-    """The first sentence of one of torch's errors, without the place in its source."""
-    line = str(error).strip().partition("\n")[0]
+    """The first sentence of one of torch's errors, without the place in its source. It is never empty."""
+    line = str(error).strip().partition("\n")[0] or type(error).__name__
     return (line.partition("] ")[2] if line.startswith("[/") else line).partition(". ")[0]

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from midspan.shared.allotment import Allotment
 from midspan.shared.background import in_background
-from midspan.shared.errors import MidspanError, brief
+from midspan.shared.errors import Rejection, brief
 from midspan.shared.jobs import PipelineStatus
 from midspan.shared.link.builder import Builder, Crossing, Handlers
 from midspan.shared.link.dialling import Refused
@@ -113,7 +113,7 @@ class Liaison(Generic[S]):
             if message.instance == self.state.instance:
                 refusal = f"the scheduler refused this {self._worker.role}: {ascii(message.reason[:500])[1:-1]}"
                 if not self._prefix:
-                    raise MidspanError(refusal)
+                    raise Rejection(refusal)
                 self._complain(refusal)  # One site's word must not stop what serves the others.
         elif self._worker.is_dialled:
             return

@@ -5,6 +5,8 @@ import hashlib
 import math
 import os
 import platform
+import resource
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -49,6 +51,20 @@ def free_memory(root: Path = CGROUPS, membership: Path = MEMBERSHIP) -> int:
         if limit := _numbers(group / "memory.max") or _numbers(group / "memory.limit_in_bytes"):
             free = min(free, limit[0] - max(_held_by(group), psutil.Process().memory_info().rss))
     return max(free, 0)
+
+
+def process_limits() -> dict[str, int]:
+    """The bytes that this process may map, by the command that sets each limit."""
+    kinds = {"ulimit -d": resource.RLIMIT_DATA, "ulimit -v": resource.RLIMIT_AS}
+    limits = {name: resource.getrlimit(kind)[0] for name, kind in kinds.items()}
+    return {name: limit for name, limit in limits.items() if limit != resource.RLIM_INFINITY}
+
+
+def mappable_memory() -> int:
+    """What those limits leave. Unlike free memory, it is spent by pages that are mapped and never touched."""
+    held = psutil.Process().memory_info()
+    mapped = {"ulimit -d": getattr(held, "data", held.rss), "ulimit -v": held.vms}
+    return max(0, min((limit - mapped[name] for name, limit in process_limits().items()), default=sys.maxsize))
 
 
 def _held_by(group: Path) -> int:

@@ -17,6 +17,7 @@ import torch
 from midspan.shared.background import in_background
 from midspan.shared.bus import Bus
 from midspan.shared.deployment import Deployment
+from midspan.shared.errors import MidspanError, brief, is_out_of_memory
 from midspan.shared.liaison import Liaison, S
 from midspan.shared.link.builder import Crossing
 from midspan.shared.link.credentials import Credentials
@@ -104,7 +105,12 @@ class Worker(ABC, Generic[S]):
                 liaison.report(losses=liaison.state.losses + 1)
 
     async def _work(self, stages: Stages) -> None:
-        self.resources = await in_background(lambda: Resources(self.deployment, stages, self.quotas, self._mesh))
+        try:
+            self.resources = await in_background(lambda: Resources(self.deployment, stages, self.quotas, self._mesh))
+        except Exception as error:
+            if isinstance(error, MidspanError) or not is_out_of_memory(error):
+                raise
+            raise MidspanError(brief(error)) from error  # Starting again would meet the same.
         compute = self.resources.compute
         # A thread has its own current device, and the weights were loaded on another.
         if (device := compute.backend.device).type != "cpu":

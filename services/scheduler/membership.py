@@ -1,6 +1,7 @@
 """Which workers make up the cluster, and when it can serve. A state machine that takes heartbeats and a clock."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from midspan.shared.jobs import PipelineStatus
 from midspan.shared.messages import QUIET_SECONDS, Connect, Heartbeat, Identity, Role
@@ -25,6 +26,16 @@ def mismatch(theirs: Identity, ours: Identity, other: str) -> str | None:
         *((f"revision of {name}", digest, ours.shards.get(name, digest)) for name, digest in theirs.shards.items()),
     ]
     return next((f"its {what} is {own}, but the {other}'s is {due}" for what, own, due in checks if own != due), None)
+
+
+def is_farewell(heartbeat: Heartbeat) -> bool:
+    """From a worker that cannot go on, with the cause."""
+    return bool(heartbeat.fault) and not heartbeat.worker
+
+
+class Failure(NamedTuple):
+    cause: str
+    heard: float
 
 
 @dataclass(eq=False)
@@ -61,6 +72,7 @@ class Membership:
         """When this epoch's link was ordered. None between epochs."""
         self._ended = self._not_before = self._now = 0.0
         self._refused: dict[Role, str] = {}
+        self._failures: dict[Role, Failure] = {}
         self.last_fault = ""
 
     @property
@@ -96,6 +108,8 @@ class Membership:
     def problem(self) -> str | None:
         if self.ready:
             return self.leaving and f"the {self.leaving} is stopping"
+        if failures := [self._failure_of(role) for role in self.roles if role in self._failures]:
+            return "; ".join(failures)
         after = self.last_fault and f", after: {self.last_fault}"
         for role in self.roles:
             if not (alive := self._alive(role, QUIET_SECONDS)):
@@ -103,6 +117,12 @@ class Membership:
             if not any(member.heartbeat.worker for member in alive):
                 return f"the {role} is loading its weights"
         return f"building the link{after}"
+
+    def _failure_of(self, role: Role) -> str:
+        cause, heard = self._failures[role]
+        if any(member.appeared > heard for member in self._alive(role, QUIET_SECONDS)):
+            return f"the {role} is starting again, after: {cause}"
+        return cause if cause.startswith(f"the {role} ") else f"the {role} stopped: {cause}"
 
     def _alive(self, role: Role, within: float) -> list[Member]:
         return [member for member in self._known[role].values() if self._now - member.heard <= within]
@@ -112,17 +132,23 @@ class Membership:
 
     def vet(self, role: Role, heartbeat: Heartbeat) -> str | None:
         """Why this worker cannot join, if it cannot."""
+        if is_farewell(heartbeat):
+            return None
         others = [("scheduler", self._identity)]
         for other in (other for other in self.roles if other != role):
             others += [(other, member.heartbeat.identity) for member in self._alive(other, QUIET_SECONDS)]
         return next(filter(None, (mismatch(heartbeat.identity, ours, other) for other, ours in others)), None)
 
     def refuse(self, role: Role, reason: str) -> None:
+        self._failures.pop(role, None)
         self._refused[role] = f"the {role} was refused: {reason}"
 
     def hear(self, role: Role, heartbeat: Heartbeat, now: float) -> None:
         self._pass_time(now)
         self._refused.pop(role, None)
+        if is_farewell(heartbeat):
+            self._failures[role] = Failure(str(heartbeat.fault)[:500], now)
+            return
         known = self._known[role]
         if heartbeat.instance not in known and len(known) >= MOST_WORKERS:
             others = (one for one in known.values() if one is not self.members.get(role))
@@ -132,6 +158,7 @@ class Membership:
         # Heartbeats come by two connections, so an older one can arrive late. Nothing here goes backwards.
         if heartbeat.worker:
             member.heartbeat = heartbeat
+            self._forget_failure(role, member, now)
         lost, member.losses = heartbeat.losses > member.losses, max(heartbeat.losses, member.losses)
         member.leaving |= heartbeat.leaving
         if member is self.members.get(role) and self._began is not None:
@@ -145,6 +172,12 @@ class Membership:
                 if heartbeat.hears_cloud:
                     self.members["cloud"].note_life(now)
         self._choose(now)
+
+    def _forget_failure(self, role: Role, loaded: Member, now: float) -> None:
+        """Once another worker has loaded. The one that failed may send a few more heartbeats itself."""
+        failure = self._failures.get(role)
+        if failure and (loaded.appeared > failure.heard or now - failure.heard > SILENCE_SECONDS):
+            del self._failures[role]
 
     def tick(self, now: float) -> None:
         self._pass_time(now)

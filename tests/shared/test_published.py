@@ -12,6 +12,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from midspan.kernels.ops import Attending
 from midspan.shared.deployment import Deployment
+from midspan.shared.footprint import layer_parameters, table_parameters
 from midspan.shared.models.families import build_model
 from midspan.shared.models.quantisation import Scheme
 from midspan.shared.models.rope import rotary_for
@@ -42,6 +43,9 @@ def test_names_shapes_and_count_are_the_published_ones(tmp_path, name):
         del tensors["lm_head.weight"]
     assert asked == {name: tuple(one.shape) for name, one in revert_weight_conversion(theirs, tensors).items()}
     assert f"{sum(map(math.prod, asked.values())) / 1e9:.{len(billions.partition('.')[2])}f}" == billions
+    layers = range(deployment.config.num_hidden_layers)
+    counted = table_parameters(deployment.config) + sum(layer_parameters(deployment.config, at) for at in layers)
+    assert counted == sum(math.prod(shape) for shape in asked.values() if len(shape) == 2)
 
     # What the shapes cannot show: how heads are turned and scaled.
     attention = next(op for op in ops if isinstance(op, Attending))

@@ -109,3 +109,20 @@ def test_a_cloud_that_is_dialled_needs_no_broker_to_stay_or_to_come_back():
     assert serving.orders == [Connect(102, [EDGE, CLOUD], keep=True)] and not serving.membership.ready
     serving.run(0.5, EDGE, hears_cloud=True)
     assert serving.membership.ready
+
+
+def test_a_workers_last_words_are_the_problem_until_another_has_loaded():
+    serving = Serving()
+    membership = serving.membership
+    farewell = Heartbeat(PROTOCOL, 99, Identity("", "", "", "", "", 0), fault="the disk is full")
+    assert membership.vet("cloud", farewell) is None
+    membership.hear("cloud", farewell, serving.now)
+    assert membership.ready and membership.problem is None  # It may have been a standby.
+    serving.run(0.25, EDGE, CLOUD)
+    serving.run(60, EDGE, links=False)
+    assert membership.problem == "the cloud stopped: the disk is full"
+    membership.hear("cloud", Heartbeat(PROTOCOL, OTHER, IDENTITY), serving.now)
+    assert membership.problem == "the cloud is starting again, after: the disk is full"
+    serving.run(1, EDGE, OTHER)
+    serving.run(10, EDGE, links=False)
+    assert membership.problem.startswith("waiting for the cloud")
