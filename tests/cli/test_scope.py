@@ -135,4 +135,4 @@ raise ValueError("c\\x1b[2J")
 
 def test_the_npu_extra_allows_only_the_release_that_is_tested():
     extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
-    assert f"torch_npu=={VERSION}" in extras["npu"]
+    assert f"torch_npu>={VERSION},<={VERSION}" in extras["npu"]
