@@ -11,6 +11,7 @@ from typing import Any, Self, TypeVar, Unpack
 
 import msgspec
 import nats
+from nats.aio.msg import Msg
 
 from midspan.shared import jobs
 from midspan.shared.caller import connect_caller
@@ -18,6 +19,7 @@ from midspan.shared.connection import Connection
 from midspan.shared.errors import MidspanError
 from midspan.shared.inbox import ABSENT_SECONDS, ANSWER_SECONDS, RETRY_SECONDS, Inbox
 from midspan.shared.jobs import Options, Reply
+from midspan.shared.parts import PART
 from midspan.shared.telemetry import Context
 
 T = TypeVar("T")
@@ -65,13 +67,29 @@ class AsyncClient:
         return self._replies({"prompt": prompt, **options, "stream": True})
 
     async def submit(self, prompt: str | None = None, **options: Unpack[Options]) -> str:
-        """Stores a job, and returns its id. With the same `id`, it is safe to call again."""
+        """Stores a job, and returns its id. With the same `id` and request, it is safe to call again."""
         return str((await self._ask(jobs.SUBMIT, {"prompt": prompt, **options}))["id"])
 
     async def result(self, id: str) -> Reply | None:
         """A submitted job's answer, or None while it has none. Raises MidspanError if the job failed."""
-        reply = msgspec.convert(await self._ask(jobs.RESULT, {"id": id}), Reply)
+        parts: list[bytes] = []
+        count = 1
+        while len(parts) < count:
+            message = await self._request(jobs.RESULT, {"id": id, "part": len(parts) + 1})
+            if message.headers and PART in message.headers:
+                count = int(message.headers[PART].partition("/")[2])
+                parts.append(message.data)
+            else:  # A whole reply, such as the failure for a result that has just expired.
+                parts = [message.data]
+                break
+        reply = msgspec.json.decode(b"".join(parts), type=Reply)
+        if reply.error:
+            raise MidspanError(reply.error.message, reply.error.code)
         return reply if reply.finished else None
+
+    async def delete(self, id: str) -> bool:
+        """Erases a submitted job and its result, and stops it if it has not ended. False if there is no such job."""
+        return bool((await self._ask(jobs.DELETE, {"id": id}))["deleted"])
 
     async def cancel(self, id: str) -> bool:
         """False if there is no such job."""
@@ -91,16 +109,19 @@ class AsyncClient:
     def _just_reconnected(self) -> bool:
         return self._connections > 1 and time.monotonic() - self._connected_at < ABSENT_SECONDS
 
-    async def _ask(self, subject: str, body: dict[str, Any]) -> dict[str, Any]:
+    async def _request(self, subject: str, body: dict[str, Any]) -> Msg:
         connection = await self._connect()
         try:
-            message = await connection.request(subject, _encoded(body, connection.max_payload), timeout=ANSWER_SECONDS)
+            return await connection.request(subject, _encoded(body, connection.max_payload), timeout=ANSWER_SECONDS)
         except nats.errors.Error as error:
             # After a broker's restart, this client may be back before the scheduler is.
             if isinstance(error, nats.errors.NoRespondersError) and self._just_reconnected():
                 await asyncio.sleep(RETRY_SECONDS)
-                return await self._ask(subject, body)
+                return await self._request(subject, body)
             raise MidspanError("the scheduler does not answer", "unavailable") from None
+
+    async def _ask(self, subject: str, body: dict[str, Any]) -> dict[str, Any]:
+        message = await self._request(subject, body)
         answer: dict[str, Any] = msgspec.json.decode(message.data)
         if "error" in answer:
             raise MidspanError(answer["error"]["message"], answer["error"]["code"])
@@ -189,12 +210,16 @@ class Client:
                 self._wait(finish())
 
     def submit(self, prompt: str | None = None, **options: Unpack[Options]) -> str:
-        """Stores a job, and returns its id. With the same `id`, it is safe to call again."""
+        """Stores a job, and returns its id. With the same `id` and request, it is safe to call again."""
         return self._wait(self._client.submit(prompt, **options))
 
     def result(self, id: str) -> Reply | None:
         """A submitted job's answer, or None while it has none. Raises MidspanError if the job failed."""
         return self._wait(self._client.result(id))
+
+    def delete(self, id: str) -> bool:
+        """Erases a submitted job and its result, and stops it if it has not ended. False if there is no such job."""
+        return self._wait(self._client.delete(id))
 
     def cancel(self, id: str) -> bool:
         """False if there is no such job."""

@@ -117,7 +117,8 @@ class Inbox:
         return msgspec.json.encode(jobs.AckRequest(self._id, self._messages, resume))
 
     async def _ask(self) -> jobs.AckReply:
-        answer = await self._connection.request(jobs.ACK, self._acknowledgement(), timeout=ACK_SECONDS)
+        # On a subject of its own, since the broker keeps the route for an answer to `ack` until its subscription ends.
+        answer = await self._connection.request(jobs.ACK, self._acknowledgement(), timeout=ACK_SECONDS, old_style=True)
         state = msgspec.json.decode(answer.data, type=jobs.AckReply)
         self._begun |= state.has_job
         return state

@@ -18,7 +18,7 @@ import surface
 from msgspec import inspect as types
 
 import midspan
-from midspan.cli.main import CLIENT_SETTINGS, CLIENTS
+from midspan.cli.scope import CLIENT_SETTINGS, CLIENTS, flag_of
 from midspan.kernels.native import weight_cache
 from midspan.services.scheduler import job_store
 from midspan.shared import cost_cache, jobs
@@ -65,7 +65,7 @@ PAGES = {
 }
 """The commands, settings and fields that each part of the manual explains."""
 STORED = (
-    ("[Submitted jobs and results](api.md#midspanv1submit-and-midspanv1result)", "`--data-dir`", job_store.VERSION),
+    ("[Submitted jobs and results](api.md#the-job-store)", "`--data-dir`", job_store.VERSION),
     ("[Converted weights](kernels.md#the-weight-cache)", "`weights/` in `--cache-dir`", weight_cache.VERSION),
     ("[Cost models](scheduling.md#the-cost-model)", "`costs/` in `--cache-dir`", cost_cache.VERSION),
     ("[Settings](running.md#settings), and [a deployment](deploying.md#what-init-writes)", "`--config`", FILE_VERSION),
@@ -120,8 +120,9 @@ def commands() -> Iterator[str]:
     yield "## Commands"
     yield table(("`midspan`", "Does"), ((linked(name), one.description) for name, one in parsers.items()))
     yield (
-        f"`midspan --version` prints the version. Each command takes `--help`, `--config FILE` and the settings; of "
-        f"those, {ticked(CLIENTS)} take only {ticked(map(flag_of, CLIENT_SETTINGS))}. No flag may be abbreviated."
+        f"`midspan --version` prints the version. Each command takes `--help`, `--config FILE` and the settings that "
+        f"act on it, which its `--help` lists. For {ticked(CLIENTS)} those are "
+        f"{ticked(map(flag_of, CLIENT_SETTINGS))}. No flag may be abbreviated."
     )
     owners: dict[tuple[str, str, str], list[str]] = {}
     for name, parser in parsers.items():
@@ -154,10 +155,6 @@ def _outline(kind: types.Type, seen: set[type] | None = None) -> str:
     seen.add(found.cls)
     parts = [(field.encode_name, _outline(field.type, seen)) for field in found.fields]
     return ", ".join(f"`{name}` ({inner})" if inner else f"`{name}`" for name, inner in parts)
-
-
-def flag_of(setting: str) -> str:
-    return f"--{setting.replace('_', '-')}"
 
 
 def settings() -> Iterator[str]:

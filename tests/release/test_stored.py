@@ -10,11 +10,11 @@ from importlib.resources import files
 from pathlib import Path
 
 import msgspec
-import nats
 import pytest
 import torch
-from processes import Services, midspan
+from processes import midspan
 from random_ops import Held, run
+from stores import Broker, desk_at, until
 
 from midspan import MidspanError
 from midspan.audit.report import Report as Audit
@@ -27,7 +27,6 @@ from midspan.kernels.native.backend import NativeBackend
 from midspan.kernels.ops import Embed, GatedMlp, Linear, Norm, linears
 from midspan.kernels.reference import ReferenceBackend
 from midspan.services.scheduler import job_store
-from midspan.services.scheduler.durable import DurableJobs
 from midspan.shared import cost_cache, jobs
 from midspan.shared.costs import StageCosts
 from midspan.shared.messages import Subjects
@@ -36,8 +35,6 @@ from midspan.simulator.forecast import Forecast
 
 SAMPLES = Path(__file__).parent / "samples"
 WIDTH = 40
-CENTURY = 100 * 365 * 86400
-"""The sample's results were stored with this retention, so that they do not expire."""
 
 
 def copied(name, folder):
@@ -79,22 +76,10 @@ def test_a_cost_model_is_read_back():
     ]
 
 
-def test_a_job_store_gives_up_its_waiting_job_and_its_results(tmp_path):
-    async def read(url):
-        async with await nats.connect(url, reconnect_time_wait=0.1, max_reconnect_attempts=600) as connection:
-            started = asyncio.get_running_loop().create_future()
-            store = job_store.JobStore(connection, CENTURY)
-            durable = DurableJobs(store, lambda request, *_: started.set_result(request), 1)
-            running = asyncio.create_task(durable.run())
-            request = await asyncio.wait_for(started, 60)
-            results = [await durable.result(jobs.ResultRequest(id)) for id in ("done", "failed")]
-            running.cancel()
-            return request, *(msgspec.json.decode(result, type=jobs.Reply) for result in results)
-
-    with Services() as services:
-        services.broker("--jetstream", "--store_dir", copied("jobs-1", tmp_path))
-        request, done, failed = asyncio.run(read(services.url))
-    assert request == jobs.Request(
+@pytest.mark.parametrize("sample", ["jobs-1", "jobs-2"])
+def test_a_job_store_gives_up_its_waiting_job_and_its_results(tmp_path, sample):
+    """Their results were stored with a century's retention. The second has a job in pieces, and nothing erased yet."""
+    waiting = jobs.Request(
         id="rapport-é",
         messages=[jobs.Message("user", "Why do ships float?")],
         max_tokens=32,
@@ -104,9 +89,26 @@ def test_a_job_store_gives_up_its_waiting_job_and_its_results(tmp_path):
         logit_bias={7: -1.5},
         structured_outputs=jobs.StructuredOutputs(regex="[a-z ]+"),
     )
-    assert done.choices == [jobs.Choice(0, ", there", [28, 665], "length", cumulative_logprob=-1.25)]
-    assert (done.id, done.finished, done.usage, done.stats.total_ms) == ("done", True, jobs.Usage(4, 2, 0), 33.0)
-    assert failed.error == jobs.Failure("timeout", "the job ran out of time")
+
+    async def check(broker):
+        async with desk_at(broker, job_retention_hours=1e-4) as desk:
+            assert await until(lambda: desk.requests) == [waiting]
+            assert not (await desk.durable.submit(waiting, lambda id: False)).finished
+            done, failed = [await desk.result(id) for id in ("done", "failed")]
+            with pytest.raises(MidspanError, match="no job has this id"):
+                await desk.result("deleted")
+            await desk.durable.close()
+        assert done.choices == [jobs.Choice(0, ", there", [28, 665], "length", cumulative_logprob=-1.25)]
+        assert (done.id, done.finished, done.usage, done.stats.total_ms) == ("done", True, jobs.Usage(4, 2, 0), 33.0)
+        assert failed.error == jobs.Failure("timeout", "the job ran out of time")
+
+    shutil.copytree(SAMPLES / sample, tmp_path / "store")
+    with Broker(tmp_path) as broker:
+        asyncio.run(check(broker))
+        # Its records have been moved by then.
+        assert not list(broker.store.rglob("MIDSPAN_JOBS"))
+        broker.restart()
+        asyncio.run(check(broker))
 
 
 def test_a_deployments_settings_mean_what_they_did():
@@ -139,7 +141,11 @@ def test_a_deployment_starts_its_brokers_and_takes_another_site(tmp_path):
     for folder, name, host in ("cloud", "cloud", "127.0.0.1"), ("site-north", "north", None):
         authority.issue(root / folder, name, host, 1)
         authority.share(root / folder)
-        subprocess.run([find_nats_server(Settings().cache_dir), "-t", "-c", "nats.conf"], cwd=root / folder, check=True)
+        command = [find_nats_server(Settings().cache_dir), "-t", "-c", "nats.conf"]
+        checked = subprocess.run(command, cwd=root / folder, capture_output=True, text=True)
+        # From 2.14, nats-server warns of `reconnect: 1`, and still starts.
+        complaints = [line for line in checked.stderr.splitlines() if line and "is valid" not in line]
+        assert not [line for line in complaints if "reconnect should be converted" not in line]
     assert midspan("init", root, "--sites", "south").returncode == 0
     assert read_settings_file(root / "cloud" / "midspan.toml").quotas == {"north": 4096, "south": None}
     assert read_settings_file(root / "site-south" / "midspan.toml").edge_layers == (2, 3)

@@ -51,7 +51,9 @@ def breaks(recorded, today):
         for fact in sorted(old | facts):
             # A form that is new, such as a list beside a string, brings its own bounds.
             is_new = (form := fact.partition(" ")[2]) and form not in old["takes"]
-            if not is_new and not holds(fact, old.get(fact), facts.get(fact)):
+            # A bound that was exclusive may become inclusive.
+            above = old.get(fact.replace("least", "above")) if fact.startswith("least") else None
+            if not is_new and not holds(fact, old.get(fact, above), facts.get(fact)):
                 found.append(f"{name}: {fact} was {old.get(fact)} and is {facts.get(fact)}")
     return found
 

@@ -1,0 +1,37 @@
+"""The order in which stored jobs start: the best priority first, and within it the users in turn."""
+
+from collections import OrderedDict, deque
+from collections.abc import Iterable
+
+from midspan.services.scheduler.store.records import Record
+
+
+class JobQueue:
+    def __init__(self, jobs: Iterable[Record] = ()) -> None:
+        self._levels: dict[int, OrderedDict[str, deque[Record]]] = {}
+        """By priority, each user's jobs. The user whose turn it is comes first."""
+        for job in jobs:
+            self.push(job)
+
+    def push(self, job: Record) -> None:
+        self._line(job).append(job)
+
+    def put_back(self, job: Record) -> None:
+        """As the first of its user's jobs."""
+        self._line(job).appendleft(job)
+
+    def _line(self, job: Record) -> deque[Record]:
+        return self._levels.setdefault(job.priority, OrderedDict()).setdefault(job.user, deque())
+
+    def pop(self) -> Record | None:
+        if not self._levels:
+            return None
+        priority = min(self._levels)
+        users = self._levels[priority]
+        user, line = users.popitem(last=False)
+        job = line.popleft()
+        if line:
+            users[user] = line
+        elif not users:
+            del self._levels[priority]
+        return job
