@@ -161,7 +161,7 @@ class Tuning(Struct, kw_only=True, omit_defaults=True):
     n: Annotated[int, Meta(ge=1, le=MOST_CHOICES)] | None = None
     """The number of choices. Default: 1"""
     beam_width: Annotated[int, Meta(ge=1, le=32)] | None = None
-    """Beam search, of which the best `n` come back. At least `n`. It does not sample."""
+    """Beam search, of which the best `n` come back. At least `n`. It does not sample, so `temperature` and `seed` cannot change it."""
     length_penalty: Annotated[float, Meta(ge=-10, le=10)] | None = None
     """A beam's score is its logprob over its length to this power. Needs `beam_width`. Default: 1 *"""
     response_format: ResponseFormat | None = None

@@ -110,7 +110,7 @@ class Options:
             if request.length_penalty not in (None, 1):
                 raise invalid("length_penalty needs beam_width - at `$.length_penalty`")
             return
-        for name, idle in {"temperature": (0,), "top_k": (0, -1), "top_p": (1,), "min_p": (0,)}.items():
+        for name, idle in {"top_k": (0, -1), "top_p": (1,), "min_p": (0,)}.items():
             if getattr(request, name) not in (None, *idle):
                 raise invalid(f"a beam search does not sample: give beam_width or {name}, not both - at `$.{name}`")
 

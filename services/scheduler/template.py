@@ -20,6 +20,7 @@ from midspan.services.scheduler.conversation import (
     with_instruction,
 )
 from midspan.services.scheduler.fitting import ROLES, fitted
+from midspan.services.scheduler.grammar import reminder
 from midspan.services.scheduler.jinja_template import SWITCHES, JinjaTemplate
 from midspan.services.scheduler.options import invalid
 from midspan.services.scheduler.own_words import with_calls, with_thinking
@@ -105,6 +106,8 @@ class ChatTemplate:
             raise invalid("a message with tool_calls cannot be continued - at `$.continue_final_message`")
         paths = [f"messages[{index}]" for index in range(len(messages))]
         chat = [self._turn(request, template, message, path) for message, path in zip(messages, paths, strict=True)]
+        if note := reminder(request):
+            chat[-1]["content"] += f"\n\n{note}"
         if description := _answer_description(request):
             chat = with_instruction(chat, f"Answer in JSON. {description}")
             paths = ["response_format", *paths][-len(chat) :]

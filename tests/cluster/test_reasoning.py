@@ -116,7 +116,7 @@ def test_a_cut_leaves_thinking_alone_and_stop_strings_spare_it(served):
 
 def test_a_grammar_begins_after_the_thinking(served):
     form = {"type": "json_schema", "json_schema": {"name": "place", "schema": SCHEMA}}
-    assert parts(served.chat(BARE, response_format=form)) == (THOUGHT, '{"city": "Oslo"}', [], "stop")
+    assert parts(served.chat(BARE, response_format=form)) == (THOUGHT, '{"city":"Oslo"}', [], "stop")
     forced, call = {"type": "function", "function": {"name": "weather"}}, ("weather", {"city": "Oslo"})
     assert parts(served.chat(CHAT, tool_choice=forced)) == (THOUGHT, None, [call], "tool_calls")
     assert parts(served.chat(CHAT, tool_choice=forced, reasoning_effort="none")) == (None, None, [call], "tool_calls")

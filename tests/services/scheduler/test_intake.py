@@ -278,7 +278,6 @@ def test_the_description_of_a_schema_reaches_the_model(smol):
     ("fields", "name"),
     [
         ({"length_penalty": 2}, "length_penalty"),
-        ({"beam_width": 2, "temperature": 0.7}, "temperature"),
         ({"beam_width": 2, "top_p": 0.5}, "top_p"),
         ({"logprobs": 2, "top_logprobs": 3}, "top_logprobs"),
         ({"chat_template_kwargs": {"documents": ["a"]}}, "chat_template_kwargs.documents"),
