@@ -25,13 +25,15 @@ from midspan.services.scheduler.outlet import Outlet, Reader
 from midspan.services.scheduler.planner import Sequence
 from midspan.services.scheduler.readers import Readers
 from midspan.shared import jobs
+from midspan.shared.bus import Bus
 from midspan.shared.deployment import Deployment
 from midspan.shared.errors import MidspanError
+from midspan.shared.parts import Headers
 from midspan.shared.telemetry import Context, Tracer
 
 log = logging.getLogger(__name__)
 Body = TypeVar("Body")
-Answer = msgspec.Struct | bytes | None
+Answer = msgspec.Struct | bytes | tuple[bytes, Headers] | None
 
 TICK_SECONDS = 0.1
 INLINE_REQUEST_BYTES = 4096
@@ -63,7 +65,10 @@ class Scheduler:
         with contextlib.suppress(nats.errors.NoRespondersError, TimeoutError):
             await bus.connection.request(jobs.STATUS, b"", timeout=2)
             raise MidspanError("another scheduler already serves this broker")
-        self._durable = durable = DurableJobs(bus.connection, settings, self._start_stored)
+        store_bus = Bus()
+        await store_bus.connect(settings.broker_url)
+        durable = DurableJobs(store_bus.connection, settings, self._start_stored, self._stop_stored)
+        self._durable = durable
         await crew.listen()
         await bus.listen(jobs.GENERATE, partial(self._answer, jobs.Request, self._generate))
         await bus.listen(jobs.SUBMIT, partial(self._answer, jobs.Request, partial(self._ask_store, self._submit)))
@@ -83,6 +88,7 @@ class Scheduler:
         finally:
             self._docket.fail_all(MidspanError(STOPPING, "unavailable"))
             await bus.settle()
+            await durable.close()
 
     async def drain(self) -> None:
         """Takes no more jobs, and returns once those in hand have been answered."""
@@ -91,13 +97,10 @@ class Scheduler:
             await asyncio.sleep(0.02)
 
     async def _tick(self) -> None:
-        reconnects = 0
         while True:
             await asyncio.sleep(TICK_SECONDS)
             self._crew.tick()
             self._watch_readers()
-            if reconnects != (reconnects := self._bus.connection.stats["reconnects"]):
-                self._durable.look_again()
             await self._bus.flush()
 
     # Requests and their replies.
@@ -113,7 +116,11 @@ class Scheduler:
             self._reply(message, _failure(error))
 
     def _reply(self, message: Msg, reply: Answer) -> None:
-        if reply and message.reply:
+        if not reply or not message.reply:
+            return
+        if isinstance(reply, tuple):
+            self._bus.send(message.reply, *reply)
+        else:
             self._bus.send(message.reply, reply if isinstance(reply, bytes) else msgspec.json.encode(reply))
 
     def _ask_store(self, ask: Callable[[Body], Awaitable[Answer]], body: Body, message: Msg) -> None:
@@ -134,6 +141,8 @@ class Scheduler:
     def _generate(self, request: jobs.Request, message: Msg) -> None:
         if not message.reply:
             return
+        if request.id and self._durable.is_pending(request.id):
+            raise MidspanError(f"a submitted job with the id {request.id!r} has not ended", "duplicate_id")
         id = request.id or uuid.uuid4().hex
         caller = caller_of(id, request.user)
         self._make_room(request, caller)
@@ -148,13 +157,18 @@ class Scheduler:
     async def _submit(self, request: jobs.Request) -> jobs.Reply:
         """What can never run is refused now, and not stored."""
         await asyncio.to_thread(self._first_sequence, request, self._deployment.config.max_position_embeddings)
-        return await self._durable.submit(request)
+        return await self._durable.submit(request, self._docket.by_id.__contains__)
 
     def _start_stored(self, request: jobs.Request, size: int, reader: Reader) -> None:
         if not self._crew.membership.ready:
             raise MidspanError("the cluster is not ready", "unavailable")
         self._make_room(request, STORED)
         self._start(self._accept(request.id or "", request, STORED, reader, None), STORED, size)
+
+    def _stop_stored(self, id: str) -> None:
+        if job := self._docket.by_id.get(id):
+            self._docket.cancel(job)
+            self._docket.plan()
 
     def _make_room(self, request: jobs.Request, caller: Hashable) -> None:
         membership = self._crew.membership
@@ -246,7 +260,8 @@ class Scheduler:
         async def cancel_stored(id: str) -> jobs.CancelReply:
             return jobs.CancelReply(id, await self._durable.cancel(id))
 
-        if not (job := self._docket.by_id.get(request.id)):
+        job = self._docket.by_id.get(request.id)
+        if not job or self._durable.is_pending(request.id):
             self._ask_store(cancel_stored, request.id, message)
             return None
         self._docket.cancel(job)
