@@ -10,6 +10,7 @@ from midspan.shared.ranks.layout import ranges
 from midspan.shared.ranks.mesh import Mesh
 from midspan.shared.ranks.shards import aligned, shard
 from midspan.shared.ranks.share import Share
+from midspan.shared.ranks.team import add_in_order
 
 
 class RankProgram:
@@ -98,7 +99,7 @@ class RankProgram:
         else:
             added = part(index, Part.NORMED, normed, share.batch)
         if share.divided:
-            return hidden.add_(mesh.tp.deal(added, share.tp_counts).sum(0))
+            return add_in_order(hidden, mesh.tp.deal(added, share.tp_counts))
         return mesh.tp.add_up(hidden, added)
 
     def _attend(self, index: int, share: Share, opened: torch.Tensor) -> torch.Tensor:
@@ -109,6 +110,9 @@ class RankProgram:
         own = self.local.part(index, Part.ATTEND, opened, share.batch)
         heads = team.deal(own, share.cp_counts) if share.divided else team.stack(own)
         heads = torch.unflatten(heads, 2, (op.heads, -1))
+        if heads.is_cpu:
+            # torch's last bit depends on where a number lies in the batch. In float64 that is rounded away.
+            heads = heads.double()
         return (heads[..., :-1] * heads[..., -1:].softmax(0)).sum(0).flatten(1).to(opened.dtype)
 
     def _experts(self, index: int, op: Experts, normed: torch.Tensor) -> torch.Tensor:

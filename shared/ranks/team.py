@@ -10,6 +10,13 @@ import torch.distributed as dist
 from midspan.kernels.native.rings import Rings
 
 
+def add_in_order(total: torch.Tensor, terms: torch.Tensor) -> torch.Tensor:
+    """In place, and rank by rank as the rings do, so that a row has the same bits however it was exchanged."""
+    for term in terms:
+        total.add_(term)
+    return total
+
+
 class Team:
     """Ranks that all make the same calls, in the same order."""
 
@@ -63,8 +70,8 @@ class Team:
             self._rings.add_up(total, own)
             return total
         if self.size > 1 and own.is_cpu:
-            own = self.stack(own).sum(0)
-        elif self.size > 1 and len(own):
+            return add_in_order(total, self.stack(own))
+        if self.size > 1 and len(own):
             dist.all_reduce(own, group=self._group)
         return total.add_(own)
 

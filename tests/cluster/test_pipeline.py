@@ -169,7 +169,7 @@ def test_nothing_is_admitted_while_memory_is_short(tiny):
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        (["cloud", "--rtt-ms", 10], "need a local cluster"),
+        (["cloud", "--rtt-ms", 10], "for a local cluster"),
         (["up", "--rtt-ms", 10, "--unsplit"], "cannot be used with --unsplit"),
         (["up", "--chunk-tokens", 300], "must not exceed --step-tokens"),
         (["up", "--rtt-ms", "nan"], "--rtt-ms cannot be"),

@@ -20,6 +20,7 @@ REQUESTS = [
         (list(range(300, 330)), 8, {"beam_width": 3, "n": 2}),
     ]
 ]
+LOGITS = {"prompt_token_ids": list(range(2000, 2099)), "max_tokens": 1, "select_token_ids": list(range(64))}
 MODES = {
     "tp": ("qwen2", {"tp": 2, "cloud_slices": 2}),
     "tp-over-kv-heads": ("qwen3_moe", {"tp": 3, "edge_layers": "1,0"}),
@@ -41,6 +42,9 @@ CRAMPED |= {"step_tokens": 100, "chunk_tokens": 100}  # Enough rows to be divide
 def answers(model, **settings):
     with cluster(model, dtype="float32", **settings) as running, Client(url := running.settings.broker_url) as client:
         replies = [*generate_together(url, REQUESTS), client.generate(**REQUESTS[0]), client.generate(**REQUESTS[0])]
+        # The first computes enough rows to divide them among the ranks, and the second finds all but three cached.
+        whole, rest = (client.generate(**LOGITS).choices[0].logits for _ in range(2))
+        assert settings.get("kernels") == "reference" or whole == rest, "a row's bits depend on its batch"
         eventually(lambda: (status := client.status())["kv_free_tokens"] == status["kv_cache_tokens"], 10)
         return replies, client.status()["workers"]
 
