@@ -105,7 +105,7 @@ class Desk:
     async def complete(self, id, prompt, text):
         await self.submit(id, prompt)
         await self.end(id, text)
-        await until(lambda: self.result(id))
+        await until(lambda: not self.durable.is_pending(id))
 
     async def result(self, id):
         """None while it has none."""

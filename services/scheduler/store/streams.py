@@ -101,8 +101,12 @@ class Streams:
             await self._jetstream.publish(subject, data, timeout=WRITE_SECONDS)
             return
         # The disk is slow, or this is nats-server 2.15, which does not answer a write that fails.
+        if await self.count(stream) >= count:
+            return
+        # A broker that was stalled may answer the question before it gets to the write.
+        await asyncio.sleep(WRITE_SECONDS / 10)
         if await self.count(stream) < count:
-            raise WriteRefused("a write was dropped")
+            raise WriteRefused("it dropped a write")
 
     async def read(self, stream: str, subject: str) -> api.RawStreamMsg:
         with _reaching(), contextlib.suppress(NotFoundError):

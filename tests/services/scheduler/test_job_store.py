@@ -149,7 +149,7 @@ async def test_a_result_is_kept_as_long_as_was_promised_and_no_longer(broker):
     async with desk_at(broker) as desk:
         await desk.complete("week", "Hello", "long-lived")
         await desk.submit("week, pending")
-    async with desk_at(broker, job_retention_hours=0.5 * SECOND) as desk:
+    async with desk_at(broker, job_retention_hours=2 * SECOND) as desk:
         await desk.end("week, pending", "long-lived")
         await until(lambda: desk.result("week, pending"))
         await desk.submit("moment")
@@ -295,10 +295,15 @@ async def test_kills_at_random_moments_lose_nothing_and_bring_nothing_back(broke
                 elif reply := await desk.result(other):
                     assert results.setdefault(other, reply.text) == reply.text
 
+    def has_come_far(working, name):
+        assert not working.done(), working.exception()
+        return any(f"{name}-{number}" in acknowledged for number in range(10, 20))
+
     for name in range(8):
         async with desk_at(broker) as desk:
             working = asyncio.create_task(work(desk, name))
-            await asyncio.sleep(draw.uniform(0.1, 0.4))
+            await until(functools.partial(has_come_far, working, name))
+            await asyncio.sleep(draw.uniform(0, 0.1))
             if name % 2:
                 broker.restart()
                 await asyncio.sleep(draw.uniform(0, 0.3))
@@ -347,7 +352,7 @@ async def test_format_1_keeps_its_retention_and_loses_its_leftovers(broker):
         ("result", "done"): old_result("done", "old result"),
         ("job", "done"): {"prompt": "leftover"},
     }
-    await write_format_1(broker, 3, messages, purged=["purged"])
+    await write_format_1(broker, 4, messages, purged=["purged"])
     async with desk_at(broker, job_retention_hours=0.4 * SECOND) as desk:
         await desk.end("waits", "new result")
         await until(lambda: not broker.holds("leftover"))
