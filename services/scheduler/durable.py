@@ -55,7 +55,7 @@ class DurableJobs:
         connection: Connection,
         settings: Settings,
         start: Callable[[jobs.Request, int, Reader], None],
-        stop: Callable[[str], None] = lambda id: None,
+        stop: Callable[[str], None],
     ) -> None:
         """`start` raises MidspanError for as long as the cluster cannot take the job. `stop` cancels a started one.
 
@@ -89,17 +89,12 @@ class DurableJobs:
         record = self._store.index.get(key)
         return key in self._submitting or (record is not None and record.kind == "job")
 
-    def look_again(self) -> None:
-        self._stirred.set()
-
     def _lock(self, key: str) -> asyncio.Lock:
         return self._locks.setdefault(key, asyncio.Lock())
 
     # Requests.
 
-    async def submit(
-        self, request: jobs.Request, is_generating: Callable[[str], bool] = lambda id: False
-    ) -> jobs.Reply:
+    async def submit(self, request: jobs.Request, is_generating: Callable[[str], bool]) -> jobs.Reply:
         """`is_generating` says whether a job that was not submitted has an id."""
         for name in ("stream", "ack"):
             if getattr(request, name):
