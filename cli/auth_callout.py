@@ -19,13 +19,14 @@ import nats
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from nats.aio.msg import Msg
 
-from midspan.cli.broker_accounts import CALLER_ACCOUNTS, CALLER_PERMISSIONS, CALLOUT_USER, NO_ROOM, Passwords
+from midspan.cli.broker_accounts import CALLER_ACCOUNTS, CALLER_PERMISSIONS, CALLOUT_USER, NO_ROOM, USERS, Passwords
 from midspan.shared.addresses import with_user
 from midspan.shared.connection import Connection
 
 CLEANER = "cleaner"
 MAX_CONNECTIONS = 1 << 16
 """As many as nats-server takes, so that one page lists them all."""
+MAX_CLEANERS = 16
 SETTLE_SECONDS = 0.2
 """The broker ends a cleaning in the background."""
 RETRY_SECONDS = 0.02
@@ -59,10 +60,20 @@ async def _ignore(_: Exception) -> None:
     """The broker's own log has the cause of a connection that fails."""
 
 
-async def _settle(connection: Connection) -> None:
-    """nats-py's first ping overtakes what it has not written yet."""
-    await connection.flush()
-    await connection.flush()
+async def _census(system: Connection) -> dict[str, Any]:
+    query = json.dumps({"limit": MAX_CONNECTIONS, "auth": True}).encode()
+    answer = await system.request("$SYS.REQ.SERVER.PING.CONNZ", query, timeout=5)
+    census: dict[str, Any] = json.loads(answer.data)["data"]
+    return census
+
+
+async def _turn_away_early_callers(system: Connection) -> None:
+    """No one heard their callouts, so they would wait out a timeout where they can try again at once."""
+    census = await _census(system)
+    for one in census["connections"]:
+        if "lang" in one and "account" not in one and one.get("authorized_user") not in USERS:
+            order = json.dumps({"cid": one["cid"]}).encode()
+            await system.request(f"$SYS.REQ.SERVER.{census['server_id']}.KICK", order, timeout=5)
 
 
 class AccountPool:
@@ -86,7 +97,9 @@ class AccountPool:
         # A pass that was under way may have begun before the last callers left.
         for _ in range(2):
             if not self._free:
-                await self._start_reclaiming()
+                reclaiming = self._start_reclaiming()
+                while not self._free and not reclaiming.done():
+                    await asyncio.sleep(RETRY_SECONDS)
         if not self._free:
             return None
         account = self._free.popleft()
@@ -101,14 +114,11 @@ class AccountPool:
     async def _reclaim(self) -> None:
         lent = dict(self._lent)
         with contextlib.suppress(nats.errors.Error, OSError):
-            query = json.dumps({"limit": MAX_CONNECTIONS}).encode()
-            answer = await self._system().request("$SYS.REQ.SERVER.PING.CONNZ", query, timeout=5)
-            connected = {one["cid"] for one in json.loads(answer.data)["data"]["connections"]}
-            for account, connection_id in lent.items():
-                if connection_id not in connected:
-                    await self._clean(account)
-                    del self._lent[account]
-                    asyncio.get_running_loop().call_later(SETTLE_SECONDS, self._free.append, account)
+            connected = {one["cid"] for one in (await _census(self._system()))["connections"]}
+            left = [account for account, connection_id in lent.items() if connection_id not in connected]
+            for start in range(0, len(left), MAX_CLEANERS):
+                # One that fails stays lent, for the next pass.
+                await asyncio.gather(*map(self._clean, left[start : start + MAX_CLEANERS]), return_exceptions=True)
         await asyncio.sleep(SETTLE_SECONDS)
 
     async def _clean(self, account: str) -> None:
@@ -118,9 +128,12 @@ class AccountPool:
         try:
             everything = await cleaner.subscribe(">")
             await everything.unsubscribe()
-            await _settle(cleaner)
+            await cleaner.flush()
+            await cleaner.flush()  # nats-py's first ping overtakes what it has not written yet.
         finally:
             await cleaner.close()
+        del self._lent[account]
+        asyncio.get_running_loop().call_later(SETTLE_SECONDS, self._free.append, account)
 
 
 class AuthCallout:
@@ -155,10 +168,11 @@ class AuthCallout:
                     self._url, allow_reconnect=False, max_reconnect_attempts=1, reconnect_time_wait=0, error_cb=_ignore
                 )
                 await system.subscribe("$SYS.REQ.USER.AUTH", cb=self._receive)
-                await _settle(system)
+                await _turn_away_early_callers(system)
                 self.ready.set()
                 while system.is_connected and not self._stopping.is_set():
                     await asyncio.sleep(5 * RETRY_SECONDS)
+            if system.is_connected:
                 await system.close()
             await asyncio.sleep(RETRY_SECONDS)
 

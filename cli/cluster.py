@@ -78,7 +78,7 @@ class Cluster:
             raise MidspanError(f"--rtt-ms, --jitter-ms and --bandwidth-mbit cannot be used with {flag}")
         if (settings.nats_config or not settings.nats_url) and not settings.host_index:
             self._open_broker()
-        elif settings.api_key and "scheduler" in self.services:
+        elif settings.api_key and not settings.nats_credentials and "scheduler" in self.services:
             log.warning("--api-key guards the job API only if the broker at --nats-url asks for it")
         if "gateway" in self.services:
             listen_for_http(settings).close()

@@ -10,6 +10,9 @@ from midspan.shared.connection import Connection
 from midspan.shared.errors import MidspanError
 from midspan.shared.logins import caller_options
 
+CONNECT_SECONDS = 5
+MAX_ATTEMPTS = 3
+
 
 async def connect_caller(url: str, api_key: str | None) -> Connection:
     options = caller_options(url, api_key)
@@ -28,15 +31,19 @@ async def _connect(url: str, options: dict[str, Any]) -> Connection:
     async def note(error: Exception) -> None:
         causes.append(error)
 
-    connection = Connection()
-    try:
-        # Left alone, nats-py tries a first connection for two minutes.
-        await connection.connect(
-            **options, allow_reconnect=False, max_reconnect_attempts=1, reconnect_time_wait=0, error_cb=note
-        )
-    except (OSError, nats.errors.Error) as error:
-        raise _failure(url, causes[0] if causes else error) from None
-    return connection
+    # Left alone, nats-py tries a first connection for two minutes.
+    once: dict[str, Any] = {"allow_reconnect": False, "max_reconnect_attempts": 1, "reconnect_time_wait": 0}
+    for _ in range(MAX_ATTEMPTS):
+        connection = Connection()
+        try:
+            await connection.connect(**options | once, error_cb=note, connect_timeout=CONNECT_SECONDS)
+        except (OSError, nats.errors.Error) as error:
+            raise _failure(url, causes[0] if causes else error) from None
+        if connection.is_connected:
+            return connection
+        # A broker that takes 2 s to admit a caller pings it first, and nats-py then returns with no connection.
+        await connection.close()
+    raise _failure(url, TimeoutError("it is too busy to admit a caller"))
 
 
 def _failure(url: str, cause: Exception) -> MidspanError:

@@ -26,7 +26,6 @@ from midspan.services.gateway.metrics import Metrics
 from midspan.services.gateway.server import Server
 from midspan.shared.client import AsyncClient
 from midspan.shared.errors import MidspanError
-from midspan.shared.logins import service_url
 from midspan.shared.ports import listen_for_http
 from midspan.shared.settings import Settings
 from midspan.shared.telemetry import Tracer

@@ -5,8 +5,10 @@ import contextlib
 import json
 import os
 import shutil
+import socket
 import stat
 import subprocess
+import time
 from pathlib import Path
 
 import nats
@@ -17,7 +19,9 @@ from midspan import AsyncClient, MidspanError
 from midspan.cli import auth_callout
 from midspan.cli.broker import Broker
 from midspan.cli.own_config import OwnConfig
+from midspan.doctor.broker import silence_of
 from midspan.shared import jobs
+from midspan.shared.addresses import broker_address
 from midspan.shared.bus import Bus
 from midspan.shared.caller import connect_caller
 from midspan.shared.logins import default_folder, service_url
@@ -201,6 +205,36 @@ def test_a_key_guards_the_job_api_through_a_restart_and_stays_out_of_the_log(tmp
         asyncio.run(admits(broker))
         eventually(lambda: "API key is missing or wrong" in caplog.text, 10)
     assert "walrus" not in caplog.text and key not in caplog.text
+
+
+def test_a_caller_that_came_before_the_callout_was_answered_is_not_left_waiting(tmp_path, monkeypatch):
+    begin = auth_callout.AuthCallout.start
+    late = []
+    monkeypatch.setattr(auth_callout.AuthCallout, "start", lambda self: late.append(self))
+    monkeypatch.setattr(Broker, "wait_until_ready", lambda *_: None)
+    with running(tmp_path) as broker:
+        eventually(lambda: not silence_of(*broker_address(broker.url)))
+        with socket.create_connection(broker_address(broker.url), timeout=5) as early, early.makefile("rb") as lines:
+            lines.readline()
+            early.sendall(b'CONNECT {"verbose": false, "lang": "go"}\r\nPING\r\n')
+            time.sleep(0.1)
+            begin(*late)
+            assert b"Authorization" not in lines.read()
+
+
+def test_a_caller_whose_admission_is_slow_still_gets_a_connection_that_works(broker, monkeypatch):
+    lend, delays = auth_callout.AccountPool.lend, [3]
+
+    async def slowly(pool, connection_id):
+        await asyncio.sleep(delays.pop() if delays else 0)
+        return await lend(pool, connection_id)
+
+    async def run():
+        async with await connect_caller(broker.url, None) as connection:
+            assert connection.is_connected and not delays
+
+    monkeypatch.setattr(auth_callout.AccountPool, "lend", slowly)
+    asyncio.run(run())
 
 
 def test_a_service_started_by_hand_finds_its_login_even_if_it_came_first(tmp_path):
