@@ -16,17 +16,18 @@ ERRORS = {
     "invalid_request": "Broken JSON, an unknown field, a wrong type or value, an empty prompt, a template that refuses "
     "the messages, a grammar that cannot be used",
     "prompt_too_long": "No room for an answer in the context or the KV capacity; a request too large for the broker",
-    "duplicate_id": "A job with this `id` is still in hand",
+    "duplicate_id": "A job with this `id` is still in hand, or was submitted with a different request",
     "overloaded": "The queue is full, or a worker is short of memory",
-    "unavailable": "The cluster is not ready or is stopping; from a client, also no broker or no scheduler",
+    "unavailable": "The cluster is not ready or is stopping; the job store's disk is full; from a client, also no "
+    "broker or no scheduler",
     "unauthorized": "From a client only: the API key is missing or wrong",
-    "not_found": "No job has this `id`, or its result has expired",
+    "not_found": "No job has this `id`, or its result has expired or been deleted",
     "worker_lost": "A fault outlasted `--recovery-timeout`. Send the request again once the cluster is ready.",
     "not_finite": "The model's hidden states or logits held NaN or infinity",
     "invalid_output": "The finished answer breaks a rule of its schema that no grammar can hold",
     "timeout": "The job ran out of time",
     "reader_stalled": "Its reader fell silent or far behind",
-    "reply_too_large": "A plain request's reply, or a stored result, exceeds the broker's payload limit",
+    "reply_too_large": "A plain request's reply exceeds the broker's payload limit; a stored result comes in parts",
     "setup": "From a client only: a broker address that cannot be read",
 }
 """Each `code` of a failure, with its causes."""
@@ -161,7 +162,7 @@ class Tuning(Struct, kw_only=True, omit_defaults=True):
     n: Annotated[int, Meta(ge=1, le=MOST_CHOICES)] | None = None
     """The number of choices. Default: 1"""
     beam_width: Annotated[int, Meta(ge=1, le=32)] | None = None
-    """Beam search, of which the best `n` come back. At least `n`. It does not sample, so `temperature` and `seed` cannot change it."""
+    """Beam search, of which the best `n` come back. At least `n`. `temperature` cannot change it."""
     length_penalty: Annotated[float, Meta(ge=-10, le=10)] | None = None
     """A beam's score is its logprob over its length to this power. Needs `beam_width`. Default: 1 *"""
     response_format: ResponseFormat | None = None

@@ -8,6 +8,7 @@ import msgspec
 
 from midspan.services.gateway.anthropic_request import MessagesRequest
 from midspan.services.gateway.dialect import STATUSES, Json, Refusal, decode, event, refuse_unread
+from midspan.services.gateway.strict_calls import StrictCalls
 from midspan.services.gateway.tool_calls import Call, CallReader
 from midspan.shared.errors import MidspanError
 from midspan.shared.jobs import Choice, Reply, Usage
@@ -68,6 +69,8 @@ class Messages:
         refuse_unread(body, request, "messages", "system", "tools", "tool_choice", "output_config", "thinking")
         schemas = {tool.name: tool.input_schema for tool in request.offered_tools()}
         self._reader = CallReader(schemas, request.parallel())
+        strict = {tool.name: tool.input_schema for tool in request.offered_tools() if tool.strict}
+        self.strict_calls = StrictCalls({} if self.jobs[0]["tool_choice"] else strict)
         self._blocks = 0
         self._open_type = ""
 
@@ -82,10 +85,15 @@ class Messages:
         frame = {"id": f"msg_{uuid.uuid4().hex}", "type": "message", "role": "assistant", "model": self.model}
         return frame | {"content": content, "stop_reason": None, "stop_sequence": None, "usage": _usage(usage)}
 
+    def _read(self, reply: Reply) -> list[str | Call]:
+        pieces = self._reader.read(reply.text, last=reply.finished)
+        self.strict_calls.note(reply.choices[0], (piece for piece in pieces if isinstance(piece, Call)))
+        return pieces
+
     def whole(self, replies: Sequence[Reply]) -> Json:
         (reply,) = replies
         assert reply.usage
-        content = list(map(_block, self._reader.read(reply.text, last=True)))
+        content = list(map(_block, self._read(reply)))
         if thought := reply.choices[0].reasoning_content:
             content.insert(0, {"type": "thinking", "thinking": thought, "signature": SIGNATURE})
         uses_tools = any(block["type"] == "tool_use" for block in content)
@@ -98,7 +106,7 @@ class Messages:
             if self._open_type != "thinking":
                 yield from self._open({"type": "thinking", "thinking": "", "signature": ""})
             yield self._change({"type": "thinking_delta", "thinking": thought})
-        for piece in self._reader.read(delta.text, last=delta.finished):
+        for piece in self._read(delta):
             if isinstance(piece, str):
                 if self._open_type != "text":
                     yield from self._open({"type": "text", "text": ""})

@@ -137,8 +137,8 @@ class MessagesRequest(Struct, kw_only=True, forbid_unknown_fields=True):
         except msgspec.ValidationError:
             raise invalid("give an object with a list of edits", "context_management") from None
         for edit in management.edits:
-            # Claude Code always sends this one. The chat template decides which earlier thinking the model sees.
-            if not edit.type.startswith("clear_thinking"):
+            # Claude Code sends these, which let a server forget old thinking and results to save room. We keep them.
+            if not edit.type.startswith(("clear_thinking", "clear_tool_uses")):
                 raise invalid(f"this server does not edit a history by {edit.type[:40]}", "context_management")
 
     def _user(self) -> str | None:

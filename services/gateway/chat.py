@@ -7,6 +7,7 @@ from msgspec import Meta
 
 from midspan.services.gateway.dialect import Json, Open, decode, invalid, refuse_unread, without_billing_header
 from midspan.services.gateway.openai import OpenAi, OpenAiRequest, finish_reason
+from midspan.services.gateway.strict_calls import StrictCalls
 from midspan.services.gateway.tool_calls import Call, CallReader
 from midspan.shared.jobs import Choice, Logprob, Message, Reply, ToolCall, ToolChoice, Tools, TopCount
 
@@ -120,6 +121,9 @@ class Chat(OpenAi):
         super().__init__(request, "chatcmpl", "chat.completion", "chat.completion.chunk")
         tools = request.tools if request.tool_choice != "none" else None
         self._schemas = {tool.function.name: tool.function.parameters for tool in tools or ()}
+        if request.tool_choice in (None, "auto"):
+            functions = (tool.function for tool in tools or ())
+            self.strict_calls = StrictCalls({one.name: one.parameters for one in functions if one.strict})
         self._parallel = request.parallel_tool_calls is not False
         self._readers: dict[int, CallReader] = {}
         own = {
@@ -142,6 +146,7 @@ class Chat(OpenAi):
             reader = self._readers[choice.index] = CallReader(self._schemas, self._parallel)
             deltas.append({"role": "assistant", "content": ""})
         pieces = reader.read(choice.text, last=bool(choice.finish_reason))
+        self.strict_calls.note(choice, (piece for piece in pieces if isinstance(piece, Call)))
         reason = "tool_calls" if reader.calls and choice.finish_reason == "stop" else finish_reason(choice)
         logprobs = choice.logprobs and {
             "content": [

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import msgspec
 
+from midspan.services.gateway.strict_calls import StrictCalls
 from midspan.shared.errors import MidspanError
 from midspan.shared.jobs import Reply
 
@@ -58,6 +59,8 @@ class Dialect(Protocol):
     stream: bool
     jobs: list[Json]
     """Each is a request of the job API."""
+    strict_calls: StrictCalls
+    """What `whole` and `events` have read, to be checked before their result is sent."""
 
     def __init__(self, body: bytes) -> None: ...
 
@@ -92,7 +95,10 @@ def refuse_unread(body: bytes, request: msgspec.Struct, *names: str) -> None:
     sent = decode(body, dict[str, msgspec.Raw])
     for name in names:
         if name in sent:
-            _refuse_unread(decode(bytes(sent[name]), object), getattr(request, name), name)
+            try:
+                _refuse_unread(decode(bytes(sent[name]), object), getattr(request, name), name)
+            except RecursionError:
+                raise invalid("this is nested too deeply", name) from None
 
 
 def _refuse_unread(sent: Any, read: object, path: str) -> None:

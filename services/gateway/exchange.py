@@ -57,7 +57,9 @@ class Exchange:
             else:
                 replies: dict[int, Reply] = {}
                 await _unless_hung_up(receive, self._gather(dialect, replies))
-                await json_response(dialect.whole([replies[job] for job in sorted(replies)]))(scope, receive, send)
+                answer = dialect.whole([replies[job] for job in sorted(replies)])
+                await dialect.strict_calls.check()
+                await json_response(answer)(scope, receive, send)
             status = 200
         except ClientDisconnect:
             pass
@@ -90,7 +92,10 @@ class Exchange:
                 async for delta in deltas:
                     if delta.finished:
                         self.metrics.count_job(delta)
-                    if data := b"".join(dialect.events(job, delta)):
+                    data = b"".join(dialect.events(job, delta))
+                    if dialect.strict_calls.finished:
+                        await dialect.strict_calls.check()
+                    if data:
                         await events.write(data)
 
         await _each(dialect, forward)

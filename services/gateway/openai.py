@@ -8,6 +8,7 @@ from typing import Any
 from msgspec import Struct
 
 from midspan.services.gateway.dialect import STATUSES, Json, Refusal, event, field_of, identifier, joint_salt
+from midspan.services.gateway.strict_calls import StrictCalls
 from midspan.shared.errors import MidspanError
 from midspan.shared.jobs import Choice, Reply, Tuning, Usage
 
@@ -23,6 +24,7 @@ class StreamOptions(Struct):
 class OpenAiRequest(Tuning, kw_only=True):
     model: str | None = None
     stream_options: StreamOptions | None = None
+    user: Any = None
     safety_identifier: Any = None
     prompt_cache_key: Any = None
     # These cannot change an answer.
@@ -35,8 +37,9 @@ class OpenAiRequest(Tuning, kw_only=True):
     def tuning(self) -> Json:
         options = {name: getattr(self, name) for name in Tuning.__struct_fields__}
         # OpenAI has split `user` into these two fields. The prefix cache is kept apart by all three.
-        options["user"] = identifier(self.safety_identifier) or self.user
-        other_name = self.user if self.user != options["user"] else None
+        user = identifier(self.user)
+        options["user"] = identifier(self.safety_identifier) or user
+        other_name = user if user != options["user"] else None
         options["cache_salt"] = joint_salt(self.cache_salt, identifier(self.prompt_cache_key), other_name)
         return {name: value for name, value in options.items() if value is not None}
 
@@ -57,6 +60,7 @@ class OpenAi:
         self._streams_usage = bool(request.stream_options and request.stream_options.include_usage)
         self._includes = bool(request.include or request.select_token_ids)
         self.usage = Usage(0, 0)
+        self.strict_calls = StrictCalls({})
 
     @staticmethod
     def refuse(error: MidspanError) -> Refusal:

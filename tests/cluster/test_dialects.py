@@ -221,3 +221,19 @@ def test_a_refusal_has_anthropics_shape_and_status(claude, changes, status, kind
         claude.with_options(api_key="sesame" if changes else "wrong").messages.create(**MESSAGE | changes)
     body = caught.value.body
     assert (caught.value.status_code, body["type"], body["error"]["type"]) == (status, "error", kind)
+
+
+def test_no_end_user_finds_anothers_prompt_in_the_cache_on_any_route(client, claude):
+    secret = [{"role": "user", "content": "Keep this to yourself. " * 12 + "My PIN is 4711."}]
+
+    def by_openai(**names):
+        answer = client.chat.completions.create(**CHAT | {"messages": secret}, max_tokens=1, **names)
+        return answer.usage.prompt_tokens_details.cached_tokens
+
+    def by_anthropic(user, **extra):
+        changes = {"messages": secret, "max_tokens": 1, "metadata": {"user_id": user}, "extra_body": extra}
+        return claude.messages.create(**MESSAGE | changes).usage.cache_read_input_tokens
+
+    assert [by_openai(user="a"), by_openai(user="b"), by_openai(safety_identifier="c")] == [0, 0, 0]
+    assert [by_anthropic("d"), by_anthropic("a", cache_salt="salt")] == [0, 0]
+    assert by_openai(user="a") == by_anthropic("a") == 96

@@ -94,3 +94,23 @@ def test_calls_are_anthropics_blocks(url):
         for m in (whole, messages.create(**MESSAGE | {"messages": turns}))
     )
     assert after > before + 100
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_call_that_breaks_a_strict_tools_schema_is_an_error(url, chat, stream):
+    def offer(kind):
+        schema = {"type": "object", "properties": {"city": {"type": kind}}}
+        return {"name": "weather", "parameters": schema, "strict": True}
+
+    def ask(kind):
+        return list(chat.create(**CHAT | {"tools": [{"type": "function", "function": offer(kind)}]}, stream=stream))
+
+    assert "Bern" in str(ask("string"))
+    with pytest.raises(openai.APIError, match=r"'weather' .*\.city") as caught:
+        ask("integer")
+    assert caught.value.code == "invalid_output"
+    tool = offer("integer")
+    tool["input_schema"] = tool.pop("parameters")
+    messages = anthropic.Anthropic(base_url=url, api_key="none", max_retries=0).messages
+    with pytest.raises(anthropic.APIError, match=r"\.city"):
+        list(messages.create(**MESSAGE | {"tools": [tool]}, stream=stream))

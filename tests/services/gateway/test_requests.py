@@ -35,6 +35,7 @@ def text(words):
         *((dialect, {name: "7"}) for dialect in (Chat, Completions) for name in ("user", "safety_identifier")),
         (Messages, {"metadata": {"user_id": "7"}}),
         (Messages, {"metadata": {"user_id": 7}}),
+        (Chat, {"user": 7}),
     ],
 )
 def test_every_route_names_the_end_user_and_takes_a_salt(dialect, fields):
