@@ -40,9 +40,7 @@ DIALECTS: dict[str, type[Dialect]] = {
 class Gateway:
     def __init__(self, settings: Settings, tracer: Tracer) -> None:
         self._settings = settings
-        self._client = client = AsyncClient(
-            service_url(settings, "gateway"), recovery_timeout=settings.recovery_timeout
-        )
+        self._client = client = AsyncClient(settings.client_url, recovery_timeout=settings.recovery_timeout)
         self._guard, self._metrics = Guard(settings), Metrics()
         self._catalogue = Catalogue(client, settings.served_model_name)
         self._page = files("midspan.services.gateway").joinpath("page.html").read_text("utf-8")
