@@ -1,6 +1,7 @@
 # Gives the cloud an NVIDIA GPU: docker compose -f compose.yaml -f compose.gpu.yaml up
 services:
   cloud:
+    image: midspan-cuda
     build:
       context: .
       args:

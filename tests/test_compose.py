@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -13,12 +14,14 @@ from checkpoints import SMOL
 from processes import MIDSPAN, Services, eventually, program
 
 from midspan.cli.cluster import TEXT_FILES
-from midspan.cli.nats_server import find_nats_server
+from midspan.cli.nats_server import MIN_VERSION
 from midspan.shared.checkpoint import Checkpoint
 from midspan.shared.settings import Settings
 
 ROOT = Path(__file__).parent.parent
 SERVICES = yaml.safe_load((ROOT / "compose.yaml").read_text())["services"]
+del SERVICES["set-up"]  # It runs once. tools/try_compose.py tries it.
+OWN = "scheduler", "edge", "cloud", "gateway"
 COLLECTOR = """
 from http.server import BaseHTTPRequestHandler, HTTPServer
 class Handler(BaseHTTPRequestHandler):
@@ -40,22 +43,58 @@ def test_only_what_users_need_is_published_and_all_is_pinned_checked_and_unprivi
     ports = [port for service in SERVICES.values() for port in service.get("ports", [])]
     assert ports == [f"127.0.0.1:{port}:{port}" for port in (4222, 16686, 8000)]
     dockerfile = (ROOT / "Dockerfile").read_text()
-    images = [service["image"] for service in SERVICES.values() if "build" not in service]
-    assert all(re.search(r":\d+\.\d+\.\d+", image) for image in images + re.findall(r"FROM (\S+)", dockerfile))
-    assert all("healthcheck" in service for service in SERVICES.values()) and "\nUSER midspan\n" in dockerfile
+    pulled = [service["image"] for service in SERVICES.values() if service.get("pull_policy") != "never"]
+    assert all(re.search(r":\d+\.\d+\.\d+", image) for image in pulled + re.findall(r"FROM (\S+)", dockerfile))
+    assert tuple(map(int, re.search(r"FROM nats:(\d+)\.(\d+)\.(\d+)", dockerfile).groups())) >= MIN_VERSION
+    assert "\nUSER midspan\n" in dockerfile
+    assert all("healthcheck" in service and "user" not in service for service in SERVICES.values())
 
 
-@pytest.mark.parametrize("gpu", [False, True])
-def test_docker_compose_reads_it(gpu):
-    files = ["-f", "compose.yaml", *["-f", "compose.gpu.yaml"] * gpu]
-    done = subprocess.run(
-        [program("docker-compose"), *files, "config", "--format", "json"], cwd=ROOT, capture_output=True
-    )
+def test_the_image_is_built_from_every_package():
+    folders = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["package-dir"].values()
+    assert {f"!{folder}" for folder in folders} <= set((ROOT / ".dockerignore").read_text().splitlines())
+
+
+def configured(*files, **variables):
+    """The services, as Compose reads them where only these variables are set."""
+    flags = [f"--file={file}" for file in ("compose.yaml", *files)]
+    command = [program("docker-compose"), *flags, "--env-file", os.devnull, "config", "--format", "json"]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, env=variables)
     assert (done.returncode, done.stderr) == (0, b"")
-    services = json.loads(done.stdout)["services"]
-    assert set(services) == {"nats", "jaeger", "scheduler", "edge", "cloud", "gateway"}
-    assert [name for name, one in services.items() if "nvidia" in str(one.get("deploy"))] == ["cloud"] * gpu
-    assert {services[name]["environment"]["MIDSPAN_MODEL"] for name in ("scheduler", "edge", "cloud")} == {SMOL}
+    return json.loads(done.stdout)["services"]
+
+
+def test_each_variable_reaches_those_who_use_it_and_no_others():
+    readers = {
+        "MIDSPAN_API_KEY": {"nats", "gateway"},
+        "MIDSPAN_MODEL": {"scheduler", "edge", "cloud"},
+        "MIDSPAN_QUANTIZE": {"edge", "cloud"},
+        "MIDSPAN_DRAFT_MODEL": {"edge"},
+        "HF_TOKEN": {"scheduler", "edge", "cloud"},
+        "HF_ENDPOINT": {"scheduler", "edge", "cloud"},
+    }
+    services = configured(**dict.fromkeys(readers, "given"))
+    found = {}
+    for name, service in services.items():
+        for variable, value in service.get("environment", {}).items():
+            assert variable in readers or variable.removeprefix("MIDSPAN_").lower() in Settings.model_fields
+            if value == "given":
+                found.setdefault(variable, set()).add(name)
+    assert found == readers
+
+
+def test_a_service_can_read_only_its_own_login_and_no_stored_job():
+    services = configured()
+    for name in OWN:
+        mounts = {one["source"]: one.get("read_only") for one in services[name]["volumes"] if one["source"] != "models"}
+        assert mounts == {f"{name}-login": True}
+
+
+def test_the_gpu_and_its_image_go_to_the_cloud_alone():
+    services = configured("compose.gpu.yaml")
+    assert [name for name, one in services.items() if "nvidia" in str(one.get("deploy"))] == ["cloud"]
+    assert [name for name, one in services.items() if one["image"] == services["cloud"]["image"]] == ["cloud"]
+    assert services["cloud"]["environment"]["MIDSPAN_DEVICE"] == "cuda"
 
 
 @pytest.fixture
@@ -92,16 +131,28 @@ def hosts(tmp_path):
             ip("netns", "delete", space, check=False)
 
 
-def test_its_services_find_each_other_by_name_turn_healthy_and_answer(hosts):
+def test_its_services_find_each_other_by_name_turn_healthy_and_answer(hosts, tmp_path):
     checkpoint = Checkpoint(SMOL)  # The hosts have no way out, so the model must be in the cache.
     for name in (*TEXT_FILES, *checkpoint.shards()):
         checkpoint.find(name)
-    programs = {"midspan": MIDSPAN, "python": [sys.executable], "nats-server": [find_nats_server(Settings().cache_dir)]}
+    programs = {"midspan": MIDSPAN, "python": [sys.executable]}
+    # Each service has a folder that stands for its root, with a link to each of its volumes.
+    for name, service in SERVICES.items():
+        for mount in service.get("volumes", []):
+            source, target = mount.split(":")[:2]
+            volume = tmp_path / "volumes" / source
+            volume.mkdir(parents=True, exist_ok=True)
+            link = Path(f"{tmp_path}/{name}{target}")
+            link.parent.mkdir(parents=True, exist_ok=True)
+            link.symlink_to(volume)
 
     def start(name, first, *rest):
-        written = SERVICES[name].get("environment", {})
-        variables = {key: re.sub(r"\$\{\w+:-(.*)}", r"\1", value) for key, value in written.items()}
-        return services.spawn(*hosts[name], *(programs.get(first) or [program(first)]), *rest, **variables)
+        variables = {
+            key: f"{tmp_path}/{name}{value}" if value.startswith("/") else value
+            for key, value in SERVICES[name].get("environment", {}).items()
+            if value is not None
+        }
+        return services.spawn(*hosts[name], *programs[first], *rest, **variables)
 
     def healthy(name):
         return start(name, *SERVICES[name]["healthcheck"]["test"][1:]).wait(60) == 0
@@ -109,12 +160,15 @@ def test_its_services_find_each_other_by_name_turn_healthy_and_answer(hosts):
     with Services() as services:
         # A stand-in, since the image's Jaeger is not to be had without Docker.
         jaeger = start("jaeger", "python", "-c", COLLECTOR)
-        start("nats", *SERVICES["nats"]["command"])
+        start("nats", "midspan", *SERVICES["nats"]["command"])
         eventually(lambda: healthy("nats"))
         assert not healthy("gateway") and not healthy("edge")
-        own = {name: start(name, "midspan", *one["command"]) for name, one in SERVICES.items() if "build" in one}
-        eventually(lambda: "serving" in own["scheduler"].log())
-        assert all(map(healthy, own))
+        own = {name: start(name, "midspan", *SERVICES[name]["command"]) for name in OWN}
+        try:
+            eventually(lambda: "serving" in own["scheduler"].log())
+        finally:
+            print(*(process.log() for process in own.values()))  # Shown on a failure.
+        eventually(lambda: all(map(healthy, own)))
         visitor = services.spawn(*hosts["visitor"], sys.executable, "-P", "-c", VISITOR)
         assert visitor.wait(60) == 0 and "Paris" in visitor.log()
         eventually(lambda: all(f"midspan-{name}" in jaeger.log() for name in own))
