@@ -119,7 +119,7 @@ BAD = [
     ({"prompt": "a", "max_tokens": 0}, "invalid_request", "max_tokens"),
     ({"prompt": "a", "max_tokens": True}, "invalid_request", "max_tokens"),
     ({"prompt": "a", "temperature": -1}, "invalid_request", "temperature"),
-    ({"prompt": "a", "top_p": 0}, "invalid_request", "top_p"),
+    ({"prompt": "a", "top_p": -0.1}, "invalid_request", "top_p"),
     ({"prompt": "a", "seed": 2**64}, "invalid_request", "seed"),
     ({"prompt": "a", "stop": [""]}, "invalid_request", "stop"),
     ({"prompt": "a", "n": 129}, "invalid_request", r"\$.n"),
