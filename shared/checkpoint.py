@@ -116,8 +116,9 @@ class Checkpoint:
     def json(self, name: str) -> dict[str, Any]:
         """Empty if the file is missing."""
         text = self.text(name)
+        hook = _with_one_scaling if name == "config.json" else None
         try:
-            content = {} if text is None else json.loads(text)
+            content = {} if text is None else json.loads(text, object_pairs_hook=hook)
         except ValueError as error:
             raise MidspanError(f"{name} of {self.model} is not valid JSON: {error}") from None
         if not isinstance(content, dict):
@@ -165,6 +166,15 @@ class Checkpoint:
                     digest.update(file.read(1024))
             digests[shard] = digest.hexdigest()[:12]
         return digests
+
+
+def _with_one_scaling(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Model cards say to add rope_scaling, and a null that the file has further down would undo it."""
+    content = dict(pairs)
+    for key, value in pairs:
+        if key.startswith("rope_") and value and value != content[key]:
+            raise ValueError(f"it has {key} twice; keep one")
+    return content
 
 
 def _is_cached(model: str, revision: str, name: str) -> bool:

@@ -10,6 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
+from midspan import MidspanError
 from midspan.kernels.ops import Attending
 from midspan.shared.deployment import Deployment
 from midspan.shared.footprint import layer_parameters, table_parameters
@@ -97,3 +98,10 @@ def test_rope_scaling_gives_its_context_and_transformers_frequencies(tmp_path, n
         frequencies, scale = compute(theirs)
         torch.testing.assert_close(torch.tensor(rotary_for(config).frequencies), frequencies, rtol=1e-5, atol=0)
         assert rotary_for(config).scale == pytest.approx(scale)
+
+
+def test_a_scaling_that_is_added_above_the_files_own_null_is_not_lost(tmp_path):
+    published = json.dumps(PUBLISHED["Qwen3-8B"][1])
+    (tmp_path / "config.json").write_text(f'{{"rope_scaling": {json.dumps(YARN)}, {published[1:]}')
+    with pytest.raises(MidspanError, match="rope_scaling twice"):
+        Deployment(Settings(model=str(tmp_path)))
