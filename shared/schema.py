@@ -125,7 +125,8 @@ class _Reader:
 
 def _in_latest_draft(node: dict[str, Any]) -> dict[str, Any]:
     """Generators often name one draft and write another, so each old form is known by its shape."""
-    node = dict(node)
+    # Typed clients write null for a keyword that is not set.
+    node = {keyword: value for keyword, value in node.items() if value is not None or keyword == "const"}
     if isinstance(node.get("items"), list):
         node["prefixItems"] = node["items"]
         node["items"] = node.get("additionalItems", True)

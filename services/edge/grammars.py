@@ -16,6 +16,8 @@ from midspan.shared.messages import Admission
 
 KEPT_GRAMMARS = 32
 COMPILE_SECONDS = 20.0
+MAX_PARSER_ITEMS = 20_000
+"""At one point in the text. Each optional property that may come next takes about five."""
 
 
 class Grammars:
@@ -35,7 +37,8 @@ class Grammars:
         return load_vocabulary(self._tokenizer_json, self._deployment.config.vocab_size, list(eos))
 
     def _compile(self, source: str, eos: tuple[int, ...]) -> LLMatcher:
-        return LLMatcher(self._tokenizer(eos), source, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        limits = LLParserLimits(max_items_in_row=MAX_PARSER_ITEMS, verbose_errors=False)
+        return LLMatcher(self._tokenizer(eos), source, log_level=0, limits=limits)
 
     def _text_tokens_and(self, specials: tuple[int, ...], eos: tuple[int, ...]) -> NDArray[numpy.uint8]:
         """A bit for each token."""

@@ -89,7 +89,8 @@ def constraint_of(request: Request, form: CallForm, markers: Mapping[str, int]) 
     start = "\n".join([f"start: {' | '.join(options)}", *rules])
     what = "the schema" if not functions else "tools" if schema is None else "the schema or tools"
     try:
-        arguments = json.dumps([start, schemas, _stops_at_line_break(request)], ensure_ascii=False)
+        _check_size(json.dumps([one for _, one in schemas], ensure_ascii=False), what)
+        arguments = json.dumps([start, schemas, _stops_at_line_break(request)])
     except RecursionError:
         raise invalid("the schema is nested too deeply") from None
     source, is_exact = _compiled("compile_json", arguments, what)
@@ -159,7 +160,8 @@ def _text_constraint(wanted: StructuredOutputs) -> Constraint:
         what, form, text = "the choice", "lark", "start: " + " | ".join(map(_literal, wanted.choice))
     else:
         what, form, text = "the grammar", "grammar", wanted.grammar or ""
-    source, begins_with = _compiled("compile_text", json.dumps([form, text], ensure_ascii=False), what)
+    _check_size(text, what)
+    source, begins_with = _compiled("compile_text", json.dumps([form, text]), what)
     return Constraint(source, begins_with=begins_with, specials=() if form == "grammar" else None)
 
 
@@ -189,11 +191,15 @@ def _call_rules(request: Request, functions: list[Function], form: CallForm, mar
     ]
 
 
-@lru_cache(32)
-def _compiled(task: str, arguments: str, what: str) -> Any:
-    size = len(arguments.encode())
+def _check_size(text: str, what: str) -> None:
+    size = len(text.encode())
     if size > MAX_BYTES:
         raise invalid(f"{what} takes {size} bytes, and the limit is {MAX_BYTES}")
+
+
+@lru_cache(32)
+def _compiled(task: str, arguments: str, what: str) -> Any:
+    """The arguments are in JSON, so that they can be the cache's key."""
     try:
         return _compiler.run(task, *json.loads(arguments))
     except Refused as refusal:
