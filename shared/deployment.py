@@ -50,9 +50,8 @@ class Deployment:
             raise MidspanError("--speculate draft needs --draft-model")
         if settings.speculate not in ("auto", "draft") or not settings.draft_model:
             return None
-        draft = Deployment(
-            settings.model_copy(update={"model": settings.draft_model, "revision": "main", "unsplit": True})
-        )
+        own = {"model": settings.draft_model, "revision": "main", "unsplit": True}
+        draft = Deployment(settings.model_copy(update=own | {"speculate": "off", "draft_model": None}))
         tokenizers = draft.checkpoint.json("tokenizer.json"), self.checkpoint.json("tokenizer.json")
         if not all(tokenizers) and draft.config.vocab_size != self.config.vocab_size:
             raise MidspanError(f"--draft-model {settings.draft_model} and the model each need their tokenizer.json")

@@ -15,6 +15,7 @@ from midspan.services.edge.draft_model import DraftModel
 from midspan.services.edge.sequence import Sequence
 from midspan.shared.compute import Compute
 from midspan.shared.deployment import Deployment
+from midspan.shared.footprint import weight_bytes
 from midspan.shared.messages import Admission, Penalties, Sampling
 from midspan.shared.settings import Settings
 from midspan.shared.stages import whole_model
@@ -61,3 +62,9 @@ def test_a_tokenizer_whose_ids_mean_other_text_is_refused(tiny, tmp_path):
     (other / "tokenizer.json").write_text(json.dumps(tokenizer))
     with pytest.raises(MidspanError, match=r"another vocabulary.*the same ids stand for other text"):
         next(guesses(tiny, other, [[5]]))
+
+
+def test_a_draft_counts_once_in_the_edges_memory(tiny):
+    alone = Settings(model=str(tiny), unsplit=True)
+    drafted = alone.model_copy(update={"draft_model": str(tiny)})
+    assert weight_bytes(Deployment(drafted), "edge") == 2 * weight_bytes(Deployment(alone), "edge")
