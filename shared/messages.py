@@ -11,7 +11,7 @@ from msgspec import Meta, Struct
 
 from midspan.shared.jobs import PipelineStatus, WorkerStatus
 
-PROTOCOL = 1
+PROTOCOL = 2
 DECODE, PREFILL = CHANNELS = (0, 1)
 FRAMES_IN_FLIGHT = 32
 """The most that a channel carries before the first is answered."""
