@@ -21,7 +21,7 @@ import midspan
 from midspan.cli.scope import CLIENT_SETTINGS, CLIENTS, flag_of
 from midspan.kernels.native import weight_cache
 from midspan.services.scheduler import job_store
-from midspan.shared import cost_cache, jobs
+from midspan.shared import cost_cache, jobs, logins
 from midspan.shared.settings import FILE_VERSION, Settings
 
 OPENING = """<!-- tools/reference.py writes this page from the code. -->
@@ -57,6 +57,7 @@ PAGES = {
     "deploying.md#private-layers": "--edge-model --edge-adapter",
     "faults.md": "--recovery-timeout --drain-timeout --link-timeout",
     "security.md": "--api-key --allow-unauthenticated",
+    "security.md#logins": "broker --nats-credentials",
     "http.md": "--http-port --http-host --served-model-name",
     "observing.md#traces": "--otlp-endpoint --jaeger-url",
     "api.md#readers": "--request-timeout --reader-timeout ack",
@@ -65,6 +66,7 @@ PAGES = {
 }
 """The commands, settings and fields that each part of the manual explains."""
 STORED = (
+    ("[Services' logins](security.md#logins)", "`--nats-credentials`", logins.VERSION),
     ("[Submitted jobs and results](api.md#the-job-store)", "`--data-dir`", job_store.VERSION),
     ("[Converted weights](kernels.md#the-weight-cache)", "`weights/` in `--cache-dir`", weight_cache.VERSION),
     ("[Cost models](scheduling.md#the-cost-model)", "`costs/` in `--cache-dir`", cost_cache.VERSION),
