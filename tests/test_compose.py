@@ -51,8 +51,13 @@ def test_only_what_users_need_is_published_and_all_is_pinned_checked_and_unprivi
 
 
 def test_the_image_is_built_from_every_package():
-    folders = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["package-dir"].values()
-    assert {f"!{folder}" for folder in folders} <= set((ROOT / ".dockerignore").read_text().splitlines())
+    build = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]
+    admitted = (ROOT / ".dockerignore").read_text().splitlines()
+    for package, folder in build["package-dir"].items():
+        assert f"!{folder}" in admitted
+        # An editable install finds a package that is not listed, and a wheel lacks it.
+        for file in (ROOT / folder).glob("**/__init__.py"):
+            assert ".".join([package, *file.parent.relative_to(ROOT / folder).parts]) in build["packages"]
 
 
 def configured(*files, **variables):

@@ -30,7 +30,7 @@ def hub(snapshot: Path, host: str, token: str) -> Iterator[str]:
 
         def do_GET(self) -> None:
             if file := self._describe():
-                with file.open("rb") as content:
+                with file.open("rb") as content, contextlib.suppress(ConnectionError):
                     shutil.copyfileobj(content, self.wfile)
 
         def _describe(self) -> Path | None:
