@@ -55,7 +55,7 @@ ACTING: dict[str, set[str]] = {
     "bench": _EVERY - _OWN_CLUSTER - {"served_model_name", "jaeger_url", "job_retention_hours"},
     "audit": {*_MODEL, *_BACK_END, *_PRIVATE_LAYERS, "wire"},
     "plan": {*_MODEL, *_BACK_END, *_CLOUD_RANKS, *_PIPELINE, *_EMULATED_LINK}
-    | {"edge_tp", "kv_cache_tokens", "max_running", "speculate"},
+    | {"edge_tp", "kv_cache_tokens", "max_running", "speculate", "link"},
 }
 
 _CLUSTER_WIDE = {*_MODEL, *_BACK_END, "link", "site", "speculate", "max_running", "kv_cache_tokens", "cache_dir"}

@@ -33,12 +33,16 @@ async def _connect(url: str, options: dict[str, Any]) -> Connection:
 
     # Left alone, nats-py tries a first connection for two minutes.
     once: dict[str, Any] = {"allow_reconnect": False, "max_reconnect_attempts": 1, "reconnect_time_wait": 0}
-    for _ in range(MAX_ATTEMPTS):
+    for attempts_left in reversed(range(MAX_ATTEMPTS)):
         connection = Connection()
         try:
             await connection.connect(**options | once, error_cb=note, connect_timeout=CONNECT_SECONDS)
         except (OSError, nats.errors.Error) as error:
-            raise _failure(url, causes[0] if causes else error) from None
+            cause = causes[0] if causes else error
+            # A broker that has just started hangs up on those who came before it could admit them.
+            if attempts_left and isinstance(cause, ConnectionResetError | BrokenPipeError):
+                continue
+            raise _failure(url, cause) from None
         if connection.is_connected:
             return connection
         # A broker that takes 2 s to admit a caller pings it first, and nats-py then returns with no connection.

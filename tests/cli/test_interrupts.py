@@ -1,3 +1,4 @@
+import os
 import signal
 import subprocess
 import sys
@@ -49,7 +50,8 @@ main()
 def test_a_signal_to_stop_is_obeyed_where_exceptions_are_swallowed(tiny, command, where, stop, status):
     program = PROGRAM.format(number=int(stop), where=where)
     done = subprocess.run(
-        [sys.executable, "-P", "-c", program, command, "--model", tiny, "--nats-port", str(free_port())],
+        [sys.executable, "-P", "-c", program, command, "--model", tiny],
+        env=os.environ | {"MIDSPAN_NATS_PORT": str(free_port())},
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
         capture_output=True,
         text=True,

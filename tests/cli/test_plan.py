@@ -33,10 +33,10 @@ def test_sizes_and_rates_follow_from_the_config_alone(config_only):
     assert result["stream_tokens_per_second"] == pytest.approx(1 / (0.1 + 28 * layer / 1e9), rel=0.02)
 
 
-@pytest.mark.parametrize(("wire", "bits"), [("full", 16), ("auto", 8.5)])
-def test_a_narrow_link_bounds_the_first_token(config_only, wire, bits):
+@pytest.mark.parametrize(("link", "bits"), [("collective", 16), ("tls", 8.5)])
+def test_a_narrow_link_bounds_the_first_token(config_only, link, bits):
     result = plan(
-        config_only, "--edge-hardware", IDEAL, "--cloud-hardware", IDEAL, "--bandwidth-mbit", 1, "--wire", wire
+        config_only, "--edge-hardware", IDEAL, "--cloud-hardware", IDEAL, "--bandwidth-mbit", 1, "--link", link
     )
     assert 1 < result["first_token_ms"] / (512 * 576 * bits / 1000) < 1.1
 

@@ -59,9 +59,10 @@ def test_it_listens_on_loopback_alone(running, port):
 def test_hanging_up_cancels_a_job_that_runs_or_waits(port, jobs, stream):
     first = send(port, "/v1/completions", ENDLESS | {"stream": stream})
     eventually(lambda: jobs.status()["running"] == 1)
-    second = send(port, "/v1/completions", ENDLESS | {"stream": stream, "prompt": ["a", "b"]})
+    second = send(port, "/v1/completions", ENDLESS | {"stream": stream, "prompt": ["a", "b"], "user": "a"})
     eventually(lambda: jobs.status()["waiting"] == 2)
-    assert ask(port, "/v1/completions", ENDLESS)[0] == 429 and ask(port, "/v1/messages", TALK)[0] == 529
+    assert ask(port, "/v1/completions", ENDLESS | {"user": "a"})[0] == 429
+    assert ask(port, "/v1/messages", TALK | {"metadata": {"user_id": "a"}})[0] == 529
     second.close()
     eventually(lambda: jobs.status()["waiting"] == 0, 5)
     first.close()
