@@ -78,9 +78,9 @@ def test_the_table_says_what_the_json_does(report):
 
 
 def test_the_scenarios_report_figures_that_hang_together(tiny):
-    cases = "decode,prefill:40x3,prefix:200,mixed:300,overlap:600,planning:8"
+    cases = "decode,prefill:40x3,prefix:200,mixed:300,overlap:600,planning:8,choices:3"
     report = bench("--model", tiny, "--cases", cases, "--rtt-ms", 5, "--runs", 1, "--new-tokens", 4)
-    prefix, mixed, overlap, planning = (
+    prefix, mixed, overlap, planning, choices = (
         {name: figure["median"] for name, figure in figures.items()} for figures in report["scenarios"].values()
     )
     assert report["cases"]["decode"]["midspan"]["overhead_ms"] > 0
@@ -89,6 +89,7 @@ def test_the_scenarios_report_figures_that_hang_together(tiny):
         mixed["p99_gap_ms"] / mixed["quiet_gap_ms"]
     )
     assert overlap["first_token_ms"] > overlap["transfer_ms"] > 0
+    assert choices["idle_ms_of_4"] > 5 and choices["worst_ratio_of_4"] >= choices["median_ratio_of_4"] > 0
     assert planning["scheduler_ms_at_10000"] > 0 and planning["edge_ms_at_0"] > 0
     assert "mixed:300 gap_ratio" in as_table(msgspec.convert(report, Report))
 

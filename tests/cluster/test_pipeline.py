@@ -105,7 +105,7 @@ def test_all_of_the_clouds_sockets_cross_the_relay_and_status_shows_the_link(tin
 
 def test_a_long_prompts_shares_add_up_and_waiting_for_the_cloud_is_not_the_links():
     with cluster(SMOL) as running, Client(running.settings.broker_url) as client:
-        stats = client.generate(prompt_token_ids=list(range(1000, 2500)), max_tokens=1).stats
+        stats = client.generate(prompt_token_ids=list(range(1000, 2100)), max_tokens=1).stats
         rtt_ms = client.status()["pipeline"]["measured"]["rtt_ms"]
     assert stats.edge_ms + stats.link_ms + stats.cloud_ms + stats.waiting_ms == pytest.approx(stats.total_ms, abs=0.01)
     assert stats.link_ms < stats.cloud_ms / 5 and rtt_ms < stats.cloud_ms / 50
