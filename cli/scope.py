@@ -7,6 +7,7 @@ import logging
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
+from midspan.shared.addresses import names_user
 from midspan.shared.errors import MidspanError
 from midspan.shared.settings import SERVICES, Settings
 
@@ -145,6 +146,8 @@ def _cancelled(command: str, settings: Settings) -> Iterator[tuple[str, str]]:
         yield "leader", "without --hosts"
     if settings.nats_url:
         yield "nats_port", "beside --nats-url, which has a port of its own"
+    if command in SERVICES and settings.nats_url and names_user(settings.nats_url):
+        yield "nats_credentials", "beside a --nats-url that names a user"
     if command in ("up", "demo") and settings.nats_url and not settings.nats_config:
         yield "data_dir", "with --nats-url, whose broker stores the jobs"
     if command == "cloud" and settings.sites and settings.site not in settings.quotas:

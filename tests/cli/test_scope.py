@@ -34,6 +34,7 @@ def settings_of(words):
         ("cloud --site a --sites b", "--site has no effect beside --sites"),
         ("edge --tp 2", "--tp has no effect on `midspan edge`; it is for the cloud"),
         ("edge --no-prefix-cache", "--prefix-cache has no effect on `midspan edge`; it is for the scheduler"),
+        ("edge --nats-url nats://a:b@c --nats-credentials d", "--nats-credentials has no effect beside"),
         ("scheduler --services edge", "--services has no effect"),
         ("demo --api-key k", "--api-key has no effect"),
         ("audit FILE --rtt-ms 5", "--rtt-ms has no effect"),

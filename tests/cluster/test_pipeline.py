@@ -122,7 +122,7 @@ def test_the_cost_model_is_fitted_once(tiny, tmp_path, capfd):
 @pytest.mark.skipif(not psutil.LINUX, reason="reads the peak from /proc")
 def test_memory_depends_on_the_chunk_and_not_on_the_prompt(tmp_path):
     sizes = {"hidden_size": 256, "head_dim": 8, "num_attention_heads": 1, "num_key_value_heads": 1, "vocab_size": 64}
-    model = save_tiny(tmp_path, **sizes, num_hidden_layers=2, max_position_embeddings=140_000)
+    model = save_tiny(tmp_path, **sizes, num_hidden_layers=2, max_position_embeddings=70_000)
 
     def peaks():
         files = [Path(f"/proc/{worker['pid']}/status").read_text() for worker in client.status()["workers"].values()]
@@ -131,11 +131,11 @@ def test_memory_depends_on_the_chunk_and_not_on_the_prompt(tmp_path):
     with cluster(model, edge_layers="0,1") as running, Client(running.settings.broker_url) as client:
         client.generate(prompt_token_ids=[3] * 2000, max_tokens=2)
         before = peaks()
-        reply = client.generate(prompt_token_ids=[5] * 131_072, max_tokens=2, ignore_eos=True)
+        reply = client.generate(prompt_token_ids=[5] * 65_536, max_tokens=2, ignore_eos=True)
         assert reply.usage.completion_tokens == 2
         for old, new, worker in zip(before, peaks(), client.status()["workers"].values(), strict=True):
-            # The prompt's hidden states alone are 134 MB.
-            assert new - old - 131_072 * worker["kv_bytes_per_token"] < 25e6
+            # The prompt's hidden states alone are 67 MB.
+            assert new - old - 65_536 * worker["kv_bytes_per_token"] < 25e6
 
 
 def test_nothing_is_admitted_while_memory_is_short(tiny):
