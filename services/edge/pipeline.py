@@ -158,7 +158,7 @@ class Pipeline:
             return self._retire(sequence)
         if sequence.queue == PREFILL or sequence in self._express_queue or not sequence.ready:
             return None
-        if not sequence.announced_blocks and self._is_express(sequence):
+        if sequence.queue is None and not sequence.announced_blocks and self._is_express(sequence):
             self._express_queue[sequence] = None
             return None
         # Channels can overtake each other, so a sequence changes over only with nothing in flight.

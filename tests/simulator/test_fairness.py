@@ -6,10 +6,12 @@ from functools import partial
 import pytest
 from trials import DEFAULTS, route
 
+from midspan.services.edge.pace import Pace
+from midspan.services.edge.pipeline import Pipeline
 from midspan.services.scheduler.banks import BlockPool
 from midspan.services.scheduler.planner import Sequence
 from midspan.shared.costs import LinkCosts, Load, Route, StageCosts
-from midspan.shared.messages import Sampling
+from midspan.shared.messages import Admission, Plan, Sampling
 from midspan.simulator.world import Model, World
 
 
@@ -119,3 +121,13 @@ def test_a_prompt_does_not_wait_for_the_whole_of_a_far_longer_one(prompt):
         pass
     (long,), (short,) = world.token_times.values()
     assert short - 0.5 < long / 10
+
+
+def test_a_sequence_that_waits_for_a_decode_step_does_not_also_take_an_express_one():
+    pipeline = Pipeline(1, DEFAULTS, Pace(route(), DEFAULTS))
+    for handle, bulk in enumerate([False, True]):
+        admission = Admission(1, 99, [], Sampling(0, 0, 1, 0), prompt=1, bulk=bulk)
+        pipeline.plan(Plan(1, handle, 32, [handle], [7], admission), 0.0)
+    pipeline.plan(Plan(1, 0, 64, [2]), 0.0)
+    extents = [extent for step in iter(pipeline.next, None) for extent in step.announcement.extents]
+    assert all(extent.rows == 1 for extent in extents) and [extent.handle for extent in extents] == [0, 1]
