@@ -79,7 +79,7 @@ def _answer_prompt(url: str, flags: dict[str, Any]) -> None:
         reads = flags["prompt"] == "-" or piped.is_piped()
     else:
         reads = piped.is_piped() and piped.is_meant_for_us()
-        passed_over = piped.is_piped() and not reads and not piped.has_arrived()
+        passed_over = piped.is_piped() and not reads and not piped.is_file()
 
     text = piped.read_piped() if reads else ""
     if text.strip() and prompt:

@@ -29,6 +29,10 @@ def is_piped() -> bool:
     return stat.S_ISREG(mode) or stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode)
 
 
+def is_file() -> bool:
+    return stat.S_ISREG(os.fstat(0).st_mode)
+
+
 def has_arrived(seconds: float = 0) -> bool:
     """Whether a read would not have to wait: there are bytes, or the end."""
     return bool(select.select([0], [], [], seconds)[0])
@@ -45,7 +49,7 @@ def has_unread_text() -> bool:
 
 def is_meant_for_us() -> bool:
     """Waits for a pipeline's earlier command for as long as that takes, and for any other writer only briefly."""
-    if stat.S_ISREG(os.fstat(0).st_mode) and os.lseek(0, 0, os.SEEK_CUR):
+    if is_file() and os.lseek(0, 0, os.SEEK_CUR):
         log.warning("standard input is left unread, since the caller is partway through it; --stdin reads the rest")
         return False
     if has_arrived(PATIENCE_SECONDS):

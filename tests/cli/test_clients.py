@@ -101,7 +101,7 @@ def test_piped_text_is_part_of_the_prompt(url, client, tmp_path, script, message
 
 @pytest.mark.parametrize("late_text", [b"", b"The contract"])
 def test_an_idle_standard_input_is_not_waited_for_and_late_text_is_an_error(url, late_text):
-    command = [*MIDSPAN, "generate", "Hi", "--nats-url", url, "--min-tokens", "500", "--max-tokens", "500"]
+    command = [*MIDSPAN, "generate", "Hi", "--nats-url", url, "--min-tokens", "100", "--max-tokens", "100"]
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     with subprocess.Popen(command, **pipes, bufsize=0) as process:
         assert b"open but silent" in process.stderr.readline()
