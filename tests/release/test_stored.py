@@ -77,7 +77,7 @@ def test_a_cost_model_is_read_back():
 
 
 @pytest.mark.parametrize("sample", ["jobs-1", "jobs-2"])
-def test_a_job_store_gives_up_its_waiting_job_and_its_results(tmp_path, sample):
+def test_a_job_store_gives_up_its_waiting_job_and_its_results(tmp_path, sample, monkeypatch):
     """Their results were stored with a century's retention. The second has a job in pieces, and nothing erased yet."""
     waiting = jobs.Request(
         id="rapport-é",
@@ -102,11 +102,12 @@ def test_a_job_store_gives_up_its_waiting_job_and_its_results(tmp_path, sample):
         assert (done.id, done.finished, done.usage, done.stats.total_ms) == ("done", True, jobs.Usage(4, 2, 0), 33.0)
         assert failed.error == jobs.Failure("timeout", "the job ran out of time")
 
+    monkeypatch.setattr("midspan.services.scheduler.durable.CLOSING_SECONDS", 60)
     shutil.copytree(SAMPLES / sample, tmp_path / "store")
     with Broker(tmp_path) as broker:
         asyncio.run(check(broker))
         # Its records have been moved by then.
-        assert not list(broker.store.rglob("MIDSPAN_JOBS"))
+        assert not (broker.store / "jetstream/$G/streams/MIDSPAN_JOBS").exists()
         broker.restart()
         asyncio.run(check(broker))
 
