@@ -4,6 +4,8 @@ import textwrap
 
 from msgspec import Struct
 
+from midspan.shared.text import printable
+
 BAR, EXCERPT = 10, 400
 
 
@@ -49,11 +51,6 @@ ATTACKS = {
     "Greedy answer": {"greedy_tail": "tail", "greedy_search": "tail + search"},
     "Sampled answer": {"sampled_tail": "tail", "sampled_search": "tail + search"},
 }
-
-
-def printable(text: str) -> str:
-    """On one line, with nothing that a terminal would obey or XML refuse."""
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
 
 
 def percent(share: float) -> str:
