@@ -39,7 +39,7 @@ FAMILIES = {
 }
 
 
-def save_tiny(folder, seed=0, dtype=torch.float32, shard_size="1GB", family="llama", **config):
+def save_tiny(folder, seed=0, dtype=torch.float32, shard_size="1GB", family="llama", tokenizer=True, **config):
     torch.manual_seed(seed)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **TINY | FAMILIES[family] | config))
     with torch.no_grad():
@@ -47,7 +47,7 @@ def save_tiny(folder, seed=0, dtype=torch.float32, shard_size="1GB", family="lla
             if "norm" in name or "bias" in name:
                 parameter += 0.3 * torch.randn_like(parameter)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
-    for name in ("tokenizer.json", "tokenizer_config.json"):
+    for name in ("tokenizer.json", "tokenizer_config.json") if tokenizer else ():
         shutil.copy(Checkpoint(SMOL).file(name), folder / name)
     return folder
 
