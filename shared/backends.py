@@ -96,6 +96,10 @@ def free_bytes(device: torch.device) -> int:
     return int(getattr(torch, device.type).mem_get_info(device)[0])
 
 
+def total_bytes(card: torch.device) -> int:
+    return int(getattr(torch, card.type).mem_get_info(card)[1])
+
+
 @contextmanager
 def loading(settings: Settings) -> Iterator[None]:
     try:

@@ -1,5 +1,6 @@
 """A worker's stages, loaded in its own process, with their KV cache and its second tier."""
 
+import sys
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -59,13 +60,14 @@ class Compute:
         """Of its hosts. Safe to call from any thread."""
         return free_memory()
 
-    def allocate(self, kept_back: int = 0, sites: int = 1) -> None:
+    def allocate(self, kept_back: int = 0, sites: int = 1, most_bytes: int = sys.maxsize) -> None:
+        """`most_bytes` bounds a rank's KV cache, unless the settings give its size."""
         shards = self.layout.shards
-        self.kv_blocks = shards * min(self._kv_blocks(room, kept_back) for room in self.rooms())
+        self.kv_blocks = shards * min(self._kv_blocks(room, kept_back, most_bytes) for room in self.rooms())
         for stage in self.stages:
             stage.allocate(self.kv_blocks + sites * MOST_BRANCHES * shards)
 
-    def _kv_blocks(self, room: Room, kept_back: int) -> int:
+    def _kv_blocks(self, room: Room, kept_back: int, most_bytes: int) -> int:
         settings, shards, (free, block_bytes) = self.deployment.settings, self.layout.shards, room
         if settings.kv_cache_tokens:
             blocks = -(-blocks_for(settings.kv_cache_tokens) // shards)
@@ -73,7 +75,8 @@ class Compute:
             longest = blocks_for(self.deployment.config.max_position_embeddings)
             useful = -(-settings.max_running // self.layout.dp) * -(-longest // self.layout.cp)
             share = KV_SHARE_OF_HOST if self.backend.device.type == "cpu" else KV_SHARE_OF_DEVICE
-            blocks = max(1, min(useful, int((free - kept_back) * share) // max(block_bytes, 1)))
+            size = min(int((free - kept_back) * share), most_bytes)
+            blocks = max(1, min(useful, size // block_bytes)) if block_bytes else useful
         if blocks * block_bytes > free:
             raise MidspanError(
                 f"a KV cache of {blocks * shards * BLOCK_TOKENS} tokens takes {blocks * block_bytes / 2**30:.1f} GiB"

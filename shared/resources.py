@@ -8,7 +8,10 @@ import psutil
 
 from midspan.kernels.batch import BLOCK_TOKENS, blocks_for
 from midspan.shared.allotment import allot
-from midspan.shared.compute import Compute
+from midspan.shared.backends import total_bytes
+from midspan.shared.card_sharing import kv_bytes_of, runs_both_workers
+from midspan.shared.card_warm_up import warm_up_card
+from midspan.shared.compute import KV_SHARE_OF_DEVICE, Compute
 from midspan.shared.cost_cache import CostFile, turn
 from midspan.shared.costs import Processors, SiteCosts, StageCosts
 from midspan.shared.deployment import Deployment
@@ -33,7 +36,9 @@ class Resources:
         self.compute = compute
         fitted = self._fitted(deployment)
         self._working_bytes = sum(stage.working_bytes for stage in fitted)
-        compute.allocate(kept_back=self._working_bytes + self._reserve, sites=len(quotas))
+        self._allocate(deployment, len(quotas))
+        if compute.backend.device.type == "cuda" and not mesh:
+            warm_up_card(compute)
         slots = blocks_for(settings.kv_spill_tokens)
         self.allotments = allot(quotas, compute.kv_blocks, slots, compute.layout.shards)
         kind = compute.backend.device.type
@@ -44,6 +49,17 @@ class Resources:
     @property
     def _reserve(self) -> int:
         return self._settings.memory_reserve_mb << 20
+
+    def _allocate(self, deployment: Deployment, sites: int) -> None:
+        compute, kept_back = self.compute, self._working_bytes + self._reserve
+        device = compute.backend.device
+        if device.type == "cpu" or not runs_both_workers(deployment):
+            return compute.allocate(kept_back, sites)
+        usable = int(KV_SHARE_OF_DEVICE * total_bytes(device))
+        own = kv_bytes_of(deployment, "cloud" if "middle" in self._names else "edge", usable)
+        # The other worker's weights go in first, in case some other program holds part of the card.
+        with turn(self._settings.cache_dir / "costs", alone=True):
+            return compute.allocate(kept_back, sites, own)
 
     def _fitted(self, deployment: Deployment) -> list[StageCosts]:
         compute, settings = self.compute, self._settings

@@ -80,7 +80,10 @@ class _Trial:
     def _width(self, rows: int) -> int:
         """Layers are alike, so a few stand for all where there are many rows."""
         layers = self._stage.layers
-        return layers if self.samples or layers <= 2 else max(1, min(layers, layers * 4 // rows))
+        # A card is quick, and only a whole stage is replayed from a graph.
+        if self.samples or layers <= 2 or self._backend.device.type == "cuda":
+            return layers
+        return max(1, min(layers, layers * 4 // rows))
 
     def _run(self, rows: int, sampled: int, start: int) -> float:
         stage, width = self._stage, self._width(rows)
