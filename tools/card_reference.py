@@ -30,7 +30,7 @@ def compare(
         served = torch.tensor([row for answer in own for row in answer.logits])
         errors[name] = {"served": _error(served, expected), "transformers": _error(rounded[name], expected)}
     is_right = all(error["served"] <= MAX_ERROR_RATIO * error["transformers"] for error in errors.values())
-    return {"ok": is_right, "decode_tokens_per_s": rate, "logit_errors": errors}
+    return {"ok": is_right and bool(errors), "decode_tokens_per_s": rate, "logit_errors": errors}
 
 
 def _decode_rate(model: Any, workload: Workload) -> float:

@@ -151,7 +151,9 @@ def run_step(name: str, folder: Path, rehearse: bool, seconds: float) -> Figures
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--report", type=Path, default=Path("card.json"), help="where it goes (card.json)")
-    parser.add_argument("--only", nargs="+", choices=STEPS, default=STEPS, metavar="STEP", help=f"of {', '.join(STEPS)}")
+    parser.add_argument(
+        "--only", nargs="+", choices=STEPS, default=STEPS, metavar="STEP", help=f"of {', '.join(STEPS)}"
+    )
     parser.add_argument("--folder", type=Path, help="for the 16 GB model, kept for later runs (a temporary one)")
     parser.add_argument("--rehearse", action="store_true", help="on the CPU, with a tiny model")
     parser.add_argument("--step", choices=STEPS, help=argparse.SUPPRESS)
@@ -169,7 +171,9 @@ def main() -> int:
         folder = (options.folder or Path(scratch)).absolute()
         folder.mkdir(parents=True, exist_ok=True)
         for name in options.only:
-            steps[name] = step = run_step(name, folder, options.rehearse, min(STEP_SECONDS, deadline - time.monotonic()))
+            steps[name] = step = run_step(
+                name, folder, options.rehearse, min(STEP_SECONDS, deadline - time.monotonic())
+            )
             print(f"{name}: {'ok' if step['ok'] else 'FAILED'} after {step.get('seconds', 0):.0f} s", flush=True)
             options.report.write_text(json.dumps({"version": REPORT_VERSION, "steps": steps}, indent=2))
     return int(not all(step["ok"] for step in steps.values()))

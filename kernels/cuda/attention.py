@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from midspan.kernels.batch import BLOCK_TOKENS
+from midspan.kernels.cuda.pdl import pdl_options, wait_for_inputs
 from midspan.kernels.cuda.step import Step
 from midspan.kernels.ops import Attending
 
@@ -17,29 +18,34 @@ LEAST_SPLIT_TOKENS = 512
 
 
 def attend(
-    op: Attending, cache: torch.Tensor, step: Step, queries: torch.Tensor, dtype: torch.dtype, processors: int
+    op: Attending, cache: torch.Tensor, step: Step, queries: torch.Tensor, processors: int, partly: bool = False
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """From contiguous [rows, heads, head_dim] to each head's output, and the log of its sum of weights."""
+    """From contiguous [rows, heads, head_dim] to each head's output, and the log of its sum of weights.
+
+    Only with `partly` may blocks be on other ranks. The outputs are then float32.
+    """
     rows, sharing, rest = len(queries), op.heads // op.kv_heads, op.head_dim - op.value_dim
     pairs, tokens, warps = _tile(op.value_dim, queries.itemsize, step.tile_rows * sharing)
     chunks = triton.cdiv(step.tile_rows * sharing, pairs)
     splits = min(MOST_SPLITS, 2 * processors // (len(step.tiles) * chunks * op.kv_heads))
     splits = max(1, splits if step.tile_rows == 1 else min(splits, step.context // LEAST_SPLIT_TOKENS))
-    out = queries.new_empty(rows, op.heads, op.value_dim, dtype=dtype)
+    out = queries.new_empty(rows, op.heads, op.value_dim, dtype=torch.float32 if partly else queries.dtype)
     logs = queries.new_empty(rows, op.heads, 1, dtype=torch.float32)
     pieces, piece_logs = out, logs
     if splits > 1:
         pieces, piece_logs = (logs.new_empty(rows, op.heads, splits, width) for width in (op.value_dim, 1))
+    skips_masks = step.tile_rows > 1 and not partly and not op.window
     _attend[len(step.tiles) * chunks, op.kv_heads, splits](
         queries, cache[0], cache[1] if len(cache) > 1 else None, step.tiles, step.blocks, pieces, piece_logs,
         op.scale * math.log2(math.e), chunks, op.window, op.kv_heads, sharing, op.value_dim, rest, BLOCK_TOKENS,
-        pairs, tokens, _block(op.value_dim), _block(rest),
-        num_warps=warps, num_stages=2,
+        pairs, tokens, _block(op.value_dim), _block(rest), skips_masks,
+        num_warps=warps, num_stages=2, **pdl_options(queries.device),
     )  # fmt: skip
     if splits > 1:
         _merge[(rows * op.heads,)](
-            pieces, piece_logs, out, logs, splits, op.value_dim, MOST_SPLITS, _block(op.value_dim)
-        )
+            pieces, piece_logs, out, logs, splits, op.value_dim, MOST_SPLITS, _block(op.value_dim),
+            **pdl_options(queries.device),
+        )  # fmt: skip
     return out, logs
 
 
@@ -61,9 +67,10 @@ def _attend(
     out: tl.tensor, logs: tl.tensor, scale: tl.tensor, chunks: tl.tensor,
     WINDOW: tl.constexpr, KV_HEADS: tl.constexpr, SHARING: tl.constexpr, VALUE: tl.constexpr, REST: tl.constexpr,
     BLOCK_TOKENS: tl.constexpr, PAIRS: tl.constexpr, TOKENS: tl.constexpr,
-    VALUE_BLOCK: tl.constexpr, REST_BLOCK: tl.constexpr,
+    VALUE_BLOCK: tl.constexpr, REST_BLOCK: tl.constexpr, SKIPS_MASKS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """The query heads that share a KV head share its loads. A key is as wide as a value, and then has a REST."""
+    wait_for_inputs(PDL)
     # Later rows see more tokens, so they start first.
     work, kv_head = tl.num_programs(0) - 1 - tl.program_id(0), tl.program_id(1)
     split, splits = tl.program_id(2), tl.num_programs(2)
@@ -90,28 +97,38 @@ def _attend(
     # The peak starts finite, so that a head that has seen nothing gets weights of zero and not NaN.
     peak, total = tl.full((PAIRS,), -1e30, tl.float32), tl.full((PAIRS,), 0.0, tl.float32)
     sums = tl.full((PAIRS, VALUE_BLOCK), 0.0, tl.float32)
-    for base in range(first, end, TOKENS):
-        tokens = base + tl.arange(0, TOKENS)
-        block = tl.load(table + tokens // BLOCK_TOKENS, tokens < end, -1)
-        # Slots that were never written may hold NaN, so they are not read.
-        here = block >= 0
-        slots = block.to(tl.int64) * BLOCK_TOKENS + tokens % BLOCK_TOKENS
-        lines = ((slots * KV_HEADS + kv_head) * (VALUE + REST))[:, None]
-        key = tl.load(keys + lines + dims, here[:, None] & (dims < VALUE), 0.0)
-        scores = tl.dot(query, tl.trans(key), input_precision="ieee")
-        if REST > 0:
-            key_rest = tl.load(keys + lines + VALUE + rest, here[:, None] & (rest < REST), 0.0)
-            scores = tl.dot(query_rest, tl.trans(key_rest), scores, input_precision="ieee")
-        back = positions[:, None] - tokens[None, :]
-        seen = here[None, :] & (back >= 0)
-        if WINDOW > 0:
-            seen &= back < WINDOW
-        scores = tl.where(seen, scores * scale, -float("inf"))
-        higher = tl.maximum(peak, tl.max(scores, 1))
-        weights, fade = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)
-        value = key if values is None else tl.load(values + lines + dims, here[:, None] & (dims < VALUE), 0.0)
-        sums = tl.dot(weights.to(value.dtype), value, sums * fade[:, None], input_precision="ieee")
-        peak, total = higher, total * fade + tl.sum(weights, 1)
+    # Every row sees all the tokens before the first row's, so a prefill's tiles of those need no masks.
+    border = first
+    if SKIPS_MASKS:
+        border += tl.maximum(0, tl.minimum(end, start + first_pair // SHARING + 1) - first) // TOKENS * TOKENS
+    for masked in tl.static_range(0 if SKIPS_MASKS else 1, 2):
+        for base in range(border if masked else first, end if masked else border, TOKENS):
+            tokens = base + tl.arange(0, TOKENS)
+            if masked:
+                # Slots that were never written may hold NaN, so they are not read.
+                block = tl.load(table + tokens // BLOCK_TOKENS, tokens < end, -1)
+                here = block >= 0
+            else:
+                block = tl.load(table + tokens // BLOCK_TOKENS)
+                here = tl.full((TOKENS,), True, tl.int1)
+            slots = block.to(tl.int64) * BLOCK_TOKENS + tokens % BLOCK_TOKENS
+            lines = ((slots * KV_HEADS + kv_head) * (VALUE + REST))[:, None]
+            key = tl.load(keys + lines + dims, here[:, None] & (dims < VALUE), 0.0)
+            scores = tl.dot(query, tl.trans(key), input_precision="ieee")
+            if REST > 0:
+                key_rest = tl.load(keys + lines + VALUE + rest, here[:, None] & (rest < REST), 0.0)
+                scores = tl.dot(query_rest, tl.trans(key_rest), scores, input_precision="ieee")
+            if masked:
+                back = positions[:, None] - tokens[None, :]
+                seen = here[None, :] & (back >= 0)
+                if WINDOW > 0:
+                    seen &= back < WINDOW
+                scores = tl.where(seen, scores, -float("inf"))
+            higher = tl.maximum(peak, tl.max(scores, 1) * scale)
+            weights, fade = tl.exp2(scores * scale - higher[:, None]), tl.exp2(peak - higher)
+            value = key if values is None else tl.load(values + lines + dims, here[:, None] & (dims < VALUE), 0.0)
+            sums = tl.dot(weights.to(value.dtype), value, sums * fade[:, None], input_precision="ieee")
+            peak, total = higher, total * fade + tl.sum(weights, 1)
 
     places, divisor = heads * splits + split, tl.where(total == 0, 1.0, total)
     tl.store(out + places[:, None] * VALUE + dims, sums / divisor[:, None], live[:, None] & (dims < VALUE))
@@ -121,8 +138,9 @@ def _attend(
 @triton.jit(do_not_specialize=["splits"])
 def _merge(
     pieces: tl.tensor, piece_logs: tl.tensor, out: tl.tensor, logs: tl.tensor, splits: tl.tensor,
-    VALUE: tl.constexpr, SPLIT_BLOCK: tl.constexpr, VALUE_BLOCK: tl.constexpr,
+    VALUE: tl.constexpr, SPLIT_BLOCK: tl.constexpr, VALUE_BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
+    wait_for_inputs(PDL)
     head, numbers, dims = tl.program_id(0).to(tl.int64), tl.arange(0, SPLIT_BLOCK), tl.arange(0, VALUE_BLOCK)
     places, used = head * splits + numbers, numbers < splits
     own_logs = tl.load(piece_logs + places, used, -float("inf"))

@@ -44,14 +44,20 @@ class CudaBackend:
         return sum(one.nbytes for one in self._matrices.values()) + sum(one.nbytes for one in self._vectors.values())
 
     def compile(self, ops: Sequence[Op]) -> CudaProgram:
-        return CudaProgram(self, ops)
+        program = CudaProgram(self, ops)
+        self.wait()  # Under PDL, a kernel reads its weights without waiting for the work before it.
+        return program
 
     def wait(self) -> None:
         if self.device.type == "cuda":
             torch.cuda.current_stream(self.device).synchronize()
 
     def sample(self, logits: torch.Tensor, draws: Sequence[Draw]) -> list[int]:
-        return sample(self.staging.upload(logits[: len(draws)]), draws, self.staging).tolist() if draws else []
+        return (
+            sample(self.staging.upload(logits[: len(draws)]).contiguous(), draws, self.staging).tolist()
+            if draws
+            else []
+        )
 
     # What a program loads. Each is held once, however many programs ask for it.
 

@@ -79,9 +79,9 @@ class Graphs:
         if len(words) > len(self.words):
             self.drop()
             self.words = self.words.new_zeros(2 * len(words))
-        self.words[: len(words)].copy_(words)
+        self.words[: len(words)].copy_(words, non_blocking=True)
         if rows is not None:
-            self.rows[: len(rows)].copy_(rows)
+            self.rows[: len(rows)].copy_(rows, non_blocking=True)
 
     def run(self, shape: Hashable, work: Work) -> torch.Tensor:
         if self._recorders is None:

@@ -6,6 +6,7 @@ import torch
 
 from midspan.kernels.cuda.attention import attend
 from midspan.kernels.cuda.experts import mix, route
+from midspan.kernels.cuda.gemv import RowNorm, gemv, suits_gemv
 from midspan.kernels.cuda.norm import add_and_norm, norm, silu_mul
 from midspan.kernels.cuda.product import product, product_by_head
 from midspan.kernels.cuda.rotary import turn_and_write
@@ -18,14 +19,14 @@ if TYPE_CHECKING:
 
 class LoadedNorm:
     def __init__(self, backend: "CudaBackend", op: Norm) -> None:
-        self._weight, self._epsilon = backend.vector(op.weight), float(op.epsilon)
+        self.terms = RowNorm(backend.vector(op.weight), float(op.epsilon))
 
     def __call__(self, x: torch.Tensor, in_place: bool = False) -> torch.Tensor:
-        return norm(x, self._weight, self._epsilon, in_place)
+        return norm(x, *self.terms, in_place)
 
     def of_sum(self, x: torch.Tensor, added: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor]:
         """The sum, and its norm."""
-        return (x, self(x)) if added is None else add_and_norm(x, added, self._weight, self._epsilon)
+        return (x, self(x)) if added is None else add_and_norm(x, added, *self.terms)
 
 
 class LoadedEmbed:
@@ -48,6 +49,11 @@ class LoadedMlp:
     def __init__(self, backend: "CudaBackend", op: GatedMlp) -> None:
         self.norm = LoadedNorm(backend, op.norm)
         self._gate_and_up, self._down = backend.fused(op.gate, op.up), backend.fused(op.down)
+        self.fuses_row = suits_gemv(self._gate_and_up) and suits_gemv(self._down)
+
+    def add_to_row(self, hidden: torch.Tensor) -> torch.Tensor:
+        """The whole op on a lone row, in two launches."""
+        return gemv(self._down, gemv(self._gate_and_up, hidden, self.norm.terms, gated=True), residual=hidden)
 
     def __call__(self, normed: torch.Tensor) -> torch.Tensor:
         return product(self._down, silu_mul(product(self._gate_and_up, normed)))
@@ -88,10 +94,10 @@ class LoadedAttending:
         return turn_and_write(self.op, self._frequencies, cache, step, opened)
 
     def attend(self, cache: torch.Tensor, step: Step, queries: torch.Tensor) -> torch.Tensor:
-        return attend(self.op, cache, step, queries, queries.dtype, self._processors)[0]
+        return attend(self.op, cache, step, queries, self._processors)[0]
 
     def attend_partly(self, cache: torch.Tensor, step: Step, queries: torch.Tensor) -> torch.Tensor:
-        return torch.cat(attend(self.op, cache, step, queries, torch.float32, self._processors), 2).flatten(1)
+        return torch.cat(attend(self.op, cache, step, queries, self._processors, partly=True), 2).flatten(1)
 
 
 class LoadedAttention(LoadedAttending):
@@ -100,9 +106,18 @@ class LoadedAttention(LoadedAttending):
         self._opening = backend.fused(op.query, op.key, op.value)
         normed = (op.query_norm, slice(op.heads)), (op.key_norm, slice(op.heads, op.heads + op.kv_heads))
         self._head_norms = [(LoadedNorm(backend, one), heads) for one, heads in normed if one]
+        self.fuses_row = suits_gemv(self._opening) and suits_gemv(self._output)
+
+    def add_to_row(self, cache: torch.Tensor, step: Step, hidden: torch.Tensor) -> torch.Tensor:
+        """The whole op on a lone row, with the norm and the residual inside the products."""
+        opened = self._norm_heads(gemv(self._opening, hidden, self.norm.terms))
+        heads = self.attend(cache, step, self.write(cache, step, opened))
+        return gemv(self._output, heads.flatten(1), residual=hidden)
 
     def open(self, normed: torch.Tensor) -> torch.Tensor:
-        opened = product(self._opening, normed)
+        return self._norm_heads(product(self._opening, normed))
+
+    def _norm_heads(self, opened: torch.Tensor) -> torch.Tensor:
         for head_norm, heads in self._head_norms:
             head_norm(opened.unflatten(1, (-1, self.op.head_dim))[:, heads], in_place=True)
         return opened

@@ -6,6 +6,7 @@ import torch
 
 LEAST_CAPABILITY = 8
 """Ampere's, the first with bfloat16 and asynchronous copies."""
+LEAST_TRITON = 3, 6
 
 
 def cuda_obstacle(device: torch.device) -> str | None:
@@ -16,8 +17,11 @@ def cuda_obstacle(device: torch.device) -> str | None:
     if major < LEAST_CAPABILITY:
         return f"they need compute capability {LEAST_CAPABILITY}.0, and this card has {major}.{minor}"
     try:
+        import triton
         from triton.runtime import driver
 
+        if tuple(map(int, triton.__version__.split(".")[:2])) < LEAST_TRITON:
+            return f"they need Triton 3.6, which comes with torch 2.11, and this is {triton.__version__}"
         driver.active.get_current_target()
     except ImportError as error:
         return f"Triton cannot be imported ({error})"

@@ -5,6 +5,8 @@ import torch
 import triton
 import triton.language as tl
 
+from midspan.kernels.cuda.pdl import pdl_options, wait_for_inputs
+
 GATED_AT_ONCE = 1024
 
 
@@ -35,7 +37,7 @@ def _launch(
     block = triton.next_power_of_2(width := x.shape[-1])
     _norm[len(x), x.shape[1] if x.dim() == 3 else 1](
         x, added, total, out, weight, x.stride(0), out.stride(0), epsilon, width, block,
-        num_warps=min(16, max(1, block // 512)),
+        num_warps=min(16, max(1, block // 512)), **pdl_options(x.device),
     )  # fmt: skip
 
 
@@ -43,7 +45,9 @@ def _launch(
 def _norm(
     x: tl.tensor, added: tl.tensor, total: tl.tensor, out: tl.tensor, weight: tl.tensor,
     x_stride: tl.tensor, out_stride: tl.tensor, epsilon: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:  # fmt: skip
+    wait_for_inputs(PDL)
     row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     inside, places = columns < WIDTH, tl.program_id(1) * WIDTH + columns
     values = tl.load(x + row * x_stride + places, inside, 0.0)
@@ -61,12 +65,13 @@ def _norm(
 def silu_mul(both: torch.Tensor) -> torch.Tensor:
     """From contiguous rows of gates and then ups."""
     out = both.new_empty(len(both), inner := both.shape[1] // 2)
-    _silu_mul[len(both), triton.cdiv(inner, GATED_AT_ONCE)](both, out, inner, GATED_AT_ONCE)
+    _silu_mul[len(both), triton.cdiv(inner, GATED_AT_ONCE)](both, out, inner, GATED_AT_ONCE, **pdl_options(both.device))
     return out
 
 
 @triton.jit
-def _silu_mul(both: tl.tensor, out: tl.tensor, inner: tl.tensor, BLOCK: tl.constexpr) -> None:
+def _silu_mul(both: tl.tensor, out: tl.tensor, inner: tl.tensor, BLOCK: tl.constexpr, PDL: tl.constexpr) -> None:
+    wait_for_inputs(PDL)
     first, columns = tl.program_id(0).to(tl.int64) * inner, tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < inner
     gate = tl.load(both + 2 * first + columns, inside, 0.0).to(tl.float32)

@@ -8,7 +8,27 @@ import triton
 import triton.language as tl
 from torch.nn import functional
 
+from midspan.kernels.cuda.dequantise import dequantise, levels_of
+from midspan.kernels.cuda.gemv import gemv, suits_gemv
 from midspan.kernels.cuda.matrices import GROUP, Matrices
+from midspan.kernels.cuda.pdl import pdl_options, wait_for_inputs
+
+CUBLAS_ROWS = 256
+"""From so many rows on, it is quicker to dequantise a whole matrix first, and give it to cuBLAS."""
+FULL_GRID = 256
+"""About as many programs as a large card runs at once."""
+MAX_SPLITS, MIN_SPLIT_INPUTS = 8, 512
+ADDED_AT_ONCE = 512
+
+
+class Tile(NamedTuple):
+    outputs: int
+    depth: int
+    """The inputs that a program takes at once."""
+    splits: int
+    """The programs that divide the inputs between them (split-K)."""
+    warps: int
+    stages: int
 
 
 class Grouping(NamedTuple):
@@ -29,7 +49,13 @@ def tile_rows(rows: int, dtype: torch.dtype) -> int:
 
 def product(matrix: Matrices, x: torch.Tensor) -> torch.Tensor:
     if not matrix.bits:
-        return functional.linear(x.to(matrix.values.dtype), matrix.values[0], matrix.bias)
+        x = x.to(matrix.values.dtype)
+    if len(x) == 1 and suits_gemv(matrix):
+        return gemv(matrix, x.contiguous())
+    if not matrix.bits:
+        return functional.linear(x, matrix.values[0], matrix.bias)
+    if len(x) >= CUBLAS_ROWS:
+        return functional.linear(x, dequantise(matrix, x.dtype), matrix.bias)
     return product_by_head(matrix, x[:, None])[:, 0]
 
 
@@ -52,16 +78,43 @@ def product_by_expert(stack: Matrices, x: torch.Tensor, grouping: Grouping) -> t
 def _launch(
     stack: Matrices, x: torch.Tensor, out: torch.Tensor, grouping: Grouping | None, tiles: int, rows: int
 ) -> None:
-    # A few rows wait for memory, so their tiles are narrow, to occupy every multiprocessor, and deep.
-    outputs, depth = (32, 64 if x.dtype == torch.float32 else 256) if rows == 16 else (128, 64)
+    outputs, depth, splits, warps, stages = _tile(stack, rows, x.dtype)
     depth = min(depth, max(GROUP, triton.next_power_of_2(stack.inputs)))
     experts, picks = grouping[:2] if grouping else (None, None)
-    _product[tiles * triton.cdiv(stack.outputs, outputs), x.shape[1]](
-        x, stack.values, stack.scales, stack.bias, out, experts, picks,
+    if len(stack.values) > 1 or grouping:
+        splits = 1  # A stack has programs enough.
+    pieces = out.new_empty(splits, *out.shape, dtype=torch.float32) if splits > 1 else out
+    _product[tiles * triton.cdiv(stack.outputs, outputs), x.shape[1], splits](
+        x, stack.values, stack.scales, stack.bias, pieces, experts, picks,
         len(x), tiles, len(out) // len(x), x.stride(0), x.stride(1), out.stride(0), stack.outputs,
         stack.inputs, stack.values.shape[2], stack.bits, GROUP, rows, outputs, depth,
-        num_warps=8 if rows == 128 else 4, num_stages=3,
+        num_warps=warps, num_stages=stages, **pdl_options(x.device),
     )  # fmt: skip
+    if splits > 1:
+        _add_splits[(triton.cdiv(out.numel(), ADDED_AT_ONCE),)](
+            pieces, out, out.numel(), splits, ADDED_AT_ONCE, **pdl_options(x.device)
+        )
+
+
+def _tile(stack: Matrices, rows: int, dtype: torch.dtype) -> Tile:
+    if rows == 16:
+        # A few rows wait for memory, so their tiles are narrow, to occupy every multiprocessor, and deep.
+        return Tile(32, 64 if dtype == torch.float32 else 256, 1, 4, 3)
+    strips = triton.cdiv(stack.outputs, 128)
+    splits = min(MAX_SPLITS, FULL_GRID // strips, stack.inputs // MIN_SPLIT_INPUTS)
+    return Tile(128, 64, max(1, splits), 8 if rows == 128 else 4, 3)
+
+
+@triton.jit
+def _add_splits(
+    pieces: tl.tensor, out: tl.tensor, count: tl.tensor, SPLITS: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr
+) -> None:
+    wait_for_inputs(PDL)
+    places = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    total = tl.full((BLOCK,), 0.0, tl.float32)
+    for split in tl.static_range(SPLITS):
+        total += tl.load(pieces + split * count + places, places < count, 0.0)
+    tl.store(out + places, total, places < count)
 
 
 @triton.jit(do_not_specialize=["row_count", "tiles", "picks_a_row"])
@@ -70,8 +123,9 @@ def _product(
     experts: tl.tensor, picks: tl.tensor, row_count: tl.tensor, tiles: tl.tensor, picks_a_row: tl.tensor,
     x_stride: tl.tensor, x_head_stride: tl.tensor, out_stride: tl.tensor, output_count: tl.tensor,
     INPUTS: tl.constexpr, STORED: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr,
-    ROWS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr,
+    ROWS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
+    wait_for_inputs(PDL)
     # Neighbouring programs share a strip of weights, which then comes from memory once.
     tile, strip, head = tl.program_id(0) % tiles, tl.program_id(0) // tiles, tl.program_id(1).to(tl.int64)
     targets = tile * ROWS + tl.arange(0, ROWS)
@@ -90,13 +144,14 @@ def _product(
 
     # The weights are the left operand, which the tensor cores can take from registers once they are decoded.
     sums = tl.full((OUTPUTS, ROWS), 0.0, tl.float32)
-    for first in range(0, INPUTS, DEPTH):
+    split, share = tl.program_id(2), tl.cdiv((INPUTS + DEPTH - 1) // DEPTH, tl.num_programs(2))
+    for turn in range(split * share, tl.minimum((split + 1) * share, (INPUTS + DEPTH - 1) // DEPTH)):
+        first = turn * DEPTH
         inputs = first + tl.arange(0, DEPTH)
         rows = tl.load(x_rows + inputs[:, None], live[None, :] & (inputs < INPUTS)[:, None], 0.0)
         if BITS == 4:
             pairs = tl.multiple_of(first // 2, DEPTH // 2) + tl.arange(0, DEPTH // 2)[None, :]
-            both = tl.load(values + lines * STORED + pairs, wanted[:, None] & (pairs < STORED), 0)
-            weights = tl.join(both & 15, both >> 4).to(tl.float32) - 8
+            weights = tl.load(values + lines * STORED + pairs, wanted[:, None] & (pairs < STORED), 0)
         else:
             weights = tl.load(
                 values + lines * STORED + inputs[None, :], wanted[:, None] & (inputs < STORED)[None, :], 0
@@ -104,10 +159,10 @@ def _product(
         if BITS != 0:
             groups, group_count = first // GROUP + tl.arange(0, DEPTH // GROUP)[None, :], (INPUTS + GROUP - 1) // GROUP
             steps = tl.load(scales + lines * group_count + groups, wanted[:, None] & (groups < group_count), 0.0)
-            grouped = tl.reshape(weights.to(tl.float32), (OUTPUTS, DEPTH // GROUP, GROUP))
+            grouped = tl.reshape(levels_of(weights, BITS), (OUTPUTS, DEPTH // GROUP, GROUP))
             weights = tl.reshape(grouped * steps.to(tl.float32)[:, :, None], (OUTPUTS, DEPTH)).to(rows.dtype)
         sums = tl.dot(weights, rows, sums, input_precision="ieee")
     if bias is not None:
-        sums += tl.load(bias + outputs, wanted, 0.0).to(tl.float32)[:, None]
-    places = targets.to(tl.int64)[None, :] * out_stride + head * output_count + outputs[:, None]
+        sums += tl.load(bias + outputs, wanted & (split == 0), 0.0).to(tl.float32)[:, None]
+    places = (targets + split * row_count).to(tl.int64)[None, :] * out_stride + head * output_count + outputs[:, None]
     tl.store(out + places, sums, wanted[:, None] & live[None, :])

@@ -7,7 +7,15 @@ import torch
 
 from midspan.kernels.batch import ELSEWHERE, Batch
 from midspan.kernels.cuda.graphs import Graphs
-from midspan.kernels.cuda.layers import LoadedAttention, LoadedEmbed, LoadedExperts, LoadedLatent, LoadedLogits, load
+from midspan.kernels.cuda.layers import (
+    LoadedAttention,
+    LoadedEmbed,
+    LoadedExperts,
+    LoadedLatent,
+    LoadedLogits,
+    LoadedMlp,
+    load,
+)
 from midspan.kernels.cuda.step import Packed, Step, bucket_for
 from midspan.kernels.eager import PagedProgram, check_spans
 from midspan.kernels.ops import Attending, Embed, Logits, Op, Part, Taps, multiplied, ops_of, part_widths, width_of
@@ -59,10 +67,12 @@ class CudaProgram(PagedProgram):
         # Slices and timed steps are padded too, so that they give what the graph would.
         bucket = bucket_for(batch) if self.layers else 0
         packed = Packed(batch, tokens, narrows, bucket)
-        words = self._staging.upload(packed.words) if batch or tokens else packed.words
         if bucket:
-            self.graphs.fill(words, rows)
+            self.graphs.fill(packed.words, rows)
             words, rows = self.graphs.words, self.graphs.rows[:bucket]
+        else:
+            words = self._staging.upload(packed.words) if batch or tokens else packed.words
+            rows = None if rows is None else self._rows(rows, self._width, self._dtype)
         if bucket and not taps and len(chosen) == len(self._ops):
             result = self.graphs.run(packed.shape, lambda: self._walk(packed.at(words), rows, chosen, None))
         else:
@@ -79,11 +89,11 @@ class CudaProgram(PagedProgram):
                 raise ValueError("a token id is outside the vocabulary")
             return tokens, None
         assert isinstance(inputs, torch.Tensor)
-        return (), self._rows(inputs, self._width, self._dtype)
+        _check_width(inputs, self._width)
+        return (), inputs
 
     def _rows(self, rows: torch.Tensor, width: int, dtype: torch.dtype) -> torch.Tensor:
-        if rows.shape[1:] != (width,):
-            raise ValueError(f"rows of width {width} were expected, and the input is {list(rows.shape)}")
+        _check_width(rows, width)
         return self._staging.upload(rows).to(dtype).contiguous()
 
     def _walk(self, step: Step, hidden: torch.Tensor | None, chosen: range, taps: Taps | None) -> torch.Tensor:
@@ -93,6 +103,12 @@ class CudaProgram(PagedProgram):
             layer, narrow = self._loaded[index], index in self._narrowing and step.narrowed
             if isinstance(layer, LoadedEmbed):
                 hidden = layer(step.tokens)
+            elif isinstance(layer, LoadedMlp) and layer.fuses_row and hidden is not None and len(hidden) == 1:
+                hidden, added = layer.add_to_row(_sum(hidden, added)), None
+            elif isinstance(layer, LoadedAttention) and layer.fuses_row and hidden is not None and len(hidden) == 1:
+                hidden, added = layer.add_to_row(self._caches[index], step, _sum(hidden, added)), None
+                if narrow:
+                    hidden, step = hidden[: len(step.kept)], narrow
             elif hidden is not None and len(hidden):
                 hidden, normed = layer.norm.of_sum(hidden, added)
                 added = None
@@ -114,7 +130,7 @@ class CudaProgram(PagedProgram):
         assert hidden is not None
         if taps and stopwatch and chosen:
             taps.note_ends(self._ops[chosen.start : chosen.stop], stopwatch.read())
-        return hidden if added is None else hidden + added
+        return _sum(hidden, added)
 
     def part(
         self, index: int, part: Part, rows: torch.Tensor, batch: Batch = (), picks: torch.Tensor | None = None
@@ -159,3 +175,12 @@ class CudaProgram(PagedProgram):
             packed = Packed(batch)
             self._last_part = key, packed.at(self._staging.upload(packed.words))
         return self._last_part[1]
+
+
+def _sum(hidden: torch.Tensor, added: torch.Tensor | None) -> torch.Tensor:
+    return hidden if added is None else hidden + added
+
+
+def _check_width(rows: torch.Tensor, width: int) -> None:
+    if rows.shape[1:] != (width,):
+        raise ValueError(f"rows of width {width} were expected, and the input is {list(rows.shape)}")

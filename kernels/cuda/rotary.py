@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 from midspan.kernels.batch import BLOCK_TOKENS
+from midspan.kernels.cuda.pdl import pdl_options, wait_for_inputs
 from midspan.kernels.cuda.step import Step
 from midspan.kernels.ops import Attending
 
@@ -21,7 +22,7 @@ def turn_and_write(
     _turn_and_write[len(opened), triton.cdiv(all_heads, HEADS_AT_ONCE)](
         opened, frequencies, step.places, queries, cache[0], cache[-1], float(op.rotary.scale),
         op.heads, op.kv_heads, all_heads, rest, half,
-        HEADS_AT_ONCE, triton.next_power_of_2(rest), triton.next_power_of_2(half),
+        HEADS_AT_ONCE, triton.next_power_of_2(rest), triton.next_power_of_2(half), **pdl_options(opened.device),
     )  # fmt: skip
     if len(step.copies):
         # Only the tokens before a branch's own are copied, so it can come after every row's write.
@@ -37,8 +38,9 @@ def _turn_and_write(
     opened: tl.tensor, frequencies: tl.tensor, places: tl.tensor,
     queries: tl.tensor, keys: tl.tensor, values: tl.tensor, scale: tl.tensor,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, ALL_HEADS: tl.constexpr, REST: tl.constexpr, HALF: tl.constexpr,
-    HEAD_BLOCK: tl.constexpr, REST_BLOCK: tl.constexpr, HALF_BLOCK: tl.constexpr,
+    HEAD_BLOCK: tl.constexpr, REST_BLOCK: tl.constexpr, HALF_BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
+    wait_for_inputs(PDL)
     row, size = tl.program_id(0).to(tl.int64), REST + 2 * HALF
     heads = (tl.program_id(1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK))[:, None]
     position, slot = tl.load(places + 2 * row), tl.load(places + 2 * row + 1).to(tl.int64)

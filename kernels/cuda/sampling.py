@@ -1,41 +1,92 @@
 """The reference's draws, for many rows at once and on the card. Only the tokens come back."""
+# mypy: allow-untyped-decorators
 
 from collections.abc import Sequence
 
 import torch
+import triton
+import triton.language as tl
 
 from midspan.kernels.cuda.staging import Staging
 from midspan.kernels.draw import BROKEN, Draw
-from midspan.kernels.reference import waits
 
 BAND_ROWS = 32
-"""Each row needs several float64 copies of its logits."""
+"""Are sorted at once. Each needs several float64 copies of its logits."""
+RACE_TOKENS = 1024
 
 
 def sample(logits: torch.Tensor, draws: Sequence[Draw], staging: Staging) -> torch.Tensor:
-    peaks, tokens = logits.max(1)
-    warm = [row for row, draw in enumerate(draws) if draw.temperature]
-    for first in range(0, len(warm), BAND_ROWS):
-        band = warm[first : first + BAND_ROWS]
-        rows = staging.upload(torch.tensor(band))
-        tokens[rows] = _race(logits[rows], peaks[rows, None], [draws[row] for row in band], staging)
-    return tokens.masked_fill_(~peaks.isfinite(), BROKEN)
+    rows, size = logits.shape
+    peaks = logits.amax(1)
+    terms = cutoffs = None
+    if any(draw.temperature for draw in draws):
+        table = [(draw.temperature, draw.min_p, *divmod(draw.key, 2**32)) for draw in draws]
+        terms = staging.upload(torch.tensor(table, dtype=torch.float64))
+        cutoffs = torch.full_like(peaks, -torch.inf)
+        cut = [row for row, draw in enumerate(draws) if draw.temperature and (draw.top_p < 1 or 0 < draw.top_k < size)]
+        for first in range(0, len(cut), BAND_ROWS):
+            band = cut[first : first + BAND_ROWS]
+            numbers = staging.upload(torch.tensor(band))
+            cutoffs[numbers] = _cutoffs(logits[numbers], [draws[row] for row in band], staging)
+
+    races = triton.cdiv(size, RACE_TOKENS)
+    scores = logits.new_empty(rows, races, dtype=torch.float64)
+    winners = logits.new_empty(rows, races, dtype=torch.int32)
+    tokens = logits.new_empty(rows, dtype=torch.int32)
+    _race[rows, races](logits, peaks, terms, cutoffs, scores, winners, size, RACE_TOKENS)
+    _pick_winner[(rows,)](scores, winners, peaks, tokens, races, BROKEN, triton.next_power_of_2(races))
+    return tokens
 
 
-def _race(logits: torch.Tensor, peaks: torch.Tensor, draws: Sequence[Draw], staging: Staging) -> torch.Tensor:
+def _cutoffs(logits: torch.Tensor, draws: Sequence[Draw], staging: Staging) -> torch.Tensor:
+    """For each row, the least logit that top-k and top-p keep."""
     size = logits.shape[1]
-    terms = [
-        (one.temperature, one.top_p, one.min_p, one.top_k if 0 < one.top_k < size else size, *divmod(one.key, 2**32))
-        for one in draws
-    ]
-    temperature, top_p, floor, top_k, high, low = staging.upload(torch.tensor(terms, dtype=torch.float64)).split(1, 1)
-    weights: torch.Tensor = ((logits.double() - peaks) / temperature).exp()
-    if any(draw.top_p < 1 or 0 < draw.top_k < size for draw in draws):
-        # The logits are in the weights' order, and have half as many bits to sort by.
-        ordered = weights.gather(1, logits.argsort(dim=1, descending=True))
-        floor = floor.maximum(last_of_k := ordered.gather(1, top_k.long() - 1))
-        mass = ordered.masked_fill(ordered < last_of_k, 0).cumsum(1)
-        last_of_p = ordered.gather(1, (mass < top_p * mass[:, -1:]).sum(1, keepdim=True).clamp_(max=size - 1))
-        floor = floor.maximum(last_of_p.masked_fill_(top_p >= 1, 0))
-    weights.masked_fill_(weights < floor, 0)
-    return (weights / waits(torch.arange(size, device=logits.device), low.long(), high.long())).argmax(1)
+    table = [(draw.temperature, draw.top_p, draw.top_k if 0 < draw.top_k < size else size) for draw in draws]
+    temperature, top_p, top_k = staging.upload(torch.tensor(table, dtype=torch.float64)).split(1, 1)
+    ordered = logits.sort(1, descending=True).values
+    last_of_k = ordered.gather(1, top_k.long() - 1)
+    weights = ordered.double().sub_(ordered[:, :1]).div_(temperature).exp_()
+    mass = weights.masked_fill_(ordered < last_of_k, 0).cumsum(1)
+    last_of_p = ordered.gather(1, torch.searchsorted(mass, top_p * mass[:, -1:]).clamp_(max=size - 1))
+    return torch.where(top_p < 1, last_of_p, last_of_k)[:, 0]
+
+
+@triton.jit
+def _race(
+    logits: tl.tensor, peaks: tl.tensor, terms: tl.tensor, cutoffs: tl.tensor, scores: tl.tensor, winners: tl.tensor,
+    size: tl.tensor, TOKENS: tl.constexpr,
+) -> None:  # fmt: skip
+    """The winner among some of a row's tokens. A score is the logit if greedy, and else the weight over the wait."""
+    row, tokens = tl.program_id(0).to(tl.int64), tl.program_id(1) * TOKENS + tl.arange(0, TOKENS)
+    own = tl.load(logits + row * size + tokens, tokens < size, -float("inf"))
+    score = own.to(tl.float64)
+    if terms is not None:
+        temperature, min_p = tl.load(terms + 4 * row), tl.load(terms + 4 * row + 1)
+        if temperature > 0:
+            high, low = tl.load(terms + 4 * row + 2).to(tl.uint32), tl.load(terms + 4 * row + 3).to(tl.uint32)
+            noise = _scramble(_scramble(tokens.to(tl.uint32) + low) ^ high)
+            waits = -tl.log(1 - (noise.to(tl.float64) + 0.5) * 2.0**-32)
+            weights = tl.exp((score - tl.load(peaks + row).to(tl.float64)) / temperature)
+            score = tl.where((own >= tl.load(cutoffs + row)) & (weights >= min_p), weights / waits, 0.0)
+    best, place = tl.max(score, 0), row * tl.num_programs(1) + tl.program_id(1)
+    tl.store(scores + place, best)
+    tl.store(winners + place, tl.min(tl.where(score == best, tokens, size), 0))
+
+
+@triton.jit
+def _scramble(x: tl.tensor) -> tl.tensor:
+    x = (x ^ (x >> 16)) * 0x85EBCA6B
+    x = (x ^ (x >> 13)) * 0xC2B2AE35
+    return x ^ (x >> 16)
+
+
+@triton.jit
+def _pick_winner(
+    scores: tl.tensor, winners: tl.tensor, peaks: tl.tensor, tokens: tl.tensor, races: tl.tensor,
+    BROKEN: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    row, numbers = tl.program_id(0), tl.arange(0, BLOCK)
+    own = tl.load(scores + row * races + numbers, numbers < races, -float("inf"))
+    first = tl.min(tl.where(own == tl.max(own, 0), numbers, races - 1), 0)
+    is_finite = tl.abs(tl.load(peaks + row)) < float("inf")
+    tl.store(tokens + row, tl.where(is_finite, tl.load(winners + row * races + first), BROKEN))

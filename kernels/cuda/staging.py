@@ -2,6 +2,9 @@
 
 import torch
 
+DIRECT_BYTES = 1 << 20
+"""The driver has a pinned buffer of its own for so few."""
+
 
 def side_stream(device: torch.device) -> torch.cuda.Stream:
     # torch deals streams from a small pool for each priority, and NCCL's come from the ordinary one.
@@ -29,7 +32,7 @@ class Staging:
 
     def deliver(self, rows: torch.Tensor, out: torch.Tensor) -> None:
         """Writes the front of `out`. On the host that is done on return, since a link may send it straight away."""
-        if self._stream is not None and out.is_cpu:
+        if self._stream is not None and out.is_cpu and rows.nbytes > DIRECT_BYTES:
             pinned = torch.empty(rows.shape, dtype=rows.dtype, pin_memory=True)
             self._stream.wait_stream(torch.cuda.current_stream(self._device))
             with torch.cuda.stream(self._stream):

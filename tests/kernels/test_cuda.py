@@ -26,6 +26,8 @@ from random_ops import (
 
 from midspan.kernels.batch import ELSEWHERE, Span, branch
 from midspan.kernels.cuda import matrices
+from midspan.kernels.cuda.gemv import gemv
+from midspan.kernels.cuda.product import product
 from midspan.kernels.draw import BROKEN, Draw
 from midspan.kernels.native import library
 from midspan.kernels.ops import Embed, Linear, Logits, Part, Taps
@@ -207,6 +209,33 @@ def test_quantised_ops_equal_the_reference_on_the_decoded_weights(bits, kind):
     op = kinds[kind]()
     expected = with_weights(op, lambda matrix: decoded(matrix, bits))
     assert_steps_agree(cuda_backend(quantize=f"int{bits}"), [op], [[19]], [expected])
+
+
+@pytest.mark.parametrize("bits", [0, 8, 4])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 2e-4), (torch.bfloat16, 0.06)])
+def test_a_lone_row_takes_the_fused_products(bits, dtype, tolerance):
+    ops = [replace(attention(64, 1, 2, 16, bias=True), query_norm=norm(16)), mlp(64, 160, bias=True)]
+    expected = [with_weights(op, lambda matrix: decoded(matrix, bits)) for op in ops] if bits else None
+    backend = cuda_backend(dtype, f"int{bits}" if bits else "none")
+    assert_steps_agree(backend, ops, [[3], [1], [1]], expected, atol=tolerance, rtol=tolerance)
+
+
+@pytest.mark.parametrize("bits", [0, 8, 4])
+@pytest.mark.parametrize(("outputs", "inputs"), [(1, 32), (13, 4096 + 96)])
+@pytest.mark.parametrize("size", [1e-9, 1, 1e9])
+def test_a_matrix_times_one_row_of_any_size(bits, outputs, inputs, size):
+    matrix, row = linear(outputs, inputs), size * torch.randn(1, inputs)
+    got = gemv(matrices.load([[matrix]], bits, torch.float32, DEVICE), row.to(DEVICE))
+    weights = decoded(matrix, bits) if bits else matrix.weight.tensor
+    torch.testing.assert_close(got.cpu() / size, row / size @ weights.T, **CLOSE)
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+def test_programs_that_divide_the_inputs_add_the_bias_once(bits):
+    matrix, rows = linear(5, 1100, bias=True), torch.randn(40, 1100).half()
+    got = product(matrices.load([[matrix]], bits, torch.float16, DEVICE), rows.to(DEVICE))
+    expected = rows.float() @ decoded(matrix, bits).T + matrix.bias.tensor
+    torch.testing.assert_close(got.cpu().float(), expected, atol=0.01, rtol=0.01)
 
 
 @pytest.mark.parametrize("rows", [3, 70, 257])

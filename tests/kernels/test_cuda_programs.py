@@ -18,9 +18,12 @@ from midspan.kernels.batch import Span, branch
 from midspan.kernels.cuda import graphs, needs
 from midspan.kernels.reference import ReferenceBackend
 from midspan.shared import backends
+from midspan.shared.card_warm_up import warm_up_card
+from midspan.shared.compute import Compute
 from midspan.shared.deployment import Deployment
 from midspan.shared.models.families import build_model
 from midspan.shared.settings import Settings
+from midspan.shared.stages import name_stages
 from midspan.shared.weights import Weights
 
 WIDTH = 16
@@ -43,7 +46,7 @@ def with_graphs():
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_family_gives_the_references_logits(tmp_path, family):
-    folder = save_tiny(tmp_path, family=family, vocab_size=101, num_hidden_layers=2)
+    folder = save_tiny(tmp_path, family=family, tokenizer=False, vocab_size=101, num_hidden_layers=2)
     deployment = Deployment(Settings(model=str(folder), dtype="float32", edge_layers=(1, 0)))
     model, table, outputs = build_model(deployment.config, Weights(deployment.checkpoint)), array("i", [1]), []
     steps = ([Span(0, 3, 2, table)], [5, 100, 0]), ([Span(3, 1, 1, table)], [7])
@@ -81,6 +84,26 @@ def test_one_graph_serves_every_step_of_its_shape_until_its_memory_moves(monkeyp
         program.allocate(3)
     assert not len(got.graphs)
     assert graphs_after(Span(0, 3, 1, other)) == 1
+
+
+@pytest.mark.parametrize("role", ["edge", "cloud"])
+def test_after_the_warm_up_no_decode_step_captures_a_graph(tmp_path, monkeypatch, role):
+    folder = save_tiny(tmp_path, tokenizer=False, vocab_size=50, num_hidden_layers=2, num_attention_heads=2)
+    monkeypatch.setattr("midspan.shared.compute.open_backend", lambda *_: with_graphs())
+    settings = Settings(model=str(folder), dtype="float32", edge_layers=(1, 0), step_tokens=3, kv_cache_tokens=64)
+    compute = Compute(deployment := Deployment(settings), list(name_stages(deployment, role).ops.values()))
+    compute.allocate()
+    warm_up_card(compute)
+    stage, one, other = compute.stages[0], array("i", [0]), array("i", [1])
+    captured = len(stage.graphs)
+    for batch in (
+        [Span(0, 1, 1, one)],
+        [Span(1, 2, 2, one), Span(0, 1, 1, other)],
+        [Span(3, 1, 1, one), branch(one, 3, 2)],
+    ):
+        rows = sum(span.rows for span in batch)
+        stage.run(batch, [7] * rows if role == "edge" else torch.randn(rows, 48), torch.empty(rows, 48))
+    assert len(stage.graphs) == captured > 0
 
 
 @pytest.fixture
@@ -144,6 +167,8 @@ def test_a_card_gets_the_kernels_unless_the_reference_is_asked_for(opened, monke
 
 
 def test_without_triton_or_on_an_old_card_the_reference_runs_and_says_why(opened, monkeypatch, caplog):
+    monkeypatch.setattr("triton.__version__", "3.2.0")
+    assert opened().name == "torch (cuda)" and "need Triton 3.6" in caplog.text
     monkeypatch.setitem(sys.modules, "triton.runtime", None)
     assert opened().name == "torch (cuda)" and "Triton cannot be imported" in caplog.text
     monkeypatch.setattr(needs, "LEAST_CAPABILITY", 9)

@@ -19,6 +19,7 @@ from triton.backends.compiler import GPUTarget
 from midspan.kernels.batch import Span, blocks_for, branch
 from midspan.kernels.cuda import matrices
 from midspan.kernels.cuda.backend import CudaBackend
+from midspan.kernels.cuda.pdl import MIN_CAPABILITY
 from midspan.kernels.cuda.sampling import sample
 from midspan.kernels.cuda.staging import Staging
 from midspan.kernels.draw import GREEDY, Draw
@@ -38,6 +39,8 @@ def main():
         assert 0 < grid[0] < 2**31 and all(0 < size < 2**16 for size in grid[1:])
         for capability in map(int, sys.argv[1:]):
             driver.capability = capability
+            if "PDL" in options:
+                options |= dict.fromkeys(("PDL", "launch_pdl"), capability >= 10 * MIN_CAPABILITY)
             compiled = run(kernel, *arguments, grid=grid, warmup=True, **options)
             if compiled.hash not in seen:
                 seen.add(compiled.hash)
@@ -57,13 +60,13 @@ def main():
         vocabulary, last = linear(128256, 4096), norm(4096)
     table = array("i", range(blocks_for(8192)))
     decode, prefill = [Span(4000, 1, 1, table), branch(table, 4000, 256)], [Span(0, 2048, 1, table)]
-    chunk = [Span(4000, 200, 1, table)]
+    chunk, lone = [Span(4000, 200, 1, table)], decode[:1]
     for ops, dtype, quantize, batches in [
-        ([llama, dense], torch.bfloat16, "none", [decode, prefill]),
+        ([llama, dense], torch.bfloat16, "none", [lone, decode, prefill]),
         ([deepseek, routed], torch.bfloat16, "none", [decode, prefill]),
-        ([dense], torch.bfloat16, "int4", [decode, prefill]),
+        ([dense], torch.bfloat16, "int4", [lone, decode, prefill]),
         ([routed], torch.bfloat16, "int4", [decode]),
-        ([dense], torch.float16, "int8", [decode, chunk]),
+        ([dense], torch.float16, "int8", [lone, decode, chunk]),
         ([windowed], torch.float32, "none", [decode]),
     ]:
         program = CudaBackend(nowhere, dtype, quantize).compile(ops)

@@ -1,0 +1,42 @@
+"""Turns quantised weights back into floats: within a product's kernel, or a whole matrix at a time for cuBLAS."""
+# mypy: allow-untyped-decorators
+
+import torch
+import triton
+import triton.language as tl
+
+from midspan.kernels.cuda.matrices import GROUP, Matrices
+
+GROUPS_AT_ONCE = 128
+
+
+def dequantise(matrix: Matrices, dtype: torch.dtype) -> torch.Tensor:
+    """[outputs, inputs]"""
+    assert matrix.scales is not None
+    groups = matrix.scales.numel()
+    out = matrix.values.new_empty(matrix.outputs, groups // matrix.outputs * GROUP, dtype=dtype)
+    _dequantise[(triton.cdiv(groups, GROUPS_AT_ONCE),)](
+        matrix.values, matrix.scales, out, groups, matrix.bits, GROUP, GROUPS_AT_ONCE
+    )
+    return out[:, : matrix.inputs]
+
+
+@triton.jit
+def _dequantise(
+    values: tl.tensor, scales: tl.tensor, out: tl.tensor, count: tl.tensor,
+    BITS: tl.constexpr, GROUP: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    groups = (tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK))[:, None]
+    inside = groups < count
+    codes = tl.load(values + groups * (GROUP * BITS // 8) + tl.arange(0, GROUP * BITS // 8)[None, :], inside, 0)
+    weights = tl.reshape(levels_of(codes, BITS), (BLOCK, GROUP)) * tl.load(scales + groups, inside, 0.0).to(tl.float32)
+    tl.store(out + groups * GROUP + tl.arange(0, GROUP)[None, :], weights, inside)
+
+
+@triton.jit
+def levels_of(codes: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
+    """In float32. Added to the bits of 1.5 * 2**23, an integer is a float, which is quicker than converting it."""
+    wide = codes.to(tl.int32)
+    if BITS == 4:
+        wide = tl.join(wide & 15, wide >> 4)
+    return (wide + 0x4B400000).to(tl.float32, bitcast=True) - (12582912.0 + 8 * (BITS == 4))
