@@ -8,6 +8,7 @@ import torch
 from midspan.doctor import trials
 from midspan.doctor.finding import Finding, cause_of
 from midspan.doctor.trials import Trial
+from midspan.kernels.deviation import ROUNDING, row_errors
 from midspan.kernels.draw import Draw, draw_key
 from midspan.kernels.ops import Attention, Backend
 from midspan.kernels.reference import ReferenceBackend
@@ -16,8 +17,6 @@ from midspan.shared.deployment import Deployment
 from midspan.shared.settings import Settings
 from midspan.simulator.roofline import made_up_model
 
-ROUNDING = {torch.float32: 2e-4, torch.float16: 2e-2, torch.bfloat16: 4e-2}
-"""A float16 back end may still multiply a bfloat16 checkpoint in bfloat16."""
 EIGHT_BITS = 5e-2
 """The trials' weights lose next to nothing by quantising. This is for inputs, or KV, rounded to 8 bits."""
 REMEDY = "do not serve with this back end: use --kernels reference, and report this line"
@@ -50,20 +49,10 @@ def _judge(name: str, trial: Trial, backend: Backend, limit: float) -> Finding:
     for one in (backend, ReferenceBackend(torch.device("cpu"), torch.float32)):
         torch.manual_seed(0)
         results.append(dict(trial(one)))
-    errors = {what: _error(results[0][what], expected) for what, expected in results[1].items()}
+    errors = {what: float(row_errors(results[0][what], expected).max()) for what, expected in results[1].items()}
     if wrong := [f"{what} by {error:.2g}" for what, error in errors.items() if error > limit]:
         return Finding(name, "failed", f"off the reference: {', '.join(wrong)}; the limit is {limit:.2g}", REMEDY)
     return Finding(name, "ok", f"{len(errors)} compared, off by {max(errors.values()):.2g} at most (limit {limit:.2g})")
-
-
-def _error(actual: torch.Tensor, expected: torch.Tensor) -> float:
-    """Of the worst row, beside its own length or a usual row's, whichever is more."""
-    finite = expected.isfinite()
-    if actual.shape != expected.shape or not torch.equal(actual[~finite], expected[~finite]):
-        return torch.inf
-    lengths, misses = expected.where(finite, 0).norm(dim=1), (actual - expected).where(finite, 0).norm(dim=1)
-    errors = misses / lengths.clamp(min=float(lengths.mean()) + 1e-12)
-    return float(errors.nan_to_num(torch.inf, torch.inf).max())
 
 
 def _sampling(backend: Backend) -> Finding:

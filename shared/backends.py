@@ -42,7 +42,11 @@ def open_backend(settings: Settings, dtype: torch.dtype, cached: bool = True, ca
             f"--kv-cache-dtype needs the native CPU kernels, and this worker runs torch on {device.type}"
         )
     torch.set_num_threads(threads)
-    if settings.kernels == "auto" and device.type != "cpu" and (backend := _accelerated(settings, device, dtype)):
+    if (
+        settings.kernels == "auto"
+        and device.type != "cpu"
+        and (backend := _accelerated(settings, device, dtype, cached))
+    ):
         return backend
     if settings.quantize != "none":
         kernels = {"cpu": "native CPU", "cuda": "CUDA", "npu": "Ascend"}[device.type]
@@ -53,7 +57,7 @@ def open_backend(settings: Settings, dtype: torch.dtype, cached: bool = True, ca
     return ReferenceBackend(device, dtype)
 
 
-def _accelerated(settings: Settings, device: torch.device, dtype: torch.dtype) -> Backend | None:
+def _accelerated(settings: Settings, device: torch.device, dtype: torch.dtype, checked: bool) -> Backend | None:
     """Each is imported only here, since it imports its maker's libraries."""
     if device.type == "npu":
         from midspan.kernels.ascend.backend import AscendBackend
@@ -65,9 +69,10 @@ def _accelerated(settings: Settings, device: torch.device, dtype: torch.dtype) -
     if obstacle := cuda_obstacle(device):
         log.warning("the CUDA kernels cannot run, so the slower torch reference does: %s", obstacle)
         return None
-    from midspan.kernels.cuda.backend import CudaBackend
+    from midspan.kernels.cuda.backend import Checking, CudaBackend
 
-    return CudaBackend(device, dtype, settings.quantize)
+    checking = Checking(settings.cache_dir / "verdicts", settings.step_tokens) if checked else None
+    return CudaBackend(device, dtype, settings.quantize, checking)
 
 
 def device_kind(wanted: str) -> str:

@@ -63,7 +63,11 @@ def write_model(trial: Trial) -> Figures:
 
 
 def run_tests(trial: Trial) -> Figures:
-    files = ["tests/kernels/test_cuda.py", "tests/kernels/test_cuda_programs.py"]
+    files = [
+        "tests/kernels/test_cuda.py",
+        "tests/kernels/test_cuda_programs.py",
+        "tests/kernels/test_cuda_self_check.py",
+    ]
     # Nearly all the time goes to compiling, so every core takes tests.
     options = ["-q", "--tb=short", "-n", str(min(12, usable_cores())), "--dist", "load"]
     return {"ok": subprocess.run([sys.executable, "-P", "-m", "pytest", *options, *files], cwd=ROOT).returncode == 0}

@@ -17,13 +17,21 @@ LEAST_SPLIT_TOKENS = 512
 """Of a prefill's context, whose pieces cost much more to merge than a decode's."""
 
 
-def attend(
-    op: Attending, cache: torch.Tensor, step: Step, queries: torch.Tensor, processors: int, partly: bool = False
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """From contiguous [rows, heads, head_dim] to each head's output, and the log of its sum of weights.
+def attend(op: Attending, cache: torch.Tensor, step: Step, queries: torch.Tensor, processors: int) -> torch.Tensor:
+    """From contiguous [rows, heads, head_dim] to each head's output."""
+    return _launch(op, cache, step, queries, processors, partly=False)[0]
 
-    Only with `partly` may blocks be on other ranks. The outputs are then float32.
-    """
+
+def attend_partly(
+    op: Attending, cache: torch.Tensor, step: Step, queries: torch.Tensor, processors: int
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Where blocks may be on other ranks: each head's output, and the log of its sum of weights, in float32."""
+    return _launch(op, cache, step, queries, processors, partly=True)
+
+
+def _launch(
+    op: Attending, cache: torch.Tensor, step: Step, queries: torch.Tensor, processors: int, partly: bool
+) -> tuple[torch.Tensor, torch.Tensor]:
     rows, sharing, rest = len(queries), op.heads // op.kv_heads, op.head_dim - op.value_dim
     pairs, tokens, warps = _tile(op.value_dim, queries.itemsize, step.tile_rows * sharing)
     chunks = triton.cdiv(step.tile_rows * sharing, pairs)

@@ -1,30 +1,49 @@
 """The back end for NVIDIA cards. It holds the weights, which its programs share."""
 
+import logging
 from collections.abc import Callable, Sequence
-from typing import Literal
+from pathlib import Path
+from typing import Literal, NamedTuple
 
 import torch
 
 from midspan.kernels.cuda import matrices
 from midspan.kernels.cuda.graphs import CudaRecorder, Recorder
+from midspan.kernels.cuda.kernel_set import KernelSet
 from midspan.kernels.cuda.matrices import Matrices
 from midspan.kernels.cuda.program import CudaProgram
-from midspan.kernels.cuda.sampling import sample
+from midspan.kernels.cuda.self_check import SelfCheck
 from midspan.kernels.cuda.staging import Staging
+from midspan.kernels.cuda.verdicts import VerdictFile
 from midspan.kernels.draw import Draw
 from midspan.kernels.ops import Linear, Op, Rotary, Weight
 
+log = logging.getLogger(__name__)
+
 H100_PROCESSORS = 132
 _BITS = {"none": 0, "int8": 8, "int4": 4}
+
+
+class Checking(NamedTuple):
+    """For the self-check of each stage that is compiled."""
+
+    folder: Path
+    """Of its verdicts."""
+    step_tokens: int
 
 
 class CudaBackend:
     """On a CPU it runs only under Triton's interpreter."""
 
     def __init__(
-        self, device: torch.device, dtype: torch.dtype, quantize: Literal["none", "int8", "int4"] = "none"
+        self,
+        device: torch.device,
+        dtype: torch.dtype,
+        quantize: Literal["none", "int8", "int4"] = "none",
+        checking: Checking | None = None,
     ) -> None:
-        self.name = "triton (cuda)"
+        self.kernels = KernelSet(device)
+        self._checking = checking
         self.device = device
         self.dtype = self.carry_dtype = dtype
         self.staging = Staging(device)
@@ -40,24 +59,45 @@ class CudaBackend:
         self._sizes: dict[str, int] = {}
 
     @property
+    def name(self) -> str:
+        failed = ", ".join(self.kernels.failures)
+        return f"triton (cuda; without {failed})" if failed else "triton (cuda)"
+
+    @property
     def weight_bytes(self) -> int:
         return sum(one.nbytes for one in self._matrices.values()) + sum(one.nbytes for one in self._vectors.values())
 
     def compile(self, ops: Sequence[Op]) -> CudaProgram:
         program = CudaProgram(self, ops)
         self.wait()  # Under PDL, a kernel reads its weights without waiting for the work before it.
+        if self._checking and ops:
+            self._check(ops, *self._checking)
         return program
+
+    def _check(self, ops: Sequence[Op], folder: Path, step_tokens: int) -> None:
+        file = VerdictFile(folder, self.device, ops, self.dtype, self._bits, step_tokens)
+        known = set(self.kernels.failures)
+        if (failures := file.read()) is None:
+            log.info("comparing the CUDA kernels with torch, once")
+            SelfCheck(self, ops, step_tokens).run()
+            file.write(failures := self.kernels.failures)
+            torch.cuda.empty_cache()  # The KV cache is sized by what is free.
+        for name in [name for name in failures if name not in known]:
+            self.kernels.give_way(name, failures[name])
+            log.warning(
+                "%s failed the self-check (%s), so the slower torch code runs in its place; delete %s to check again",
+                *(name, failures[name], folder),
+            )
 
     def wait(self) -> None:
         if self.device.type == "cuda":
             torch.cuda.current_stream(self.device).synchronize()
 
     def sample(self, logits: torch.Tensor, draws: Sequence[Draw]) -> list[int]:
-        return (
-            sample(self.staging.upload(logits[: len(draws)]).contiguous(), draws, self.staging).tolist()
-            if draws
-            else []
-        )
+        if not draws:
+            return []
+        rows = self.staging.upload(logits[: len(draws)]).contiguous()
+        return self.kernels.sampling(rows, draws, self.staging).tolist()
 
     # What a program loads. Each is held once, however many programs ask for it.
 

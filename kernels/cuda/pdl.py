@@ -20,6 +20,11 @@ def pdl_options(device: torch.device) -> dict[str, bool]:
     return {"PDL": has_pdl, "launch_pdl": has_pdl}
 
 
+def turn_pdl_off(device: torch.device) -> None:
+    """For the rest of the process."""
+    pdl_options(device).update(PDL=False, launch_pdl=False)
+
+
 @triton.jit
 def wait_for_inputs(PDL: tl.constexpr) -> None:
     """Lets the next kernel start, and waits until the one before has ended."""

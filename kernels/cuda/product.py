@@ -9,7 +9,6 @@ import triton.language as tl
 from torch.nn import functional
 
 from midspan.kernels.cuda.dequantise import dequantise, levels_of
-from midspan.kernels.cuda.gemv import gemv, suits_gemv
 from midspan.kernels.cuda.matrices import GROUP, Matrices
 from midspan.kernels.cuda.pdl import pdl_options, wait_for_inputs
 
@@ -48,10 +47,6 @@ def tile_rows(rows: int, dtype: torch.dtype) -> int:
 
 
 def product(matrix: Matrices, x: torch.Tensor) -> torch.Tensor:
-    if not matrix.bits:
-        x = x.to(matrix.values.dtype)
-    if len(x) == 1 and suits_gemv(matrix):
-        return gemv(matrix, x.contiguous())
     if not matrix.bits:
         return functional.linear(x, matrix.values[0], matrix.bias)
     if len(x) >= CUBLAS_ROWS:

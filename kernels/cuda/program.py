@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 class CudaProgram(PagedProgram):
     def __init__(self, backend: "CudaBackend", ops: Sequence[Op]) -> None:
-        self._ops, self._staging = ops, backend.staging
+        self._ops, self._staging, self._kernels = ops, backend.staging, backend.kernels
         self._loaded = [load(backend, op) for op in ops]
         self._narrowing = {index for index, op in enumerate(ops) if isinstance(op, Attending | Logits) and op.narrow}
         self._width = width_of(ops[0]) if ops else 0
@@ -73,7 +73,7 @@ class CudaProgram(PagedProgram):
         else:
             words = self._staging.upload(packed.words) if batch or tokens else packed.words
             rows = None if rows is None else self._rows(rows, self._width, self._dtype)
-        if bucket and not taps and len(chosen) == len(self._ops):
+        if bucket and self._kernels.use_graphs and not taps and len(chosen) == len(self._ops):
             result = self.graphs.run(packed.shape, lambda: self._walk(packed.at(words), rows, chosen, None))
         else:
             result = self._walk(packed.at(words), rows, chosen, taps)

@@ -21,6 +21,7 @@ BUCKETS = 1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128
 class Step:
     """A padding row has no slot and sees no token."""
 
+    batch: Batch
     rows: int
     """Without the padding."""
     tile_rows: int
@@ -41,6 +42,7 @@ class Step:
 
 
 class _Tables(NamedTuple):
+    batch: Batch
     rows: int
     tile_rows: int
     context: int
@@ -73,10 +75,10 @@ class Packed:
         """The step, in a copy of its words."""
         tokens, *sections, blocks = self._split(words)
         step = None
-        for index, (rows, tile_rows, context, _) in reversed(list(enumerate(self._tables))):
+        for index, (batch, rows, tile_rows, context, _) in reversed(list(enumerate(self._tables))):
             places, tiles, copies, kept = sections[4 * index : 4 * index + 4]
             shaped = places.view(-1, 2), tiles.view(-1, 4), copies.view(-1, 3)
-            step = Step(rows, tile_rows, context, *shaped, kept, blocks, tokens, step)
+            step = Step(batch, rows, tile_rows, context, *shaped, kept, blocks, tokens, step)
         assert step
         return step
 
@@ -115,7 +117,7 @@ def _tables(batch: Batch, starts: Sequence[int], bucket: int) -> _Tables:
         places += 0, ELSEWHERE
         tiles += row, 1, -1, 0
     sections = places, tiles, _padded(copies, [0, 0, 0], bucket), _padded(sampled_rows(batch), [0], bucket)
-    return _Tables(rows, tile_rows, max((span.start + span.rows for span in batch), default=0), sections)
+    return _Tables(batch, rows, tile_rows, max((span.start + span.rows for span in batch), default=0), sections)
 
 
 def _padded(entries: list[int], blank: list[int], bucket: int) -> list[int]:

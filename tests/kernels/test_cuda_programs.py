@@ -155,7 +155,9 @@ def opened(monkeypatch):
 def test_a_card_gets_the_kernels_unless_the_reference_is_asked_for(opened, monkeypatch):
     monkeypatch.setattr(backends, "cuda_obstacle", lambda _: None)
     monkeypatch.setattr("midspan.kernels.cuda.backend.CudaBackend", lambda *arguments: arguments)
-    assert opened(quantize="int4") == (torch.device("cuda", 0), torch.bfloat16, "int4")
+    checking = Path("/cache/verdicts"), 77
+    expected = torch.device("cuda", 0), torch.bfloat16, "int4", checking
+    assert opened(quantize="int4", cache_dir="/cache", step_tokens=77) == expected
     assert opened(kernels="reference").name == "torch (cuda)"
     for settings, cause in [
         ({"kernels": "avx2"}, "--kernels avx2 is for CPUs"),

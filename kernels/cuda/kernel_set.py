@@ -1,0 +1,50 @@
+"""The kernels that a back end's layers call. Each is Triton's until it gives way to its twin in torch."""
+
+import torch
+
+from midspan.kernels.cuda import attention, experts, gemv, in_torch, norm, product, rotary, sampling
+from midspan.kernels.cuda.matrices import Matrices
+from midspan.kernels.cuda.pdl import turn_pdl_off
+
+PDL, GRAPHS = "PDL", "graphs"
+"""These are no kernels, but they can give way too: to plain launches."""
+UNCAPTURABLE = {"rotary", "attention", "experts"}
+"""Their twins read a step on the host, which a graph would not do again."""
+
+
+class KernelSet:
+    def __init__(self, device: torch.device) -> None:
+        self.norm = norm.norm
+        self.add_and_norm = norm.add_and_norm
+        self.silu_mul = norm.silu_mul
+        self.gemv = gemv.gemv
+        self.product = product.product
+        self.product_by_head = product.product_by_head
+        self.rotary = rotary.turn_and_write
+        self.attention = attention.attend
+        self.partial_attention = attention.attend_partly
+        self.routing = experts.route
+        self.experts = experts.mix
+        self.sampling = sampling.sample
+        self.names = tuple(vars(self))
+        """Of the kernels above, and of their twins."""
+        self.failures: dict[str, str] = {}
+        """For each that has given way, why."""
+        self.use_graphs = True
+        self._device = device
+
+    def linear(self, matrix: Matrices, x: torch.Tensor) -> torch.Tensor:
+        if not matrix.bits:
+            x = x.to(matrix.values.dtype)
+        if len(x) == 1 and gemv.suits_gemv(matrix):
+            return self.gemv(matrix, x.contiguous())
+        return self.product(matrix, x)
+
+    def give_way(self, name: str, cause: str) -> None:
+        self.failures[name] = cause
+        if name == PDL:
+            turn_pdl_off(self._device)
+        elif name != GRAPHS:
+            setattr(self, name, getattr(in_torch, name))
+        if name == GRAPHS or name in UNCAPTURABLE:
+            self.use_graphs = False

@@ -1,0 +1,191 @@
+"""Compares each kernel that a stage uses with torch, on the stage's own weights, and a replayed graph with launches.
+
+The stage runs a few made-up steps. At each new shape, a kernel and its twin get the same inputs, and the step goes on
+with the twin's result. So a fault is put down to the kernel that has it.
+"""
+
+from array import array
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from midspan.kernels.batch import BLOCK_TOKENS, ELSEWHERE, Batch, Span, blocks_for, branch
+from midspan.kernels.cuda import in_torch
+from midspan.kernels.cuda.kernel_set import GRAPHS, PDL
+from midspan.kernels.cuda.made_up_steps import run_made_up
+from midspan.kernels.cuda.pdl import pdl_options
+from midspan.kernels.cuda.program import CudaProgram
+from midspan.kernels.cuda.step import Step
+from midspan.kernels.cuda.verdicts import outline
+from midspan.kernels.deviation import ROUNDING, row_errors
+from midspan.kernels.draw import Draw, draw_key
+from midspan.kernels.ops import Attending, Logits, Op, Part, part_widths
+
+if TYPE_CHECKING:
+    from midspan.kernels.cuda.backend import CudaBackend
+
+CONTEXT = 35 * BLOCK_TOKENS - 1
+"""Long enough for attention to split it. A branch here fills its block, so every slot of that can be compared."""
+DECODE_ROWS = 1, 3, 48
+FIRST_PREFILL_ROWS = 75
+MAX_SAMPLED_ROWS = 256
+DRAWS = Draw(), Draw(temperature=1.3), Draw(0, 0.9, 0.8, 40, 0.02)
+TIES = 0.02
+"""The share of rows that may pick other experts, since a near tie can fall either way."""
+
+
+class SelfCheck:
+    def __init__(self, backend: "CudaBackend", ops: Sequence[Op], step_tokens: int) -> None:
+        self._backend, self._kernels, self._ops = backend, backend.kernels, ops
+        self._stage = CudaProgram(backend, ops)
+        # A stage without layers has no tiles of attention or experts, and its logits are large.
+        self._step_tokens = step_tokens if self._stage.layers else min(step_tokens, MAX_SAMPLED_ROWS)
+        self._limit = ROUNDING[backend.dtype]
+        self._random = torch.Generator(backend.device).manual_seed(0)
+        self._compared: set[Hashable] = set()
+        self._table = array("i", reversed(range(blocks_for(CONTEXT + step_tokens))))
+        self._stage.allocate(blocks := len(self._table) + max(DECODE_ROWS))
+        for block in range(blocks):
+            for piece in self._stage.block(block):
+                piece.view(backend.dtype).normal_(generator=self._random)
+
+    def run(self) -> None:
+        """What fails gives way, in the back end's kernel set."""
+        decodes = [self._decode(rows, CONTEXT) for rows in DECODE_ROWS if rows <= self._step_tokens]
+        with self._calling_through(self._compare):
+            for batch in (*decodes, *self._prefills()):
+                run_made_up(self._backend, self._ops, self._stage, batch)
+            self._attend_partly()
+            self._sample()
+        for name in (PDL, GRAPHS) if pdl_options(self._backend.device)["PDL"] else (GRAPHS,):
+            if not (cause := self._replay_fault(decodes[:2])):
+                return
+            self._kernels.give_way(name, cause)
+
+    def _decode(self, rows: int, start: int) -> Batch:
+        """The rows read one context, and each writes to a block of its own."""
+        context, spare = self._table[: start // BLOCK_TOKENS], len(self._table)
+        batch = [Span(start, 1, 1, context + array("i", [spare + row])) for row in range(rows)]
+        if rows == DECODE_ROWS[1]:
+            batch[-1] = branch(batch[0].blocks, start, spare + rows - 1)
+        return batch
+
+    def _prefills(self) -> Iterator[Batch]:
+        """Each is four times the one before, which skips no size of tile."""
+        rows = FIRST_PREFILL_ROWS
+        while True:
+            rows = min(rows, self._step_tokens)
+            yield [Span(0, rows, min(rows, MAX_SAMPLED_ROWS), self._table)]
+            yield [Span(CONTEXT, rows, 1, self._table)]
+            if rows == self._step_tokens:
+                return
+            rows *= 4
+
+    def _attend_partly(self) -> None:
+        table = array("i", (block if block % 2 else ELSEWHERE for block in self._table))
+        for index, op in enumerate(self._ops):
+            for rows in (1, min(FIRST_PREFILL_ROWS, self._step_tokens)) if isinstance(op, Attending) else ():
+                opened = self._normal(rows, part_widths(op, Part.ATTEND)[0])
+                self._stage.part(index, Part.ATTEND, opened, [Span(CONTEXT, rows, 1, table)])
+
+    def _sample(self) -> None:
+        if isinstance(last := self._ops[-1], Logits):
+            mixed = [draw._replace(key=draw_key(1, 0, position)) for position, draw in enumerate(4 * DRAWS)]
+            for draws in (DRAWS[:1], mixed):
+                self._backend.sample(2 * self._normal(len(draws), last.table.weight.shape[0]), draws)
+
+    def _normal(self, *shape: int) -> torch.Tensor:
+        return torch.randn(shape, generator=self._random, device=self._backend.device)
+
+    @contextmanager
+    def _calling_through(self, wrapper: Callable[..., Any]) -> Iterator[None]:
+        """Meanwhile no graph is used, and a call of a kernel is one of wrapper(name, kernel, its arguments)."""
+        kernels, failed = self._kernels, self._kernels.failures
+        own, use_graphs = {name: getattr(kernels, name) for name in kernels.names}, kernels.use_graphs
+        vars(kernels).update({name: partial(wrapper, name, own[name]) for name in own}, use_graphs=False)
+        try:
+            yield
+        finally:
+            vars(kernels).update(own, use_graphs=use_graphs)
+            for name, cause in failed.items():
+                kernels.give_way(name, cause)
+
+    def _compare(self, name: str, kernel: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        twin, kernel = partial(getattr(in_torch, name), **options), partial(kernel, **options)
+        shape = name, outline([*arguments, *options.items()])
+        if name in self._kernels.failures:
+            return twin(*arguments)
+        if shape in self._compared:
+            return kernel(*arguments)
+        self._compared.add(shape)
+        copies = [_copy(one) if isinstance(one, torch.Tensor) else one for one in arguments]
+        expected = twin(*arguments)
+
+        def error() -> float:
+            actual = self._alone(name, kernel, *copies)
+            if name == "routing":
+                return _routing_error(actual, expected, arguments[1].shape[1])
+            # What a kernel does to its arguments counts too. The padding rows of its result do not.
+            rows = next((one.rows for one in arguments if isinstance(one, Step)), None)
+            results = zip(actual, expected, strict=True) if isinstance(expected, tuple) else [(actual, expected)]
+            pairs = [(one[:rows], other[:rows]) for one, other in results]
+            pairs += [pair for pair in zip(copies, arguments, strict=True) if isinstance(pair[0], torch.Tensor)]
+            return max(_error(*pair) for pair in pairs)
+
+        if cause := self._fault(error, "torch"):
+            self._kernels.failures[name] = cause
+        return expected
+
+    def _alone(self, name: str, kernel: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        self._backend.wait()
+        result = kernel(*arguments, **options)
+        self._backend.wait()
+        return result
+
+    def _replay_fault(self, decodes: Sequence[Batch]) -> str | None:
+        """A graph is captured on one step, and replayed on another that has other inputs, positions and blocks."""
+        run = partial(run_made_up, self._backend, self._ops, self._stage)
+
+        def error(batch: Batch) -> float:
+            run(self._decode(len(batch), 1), 2)
+            with self._calling_through(self._alone):
+                expected = run(batch, 1)
+            return _error(run(batch, 1), expected)
+
+        self._stage.graphs.drop()
+        return self._fault(lambda: max(map(error, decodes)), "launches in turn")
+
+    def _fault(self, error: Callable[[], float], reference: str) -> str | None:
+        try:
+            found = error()
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as failure:
+            self._backend.wait()  # This raises if the card is now unusable, and then there is no verdict to keep.
+            return " ".join([f"{type(failure).__name__}:", *str(failure).strip().splitlines()[-1:]])
+        return f"off {reference} by {found:.2g}, and the limit is {self._limit:g}" if found > self._limit else None
+
+
+def _copy(tensor: torch.Tensor) -> torch.Tensor:
+    """With the same strides and alignment, since Triton compiles for those."""
+    storage = tensor.untyped_storage().clone()
+    return tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+def _error(actual: torch.Tensor, expected: torch.Tensor) -> float:
+    if not expected.is_floating_point():
+        return 0.0 if torch.equal(actual, expected) else torch.inf
+    rows = (torch.atleast_2d(one).flatten(0, -2).float() for one in (actual, expected))
+    return float(row_errors(*rows).max())
+
+
+def _routing_error(actual: torch.Tensor, expected: torch.Tensor, experts: int) -> float:
+    def by_expert(picks: torch.Tensor) -> torch.Tensor:
+        numbers, weights = picks[..., None].chunk(2, 1)
+        return (weights * (numbers == torch.arange(experts, device=picks.device))).sum(1)
+
+    errors = row_errors(by_expert(actual), by_expert(expected)).sort(descending=True).values
+    return float(errors[int(TIES * len(errors))])

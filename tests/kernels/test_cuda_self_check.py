@@ -1,0 +1,159 @@
+"""A kernel that is wrong on purpose gives way to torch, by name, and the stage's results stay right."""
+
+from array import array
+from dataclasses import replace
+
+import pytest
+import torch
+from cards import CARD, DEVICE, kernels_running, triton
+from random_ops import attention, experts, latent, linear, mlp, norm, run, with_weights
+
+from midspan.doctor.specimens import on_a_grid
+from midspan.kernels.batch import Span, branch
+from midspan.kernels.cuda import self_check, verdicts
+from midspan.kernels.cuda.backend import Checking, CudaBackend
+from midspan.kernels.cuda.kernel_set import KernelSet
+from midspan.kernels.cuda.pdl import pdl_options
+from midspan.kernels.draw import Draw
+from midspan.kernels.ops import Embed, Logits
+from midspan.kernels.reference import ReferenceBackend
+
+WIDTH, VOCABULARY = 32, 40
+REFERENCE = ReferenceBackend(torch.device("cpu"), torch.float32)
+NAMES = KernelSet(DEVICE).names
+
+
+@pytest.fixture(autouse=True)
+def running(monkeypatch):
+    monkeypatch.setattr(self_check, "CONTEXT", 63)
+    with kernels_running():
+        yield
+    pdl_options.cache_clear()
+
+
+@pytest.fixture(scope="module")
+def model():
+    """It uses every kernel."""
+    torch.manual_seed(0)
+    first = replace(attention(WIDTH, 1, 2, 16, bias=True), query_norm=norm(16))
+    layers = first, mlp(WIDTH, 32), latent(WIDTH, 2, 16, 8, 8, 16, narrow=True), experts(WIDTH, 8, 4, 2, "plain")
+    ops = Embed(linear(VOCABULARY, WIDTH)), *layers, Logits(norm(WIDTH), linear(VOCABULARY, WIDTH))
+    return [with_weights(op, on_a_grid) for op in ops]
+
+
+def checking(folder, quantize="none", dtype=torch.float32):
+    backend = CudaBackend(DEVICE, dtype, quantize, Checking(folder, 3))
+    backend.processors = 1
+    if not CARD:
+        backend.recorders = lambda: lambda work: work
+    return backend
+
+
+def spoil(backend, name):
+    kernel = getattr(backend.kernels, name)
+
+    def wrong(*arguments, **options):
+        result = kernel(*arguments, **options)
+        last = result[-1] if isinstance(result, tuple) else result
+        last[0] += 1
+        return result
+
+    setattr(backend.kernels, name, wrong)
+
+
+def assert_serves_rightly(backend, model):
+    table, other = array("i", [1]), array("i", [0])
+    steps = [
+        ([Span(0, 17, 2, table), Span(0, 2, 0, other)], list(range(19))),
+        ([Span(17, 1, 1, table)], [7]),
+        ([Span(18, 1, 1, table), Span(2, 1, 1, other), branch(table, 18, 2)], [3, 4, 5]),
+    ]
+    results = []
+    for one in (backend, REFERENCE):
+        program = one.compile(model)
+        program.allocate(3)
+        logits = torch.cat([run(one, program, *step, VOCABULARY) for step in steps])
+        results.append((logits, one.sample(logits, [Draw(5, 1.5, 0.9)] * len(logits))))
+    torch.testing.assert_close(*results, atol=2e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize(("quantize", "dtype"), [("none", torch.float32), ("int4", torch.bfloat16)])
+def test_right_kernels_all_stay(tmp_path, model, quantize, dtype):
+    backend = checking(tmp_path, quantize, dtype)
+    backend.compile(model)
+    assert (backend.name, backend.kernels.use_graphs) == ("triton (cuda)", True)
+
+
+@pytest.mark.parametrize("quantize", ["none", "int4"])
+def test_with_every_kernel_wrong_each_is_named_and_torch_serves(tmp_path, model, quantize, caplog):
+    backend = checking(tmp_path, quantize)
+    for name in NAMES:
+        spoil(backend, name)
+    assert_serves_rightly(backend, model)
+    assert set(backend.kernels.failures) == set(NAMES) and not backend.kernels.use_graphs
+    assert all(f"{name} failed the self-check (off torch by" in caplog.text for name in NAMES)
+
+
+def test_one_wrong_kernel_gives_way_alone(tmp_path, model):
+    spoil(backend := checking(tmp_path), "gemv")
+    assert_serves_rightly(backend, model)
+    assert (backend.name, backend.kernels.use_graphs) == ("triton (cuda; without gemv)", True)
+
+
+def test_a_right_result_does_not_excuse_a_wrong_write_to_the_cache(tmp_path, model):
+    backend = checking(tmp_path)
+    rotary = backend.kernels.rotary
+    backend.kernels.rotary = lambda op, frequencies, cache, *rest: rotary(op, frequencies, cache.clone(), *rest)
+    backend.compile(model[1:2])
+    assert list(backend.kernels.failures) == ["rotary"]
+
+
+def test_a_kernel_that_does_not_compile_gives_way(tmp_path, model, caplog):
+    def too_large(*_):
+        raise triton.OutOfResources(300_000, 100_000, "shared memory")
+
+    backend = checking(tmp_path)
+    backend.kernels.silu_mul = too_large
+    backend.compile(model[2:3])
+    assert backend.name == "triton (cuda; without silu_mul)" and "OutOfResources: out of resource" in caplog.text
+
+
+def test_a_graph_that_replays_a_stale_step_gives_way_to_launches(tmp_path, model):
+    def record(work):
+        result = work()
+        return lambda: result
+
+    backend = checking(tmp_path)
+    backend.recorders = lambda: record
+    assert_serves_rightly(backend, model)
+    assert set(backend.kernels.failures) - {"PDL"} == {"graphs"}
+
+
+def test_running_out_of_memory_is_no_verdict(tmp_path, model):
+    def full(*_):
+        raise torch.OutOfMemoryError
+
+    backend = checking(tmp_path)
+    backend.kernels.silu_mul = full
+    with pytest.raises(torch.OutOfMemoryError):
+        backend.compile(model[2:3])
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_verdict_holds_until_the_driver_a_library_or_the_stage_changes(tmp_path, model, monkeypatch):
+    def failures(ops=model[2:3], **options):
+        backend = checking(tmp_path, **options)
+        backend.compile(ops)
+        return list(backend.kernels.failures)
+
+    spoil(spoilt := checking(tmp_path), "silu_mul")
+    spoilt.compile(model[2:3])
+    (file,) = tmp_path.iterdir()
+    assert failures() == failures([mlp(WIDTH, 32)]) == ["silu_mul"]
+    assert failures([mlp(WIDTH, 64)]) == failures(quantize="int8") == []
+    for change in [(verdicts, "driver_version", lambda: "999.1"), (triton, "__version__", "9.9.0")]:
+        with monkeypatch.context() as patch:
+            patch.setattr(*change)
+            assert failures() == []
+    file.write_text(file.read_text()[:-5])
+    assert failures() == []
