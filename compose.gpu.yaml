@@ -5,8 +5,9 @@ services:
     build:
       context: .
       args:
-        TORCH: torch==2.13.0
-        TORCH_INDEX: https://pypi.org/simple
+        # Unlike PyPI's torch, a build for CUDA 12 needs no R580 driver.
+        TORCH: torch==2.13.0+${TORCH_BUILD:-cu129}
+        TORCH_INDEX: https://download.pytorch.org/whl/${TORCH_BUILD:-cu129}
         PACKAGES: gcc libc6-dev
     environment:
       MIDSPAN_DEVICE: cuda

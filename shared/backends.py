@@ -7,7 +7,7 @@ from importlib.util import find_spec
 
 import torch
 
-from midspan.kernels.cuda.needs import cuda_obstacle
+from midspan.kernels.cuda.needs import cuda_obstacle, why_no_card
 from midspan.kernels.native import library
 from midspan.kernels.native.backend import NativeBackend
 from midspan.kernels.ops import Backend
@@ -81,6 +81,8 @@ def device_kind(wanted: str) -> str:
     for kind in ("cuda", "npu"):
         if wanted in ("auto", kind) and hasattr(torch, kind) and getattr(torch, kind).is_available():
             return kind
+    if wanted in ("auto", "cuda") and (cause := why_no_card()):
+        raise MidspanError(f"{cause}; or give --device cpu")
     if wanted not in ("auto", "cpu"):
         raise MidspanError(f"--device {wanted}: torch {torch.__version__} finds no such device")
     return "cpu"

@@ -60,6 +60,17 @@ def made_up_ops(shape: Shape, dtype: torch.dtype) -> list[Op]:
     return [*ops, Logits(norm, linear("logits", shape.vocabulary), narrow=True)]
 
 
+def prefill_flops(ops: Sequence[Op], tokens: int) -> int:
+    """With logits for one row."""
+    products = tokens * parameters(list(multiplied(ops[:-1]))) + parameters(list(multiplied(ops[-1:])))
+    return 2 * products + pair_flops(ops) * tokens * (tokens + 1) // 2
+
+
+def add_peaks(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--bandwidth", type=float, default=3350, help="the card's GB/s (an H100 SXM's 3350)")
+    parser.add_argument("--tflops", type=float, default=989, help="its dense bfloat16 peak (989)")
+
+
 def measure(backend: Backend, ops: Sequence[Op], tokens: int, rounds: int) -> tuple[Timed, Timed]:
     """A decode step after a prompt, and that prompt's prefill. Each is timed from token ids to the sampled token."""
     last = ops[-1]
@@ -78,8 +89,7 @@ def measure(backend: Backend, ops: Sequence[Op], tokens: int, rounds: int) -> tu
             times.append(time.perf_counter() - began)
         return statistics.median(times[1:])
 
-    products = tokens * parameters(list(multiplied(ops[:-1]))) + parameters([last.table])
-    prefill = Timed(2 * products + pair_flops(ops) * tokens * (tokens + 1) // 2, seconds(0, tokens))
+    prefill = Timed(prefill_flops(ops, tokens), seconds(0, tokens))
     return Timed(program.step_bytes + (tokens + 1) * program.block_bytes // BLOCK_TOKENS, seconds(tokens, 1)), prefill
 
 
@@ -88,8 +98,7 @@ def main() -> int:
     parser.add_argument("--tokens", type=int, default=2048, help="of the prompt (2048)")
     parser.add_argument("--rounds", type=int, default=30, help="of which the median counts (30)")
     parser.add_argument("--quantize", choices=["none", "int8", "int4"], default="none")
-    parser.add_argument("--bandwidth", type=float, default=3350, help="the card's GB/s (an H100 SXM's 3350)")
-    parser.add_argument("--tflops", type=float, default=989, help="its dense bfloat16 peak (989)")
+    add_peaks(parser)
     options, device = parser.parse_args(), torch.device("cuda", 0)
     if obstacle := cuda_obstacle(device) if torch.cuda.is_available() else "torch finds no card":
         sys.exit(f"the CUDA kernels cannot run: {obstacle}")

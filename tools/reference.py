@@ -19,6 +19,7 @@ from msgspec import inspect as types
 
 import midspan
 from midspan.cli.scope import CLIENT_SETTINGS, CLIENTS, flag_of
+from midspan.kernels.cuda import verdicts
 from midspan.kernels.native import weight_cache
 from midspan.services.scheduler import job_store
 from midspan.shared import cost_cache, jobs, logins
@@ -70,6 +71,7 @@ STORED = (
     ("[Submitted jobs and results](api.md#the-job-store)", "`--data-dir`", job_store.VERSION),
     ("[Converted weights](kernels.md#the-weight-cache)", "`weights/` in `--cache-dir`", weight_cache.VERSION),
     ("[Cost models](scheduling.md#the-cost-model)", "`costs/` in `--cache-dir`", cost_cache.VERSION),
+    ("[Verdicts on CUDA kernels](cuda.md#the-self-check)", "`verdicts/` in `--cache-dir`", verdicts.VERSION),
     ("[Settings](running.md#settings), and [a deployment](deploying.md#what-init-writes)", "`--config`", FILE_VERSION),
 )
 

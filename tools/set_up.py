@@ -13,7 +13,9 @@ ROOT = Path(__file__).resolve().parent.parent
 VENV = ROOT / ".venv"
 PYTHON = VENV / "bin" / "python"
 TORCH = "2.13.0"
-TORCH_CPU_INDEX = "https://download.pytorch.org/whl/cpu"
+TORCH_INDEX = "https://download.pytorch.org/whl"
+BUILDS = {580: "cu130", 570: "cu129", 525: "cu126", 0: "cpu"}
+"""Of torch, by the oldest NVIDIA driver that gets it. PyPI's needs the first."""
 
 
 def say(message: str) -> None:
@@ -30,33 +32,46 @@ def pip(*arguments: str, quiet: bool = False) -> bool:
     return succeeds(PYTHON, "-m", "pip", "install", "--disable-pip-version-check", *arguments, quiet=quiet)
 
 
-def fingerprint() -> str:
+def torch_build() -> str:
+    """The one for this machine's driver."""
+    command = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
+    try:
+        driver = int(subprocess.check_output(command, text=True, timeout=30).split(".")[0])
+    except (OSError, ValueError, subprocess.SubprocessError):
+        driver = 0
+    return next(build for oldest, build in BUILDS.items() if driver >= oldest)
+
+
+def fingerprint(build: str) -> str:
     """Changes with whatever the install depends on, a compiler that has turned up included."""
-    digest = hashlib.sha256(f"{ROOT} {shutil.which('c++')}".encode())
+    digest = hashlib.sha256(f"{ROOT} {shutil.which('c++')} {build}".encode())
     native = ROOT / "kernels" / "native"
     for file in [ROOT / "pyproject.toml", ROOT / "setup.py", native / "build.py", *sorted(native.glob("src/**/*.*"))]:
         digest.update(file.read_bytes())
     return digest.hexdigest()
 
 
-def install_cpu_torch() -> None:
-    """On Linux, PyPI's torch brings gigabytes of CUDA that a machine without a GPU never uses."""
-    if platform.system() != "Linux" or shutil.which("nvidia-smi"):
+def install_torch(build: str) -> None:
+    """On Linux, PyPI's torch cannot use an older driver, and brings gigabytes of CUDA even where there is no GPU."""
+    if platform.system() != "Linux":
         return
     if succeeds(PYTHON, "-m", "pip", "show", "torch", quiet=True):
+        if build == "cpu" or succeeds(PYTHON, "-c", "import torch; assert torch.cuda.is_available()", quiet=True):
+            return
+    elif build == BUILDS[max(BUILDS)]:
         return
-    say("no GPU found: installing the CPU build of torch")
-    wanted = ["--no-deps", f"torch=={TORCH}+cpu"]
-    if not (pip(*wanted, quiet=True) or pip(*wanted, "--index-url", TORCH_CPU_INDEX, "--retries", "1")):
-        say("the CPU build is out of reach, so the full build will be installed")
+    say(f"installing the {build} build of torch, which suits this machine")
+    wanted = ["--no-deps", f"torch=={TORCH}+{build}"]
+    if not (pip(*wanted, quiet=True) or pip(*wanted, "--index-url", f"{TORCH_INDEX}/{build}", "--retries", "1")):
+        say(f"the {build} build is out of reach, so another will be used")
 
 
-def install(extra: str) -> bool:
+def install(extra: str, build: str) -> bool:
     if not (PYTHON.exists() and (VENV / "bin" / "pip").exists()):
         say("making .venv")
         if not succeeds(sys.executable, "-m", "venv", "--clear", VENV):
             sys.exit("midspan set-up: Python's venv module failed; on Debian and Ubuntu, install python3-venv")
-    install_cpu_torch()
+    install_torch(build)
     say("installing Midspan and building its kernels")
     # If the build fails, the reference must run, not a library from older sources.
     for library in (ROOT / "kernels" / "native").glob("_library.*"):
@@ -84,11 +99,12 @@ def add_test_tools() -> bool:
 
 
 def set_up(extra: str) -> None:
-    stamp, wanted = VENV / "midspan-installed", fingerprint()
+    build = torch_build()
+    stamp, wanted = VENV / "midspan-installed", fingerprint(build)
     installed = stamp.read_text() if PYTHON.exists() and stamp.exists() else ""
     if installed in (f"{wanted} {extra}", f"{wanted} dev"):
         return
-    if not (add_test_tools() if installed == f"{wanted} all" else install(extra)):
+    if not (add_test_tools() if installed == f"{wanted} all" else install(extra, build)):
         sys.exit("midspan set-up: pip failed; its output above says why")
     stamp.write_text(f"{wanted} {extra}")
 

@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 from docker_engine import run
-from set_up import ROOT, TORCH, TORCH_CPU_INDEX, requirements
+from set_up import ROOT, TORCH, TORCH_INDEX, requirements
 
 from midspan.cli.nats_server import find_nats_server
 from midspan.shared.settings import read_settings
@@ -70,7 +70,7 @@ def _fetch_wheels(folder: Path) -> None:
     try:
         _pip(*download, "--no-deps", torch)
     except OSError:
-        _pip(*download, "--no-deps", torch, "--index-url", TORCH_CPU_INDEX)
+        _pip(*download, "--no-deps", torch, "--index-url", f"{TORCH_INDEX}/cpu")
     _pip(*download, torch, "setuptools>=77", *requirements("all"))
 
 

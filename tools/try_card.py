@@ -22,6 +22,7 @@ from typing import Any, TypeAlias
 import card_cluster
 import card_model
 import card_roofline
+import card_targets
 import torch
 from card_cluster import Answer, Workload
 from card_roofline import Shape
@@ -111,7 +112,10 @@ def run_cluster(name: str, trial: Trial) -> Figures:
         settings = {"device": trial.device, "quantize": FORMATS[name]}
         figures, answers = card_cluster.serve(trial.model, trial.workload, trial.device, **settings)
     (trial.folder / f"{name}.answers").write_text(json.dumps(answers))
-    return figures
+    cloud = figures["status"]["workers"]["cloud"]["backend"]
+    edge = figures["status"]["workers"]["edge"]["backend"]
+    # A worker that has fallen back to torch still answers rightly, but that is not what is being tried.
+    return figures | {"ok": trial.device == "cpu" or (cloud == "triton (cuda)" and (name == "tls" or edge == cloud))}
 
 
 def run_reference(trial: Trial) -> Figures:
@@ -160,6 +164,7 @@ def main() -> int:
     )
     parser.add_argument("--folder", type=Path, help="for the 16 GB model, kept for later runs (a temporary one)")
     parser.add_argument("--rehearse", action="store_true", help="on the CPU, with a tiny model")
+    card_roofline.add_peaks(parser)
     parser.add_argument("--step", choices=STEPS, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.step:
@@ -174,12 +179,18 @@ def main() -> int:
     with tempfile.TemporaryDirectory(prefix="midspan-card-") as scratch:
         folder = (options.folder or Path(scratch)).absolute()
         folder.mkdir(parents=True, exist_ok=True)
+        trial, peaks = trial_in(folder, options.rehearse), (options.bandwidth, options.tflops)
         for name in options.only:
             steps[name] = step = run_step(
                 name, folder, options.rehearse, min(STEP_SECONDS, deadline - time.monotonic())
             )
             print(f"{name}: {'ok' if step['ok'] else 'FAILED'} after {step.get('seconds', 0):.0f} s", flush=True)
-            options.report.write_text(json.dumps({"version": REPORT_VERSION, "steps": steps}, indent=2))
+            results = card_targets.results(steps, trial.shape, trial.workload.prefill_tokens, *peaks)
+            targets = {target: result._asdict() for target, result in results.items()}
+            report = {"version": REPORT_VERSION, "targets": targets, "steps": steps}
+            options.report.write_text(json.dumps(report, indent=2))
+    for name, (measured, target) in results.items():
+        print(f"{name}: {measured:.2f} (target {target:g})")
     return int(not all(step["ok"] for step in steps.values()))
 
 

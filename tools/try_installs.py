@@ -16,7 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import distribution
 from pathlib import Path
 
-from set_up import ROOT, TORCH, TORCH_CPU_INDEX
+from set_up import ROOT, TORCH, TORCH_INDEX
 
 from midspan.shared.ports import free_port
 
@@ -49,7 +49,7 @@ class Environment:
             try:
                 self.install("--no-deps", f"torch=={TORCH}+cpu")
             except OSError:
-                self.install("--no-deps", f"torch=={TORCH}+cpu", "--index-url", TORCH_CPU_INDEX)
+                self.install("--no-deps", f"torch=={TORCH}+cpu", "--index-url", f"{TORCH_INDEX}/cpu")
 
     def install(self, *arguments: object) -> None:
         self._pip("install", "--no-compile", *arguments)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 import torch
+import triton
 
 from midspan.kernels.cuda import matrices
 from midspan.kernels.cuda.graphs import CudaRecorder, Recorder
@@ -75,7 +76,7 @@ class CudaBackend:
         return program
 
     def _check(self, ops: Sequence[Op], folder: Path, step_tokens: int) -> None:
-        file = VerdictFile(folder, self.device, ops, self.dtype, self._bits, step_tokens)
+        file = VerdictFile(folder, self.device, ops, triton.__version__, self.dtype, self._bits, step_tokens)
         known = set(self.kernels.failures)
         if (failures := file.read()) is None:
             log.info("comparing the CUDA kernels with torch, once")

@@ -1,5 +1,6 @@
 """What the kernels need of a machine. It can be imported without Triton."""
 
+import os
 import subprocess
 
 import torch
@@ -7,6 +8,8 @@ import torch
 LEAST_CAPABILITY = 8
 """Ampere's, the first with bfloat16 and asynchronous copies."""
 LEAST_TRITON = 3, 6
+LEAST_DRIVERS = {"12": 525, "13": 580}
+"""By the major version of CUDA."""
 
 
 def driver_version() -> str:
@@ -17,6 +20,19 @@ def driver_version() -> str:
     except (OSError, subprocess.SubprocessError):
         return ""
     return listed.stdout.partition("\n")[0].strip()
+
+
+def why_no_card() -> str | None:
+    """For a torch that finds none: the cause and the remedy, if the driver has a card that is not hidden on purpose."""
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") or not (driver := driver_version()):
+        return None
+    release, problem = int(driver.split(".")[0]), f"torch {torch.__version__} cannot use this machine's NVIDIA card"
+    if release < (least := min(LEAST_DRIVERS.values())):
+        return f"{problem}, whose driver is {driver}; install driver {least} or later"
+    cuda = max(major for major, oldest in LEAST_DRIVERS.items() if release >= oldest)
+    if not torch.version.cuda or int(torch.version.cuda.split(".")[0]) > int(cuda):
+        return f"{problem}, whose driver is {driver}; install a build of torch for CUDA {cuda}, as ./run does"
+    return f"{problem}, though its driver, {driver}, suits it; check CUDA_VISIBLE_DEVICES, and a container's devices"
 
 
 def cuda_obstacle(device: torch.device) -> str | None:

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import msgspec
 import torch
-import triton
 
 from midspan.kernels.cuda.needs import driver_version
 from midspan.kernels.cuda.step import Step
@@ -39,11 +38,11 @@ def outline(value: object) -> Hashable:
 
 
 class VerdictFile:
-    """Named for the card, the driver, the libraries, the kernels' source and the stage."""
+    """Named for the card, the driver, torch's version, the kernels' source, the stage and `options`."""
 
     def __init__(self, folder: Path, device: torch.device, ops: Sequence[Op], *options: object) -> None:
         card = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
-        conditions = card, driver_version(), torch.__version__, triton.__version__, outline(ops), options
+        conditions = card, driver_version(), torch.__version__, outline(ops), options
         digest = hashlib.sha256(repr(conditions).encode())
         for source in sorted(Path(__file__).parent.glob("*.py")):
             digest.update(source.read_bytes())

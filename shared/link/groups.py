@@ -52,9 +52,18 @@ class Groups:
         store.set(f"address/{rank}", self.address)
         self.peer_address = store.get(f"address/{1 - rank}").decode()
         self.collectives = collectives_between(own, peer)
+        if self.collectives != "gloo" and not self._both_have_their_interface():
+            self.collectives = "gloo"
         self.device = torch.device("cpu") if self.collectives == "gloo" else device
         # gloo takes a short message into a longer buffer; the others need its size beforehand.
         self.receives_ahead = self.collectives == "gloo"
+
+    def _both_have_their_interface(self) -> bool:
+        """NCCL and HCCL keep to one network interface for a process's life, and its ranks may have taken another."""
+        taken = os.environ.get(f"{self.collectives.upper()}_SOCKET_IFNAME")
+        has_it = taken not in psutil.net_if_addrs() or taken == interface_of(self.address)
+        self._store.set(f"interface/{self.rank}", msgspec.msgpack.encode(has_it))
+        return msgspec.msgpack.decode(self._store.get(f"interface/{1 - self.rank}"), type=bool) and has_it
 
     def open(self, channel: int, sender: int) -> Any:
         name = f"{channel}/{sender}"

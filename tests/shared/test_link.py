@@ -1,12 +1,15 @@
 """Both ends of a real gloo link, in one process."""
 
+import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 from queue import SimpleQueue
+from types import SimpleNamespace
 
 import pytest
 import torch
 
+from midspan.shared.link import groups
 from midspan.shared.link.collective import CollectiveLink
 from midspan.shared.link.encoding import Cargo
 from midspan.shared.link.frames import FrameShape
@@ -97,3 +100,23 @@ def test_a_frame_smaller_than_announced_is_a_fault(sides):
 )
 def test_the_devices_decide_the_collectives(one, other, expected):
     assert collectives_between(End("", *one), End("", *other)) == expected
+
+
+@pytest.mark.parametrize(("taken", "expected"), [(None, "nccl"), ("eth0", "nccl"), ("^docker", "nccl"), ("lo", "gloo")])
+def test_a_cloud_whose_ranks_took_another_interface_is_reached_over_gloo(monkeypatch, taken, expected):
+    """Each end is a thread here, so the cloud's is told apart by its address."""
+    addresses = {"lo": ["127.0.0.1", "127.0.0.2"], "eth0": ["127.0.0.3"]}
+    if taken == "eth0":
+        addresses = {"lo": ["127.0.0.1"], "eth0": ["127.0.0.2", "127.0.0.3"]}
+    interfaces = {name: [SimpleNamespace(address=one) for one in own] for name, own in addresses.items()}
+    monkeypatch.setattr("psutil.net_if_addrs", lambda: interfaces)
+    monkeypatch.setattr(groups, "_card", lambda device: ("cuda", str(device.index)))
+    monkeypatch.setattr(os, "environ", {"NCCL_SOCKET_IFNAME": taken} if taken else {})
+    stores = [Rendezvous(lambda key, value, other=other: stores[other].learn(key, value)) for other in (1, 0)]
+
+    def end(rank):
+        return Groups(stores[rank], rank, torch.device("cuda", rank), "127.0.0.1", f"127.0.0.{2 + rank}")
+
+    with ThreadPoolExecutor(2) as threads:
+        ends = [(one.collectives, one.device.type) for one in threads.map(end, (0, 1))]
+    assert ends == [(expected, "cuda" if expected == "nccl" else "cpu")] * 2
