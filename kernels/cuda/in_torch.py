@@ -75,8 +75,8 @@ def rotary(
 
 
 def attention(op: Attending, cache: torch.Tensor, step: Step, queries: torch.Tensor, processors: int) -> torch.Tensor:
-    heads = _reference(queries).attend(op, cache, _short_spans(step.batch), queries[: step.rows])
-    return _padded(heads, len(queries))
+    heads, _ = partial_attention(op, cache, step, queries[: step.rows], processors)
+    return _padded(heads.to(queries.dtype), len(queries))
 
 
 def partial_attention(
