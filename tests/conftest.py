@@ -26,8 +26,15 @@ torch.set_num_threads(1)
 
 def pytest_addoption(parser):
     parser.addoption("--faults", type=int, default=0, help="random faults in test_chaos.py (a few)")
+    parser.addoption("--seeds", type=int, default=150, help="runs of the simulator in test_seeds.py")
     parser.addoption("--soak-minutes", type=float, default=0, help="of test_soak.py and test_generated_requests.py")
     parser.addoption("--fuzz-runs", type=int, default=20_000, help="inputs in test_parser.py")
+
+
+def pytest_collection_modifyitems(items):
+    """Files with slow tests go first, so that no core is left to finish one of them alone."""
+    slow_files = {item.path for item in items if item.get_closest_marker("slow")}
+    items.sort(key=lambda item: item.path not in slow_files)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -18,6 +18,8 @@ from midspan.cli.nats_server import MIN_VERSION
 from midspan.shared.checkpoint import Checkpoint
 from midspan.shared.settings import Settings
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parent.parent
 SERVICES = yaml.safe_load((ROOT / "compose.yaml").read_text())["services"]
 del SERVICES["set-up"]  # It runs once. tools/try_compose.py tries it.

@@ -36,6 +36,7 @@ def test_a_folder_imports_only_what_it_may(folder):
     assert own and not {name for name in own if not name.startswith(tuple(f"midspan.{part}." for part in allowed))}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("module", "absent"),
     [

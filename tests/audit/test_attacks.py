@@ -32,12 +32,14 @@ def load(model, **settings):
     )
 
 
+@pytest.mark.slow
 def test_a_real_model_gives_the_letter_away():
     [found] = audit(SMOL, budget=32, tokens=64, new_tokens=4, quantize="int8")
     assert LETTER.startswith(found.recovered) and "4,385,000" in found.recovered
     assert found.prompt_search == 1 and found.prompt_lookup > 0.95 and found.sampled_search >= 0.75
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kernels", "wire", "tokens"), [("auto", "int4", 40), ("reference", "full", 4)])
 def test_the_search_reads_what_the_table_misses(bytewise, kernels, wire, tokens):
     [found] = audit(bytewise, [wire], edge_layers=(2, 1), kernels=kernels, tokens=tokens, new_tokens=2)

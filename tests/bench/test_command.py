@@ -9,13 +9,15 @@ from unittest import mock
 import msgspec
 import pytest
 from checkpoints import SMOL
-from processes import midspan, own_cache
+from processes import own_cache
 
 from midspan import MidspanError
 from midspan.bench.cases import Sample
 from midspan.bench.report import Figure, Report, as_table
 from midspan.bench.rounds import Series
 from midspan.cli import main
+
+pytestmark = pytest.mark.slow
 
 CASES = "decode", "decode:100", "prefill:70", "streams:3", "start"
 
@@ -96,9 +98,8 @@ def test_the_scenarios_report_figures_that_hang_together(tiny):
 
 def test_answers_are_raced_against_no_guesses_and_replayed():
     flags = "--cases", "edit,json,chat:2", "--peers", "off,stepwise,simulated,simulated-off", "--new-tokens", 12
-    done = midspan("bench", "--model", SMOL, "--quantize", "int8", "--rtt-ms", 50, "--runs", 2, "--json", *flags)
-    assert done.returncode == 0, done.stderr
-    edit, extract, chat = json.loads(done.stdout)["cases"].values()
+    report = bench("--model", SMOL, "--quantize", "int8", "--rtt-ms", 50, "--runs", 2, *flags)
+    edit, extract, chat = report["cases"].values()
     assert set(extract) - set(edit) == {"stepwise"} and set(chat) == {"midspan", "off"}
     # In virtual time a plain step takes the round trip and 33 ms, and forced text takes none.
     plain = edit["simulated-off"]

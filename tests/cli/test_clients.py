@@ -99,6 +99,7 @@ def test_piped_text_is_part_of_the_prompt(url, client, tmp_path, script, message
     assert output.decode() == client.generate(messages=turns(message), **OPTIONS).text + "\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("late_text", [b"", b"The contract"])
 def test_an_idle_standard_input_is_not_waited_for_and_late_text_is_an_error(url, late_text):
     command = [*MIDSPAN, "generate", "Hi", "--nats-url", url, "--min-tokens", "100", "--max-tokens", "100"]
@@ -144,6 +145,7 @@ def test_an_interrupt_stops_the_answer_and_not_the_chat(url, client):
     assert chat.returncode == 0 and b"no answer has finished" in errors
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_no_control_characters_from_the_model(tmp_path):
     with cluster(save_reciter(tmp_path, {"\n": ["a\x1b[2J\x07b"]}), unsplit=True) as running:
         arguments = "generate", "Hi", "--nats-url", running.settings.broker_url
@@ -152,6 +154,7 @@ def test_a_terminal_gets_no_control_characters_from_the_model(tmp_path):
         assert os.read(screen, 100) == b"a[2Jb\r\n" and midspan(*arguments).stdout == "a\x1b[2J\x07b\n"
 
 
+@pytest.mark.slow
 def test_status_describes_a_cluster_and_says_when_it_is_not_ready(url, tiny):
     done = midspan("status", "--nats-url", url)
     assert done.returncode == 0 and all(word in done.stdout for word in ("ready", str(tiny), "round trip", "cloud"))

@@ -21,6 +21,7 @@ def limited(option, kib):
     return "bash", "-c", f'ulimit {option} {kib} && exec "$@"', "-", *MIDSPAN
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux keeps these limits")
 def test_a_worker_names_the_memory_that_it_needs_and_runs_with_that_much(tiny):
     with Services() as services, Client(services.url) as client:

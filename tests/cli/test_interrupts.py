@@ -11,6 +11,8 @@ from midspan.cli import processes
 from midspan.shared.ports import free_port
 from midspan.shared.settings import Settings
 
+pytestmark = pytest.mark.slow
+
 IN_AN_IMPORT = """
 def swallow(event, arguments):
     if event == "import" and arguments[0] == "numpy":

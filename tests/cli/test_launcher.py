@@ -29,6 +29,7 @@ def gone(processes):
     return all(map(ended, processes))
 
 
+@pytest.mark.slow
 def test_run_streams_an_answer_skips_the_set_up_and_leaves_nothing_behind():
     process = subprocess.Popen([ROOT / "run"], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
     children = eventually(lambda: len(found := psutil.Process(process.pid).children()) == 4 and found)
@@ -38,6 +39,7 @@ def test_run_streams_an_answer_skips_the_set_up_and_leaves_nothing_behind():
     assert gone(children)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_up_restarts_a_dead_service_and_takes_everything_down_with_it(tiny, stop):
     if stop == signal.SIGKILL and not psutil.LINUX:
@@ -56,6 +58,7 @@ def test_up_restarts_a_dead_service_and_takes_everything_down_with_it(tiny, stop
         eventually(lambda: gone(children), 10)
 
 
+@pytest.mark.slow
 def test_a_keyed_up_shares_no_secret_keeps_its_data_folder_and_drains_once(tiny, tmp_path):
     with Services() as services, Client(services.url, api_key="sesame") as client:
         flags = "--model", tiny, "--data-dir", tmp_path, "--drain-timeout", 3
@@ -100,6 +103,7 @@ def assert_refused(done, cause):
     assert done.returncode == 2 and cause in done.stderr and "Traceback" not in done.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [

@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 from checkpoints import SMOL
-from processes import midspan
+from processes import forked
 from transformers import AutoConfig
 
 from midspan.shared.checkpoint import Checkpoint
@@ -18,8 +18,8 @@ def config_only(tmp_path_factory):
 
 
 def plan(model, *flags):
-    done = midspan("plan", "--model", model, "--json", *flags)
-    assert done.returncode == 0, done.stderr
+    done = forked("plan", "--model", model, "--json", *flags)
+    assert done.returncode == 0, done.stdout
     return json.loads(done.stdout)
 
 
@@ -41,6 +41,7 @@ def test_a_narrow_link_bounds_the_first_token(config_only, link, bits):
     assert 1 < result["first_token_ms"] / (512 * 576 * bits / 1000) < 1.1
 
 
+@pytest.mark.slow
 def test_deepseek_v3_is_spread_over_sixteen_cards(tmp_path):
     AutoConfig.for_model("deepseek_v3", dtype="bfloat16").save_pretrained(tmp_path)
     flags = "--quantize", "int8", "--edge-hardware", "200,4", "--cloud-hardware", "2300,550", "--new-tokens", 8
@@ -54,7 +55,7 @@ def test_deepseek_v3_is_spread_over_sixteen_cards(tmp_path):
 
 
 def test_without_hardware_it_measures_this_machine(tiny):
-    done = midspan("plan", "--model", tiny, "--unsplit", "--quantize", "int4", "--streams", 3)
+    done = forked("plan", "--model", tiny, "--unsplit", "--quantize", "int4", "--streams", 3)
     assert done.returncode == 0 and "Simulated" in done.stdout and "cloud" not in done.stdout.partition("\n")[2]
     assert all(word in done.stdout for word in ("edge:", "first token after", "tokens/s a stream"))
 
@@ -69,5 +70,5 @@ def test_without_hardware_it_measures_this_machine(tiny):
     ],
 )
 def test_a_bad_flag_is_named(config_only, flags, cause):
-    done = midspan("plan", "--model", config_only, *flags)
-    assert done.returncode == 2 and cause in done.stderr and "Traceback" not in done.stderr
+    done = forked("plan", "--model", config_only, *flags)
+    assert done.returncode == 2 and cause in done.stdout and "Traceback" not in done.stdout

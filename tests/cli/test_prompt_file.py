@@ -1,12 +1,13 @@
 """The reading of a file of requests, with a stand-in for the cluster."""
 
+import functools
 import json
 
 import pytest
 
 from midspan import MidspanError
 from midspan.cli import prompt_file
-from midspan.cli.main import _parse, _run
+from midspan.cli.main import _parse, _parser, _run
 from midspan.shared.jobs import Reply
 
 
@@ -78,7 +79,8 @@ def test_every_layout_gives_the_same_requests(run, asked, text, labels):
 
 
 @pytest.mark.parametrize("text", [json.dumps(ENTRIES, indent=2), json.dumps(ENTRIES[1], indent=2)])
-def test_no_line_of_a_cut_off_or_broken_document_goes_out_as_a_prompt(run, asked, text):
+def test_no_line_of_a_cut_off_or_broken_document_goes_out_as_a_prompt(run, asked, text, monkeypatch):
+    monkeypatch.setattr("midspan.cli.main._parser", functools.cache(_parser))
     for broken in [*(text[:end] for end in range(2, len(text))), text.replace(",", "", 1), f"Title\n{text}"]:
         with pytest.raises(MidspanError, match=r"not valid JSON: .* line \d+"):
             run(broken)

@@ -21,6 +21,8 @@ from midspan.shared.addresses import broker_address
 from midspan.shared.bus import Bus
 from midspan.shared.messages import Heartbeat, Subjects
 
+pytestmark = pytest.mark.slow
+
 LONG = {"max_tokens": 300, "ignore_eos": True}
 REQUESTS = [
     {"prompt": "Once upon a time", "temperature": 0, **LONG},

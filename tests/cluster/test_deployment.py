@@ -20,6 +20,8 @@ from midspan.cli.nats_server import find_nats_server
 from midspan.shared.ports import free_port
 from midspan.shared.settings import Settings, read_settings_file
 
+pytestmark = pytest.mark.slow
+
 GREEDY = {"max_tokens": 200, "temperature": 0, "ignore_eos": True}
 
 

@@ -113,6 +113,7 @@ def test_the_job_apis_own_options_pass_through(client, jobs):
     assert choice.midspan["beam_score"] == own.choices[0].beam_score and choice.midspan["stats"]["steps"] >= 6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("as_tokens", [False, True])
 def test_completions_take_several_prompts_and_echo_them_with_logprobs(client, jobs, tokenizer, as_tokens):
     texts = ["Once upon a time", "1, 2, 3,"]

@@ -36,6 +36,7 @@ def test_a_job_gives_one_result_and_a_repeated_request_is_the_same_job(running, 
     assert client.result(id) == result
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "names", [["scheduler"], ["nats-server"], ["scheduler", "nats-server", "edge", "cloud"]], ids=str
 )
@@ -105,6 +106,7 @@ def test_jobs_without_a_seed_each_draw_their_own(client):
     assert first.choices != second.choices
 
 
+@pytest.mark.slow
 def test_a_job_needs_jetstream_but_no_workers_and_its_result_expires(tiny, tmp_path):
     with Services() as services, Client(services.url) as client:
         plain = services.broker()

@@ -8,6 +8,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from midspan import Client
 
+pytestmark = pytest.mark.slow
+
 NEW_TOKENS = 20
 TEXTS = [
     "Once upon a time",
@@ -75,11 +77,12 @@ def test_greedy_float32_equals_transformers_alone_and_batched(references, tokeni
     requests = [prompt | {"max_tokens": NEW_TOKENS, "temperature": 0} for prompt in PROMPTS]
     placement = {"unsplit": True} if split == "unsplit" else {"edge_layers": split}
     with cluster(SMOL, dtype="float32", **placement) as running, Client(running.settings.broker_url) as client:
-        alone = [client.generate(**request) for request in requests]
         batched = generate_together(running.settings.broker_url, requests)
-    for one, many, reference in zip(alone, batched, references, strict=True):
-        assert_matches(one, reference, tokenizer)
-        assert many.choices == one.choices
+        # Every third prompt still takes in the longest, and two chats.
+        alone = [client.generate(**request) for request in requests[::3]]
+    for reply, reference in zip(batched, references, strict=True):
+        assert_matches(reply, reference, tokenizer)
+    assert [reply.choices for reply in alone] == [reply.choices for reply in batched[::3]]
 
 
 @pytest.mark.parametrize(

@@ -69,6 +69,7 @@ def running(tiny):
         yield running
 
 
+@pytest.mark.slow
 def test_a_link_idle_for_longer_than_its_timeout_still_serves(tiny, capfd):
     with cluster(tiny, link_timeout=2) as running, Client(running.settings.broker_url) as client:
         before = client.generate(**GREEDY).text
@@ -77,6 +78,7 @@ def test_a_link_idle_for_longer_than_its_timeout_still_serves(tiny, capfd):
     assert capfd.readouterr().err.count("linked over gloo") == 2, "the link was rebuilt"
 
 
+@pytest.mark.slow
 def test_a_client_that_is_back_on_a_restarted_broker_first_waits_for_the_scheduler(tiny):
     def restart_broker():
         broker, scheduler = running.processes["nats-server"], running.processes["scheduler"]
@@ -115,6 +117,7 @@ def test_eos_ends_an_answer_and_nan_fails_only_its_own_request(running, tiny, tm
         assert client.generate(**GREEDY, ignore_eos=True).choices[0].token_ids == tokens
 
 
+@pytest.mark.slow
 def test_an_answer_too_large_for_a_small_broker_needs_a_client_or_a_stream(tiny, tmp_path):
     (config := tmp_path / "nats.conf").write_text("max_payload: 2048")
     request = {"prompt": "Hello", "max_tokens": 400, "ignore_eos": True}

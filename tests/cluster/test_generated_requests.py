@@ -18,6 +18,8 @@ from midspan.services.gateway.service import DIALECTS, Gateway
 from midspan.shared.jobs import Extra
 from midspan.shared.telemetry import Tracer
 
+pytestmark = pytest.mark.slow
+
 BODIES = {path: dialect.request_type for path, dialect in DIALECTS.items()}
 EXAMPLES = {GenerationMode.POSITIVE: 20, GenerationMode.NEGATIVE: 10}
 MOST_TOKENS = 4

@@ -14,6 +14,8 @@ from midspan import Client
 from midspan.bench.memory import _peak
 from midspan.shared.ports import free_port
 
+pytestmark = pytest.mark.slow
+
 LONG = {"prompt_token_ids": list(range(50, 130)), "max_tokens": 300, "temperature": 0, "ignore_eos": True}
 SHORT = LONG | {"max_tokens": 30}
 

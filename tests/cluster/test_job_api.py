@@ -72,6 +72,7 @@ def test_a_seed_fixes_the_stream_in_any_batch(client, url):
     assert client.generate("Hello", max_tokens=20).text != client.generate("Hello", max_tokens=20).text
 
 
+@pytest.mark.slow
 def test_an_answer_ends_where_the_kv_capacity_does(client):
     reply = client.generate(prompt_token_ids=[9] * 16380, max_tokens=10**30, ignore_eos=True)
     assert (reply.usage.completion_tokens, reply.choices[0].finish_reason) == (4, "length")
@@ -155,6 +156,7 @@ BAD = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("body", "code", "cause"), BAD, ids=[str(index) for index in range(len(BAD))])
 def test_bad_input_is_named_and_other_requests_go_on(url, client, body, code, cause):
     request = GREEDY | {"max_tokens": 60}

@@ -10,6 +10,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from midspan import Client
 
+pytestmark = pytest.mark.slow
+
 STORY = (
     "The lighthouse keeper climbed the stairs every evening, counted the ships, and wrote their names in a book. " * 4
 )

@@ -10,6 +10,8 @@ from servers import collector
 
 from midspan import Client
 
+pytestmark = pytest.mark.slow
+
 PIECES = ['<img src=x onerror="document.title=1">', "</p><script>document.title=2</script>", "\n\ndata: [DONE]\n\n"]
 PIECES += [f"(word{number})" for number in range(20)]
 THOUGHT = "Say <i>hello</i> back."

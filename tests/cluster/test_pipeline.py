@@ -7,7 +7,7 @@ from pathlib import Path
 import psutil
 import pytest
 from checkpoints import SMOL, save_tiny
-from processes import cluster, eventually, generate_together, midspan, own_cache
+from processes import cluster, eventually, forked, generate_together, own_cache
 
 from midspan import Client, MidspanError
 from midspan.shared.machine import free_memory
@@ -40,6 +40,7 @@ def plain(tiny):
     return answers(tiny, **PLAIN, max_running=1)[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("feature", FEATURES)
 def test_no_feature_changes_a_token(tiny, plain, feature):
     choices, status = answers(tiny, **FEATURES[feature])
@@ -47,6 +48,7 @@ def test_no_feature_changes_a_token(tiny, plain, feature):
     assert (status["preemptions"] > 0) == ("kv_cache_tokens" in FEATURES[feature])
 
 
+@pytest.mark.slow
 def test_all_features_together_change_no_token_of_a_real_model(tmp_path):
     together = FEATURES["spilling"] | {"kv_spill_dir": tmp_path, "rtt_ms": 4, "chunk_tokens": 20, "cloud_slices": 5}
     choices, status = answers(SMOL, **together)
@@ -54,6 +56,7 @@ def test_all_features_together_change_no_token_of_a_real_model(tmp_path):
     assert status["preemptions"] and status["restored_tokens"] and not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_a_prefix_is_reused_within_its_salt_and_comes_back_from_the_second_tier():
     with cluster(SMOL, kv_cache_tokens=128, kv_spill_tokens=1024) as running, Client(running.settings.broker_url) as c:
         salts = [None, None, "a", "b", "a", None]
@@ -86,6 +89,7 @@ def test_choices_share_their_prompt_and_end_on_their_own(tiny):
         eventually(lambda: (s := client.status())["kv_free_tokens"] == s["kv_cache_tokens"] and not s["waiting"])
 
 
+@pytest.mark.slow
 def test_all_of_the_clouds_sockets_cross_the_relay_and_status_shows_the_link(tiny):
     with (
         cluster(tiny, rtt_ms=60, bandwidth_mbit=2, speculate="off") as running,
@@ -103,6 +107,7 @@ def test_all_of_the_clouds_sockets_cross_the_relay_and_status_shows_the_link(tin
         assert client.generate("Hello", max_tokens=2).stats.link_ms >= 120
 
 
+@pytest.mark.slow
 def test_a_long_prompts_shares_add_up_and_waiting_for_the_cloud_is_not_the_links():
     with cluster(SMOL) as running, Client(running.settings.broker_url) as client:
         stats = client.generate(prompt_token_ids=list(range(1000, 2100)), max_tokens=1).stats
@@ -111,6 +116,7 @@ def test_a_long_prompts_shares_add_up_and_waiting_for_the_cloud_is_not_the_links
     assert stats.link_ms < stats.cloud_ms / 5 and rtt_ms < stats.cloud_ms / 50
 
 
+@pytest.mark.slow
 def test_the_cost_model_is_fitted_once(tiny, tmp_path, capfd):
     cache, fits = own_cache(tmp_path), []
     for threads in (1, 1, 2):
@@ -119,6 +125,7 @@ def test_the_cost_model_is_fitted_once(tiny, tmp_path, capfd):
     assert fits == [1, 0, 1]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not psutil.LINUX, reason="reads the peak from /proc")
 def test_memory_depends_on_the_chunk_and_not_on_the_prompt(tmp_path):
     sizes = {"hidden_size": 256, "head_dim": 8, "num_attention_heads": 1, "num_key_value_heads": 1, "vocab_size": 64}
@@ -138,6 +145,7 @@ def test_memory_depends_on_the_chunk_and_not_on_the_prompt(tmp_path):
             assert new - old - 65_536 * worker["kv_bytes_per_token"] < 25e6
 
 
+@pytest.mark.slow
 def test_nothing_is_admitted_while_memory_is_short(tiny):
     """Other tests take and free memory meanwhile, so the hog grows until it is noticed."""
     room, bite = 3 << 30, 256 << 20
@@ -178,5 +186,5 @@ def test_nothing_is_admitted_while_memory_is_short(tiny):
     ],
 )
 def test_a_bad_setting_is_named(tiny, arguments, cause):
-    done = midspan(*arguments, "--model", tiny)
-    assert done.returncode == 2 and cause in done.stderr and "Traceback" not in done.stderr
+    done = forked(*arguments, "--model", tiny)
+    assert done.returncode == 2 and cause in done.stdout and "Traceback" not in done.stdout

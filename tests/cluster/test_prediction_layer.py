@@ -8,6 +8,8 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 from transformers.modeling_layers import MtpLayer
 
+pytestmark = pytest.mark.slow
+
 PROMPTS = [list(range(100, 140)), [7, 8, 9]]
 NEW_TOKENS = 40
 GREEDY = [{"prompt_token_ids": one, "max_tokens": NEW_TOKENS, "temperature": 0, "ignore_eos": True} for one in PROMPTS]

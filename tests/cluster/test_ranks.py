@@ -8,6 +8,8 @@ from processes import cluster, eventually, generate_together
 
 from midspan import Client
 
+pytestmark = pytest.mark.slow
+
 SHARED = list(range(900, 1000))
 REQUESTS = [
     {"prompt_token_ids": prompt, "max_tokens": tokens, "seed": tokens, "temperature": 0.5} | more

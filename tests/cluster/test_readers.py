@@ -44,6 +44,7 @@ def test_a_reader_that_stalls_ends_its_own_request_only(client):
     steady.close()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("call", ["list(client.stream(**request))", "client.generate(**request)"])
 def test_a_reader_that_vanishes_frees_its_blocks(url, client, call):
     with Services() as services:
@@ -56,6 +57,7 @@ def test_a_reader_that_vanishes_frees_its_blocks(url, client, call):
     eventually(lambda: not client.status()["running"], 20)
 
 
+@pytest.mark.slow
 def test_a_slow_reader_gets_a_large_stream_whole(client):
     rows = []
     for delta in client.stream(**ENDLESS, max_tokens=10, include=["logits", "all_probs"]):
@@ -64,6 +66,7 @@ def test_a_slow_reader_gets_a_large_stream_whole(client):
     assert [len(row) for row in rows] == [49152] * 10
 
 
+@pytest.mark.slow
 def test_slow_readers_share_one_bound_and_a_steady_one_is_left_alone(client):
     """No slow reader alone gets 64 MiB behind: each of its 40 tokens takes about 1 MiB."""
 
@@ -96,6 +99,7 @@ def test_no_more_than_the_window_goes_to_a_reader_that_acknowledges_nothing(url,
     assert sum(sizes[:-1]) < WINDOW_BYTES <= sum(sizes) and last["error"]["code"] == "reader_stalled"
 
 
+@pytest.mark.slow
 def test_a_plain_request_that_makes_progress_outlasts_the_timeout(url, client):
     reply = raw_request(url, GENERATE, ENDLESS | {"max_tokens": 220})
     assert reply["usage"]["completion_tokens"] == 220 and reply["stats"]["total_ms"] > 2000

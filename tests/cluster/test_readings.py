@@ -5,6 +5,8 @@ import torch
 from processes import cluster, generate_together
 from transformers import LlamaForCausalLM
 
+pytestmark = pytest.mark.slow
+
 SCHEMA = {
     "type": "object",
     "properties": {"the_title": {"type": "string", "maxLength": 6}, "kind": {"enum": ["novel", "these poems"]}},

@@ -45,6 +45,7 @@ def story(running):
         return client.generate(**STORY).choices[0].token_ids
 
 
+@pytest.mark.slow
 def test_a_stall_of_every_process_in_turn_drops_no_one(running, client, story):
     before, finish = client.status()["recoveries"], begun(client, **STORY)
     for names in ("cloud", "scheduler"), ("edge", "nats-server"):
@@ -55,6 +56,7 @@ def test_a_stall_of_every_process_in_turn_drops_no_one(running, client, story):
     assert finish()[0] == story and client.status()["recoveries"] == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["link's relay", "nats-server"])
 def test_with_both_sides_alive_nothing_is_computed_again_and_new_jobs_wait(running, client, story, name):
     before, finish = client.status()["recoveries"], begun(client, **STORY)
@@ -67,6 +69,7 @@ def test_with_both_sides_alive_nothing_is_computed_again_and_new_jobs_wait(runni
     assert client.status()["recoveries"] > before
 
 
+@pytest.mark.slow
 def test_past_the_deadline_a_stream_ends_with_the_cause_and_new_jobs_are_refused(running, client):
     finish = begun(client, **STORY)
     running.processes["cloud"].kill()
@@ -78,6 +81,7 @@ def test_past_the_deadline_a_stream_ends_with_the_cause_and_new_jobs_are_refused
         client.generate(**STORY)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "how", "cause"),
     [
@@ -138,6 +142,7 @@ main()
 """
 
 
+@pytest.mark.slow
 def test_nan_from_the_cloud_fails_one_request_and_standbys_take_over(tiny):
     endless, long = STORY | {"max_tokens": 600}, {"prompt": "word " * 900, "max_tokens": 5, "temperature": 0}
     with Services() as services, Client(services.url) as client:

@@ -33,6 +33,7 @@ def hub(folder, downloads):
     return http_server(answer)
 
 
+@pytest.mark.slow
 def test_each_service_downloads_only_its_own_files_and_then_starts_offline(tmp_path):
     folder, downloads = save_tiny(tmp_path / "model", shard_size="30KB"), {}
     index = json.loads((folder / "model.safetensors.index.json").read_text())["weight_map"]
@@ -60,6 +61,7 @@ def test_each_service_downloads_only_its_own_files_and_then_starts_offline(tmp_p
     assert serve(endpoint) == online
 
 
+@pytest.mark.slow
 def test_each_side_converts_only_its_own_layers_once_and_maps_them(tiny, tmp_path, capfd):
     cache, answers = own_cache(tmp_path), []
     for converts in (True, False):
@@ -86,6 +88,7 @@ def namespaces():
         yield prefixes
 
 
+@pytest.mark.slow
 def test_the_link_takes_the_route_to_the_peer_where_host_names_mean_nothing(tiny, namespaces):
     premises, rented = [*namespaces["edge"], *MIDSPAN], [*namespaces["cloud"], *MIDSPAN]
     with Services() as services:
@@ -100,9 +103,12 @@ def test_the_link_takes_the_route_to_the_peer_where_host_names_mean_nothing(tiny
         client = services.spawn(*premises, "generate", "Hello", "--max-tokens", 5, "--nats-url", services.url)
         assert client.wait(60) == 0 and "5 tokens" in client.log()
         assert "from 10.77.0.1" in edge.log() and "from 10.77.0.2" in cloud.log()
+        if "bbr" not in Path("/proc/sys/net/ipv4/tcp_available_congestion_control").read_text():
+            pytest.skip("the rest needs a kernel with BBR")
         for site, worker in (("edge", edge), ("cloud", cloud)):
             sockets = subprocess.check_output([*namespaces[site], "ss", "-ti"], text=True)
-            assert sockets.count(" bbr ") >= 4 or "cannot use BBR" in worker.log()
+            # The routes between the two networks ask for Reno, so any BBR is the link's doing.
+            assert sockets.count(" bbr ") >= 4 and "cannot use BBR" not in worker.log()
 
 
 def test_the_cloud_needs_only_the_span_subjects(tiny, tmp_path):

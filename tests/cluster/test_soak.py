@@ -3,6 +3,7 @@
 import asyncio
 import json
 import random
+import signal
 import statistics
 import time
 from collections import Counter, defaultdict
@@ -10,13 +11,27 @@ from collections import Counter, defaultdict
 import openai
 import psutil
 import pytest
-from processes import cluster, eventually
+from processes import cluster, eventually, running_first
 
 from midspan import AsyncClient, Client, MidspanError
+from midspan.shared.settings import SERVICES
+
+pytestmark = pytest.mark.slow
 
 CLIENTS = 200
 SECONDS_BETWEEN_FAULTS = 45
 KINDS = ["short"] * 4 + ["long", "schema", "cancel", "slow", "http"]
+QUICK_KINDS, LEAK_REQUESTS = ["short", "schema", "cancel", "http"] * 5, 200
+COUNTING = """
+import gc, pathlib, signal, sys
+
+def count(*_):
+    sys._clear_type_cache()  # It keeps the names that getattr was given.
+    gc.collect()
+    pathlib.Path({folder!r}, sys.argv[1]).write_text(str(sys.getallocatedblocks()))
+
+signal.signal(signal.SIGUSR1, count)
+"""
 
 
 def request_of(kind, chance):
@@ -74,6 +89,38 @@ def test_a_worker_keeps_nothing_of_its_past_links(tiny, link):
     assert all(min(late) < first + 4 for first, _, _, *late in zip(*held, strict=True)), held
 
 
+@pytest.mark.filterwarnings("ignore:deprecated")
+def test_no_service_keeps_an_object_for_each_request(tiny, tmp_path):
+    chance = random.Random(0)
+
+    async def serve():
+        http = openai.AsyncOpenAI(base_url=f"{running.settings.http_url}/v1", api_key="none", max_retries=0)
+
+        def one(kind):
+            request = request_of(kind, chance)
+            return ask_over_http(http, str(tiny), request) if kind == "http" else ask(client, kind, request)
+
+        async with AsyncClient(running.settings.broker_url) as client, http:
+            for _ in range(LEAK_REQUESTS // len(QUICK_KINDS)):
+                await asyncio.gather(*map(one, QUICK_KINDS))
+        # A cancelled job's last reply is kept until its reader has been silent for this long.
+        await asyncio.sleep(running.settings.reader_timeout + 1)
+
+    def objects_of(name):
+        file = tmp_path / name
+        file.unlink(missing_ok=True)
+        running.processes[name].send_signal(signal.SIGUSR1)
+        return int(eventually(lambda: file.exists() and file.read_text()))
+
+    running = cluster(tiny, gateway=True, kv_cache_tokens=2048, reader_timeout=3)
+    with running_first(COUNTING.format(folder=str(tmp_path)), *SERVICES), running:
+        asyncio.run(serve())
+        before = {name: objects_of(name) for name in SERVICES}
+        asyncio.run(serve())
+        growth = {name: objects_of(name) - before[name] for name in SERVICES}
+    assert max(growth.values()) < 0.75 * LEAK_REQUESTS, growth
+
+
 @pytest.mark.filterwarnings("ignore:deprecated")  # The client says so of /v1/completions.
 @pytest.mark.timeout(0)
 def test_every_request_is_answered_once_and_nothing_is_left_over(tiny, pytestconfig):
@@ -126,6 +173,9 @@ def test_every_request_is_answered_once_and_nothing_is_left_over(tiny, pytestcon
         idle = (sum(sum(process.cpu_times()[:2]) for process in processes) - before) / 3
     print(f"\n{answered.total()} requests: {dict(answered)}; {idle:.1%} of a core when idle; MiB: {dict(sizes)}")
     assert idle < 0.2
-    for series in (series for series in sizes.values() if len(series) >= 8):
-        quarter = len(series) // 4
-        assert statistics.median(series[-quarter:]) < 1.05 * statistics.median(series[quarter : 2 * quarter])
+    # Resident memory settles only after minutes. The test above finds a leak of objects in seconds.
+    if pytestconfig.getoption("soak_minutes"):
+        for series in sizes.values():
+            assert len(series) >= 8, "give --soak-minutes 6 or more"
+            quarter = len(series) // 4
+            assert statistics.median(series[-quarter:]) < 1.05 * statistics.median(series[quarter : 2 * quarter])

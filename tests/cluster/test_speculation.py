@@ -49,6 +49,7 @@ def plain(tiny):
     return answers(tiny, REQUESTS, speculate="off", unsplit=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", MODES)
 def test_no_source_changes_a_token_or_a_reading(tiny, draft, plain, mode):
     replies = answers(tiny, REQUESTS, draft_model=draft, **MODES[mode])
@@ -63,6 +64,7 @@ def test_no_source_changes_a_token_or_a_reading(tiny, draft, plain, mode):
     assert mode != "preempting" or any(one.stats.preemptions for one in replies)
 
 
+@pytest.mark.slow
 def test_a_real_model_copies_and_follows_a_prediction_in_few_trips():
     story = {"prompt": "Once upon a time", "max_tokens": 24, "temperature": 0}
     copied, told, _ = answers(SMOL, [COPY, story], speculate="off", unsplit=True)
@@ -73,6 +75,7 @@ def test_a_real_model_copies_and_follows_a_prediction_in_few_trips():
             assert reply.choices == expected.choices and reply.stats.accepted_tokens >= 16
 
 
+@pytest.mark.slow
 def test_sampled_pairs_keep_the_distribution_that_transformers_defines(tiny, draft):
     """The second token is the first that is guessed. Accepting too readily would pull it towards the draft's."""
     model, prompt, trials = LlamaForCausalLM.from_pretrained(tiny), [11, 12, 13], 1024

@@ -43,6 +43,7 @@ def client(settings):
         eventually(lambda: (s := client.status())["kv_free_tokens"] == 320 and not s["running"] + s["waiting"], 20)
 
 
+@pytest.mark.slow
 def test_wild_sampling_validates_and_preemption_changes_no_token(settings, client, tokenizer):
     requests = [ASK | {"temperature": 3, "seed": seed, "cache_salt": str(seed)} for seed in range(5)]
     replies = generate_together(settings.broker_url, requests)
@@ -56,6 +57,7 @@ def test_wild_sampling_validates_and_preemption_changes_no_token(settings, clien
     assert replies[victim].stats.preemptions and client.generate(**requests[victim]).choices == replies[victim].choices
 
 
+@pytest.mark.slow
 def test_forced_text_takes_no_step_and_is_spelt_as_the_tokenizer_would(client, tokenizer):
     jumped, plain = (client.generate(**ASK, temperature=0, jump_forward=on) for on in (None, False))
     assert jumped.text == plain.text and jumped.choices[0].token_ids == [*tokenizer.encode(jumped.text).ids, 2]

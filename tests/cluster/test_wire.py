@@ -30,6 +30,7 @@ def error_against(folder, replies):
     return max(errors)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "least", "most"),
     [({"wire": "int8", "link": "tls"}, 1e-3, 0.04), ({"wire": "int4", "edge_layers": (1, 0)}, 0.04, 0.45)],
@@ -50,6 +51,7 @@ def test_an_encoded_link_serves_private_layers_alike_in_any_batch_and_after_a_fa
     assert least < error_against(private, alone) < most < error_against(tiny, alone)
 
 
+@pytest.mark.slow
 def test_the_links_speed_changes_neither_the_encoding_nor_a_logit(tiny):
     def answers(**link):
         with cluster(tiny, dtype="bfloat16", **link) as running, Client(running.settings.broker_url) as client:

@@ -55,6 +55,7 @@ def config_only(tiny, tmp_path):
     return tmp_path
 
 
+@pytest.mark.slow
 def test_the_command_checks_everything_from_a_config_alone_and_leaves_nothing_running(config_only):
     done = midspan("doctor", "--model", config_only, "--device", "cpu", "--nats-port", free_port(), "--json")
     report = json.loads(done.stdout)

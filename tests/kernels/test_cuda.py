@@ -74,6 +74,7 @@ def assert_steps_agree(backend, ops, steps, expected_ops=None, **tolerance):
     torch.testing.assert_close(run_steps(backend, ops, sequences, steps), expected, **tolerance or CLOSE)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ATTENTIONS)
 @few
 @given(st.integers(17, 70), st.integers(1, 33), st.integers(1, 3))
@@ -81,6 +82,7 @@ def test_prefills_and_decodes_attend_as_the_reference_does(kind, first, second, 
     assert_steps_agree(cuda_backend(), [ATTENTIONS[kind]()], [[first, second], [guesses, 1]])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("window", [0, 700])
 def test_a_long_context_is_split_and_merged_for_a_chunk_and_for_one_row(window):
     op, hidden, table = (
@@ -102,6 +104,7 @@ def test_deepseeks_key_of_576_and_value_of_512():
     assert_steps_agree(cuda_backend(), [latent(WIDTH, 18, 512, 8, 64, 8)], [[18], [1]])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["grouped", "windowed", "latent"])
 @pytest.mark.parametrize("blocks", [(ELSEWHERE, 2, ELSEWHERE), (3, ELSEWHERE, 0), (ELSEWHERE,) * 3])
 def test_the_parts_of_attention_leave_out_blocks_that_are_elsewhere(kind, blocks):
@@ -127,6 +130,7 @@ def test_parts_notice_a_block_table_that_changed_in_place():
     assert all(map(torch.equal, program.block(1), program.block(3)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["grouped", "latent-lite"])
 @pytest.mark.parametrize("position", [31, 32, 33])
 def test_a_branch_sees_rows_of_the_same_step_and_leaves_the_sequence_alone(kind, position):
@@ -146,6 +150,7 @@ def test_a_gated_mlp_after_another_takes_its_addition(width, inner, rows, bias):
     assert_steps_agree(cuda_backend(), [mlp(width, inner, bias=bias), mlp(width, 3)], [[rows]])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("routing", ROUTINGS)
 @settings(few, max_examples=2)
 @given(st.integers(1, 24), st.sampled_from([8, 12]), st.sampled_from([0, 9]))
@@ -178,6 +183,7 @@ def test_a_row_of_nan_stays_nan_and_spoils_no_other_sequence(routing):
     torch.testing.assert_close(got[::2], expected[::2], **CLOSE)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 0.08), (torch.float16, 0.01)])
 @pytest.mark.parametrize("kind", ["grouped", "latent"])
 def test_sixteen_bits_stay_near_float32(dtype, tolerance, kind):
@@ -202,6 +208,7 @@ def test_weights_are_quantised_as_the_native_kernels_do_it(bits):
     torch.testing.assert_close(*errors, atol=0, rtol=0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bits", [8, 4])
 @pytest.mark.parametrize("kind", ["grouped", "latent", "mlp", "experts"])
 def test_quantised_ops_equal_the_reference_on_the_decoded_weights(bits, kind):
@@ -211,6 +218,7 @@ def test_quantised_ops_equal_the_reference_on_the_decoded_weights(bits, kind):
     assert_steps_agree(cuda_backend(quantize=f"int{bits}"), [op], [[19]], [expected])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bits", [0, 8, 4])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 2e-4), (torch.bfloat16, 0.06)])
 def test_a_lone_row_takes_the_fused_products(bits, dtype, tolerance):
@@ -221,7 +229,7 @@ def test_a_lone_row_takes_the_fused_products(bits, dtype, tolerance):
 
 
 @pytest.mark.parametrize("bits", [0, 8, 4])
-@pytest.mark.parametrize(("outputs", "inputs"), [(1, 32), (13, 4096 + 96)])
+@pytest.mark.parametrize(("outputs", "inputs"), [(1, 32), (37, 4096 + 96)])
 @pytest.mark.parametrize("size", [1e-9, 1, 1e9])
 def test_a_matrix_times_one_row_of_any_size(bits, outputs, inputs, size):
     matrix, row = linear(outputs, inputs), size * torch.randn(1, inputs)
@@ -296,6 +304,7 @@ draws = st.builds(
 )
 
 
+@pytest.mark.slow
 @settings(few, max_examples=40)
 @given(st.integers(1, 70) | st.just(4099), st.lists(draws, max_size=5), st.sampled_from([1, 20]), st.booleans())
 def test_draws_equal_the_reference(vocabulary, batch, repeats, tied):

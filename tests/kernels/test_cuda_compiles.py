@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parent.parent.parent
 SHARED_BYTES = {90: 227 << 10, 89: 99 << 10}
 """By compute capability: an H100's, and an L40S's, which is as little as any card that is accepted has."""

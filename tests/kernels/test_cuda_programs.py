@@ -44,6 +44,7 @@ def with_graphs():
     return backend
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_family_gives_the_references_logits(tmp_path, family):
     folder = save_tiny(tmp_path, family=family, tokenizer=False, vocab_size=101, num_hidden_layers=2)

@@ -77,6 +77,7 @@ def assert_serves_rightly(backend, model):
     torch.testing.assert_close(*results, atol=2e-3, rtol=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("quantize", "dtype"), [("none", torch.float32), ("int4", torch.bfloat16)])
 def test_right_kernels_all_stay(tmp_path, model, quantize, dtype):
     backend = checking(tmp_path, quantize, dtype)
@@ -94,6 +95,7 @@ def test_with_every_kernel_wrong_each_is_named_and_torch_serves(tmp_path, model,
     assert all(f"{name} failed the self-check (off torch by" in caplog.text for name in NAMES)
 
 
+@pytest.mark.slow
 def test_one_wrong_kernel_gives_way_alone(tmp_path, model):
     spoil(backend := checking(tmp_path), "gemv")
     assert_serves_rightly(backend, model)
@@ -118,6 +120,7 @@ def test_a_kernel_that_does_not_compile_gives_way(tmp_path, model, caplog):
     assert backend.name == "triton (cuda; without silu_mul)" and "OutOfResources: out of resource" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_graph_that_replays_a_stale_step_gives_way_to_launches(tmp_path, model):
     def record(work):
         result = work()
@@ -140,6 +143,7 @@ def test_running_out_of_memory_is_no_verdict(tmp_path, model):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_a_verdict_holds_until_the_driver_a_library_or_the_stage_changes(tmp_path, model, monkeypatch):
     def failures(ops=model[2:3], **options):
         backend = checking(tmp_path, **options)

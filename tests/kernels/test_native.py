@@ -123,6 +123,7 @@ def test_latent_attention_matches_the_reference(engine, heads, shape, low, dtype
     assert_close(run_steps(native(engine), ops, sequences, steps), run_steps(reference(), ops, sequences, steps))
 
 
+@pytest.mark.slow
 @few
 @given(
     st.integers(8, 70) | st.just(300),

@@ -21,7 +21,10 @@ from midspan.kernels.ops import Attention, Logits, linears
 from midspan.kernels.reference import ReferenceBackend
 
 COMPILER, EMULATOR = "aarch64-linux-gnu-g++", "qemu-aarch64"
-pytestmark = pytest.mark.skipif(not all(map(shutil.which, (COMPILER, EMULATOR))), reason=f"needs {COMPILER} and qemu")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not all(map(shutil.which, (COMPILER, EMULATOR))), reason=f"needs {COMPILER} and qemu"),
+]
 
 
 @pytest.fixture(scope="module")

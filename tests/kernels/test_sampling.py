@@ -25,6 +25,7 @@ def test_native_draws_equal_the_reference(engine, vocabulary, batch, seed):
     assert NativeBackend(engine, torch.float32).sample(logits, batch) == REFERENCE.sample(logits, batch)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("temperature", "top_p", "top_k", "min_p"),
     [(1.0, 1.0, 0, 0), (0.6, 1.0, 5, 0), (1.5, 0.8, 0, 0), (2.0, 0.7, 9, 0), (0.8, 1.0, 0, 0.2), (1.3, 0.9, 15, 0.4)],

@@ -22,6 +22,7 @@ import pytest
 from checkpoints import edit_json, save_tiny
 from processes import cluster, midspan, raw_request
 from published import PUBLISHED
+from safetensors.torch import load_file, save_file
 
 from midspan import Client, Reply
 from midspan.bench.cases import PEERS, parse_cases
@@ -31,6 +32,8 @@ from midspan.shared.settings import Settings, read_settings, read_settings_file
 
 ROOT = Path(__file__).parents[2]
 GATEWAY = "http://127.0.0.1:8000"
+WORD = " harbor"
+ANSWER = 12 * WORD
 DIAGRAMS = {"architecture.md": 1, "deploying.md": 1, "observing.md": 1}
 """How many blocks with no language each page has."""
 
@@ -64,9 +67,16 @@ def test_every_block_has_a_rule():
 
 
 @pytest.fixture(scope="module")
-def served(tmp_path_factory):
+def served(tmp_path_factory, tokenizer):
+    """Its layers add nothing to an embedding that is the same for all tokens, so it can be made to say only WORD."""
     model = save_tiny(tmp_path_factory.mktemp("model"))
-    edit_json(model / "generation_config.json", max_new_tokens=12)
+    edit_json(model / "generation_config.json", max_new_tokens=ANSWER.count(WORD))
+    weights = load_file(model / "model.safetensors")
+    for name, weight in weights.items():
+        weight.fill_("norm" in name or "embed" in name)
+    (token,) = tokenizer.encode(WORD).ids
+    weights["lm_head.weight"][token] = 1
+    save_file(weights, model / "model.safetensors")
     with cluster(model, gateway=True) as running:
         yield running.settings
 
@@ -111,7 +121,10 @@ def test_python_runs_and_shows_or_returns_an_answer(block, served, monkeypatch, 
             is_value = isinstance(statement, ast.Expr)
             tree = ast.Expression(statement.value) if is_value else ast.Module([statement], [])
             results.append(eval(compile(tree, block.page, "eval" if is_value else "exec"), names))
-    assert capsys.readouterr().out.strip() or isinstance(results[-1], Reply)
+    if "structured_outputs" in block.text:
+        assert results[-1].text.lstrip().startswith("{")
+    else:
+        assert capsys.readouterr().out.count(ANSWER) >= block.text.count("print(") > 0
 
 
 @each("json")
@@ -126,7 +139,8 @@ def test_json_is_a_reply_with_the_fields_of_a_real_one(block, served):
 def test_each_line_of_jsonl_is_answered(block, served):
     done = midspan("generate", "--file", "-", "--nats-url", served.broker_url, input=aimed_at(served, block.text))
     assert done.returncode == 0, done.stderr
-    assert [bool(json.loads(line)["choices"]) for line in done.stdout.splitlines()] == [True] * block.text.count("\n")
+    answers = [json.loads(line)["choices"][0]["text"] for line in done.stdout.splitlines()]
+    assert [set(answer.split()) for answer in answers] == [{WORD.strip()}] * block.text.count("\n")
 
 
 @each("toml")
@@ -158,7 +172,8 @@ def own_command(words, scene):
     match flags["command"]:
         case name if name in CLIENTS:
             done = midspan(*words, "--nats-url", scene.served.broker_url, input="Hello\n/stats\n/exit\n")
-            assert done.returncode == 0 and done.stdout.strip() and "error" not in done.stderr, done.stderr
+            assert done.returncode == 0 and "error" not in done.stderr, done.stderr
+            assert (scene.served.model if name == "status" else WORD) in done.stdout
         case "init":
             with contextlib.chdir(scene.scratch):
                 _run(flags)
@@ -184,7 +199,13 @@ def nats_request(words, scene):
     *command, subject, body = words
     assert command in (["request"], ["request", "--timeout", "60s"])
     reply = raw_request(scene.served.broker_url, subject, body.encode())
-    assert reply and "error" not in reply
+    assert "error" not in reply
+    if subject.endswith(".generate"):
+        assert reply["choices"][0]["text"] == WORD * json.loads(body)["max_tokens"]
+    elif subject.endswith(".status"):
+        assert reply["ready"]
+    else:
+        assert reply["id"] == json.loads(body)["id"]
 
 
 def curl(words, scene):
@@ -192,7 +213,8 @@ def curl(words, scene):
     served = scene.served
     # Whatever else it is told, it connects to the gateway.
     safe = "--connect-to", f"::127.0.0.1:{served.http_port}", "--fail-with-body", "--silent"
-    assert subprocess.check_output(["curl", "-q", *safe, *(aimed_at(served, word) for word in words)], timeout=60)
+    body = subprocess.check_output(["curl", "-q", *safe, *(aimed_at(served, word) for word in words)], timeout=60)
+    assert (b"# TYPE midspan_" if words[-1].endswith("/metrics") else WORD.encode()) in body
 
 
 def export(words, _):
@@ -233,7 +255,7 @@ def another_client(words, _):
 
 PROGRAMS = {
     **dict.fromkeys(("./run", "midspan"), own_command),
-    **dict.fromkeys(("./test", ".venv/bin/pytest", ".venv/bin/python"), from_the_checkout),
+    **dict.fromkeys(("./test", "tools/set-up", ".venv/bin/pytest", ".venv/bin/python"), from_the_checkout),
     **dict.fromkeys(("guidellm", "lm_eval"), another_client),
     "nats": nats_request,
     "curl": curl,

@@ -2,15 +2,15 @@
 
 import os
 import runpy
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import torch
+from processes import forked
 
 from midspan import MidspanError
 from midspan.shared.backends import device_kind
+from midspan.shared.ports import free_port
 
 SET_UP = runpy.run_path(str(Path(__file__).parent.parent.parent / "tools/set_up.py"))
 
@@ -66,8 +66,8 @@ def test_the_cpu_serves_if_it_is_asked_for_or_the_cards_are_hidden_or_absent(dri
     assert device_kind("auto") == "cpu"
 
 
-@pytest.mark.parametrize("command", [["cloud"], ["doctor"]], ids=lambda command: command[0])
+@pytest.mark.parametrize("command", ["cloud", "doctor"])
 def test_a_start_and_the_doctor_both_fail_on_it(driver, tiny, command):
     driver("470.256.02")
-    done = subprocess.run([sys.executable, "-m", "midspan", *command, "--model", tiny], capture_output=True, text=True)
-    assert done.returncode and "install driver 525 or later" in done.stdout + done.stderr
+    done = forked(command, "--model", tiny, "--nats-port", free_port())
+    assert done.returncode and "install driver 525 or later" in done.stdout

@@ -36,6 +36,7 @@ def test_nothing_is_allocated_or_read_for_a_length_that_is_refused(kind, size):
     assert peak < 1 << 20
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not find_spec("atheris"), reason="atheris has no build for this machine")
 @pytest.mark.timeout(0)
 def test_atheris_finds_nothing(tmp_path, pytestconfig):

@@ -26,6 +26,7 @@ def deploy(folder, config):
     return Deployment(Settings(model=str(folder)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_names_shapes_and_count_are_the_published_ones(tmp_path, name):
     billions, config = PUBLISHED[name]

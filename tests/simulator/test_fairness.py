@@ -71,6 +71,7 @@ def first_token_times(way, hogs, prompt, blocks=8192):
     return [world.token_times[chat][0] - moment for chat, moment in chats.items()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("hog", HOGS)
 @pytest.mark.parametrize("way", ROUTES)
 @pytest.mark.parametrize("prompt", [4, 40])

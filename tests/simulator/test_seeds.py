@@ -17,11 +17,17 @@ def short_plans(monkeypatch):
     monkeypatch.setattr(planner, "PLAN_TOKENS", 40)
 
 
-@pytest.mark.parametrize("seed", range(400))
+def pytest_generate_tests(metafunc):
+    if metafunc.function is test_seed:
+        seeds = range(metafunc.config.getoption("seeds"))
+        metafunc.parametrize("seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= 30)) for seed in seeds])
+
+
 def test_seed(seed):
     trial(seed, [(), ("cut",), ("cut", "kill", "freeze")][seed % 3])
 
 
+@pytest.mark.slow
 def test_only_a_lost_worker_costs_a_recompute():
     def recomputed(faults):
         runs = [trial(seed, faults) for seed in range(12)]
@@ -38,6 +44,7 @@ def test_a_seed_replays_exactly():
     assert first == second and any(first)
 
 
+@pytest.mark.slow
 def test_the_seeds_reach_preemption_prefix_hits_and_the_second_tier():
     runs = [trial(seed) for seed in range(40)]
     assert sum(world.planner.preemptions > 0 for world, _ in runs) >= 3
@@ -45,6 +52,7 @@ def test_the_seeds_reach_preemption_prefix_hits_and_the_second_tier():
     assert sum(any(sequence.cached_tokens for sequence in sequences) for _, sequences in runs) >= 20
 
 
+@pytest.mark.slow
 def test_the_seeds_reach_branches_voided_frames_and_guesses_under_preemption(monkeypatch):
     skipped = []
     monkeypatch.setattr(
@@ -114,6 +122,7 @@ def move_twice(self, moves, place=Allotment.place):
     return place(self, moves)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("owner", "name", "fault"),
     [

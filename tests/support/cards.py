@@ -12,6 +12,7 @@ triton = pytest.importorskip("triton")
 import triton.language as tl  # noqa: E402
 from triton.runtime import interpreter  # noqa: E402
 
+from midspan.kernels.cuda import gemv  # noqa: E402
 from midspan.kernels.cuda.backend import CudaBackend  # noqa: E402
 
 CARD = torch.cuda.is_available()
@@ -58,6 +59,7 @@ def kernels_running():
         return interpreted(function.fn).rewrite()(*arguments, **options)
 
     with pytest.MonkeyPatch.context() as patch, np.errstate(all="ignore"):
+        patch.setattr(gemv, "LINES", 32)  # The interpreter takes as long for a large program as for a small one.
         patch.setattr(triton.JITFunction, "run", launch)
         patch.setattr(triton.JITFunction, "__call__", call)
         patch.setattr(builder, "binary_op", typed_binary)

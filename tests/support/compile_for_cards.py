@@ -38,6 +38,14 @@ def main():
         assert all(one.is_meta for one in arguments if isinstance(one, torch.Tensor))
         assert 0 < grid[0] < 2**31 and all(0 < size < 2**16 for size in grid[1:])
         for capability in map(int, sys.argv[1:]):
+            # Only the products' and attention's tiles come near a smaller card's limits, so the rest compile once.
+            if (
+                capability < 90
+                and kernel.__name__ not in ("_attend", "_product")
+                and (kernel.__name__, capability) in seen
+            ):
+                continue
+            seen.add((kernel.__name__, capability))
             driver.capability = capability
             if "PDL" in options:
                 options |= dict.fromkeys(("PDL", "launch_pdl"), capability >= 10 * MIN_CAPABILITY)

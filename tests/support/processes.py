@@ -11,6 +11,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from unittest import mock
 
 import forks
 import nats
@@ -19,6 +20,7 @@ import pytest
 from midspan import AsyncClient, MidspanError
 from midspan.cli.cluster import Cluster
 from midspan.cli.nats_server import find_nats_server
+from midspan.cli.processes import spawn
 from midspan.shared.ports import free_port
 from midspan.shared.settings import Settings, read_settings_file
 
@@ -43,6 +45,17 @@ def own_cache(folder):
 def cluster(model, gateway=False, **settings):
     own = {"model": str(model), "nats_port": free_port(), "http_port": free_port(), "device": "cpu"}
     return Cluster(Settings(**own | settings), gateway=gateway)
+
+
+def running_first(script, *services):
+    """Meanwhile a cluster's `services` run this Python before they start."""
+
+    def start(command, settings):
+        if command[-1] in services:
+            command = [sys.executable, "-P", "-c", f"{script}\nfrom midspan.cli.main import main\nmain()", command[-1]]
+        return spawn(command, settings)
+
+    return mock.patch("midspan.cli.cluster.spawn", start)
 
 
 def holder(folder, **changes):
@@ -94,6 +107,16 @@ def midspan(*arguments, input="", **environment):
     return subprocess.run(
         command, input=input, capture_output=True, text=True, timeout=300, env=os.environ | environment
     )
+
+
+def forked(*arguments):
+    """The `midspan` command without the seconds that importing torch takes. Its two outputs come mixed, as `stdout`."""
+    with tempfile.NamedTemporaryFile() as log:
+        process = forks.Fork([*MIDSPAN, *map(str, arguments)], "forkserver", dict(os.environ), log)
+        try:
+            return subprocess.CompletedProcess(arguments, process.wait(300), Path(log.name).read_text())
+        finally:
+            process.kill()
 
 
 class Services(contextlib.ExitStack):

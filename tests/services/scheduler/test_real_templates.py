@@ -97,6 +97,7 @@ def assert_text_stays_text(model, texts):
     assert model.controls(**everything(texts)) == model.controls(**everything(harmless))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 @settings(max_examples=12)
 @given(data=st.data())

@@ -4,6 +4,7 @@ import asyncio
 import datetime
 import decimal
 import enum
+import functools
 import http.server
 import ipaddress
 import json
@@ -43,9 +44,15 @@ def constraint(schema, **fields):
     return constraint_of(request_of(structured_outputs={"json": schema}, **fields), PLAIN, {})
 
 
-def allows(held, text):
-    matcher = LLMatcher(BYTES, held.source, log_level=0)
+@functools.lru_cache(1)
+def matcher_at_start(source):
+    matcher = LLMatcher(BYTES, source, log_level=0)
     assert not matcher.is_error(), matcher.get_error()
+    return matcher
+
+
+def allows(held, text):
+    matcher = matcher_at_start(held.source).deep_copy()
     return matcher.consume_tokens(list(text.encode())) and matcher.is_accepting()
 
 
