@@ -20,6 +20,8 @@ from midspan.shared.deployment import Deployment
 from midspan.shared.jobs import Request
 from midspan.shared.settings import Settings
 
+pytestmark = pytest.mark.slow
+
 NAMES = (
     *("smollm2", "qwen2_5", "qwen3", "qwen3_coder", "llama3_1", "deepseek_r1_distill", "deepseekv3"),
     *("mistral", "mistral_medium_3_5", "gemma", "phi3", "phi4_mini"),
@@ -97,7 +99,6 @@ def assert_text_stays_text(model, texts):
     assert model.controls(**everything(texts)) == model.controls(**everything(harmless))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 @settings(max_examples=12)
 @given(data=st.data())
