@@ -53,7 +53,7 @@ def _echo(settings: Settings, pipe: "Connection[Any, Any]") -> None:
 
 
 def _device(settings: Settings, rank: int) -> torch.device:
-    """A card each if there are two, so that their own collectives run. With no device, gloo can still be tried."""
+    """A card each if there are two, so that HCCL runs between NPUs. With no device, gloo can still be tried."""
     plain = settings.model_copy(update={"kernels": "reference", "quantize": "none", "kv_cache_dtype": "auto"})
     for card in (rank, 0):
         with contextlib.suppress(MidspanError):

@@ -34,12 +34,12 @@ class CudaRecorder:
     def __call__(self, work: Work) -> Work:
         graph, computing = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
         self._stream.wait_stream(computing)
-        # Not torch.cuda.graph, which waits for the whole card, and so for any receive that a link has posted.
+        # Not torch.cuda.graph, which waits for the whole card, and so for any receive that a rank has posted.
         with torch.cuda.stream(self._stream):
             # Kernels cannot be loaded during a capture. Running a step twice writes the same KV twice.
             work()
             self._stream.synchronize()
-            # The links' threads go on using the card.
+            # Other threads go on using the card.
             graph.capture_begin(self._pool, capture_error_mode="thread_local")
             try:
                 result = work()

@@ -107,6 +107,6 @@ class Builder:
         settings = self._settings
         broker, exposed = broker_address(settings.broker_url)[0], settings.allows_unauthenticated("link")
         groups = Groups(store, int(self._is_cloud), device, broker, settings.link_host, exposed)
-        if groups.collectives != "gloo":
-            self._paths = {}  # These connect on first use, which must not be in the middle of a step.
+        if groups.collectives == "hccl":
+            self._paths = {}  # It connects on first use, which must not be in the middle of a step.
         return CollectiveLink(groups, self._shape, settings.link_timeout), f"{groups.collectives} from {groups.address}"

@@ -1,7 +1,7 @@
 """Frames over torch.distributed.
 
 Each channel has a group for each direction: a prefill's megabytes never sit in front of a decode's
-kilobytes, and NCCL, which runs a group's operations in order, cannot put a send behind a receive.
+kilobytes, and HCCL, which runs a group's operations in order, cannot put a send behind a receive.
 """
 
 import contextlib
@@ -79,10 +79,8 @@ class _Pipe:
             if self._collectives == "gloo":
                 # gloo has no abort, but a wait that times out closes the pair and ends every other wait on it.
                 self.group.recv([torch.empty(1)], self.peer, 1).wait(timedelta(milliseconds=1))
-            elif self._collectives == "hccl":
-                self.group.abort_hccl_comm("closed")
             else:
-                self.group.abort()
+                self.group.abort_hccl_comm("closed")
 
 
 class _Sender:

@@ -22,13 +22,13 @@ class End(msgspec.Struct):
     address: str
     device: str
     card: str
-    """Tells two accelerators apart: NCCL refuses to connect one to itself."""
+    """Tells two accelerators apart: HCCL cannot connect one to itself."""
 
 
 def collectives_between(one: End, other: End) -> str:
-    if one.device == other.device != "cpu" and one.card != other.card:
-        return {"cuda": "nccl", "npu": "hccl"}[one.device]
-    return "gloo"
+    """Never NCCL. Its posted receive is a running kernel, and loading another kernel may wait for all that run, so
+    two ends can wait for each other. torch also polls it, once a millisecond, in any wait that has a timeout."""
+    return "hccl" if one.device == other.device == "npu" and one.card != other.card else "gloo"
 
 
 class Groups:
@@ -52,15 +52,15 @@ class Groups:
         store.set(f"address/{rank}", self.address)
         self.peer_address = store.get(f"address/{1 - rank}").decode()
         self.collectives = collectives_between(own, peer)
-        if self.collectives != "gloo" and not self._both_have_their_interface():
+        if self.collectives == "hccl" and not self._both_have_their_interface():
             self.collectives = "gloo"
         self.device = torch.device("cpu") if self.collectives == "gloo" else device
-        # gloo takes a short message into a longer buffer; the others need its size beforehand.
+        # gloo takes a short message into a longer buffer; HCCL needs its size beforehand.
         self.receives_ahead = self.collectives == "gloo"
 
     def _both_have_their_interface(self) -> bool:
-        """NCCL and HCCL keep to one network interface for a process's life, and its ranks may have taken another."""
-        taken = os.environ.get(f"{self.collectives.upper()}_SOCKET_IFNAME")
+        """HCCL keeps to one network interface for a process's life, and its ranks may have taken another."""
+        taken = os.environ.get("HCCL_SOCKET_IFNAME")
         has_it = taken not in psutil.net_if_addrs() or taken == interface_of(self.address)
         self._store.set(f"interface/{self.rank}", msgspec.msgpack.encode(has_it))
         return msgspec.msgpack.decode(self._store.get(f"interface/{1 - self.rank}"), type=bool) and has_it
@@ -77,11 +77,9 @@ class Groups:
             options._threads = 1
             options._timeout = timedelta(seconds=MEETING_SECONDS)
             return dist.ProcessGroupGloo(store, self.rank, 2, options)
-        os.environ.setdefault(f"{self.collectives.upper()}_SOCKET_IFNAME", interface_of(self.address))
-        # By default their watchdogs end the process on an error, and a link must be able to die alone.
-        os.environ.setdefault(f"TORCH_{self.collectives.upper()}_ASYNC_ERROR_HANDLING", "0")
-        if self.collectives == "nccl":
-            return dist.ProcessGroupNCCL(store, self.rank, 2, dist.ProcessGroupNCCL.Options())
+        os.environ.setdefault("HCCL_SOCKET_IFNAME", interface_of(self.address))
+        # By default its watchdog ends the process on an error, and a link must be able to die alone.
+        os.environ.setdefault("TORCH_HCCL_ASYNC_ERROR_HANDLING", "0")
         from torch_npu._C._distributed_c10d import ProcessGroupHCCL
 
         hccl = ProcessGroupHCCL.Options()

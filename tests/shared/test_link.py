@@ -39,7 +39,7 @@ class Side:
         return self.events.get(timeout=20)
 
 
-@pytest.fixture(params=[True, False], ids=["posted-ahead", "exact-size-as-for-nccl"])
+@pytest.fixture(params=[True, False], ids=["posted-ahead", "exact-size-as-for-hccl"])
 def sides(request):
     stores = [Rendezvous(lambda key, value, other=other: stores[other].learn(key, value)) for other in (1, 0)]
     with ThreadPoolExecutor(2) as threads:
@@ -94,7 +94,8 @@ def test_a_frame_smaller_than_announced_is_a_fault(sides):
         (("cpu", ""), ("cuda", "a"), "gloo"),
         (("cuda", "a"), ("cuda", "a"), "gloo"),
         (("cuda", "a"), ("npu", "b"), "gloo"),
-        (("cuda", "a"), ("cuda", "b"), "nccl"),
+        (("cuda", "a"), ("cuda", "b"), "gloo"),
+        (("npu", "a"), ("npu", "a"), "gloo"),
         (("npu", "a"), ("npu", "b"), "hccl"),
     ],
 )
@@ -102,7 +103,7 @@ def test_the_devices_decide_the_collectives(one, other, expected):
     assert collectives_between(End("", *one), End("", *other)) == expected
 
 
-@pytest.mark.parametrize(("taken", "expected"), [(None, "nccl"), ("eth0", "nccl"), ("^docker", "nccl"), ("lo", "gloo")])
+@pytest.mark.parametrize(("taken", "expected"), [(None, "hccl"), ("eth0", "hccl"), ("^docker", "hccl"), ("lo", "gloo")])
 def test_a_cloud_whose_ranks_took_another_interface_is_reached_over_gloo(monkeypatch, taken, expected):
     """Each end is a thread here, so the cloud's is told apart by its address."""
     addresses = {"lo": ["127.0.0.1", "127.0.0.2"], "eth0": ["127.0.0.3"]}
@@ -110,13 +111,13 @@ def test_a_cloud_whose_ranks_took_another_interface_is_reached_over_gloo(monkeyp
         addresses = {"lo": ["127.0.0.1"], "eth0": ["127.0.0.2", "127.0.0.3"]}
     interfaces = {name: [SimpleNamespace(address=one) for one in own] for name, own in addresses.items()}
     monkeypatch.setattr("psutil.net_if_addrs", lambda: interfaces)
-    monkeypatch.setattr(groups, "_card", lambda device: ("cuda", str(device.index)))
-    monkeypatch.setattr(os, "environ", {"NCCL_SOCKET_IFNAME": taken} if taken else {})
+    monkeypatch.setattr(groups, "_card", lambda device: ("npu", str(device.index)))
+    monkeypatch.setattr(os, "environ", {"HCCL_SOCKET_IFNAME": taken} if taken else {})
     stores = [Rendezvous(lambda key, value, other=other: stores[other].learn(key, value)) for other in (1, 0)]
 
     def end(rank):
-        return Groups(stores[rank], rank, torch.device("cuda", rank), "127.0.0.1", f"127.0.0.{2 + rank}")
+        return Groups(stores[rank], rank, torch.device("meta", rank), "127.0.0.1", f"127.0.0.{2 + rank}")
 
     with ThreadPoolExecutor(2) as threads:
         ends = [(one.collectives, one.device.type) for one in threads.map(end, (0, 1))]
-    assert ends == [(expected, "cuda" if expected == "nccl" else "cpu")] * 2
+    assert ends == [(expected, "meta" if expected == "hccl" else "cpu")] * 2
