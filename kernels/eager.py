@@ -1,5 +1,6 @@
 """A program that walks its ops in Python, and leaves the arithmetic to a few methods of its back end."""
 
+import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -7,6 +8,7 @@ import numpy as np
 import torch
 
 from midspan.kernels.batch import BLOCK_TOKENS, ELSEWHERE, Batch, blocks_for, narrowed, sampled_rows
+from midspan.kernels.kv_cache import cache_shape
 from midspan.kernels.ops import (
     Attending,
     Attention,
@@ -40,20 +42,21 @@ def check_spans(batch: Batch, rows: int) -> None:
 class PagedProgram:
     """The KV cache of a program, as torch tensors."""
 
-    def __init__(self, ops: Sequence[Op], dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(self, ops: Sequence[Op], dtype: torch.dtype, device: torch.device, int8_kv: bool = False) -> None:
         self._dtype, self._device = dtype, device
+        self._kv_dtype = torch.int8 if int8_kv else dtype
         self._layers = {index: op for index, op in enumerate(ops) if isinstance(op, Attending)}
         self.layers = len(self._layers)
-        self.block_bytes = BLOCK_TOKENS * sum(op.cached_dims for op in self._layers.values()) * dtype.itemsize
+        shapes = [cache_shape(op, BLOCK_TOKENS, self._kv_dtype) for op in self._layers.values()]
+        self.block_bytes = sum(map(math.prod, shapes)) * self._kv_dtype.itemsize
         self.allocate(0)
 
     def allocate(self, blocks: int) -> None:
         self._blocks = blocks
         self._caches: dict[int, torch.Tensor] = {}
-        """For each layer, [keys and values, slot, head, dimension]. A latent has no values of its own."""
         for index, op in self._layers.items():
-            shape = 1 + isinstance(op, Attention), blocks * BLOCK_TOKENS, op.kv_heads, op.head_dim
-            self._caches[index] = torch.empty(shape, dtype=self._dtype, device=self._device)
+            shape = cache_shape(op, blocks * BLOCK_TOKENS, self._kv_dtype)
+            self._caches[index] = torch.empty(shape, dtype=self._kv_dtype, device=self._device)
 
     def block(self, number: int) -> list[torch.Tensor]:
         slots = slice(number * BLOCK_TOKENS, (number + 1) * BLOCK_TOKENS)

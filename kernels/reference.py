@@ -8,6 +8,7 @@ from torch.nn import functional
 from midspan.kernels.batch import BLOCK_TOKENS, ELSEWHERE, Batch, Span
 from midspan.kernels.draw import BROKEN, Draw
 from midspan.kernels.eager import EagerProgram
+from midspan.kernels.kv_cache import read_slots, write_slots
 from midspan.kernels.ops import Attending, Experts, GatedMlp, Linear, Norm, Op, Rotary, Routing, linears, vectors
 
 
@@ -106,7 +107,7 @@ class ReferenceBackend:
                 by_block = cache.unflatten(1, (-1, BLOCK_TOKENS))
                 by_block[:, span.blocks[span.start // BLOCK_TOKENS]] = by_block[:, span.source].clone()
             positions, slots = self._held(span, span.start)
-            cache[:, slots] = rows[:, positions - span.start]
+            write_slots(op, cache, slots, rows[:, positions - span.start])
         return heads[:, : op.heads]
 
     def attend(self, op: Attending, cache: torch.Tensor, batch: Batch, queries: torch.Tensor) -> torch.Tensor:
@@ -137,7 +138,7 @@ class ReferenceBackend:
             positions, slots = self._held(span, max(0, span.start + 1 - op.window) if op.window else 0)
             back = torch.arange(span.start, span.start + span.rows, device=self.device)[:, None] - positions
             seen = (back >= 0) & (back < op.window) if op.window else back >= 0
-            held = cache[:, slots].transpose(1, 2)
+            held = read_slots(op, cache, slots, queries.dtype).transpose(1, 2)
             yield own.transpose(0, 1), held[0], held[-1, ..., : op.value_dim], seen
 
     def _held(self, span: Span, first: int) -> tuple[torch.Tensor, torch.Tensor]:

@@ -37,10 +37,6 @@ def open_backend(settings: Settings, dtype: torch.dtype, cached: bool = True, ca
             return NativeBackend(engine, dtype, quantize, int8_kv, settings.cache_dir / "weights" if cached else None)
     elif settings.kernels not in ("auto", "reference"):
         raise MidspanError(f"--kernels {settings.kernels} is for CPUs, but the device is {device.type}")
-    if settings.kv_cache_dtype != "auto":
-        raise MidspanError(
-            f"--kv-cache-dtype needs the native CPU kernels, and this worker runs torch on {device.type}"
-        )
     torch.set_num_threads(threads)
     if (
         settings.kernels == "auto"
@@ -48,6 +44,9 @@ def open_backend(settings: Settings, dtype: torch.dtype, cached: bool = True, ca
         and (backend := _accelerated(settings, device, dtype, cached))
     ):
         return backend
+    if settings.kv_cache_dtype != "auto":
+        kernels = "CUDA" if device.type == "cuda" else "native CPU"
+        raise MidspanError(f"--kv-cache-dtype needs the {kernels} kernels, and this worker runs torch on {device.type}")
     if settings.quantize != "none":
         kernels = {"cpu": "native CPU", "cuda": "CUDA", "npu": "Ascend"}[device.type]
         raise MidspanError(
@@ -60,6 +59,8 @@ def open_backend(settings: Settings, dtype: torch.dtype, cached: bool = True, ca
 def _accelerated(settings: Settings, device: torch.device, dtype: torch.dtype, checked: bool) -> Backend | None:
     """Each is imported only here, since it imports its maker's libraries."""
     if device.type == "npu":
+        if settings.kv_cache_dtype != "auto":
+            raise MidspanError("--kv-cache-dtype needs the native CPU or CUDA kernels, and this worker runs on an NPU")
         from midspan.kernels.ascend.backend import AscendBackend
 
         try:
@@ -72,7 +73,7 @@ def _accelerated(settings: Settings, device: torch.device, dtype: torch.dtype, c
     from midspan.kernels.cuda.backend import Checking, CudaBackend
 
     checking = Checking(settings.cache_dir / "verdicts", settings.step_tokens) if checked else None
-    return CudaBackend(device, dtype, settings.quantize, checking)
+    return CudaBackend(device, dtype, settings.quantize, checking, settings.kv_cache_dtype == "int8")
 
 
 def device_kind(wanted: str) -> str:

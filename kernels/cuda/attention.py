@@ -10,6 +10,7 @@ import triton.language as tl
 from midspan.kernels.batch import BLOCK_TOKENS
 from midspan.kernels.cuda.pdl import pdl_options, wait_for_inputs
 from midspan.kernels.cuda.step import Step
+from midspan.kernels.kv_cache import scales_of
 from midspan.kernels.ops import Attending
 
 MOST_SPLITS = 32
@@ -43,10 +44,12 @@ def _launch(
     if splits > 1:
         pieces, piece_logs = (logs.new_empty(rows, op.heads, splits, width) for width in (op.value_dim, 1))
     skips_masks = step.tile_rows > 1 and not partly and not op.window
+    values = cache[1] if len(cache) > 1 else None
+    key_scales, value_scales = kv_scales(op, cache)
     _attend[len(step.tiles) * chunks, op.kv_heads, splits](
-        queries, cache[0], cache[1] if len(cache) > 1 else None, step.tiles, step.blocks, pieces, piece_logs,
+        queries, cache[0], values, key_scales, value_scales, step.tiles, step.blocks, pieces, piece_logs,
         op.scale * math.log2(math.e), chunks, op.window, op.kv_heads, sharing, op.value_dim, rest, BLOCK_TOKENS,
-        pairs, tokens, _block(op.value_dim), _block(rest), skips_masks,
+        cache.stride(1), pairs, tokens, _block(op.value_dim), _block(rest), skips_masks,
         num_warps=warps, num_stages=2, **pdl_options(queries.device),
     )  # fmt: skip
     if splits > 1:
@@ -55,6 +58,14 @@ def _launch(
             **pdl_options(queries.device),
         )  # fmt: skip
     return out, logs
+
+
+def kv_scales(op: Attending, cache: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor] | tuple[None, None]:
+    """The keys' and the values', if the cache is int8."""
+    if cache.dtype != torch.int8:
+        return None, None
+    scales = scales_of(op, cache)
+    return scales[0], scales[-1]
 
 
 def _block(size: int) -> int:
@@ -71,10 +82,10 @@ def _tile(value_dim: int, itemsize: int, wanted: int) -> tuple[int, int, int]:
 
 @triton.jit(do_not_specialize=["chunks"])
 def _attend(
-    queries: tl.tensor, keys: tl.tensor, values: tl.tensor, tiles: tl.tensor, blocks: tl.tensor,
-    out: tl.tensor, logs: tl.tensor, scale: tl.tensor, chunks: tl.tensor,
+    queries: tl.tensor, keys: tl.tensor, values: tl.tensor, key_scales: tl.tensor, value_scales: tl.tensor,
+    tiles: tl.tensor, blocks: tl.tensor, out: tl.tensor, logs: tl.tensor, scale: tl.tensor, chunks: tl.tensor,
     WINDOW: tl.constexpr, KV_HEADS: tl.constexpr, SHARING: tl.constexpr, VALUE: tl.constexpr, REST: tl.constexpr,
-    BLOCK_TOKENS: tl.constexpr, PAIRS: tl.constexpr, TOKENS: tl.constexpr,
+    BLOCK_TOKENS: tl.constexpr, SLOT_STRIDE: tl.constexpr, PAIRS: tl.constexpr, TOKENS: tl.constexpr,
     VALUE_BLOCK: tl.constexpr, REST_BLOCK: tl.constexpr, SKIPS_MASKS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """The query heads that share a KV head share its loads. A key is as wide as a value, and then has a REST."""
@@ -120,12 +131,13 @@ def _attend(
                 block = tl.load(table + tokens // BLOCK_TOKENS)
                 here = tl.full((TOKENS,), True, tl.int1)
             slots = block.to(tl.int64) * BLOCK_TOKENS + tokens % BLOCK_TOKENS
-            lines = ((slots * KV_HEADS + kv_head) * (VALUE + REST))[:, None]
-            key = tl.load(keys + lines + dims, here[:, None] & (dims < VALUE), 0.0)
+            lines = (slots * SLOT_STRIDE + kv_head * (VALUE + REST))[:, None]
+            scale_places = slots * (SLOT_STRIDE // 4) + kv_head
+            key = _load(keys + lines + dims, here, dims < VALUE, key_scales, scale_places).to(query.dtype)
             scores = tl.dot(query, tl.trans(key), input_precision="ieee")
             if REST > 0:
-                key_rest = tl.load(keys + lines + VALUE + rest, here[:, None] & (rest < REST), 0.0)
-                scores = tl.dot(query_rest, tl.trans(key_rest), scores, input_precision="ieee")
+                key_rest = _load(keys + lines + VALUE + rest, here, rest < REST, key_scales, scale_places)
+                scores = tl.dot(query_rest, tl.trans(key_rest.to(query.dtype)), scores, input_precision="ieee")
             if masked:
                 back = positions[:, None] - tokens[None, :]
                 seen = here[None, :] & (back >= 0)
@@ -134,13 +146,24 @@ def _attend(
                 scores = tl.where(seen, scores, -float("inf"))
             higher = tl.maximum(peak, tl.max(scores, 1) * scale)
             weights, fade = tl.exp2(scores * scale - higher[:, None]), tl.exp2(peak - higher)
-            value = key if values is None else tl.load(values + lines + dims, here[:, None] & (dims < VALUE), 0.0)
+            value = key
+            if values is not None:
+                value = _load(values + lines + dims, here, dims < VALUE, value_scales, scale_places).to(query.dtype)
             sums = tl.dot(weights.to(value.dtype), value, sums * fade[:, None], input_precision="ieee")
             peak, total = higher, total * fade + tl.sum(weights, 1)
 
     places, divisor = heads * splits + split, tl.where(total == 0, 1.0, total)
     tl.store(out + places[:, None] * VALUE + dims, sums / divisor[:, None], live[:, None] & (dims < VALUE))
     tl.store(logs + places, tl.where(total == 0, -float("inf"), peak * 0.6931471805599453 + tl.log(divisor)), live)
+
+
+@triton.jit
+def _load(places: tl.tensor, here: tl.tensor, dims: tl.tensor, scales: tl.tensor, scale_places: tl.tensor) -> tl.tensor:
+    """[tokens, dimensions] from the cache. `here` masks the tokens, and `dims` the dimensions."""
+    held = tl.load(places, here[:, None] & dims, 0.0)
+    if scales is not None:
+        held = held.to(tl.float32) * tl.load(scales + scale_places, here, 0.0)[:, None]
+    return held
 
 
 @triton.jit(do_not_specialize=["splits"])

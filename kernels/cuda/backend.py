@@ -42,11 +42,13 @@ class CudaBackend:
         dtype: torch.dtype,
         quantize: Literal["none", "int8", "int4"] = "none",
         checking: Checking | None = None,
+        int8_kv: bool = False,
     ) -> None:
         self.kernels = KernelSet(device)
         self._checking = checking
         self.device = device
         self.dtype = self.carry_dtype = dtype
+        self.int8_kv = int8_kv
         self.staging = Staging(device)
         self.processors = H100_PROCESSORS
         self.recorders: Callable[[], Recorder] | None = None
@@ -76,7 +78,8 @@ class CudaBackend:
         return program
 
     def _check(self, ops: Sequence[Op], folder: Path, step_tokens: int) -> None:
-        file = VerdictFile(folder, self.device, ops, triton.__version__, self.dtype, self._bits, step_tokens)
+        options = triton.__version__, self.dtype, self._bits, self.int8_kv, step_tokens
+        file = VerdictFile(folder, self.device, ops, *options)
         known = set(self.kernels.failures)
         if (failures := file.read()) is None:
             log.info("comparing the CUDA kernels with torch, once")

@@ -18,6 +18,7 @@ from midspan.kernels.cuda.layers import (
 )
 from midspan.kernels.cuda.step import Packed, Step, bucket_for
 from midspan.kernels.eager import PagedProgram, check_spans
+from midspan.kernels.kv_cache import write_slots
 from midspan.kernels.ops import Attending, Embed, Logits, Op, Part, Taps, multiplied, ops_of, part_widths, width_of
 from midspan.kernels.stopwatch import Stopwatch
 
@@ -33,12 +34,19 @@ class CudaProgram(PagedProgram):
         self._width = width_of(ops[0]) if ops else 0
         self.step_bytes = sum(map(backend.size, multiplied(ops)))
         self.graphs = Graphs(backend.recorders, self._width, backend.dtype, backend.device)
-        super().__init__(ops, backend.dtype, backend.device)
+        super().__init__(ops, backend.dtype, backend.device, backend.int8_kv)
 
     def allocate(self, blocks: int) -> None:
         self.graphs.drop()  # They hold the old cache's addresses.
         self._last_part: tuple[object, Step] | None = None
         super().allocate(blocks)
+
+    def fill_cache(self, random: torch.Generator) -> None:
+        """With made-up keys and values."""
+        for index, op in self._layers.items():
+            cache = self._caches[index]
+            heads = torch.randn(*cache.shape[:2], op.kv_heads, op.head_dim, generator=random, device=self._device)
+            write_slots(op, cache, torch.arange(cache.shape[1], device=self._device), heads.to(self._dtype))
 
     def run(
         self,

@@ -22,6 +22,7 @@ from midspan.kernels.cuda.step import Step
 from midspan.kernels.cuda.verdicts import outline
 from midspan.kernels.deviation import ROUNDING, row_errors
 from midspan.kernels.draw import Draw, draw_key
+from midspan.kernels.kv_cache import codes_of, scales_of
 from midspan.kernels.ops import Attending, Logits, Op, Part, part_widths
 
 if TYPE_CHECKING:
@@ -47,10 +48,8 @@ class SelfCheck:
         self._random = torch.Generator(backend.device).manual_seed(0)
         self._compared: set[Hashable] = set()
         self._table = array("i", reversed(range(blocks_for(CONTEXT + step_tokens))))
-        self._stage.allocate(blocks := len(self._table) + max(DECODE_ROWS))
-        for block in range(blocks):
-            for piece in self._stage.block(block):
-                piece.view(backend.dtype).normal_(generator=self._random)
+        self._stage.allocate(len(self._table) + max(DECODE_ROWS))
+        self._stage.fill_cache(self._random)
 
     def run(self) -> None:
         """What fails gives way, in the back end's kernel set."""
@@ -131,9 +130,13 @@ class SelfCheck:
             # What a kernel does to its arguments counts too. The padding rows of its result do not.
             rows = next((one.rows for one in arguments if isinstance(one, Step)), None)
             results = zip(actual, expected, strict=True) if isinstance(expected, tuple) else [(actual, expected)]
-            pairs = [(one[:rows], other[:rows]) for one, other in results]
-            pairs += [pair for pair in zip(copies, arguments, strict=True) if isinstance(pair[0], torch.Tensor)]
-            return max(_error(*pair) for pair in pairs)
+            errors = [_error(one[:rows], other[:rows]) for one, other in results]
+            for one, other in zip(copies, arguments, strict=True):
+                if isinstance(one, torch.Tensor) and one.dtype == torch.int8:
+                    errors.append(_int8_cache_error(arguments[0], one, other))
+                elif isinstance(one, torch.Tensor):
+                    errors.append(_error(one, other))
+            return max(errors)
 
         if cause := self._fault(error, "torch"):
             self._kernels.failures[name] = cause
@@ -180,6 +183,13 @@ def _error(actual: torch.Tensor, expected: torch.Tensor) -> float:
         return 0.0 if torch.equal(actual, expected) else torch.inf
     rows = (torch.atleast_2d(one).flatten(0, -2).float() for one in (actual, expected))
     return float(row_errors(*rows).max())
+
+
+def _int8_cache_error(op: Attending, actual: torch.Tensor, expected: torch.Tensor) -> float:
+    """A value that lies near the middle between two codes can get either."""
+    if (codes_of(op, actual).short() - codes_of(op, expected)).abs().max() > 1:
+        return torch.inf
+    return _error(scales_of(op, actual), scales_of(op, expected))
 
 
 def _routing_error(actual: torch.Tensor, expected: torch.Tensor, experts: int) -> float:

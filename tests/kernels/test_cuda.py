@@ -24,10 +24,11 @@ from random_ops import (
     with_weights,
 )
 
-from midspan.kernels.batch import ELSEWHERE, Span, branch
+from midspan.kernels.batch import BLOCK_TOKENS, ELSEWHERE, Span, branch
 from midspan.kernels.cuda import matrices
 from midspan.kernels.cuda.gemv import gemv
 from midspan.kernels.cuda.product import product
+from midspan.kernels.deviation import row_errors
 from midspan.kernels.draw import BROKEN, Draw
 from midspan.kernels.native import library
 from midspan.kernels.ops import Embed, Linear, Logits, Part, Taps
@@ -142,6 +143,30 @@ def test_a_branch_sees_rows_of_the_same_step_and_leaves_the_sequence_alone(kind,
             [run(backend, program, *step, WIDTH) for step in zip(batches, hidden.split([30, 5, 1]), strict=True)]
         )
     torch.testing.assert_close(*outputs, **CLOSE)
+
+
+@pytest.mark.parametrize("kind", ["grouped", pytest.param("latent", marks=pytest.mark.slow)])
+def test_an_int8_cache_stays_near_the_reference_through_a_branch_and_a_copied_block(kind):
+    op, hidden, table, added = ATTENTIONS[kind](), torch.randn(36, WIDTH), array("i", [2, 0]), []
+    batches = (
+        [Span(0, 30, 0, table)],
+        [Span(30, 4, 2, table), branch(table, 33, 3)],
+        [Span(34, 1, 1, array("i", [1, 0]))],
+    )
+    for backend in (REFERENCE, cuda_backend(int8_kv=True)):
+        program, outputs = compiled(backend, op), []
+        for batch, rows in zip(batches, hidden.split([30, 5, 1]), strict=True):
+            for source, target in zip(program.block(2), program.block(1), strict=True):
+                target.copy_(source)
+            outputs.append(run(backend, program, batch, rows, WIDTH))
+        added.append(torch.cat(outputs) - hidden)
+    assert 1e-4 < row_errors(added[1], added[0]).max() < 0.02
+    assert sum(map(len, program.block(2))) == program.block_bytes
+
+
+def test_an_int8_cache_has_a_byte_for_each_number_and_a_scale_for_each_head():
+    program = cuda_backend(torch.bfloat16, int8_kv=True).compile([attention(WIDTH, 8, 1, 128)])
+    assert program.block_bytes == BLOCK_TOKENS * 2 * 8 * (128 + 4)
 
 
 @few

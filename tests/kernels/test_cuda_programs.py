@@ -157,12 +157,12 @@ def test_a_card_gets_the_kernels_unless_the_reference_is_asked_for(opened, monke
     monkeypatch.setattr(backends, "cuda_obstacle", lambda _: None)
     monkeypatch.setattr("midspan.kernels.cuda.backend.CudaBackend", lambda *arguments: arguments)
     checking = Path("/cache/verdicts"), 77
-    expected = torch.device("cuda", 0), torch.bfloat16, "int4", checking
-    assert opened(quantize="int4", cache_dir="/cache", step_tokens=77) == expected
+    expected = torch.device("cuda", 0), torch.bfloat16, "int4", checking, True
+    assert opened(quantize="int4", kv_cache_dtype="int8", cache_dir="/cache", step_tokens=77) == expected
     assert opened(kernels="reference").name == "torch (cuda)"
     for settings, cause in [
         ({"kernels": "avx2"}, "--kernels avx2 is for CPUs"),
-        ({"kv_cache_dtype": "int8"}, "--kv-cache-dtype needs the native CPU kernels"),
+        ({"kernels": "reference", "kv_cache_dtype": "int8"}, "--kv-cache-dtype needs the CUDA kernels"),
         ({"kernels": "reference", "quantize": "int8"}, "--quantize needs the CUDA kernels"),
     ]:
         with pytest.raises(MidspanError, match=cause):

@@ -41,8 +41,8 @@ def model():
     return [with_weights(op, on_a_grid) for op in ops]
 
 
-def checking(folder, quantize="none", dtype=torch.float32):
-    backend = CudaBackend(DEVICE, dtype, quantize, Checking(folder, 3))
+def checking(folder, quantize="none", dtype=torch.float32, int8_kv=False):
+    backend = CudaBackend(DEVICE, dtype, quantize, Checking(folder, 3), int8_kv)
     backend.processors = 1
     if not CARD:
         backend.recorders = lambda: lambda work: work
@@ -78,9 +78,11 @@ def assert_serves_rightly(backend, model):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("quantize", "dtype"), [("none", torch.float32), ("int4", torch.bfloat16)])
-def test_right_kernels_all_stay(tmp_path, model, quantize, dtype):
-    backend = checking(tmp_path, quantize, dtype)
+@pytest.mark.parametrize(
+    ("quantize", "dtype", "int8_kv"), [("none", torch.float32, False), ("int4", torch.bfloat16, True)]
+)
+def test_right_kernels_all_stay(tmp_path, model, quantize, dtype, int8_kv):
+    backend = checking(tmp_path, quantize, dtype, int8_kv)
     backend.compile(model)
     assert (backend.name, backend.kernels.use_graphs) == ("triton (cuda)", True)
 
@@ -102,8 +104,9 @@ def test_one_wrong_kernel_gives_way_alone(tmp_path, model):
     assert (backend.name, backend.kernels.use_graphs) == ("triton (cuda; without gemv)", True)
 
 
-def test_a_right_result_does_not_excuse_a_wrong_write_to_the_cache(tmp_path, model):
-    backend = checking(tmp_path)
+@pytest.mark.parametrize("int8_kv", [False, True])
+def test_a_right_result_does_not_excuse_a_wrong_write_to_the_cache(tmp_path, model, int8_kv):
+    backend = checking(tmp_path, int8_kv=int8_kv)
     rotary = backend.kernels.rotary
     backend.kernels.rotary = lambda op, frequencies, cache, *rest: rotary(op, frequencies, cache.clone(), *rest)
     backend.compile(model[1:2])

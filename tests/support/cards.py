@@ -19,9 +19,9 @@ CARD = torch.cuda.is_available()
 DEVICE = torch.device("cuda", 0) if CARD else torch.device("cpu")
 
 
-def cuda_backend(dtype=torch.float32, quantize="none", processors=4):
+def cuda_backend(dtype=torch.float32, quantize="none", processors=4, int8_kv=False):
     """The interpreter runs a grid's programs in turn, so few processors keep the splits few."""
-    backend = CudaBackend(DEVICE, dtype, quantize)
+    backend = CudaBackend(DEVICE, dtype, quantize, int8_kv=int8_kv)
     backend.processors = processors
     return backend
 

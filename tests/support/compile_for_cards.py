@@ -69,15 +69,17 @@ def main():
     table = array("i", range(blocks_for(8192)))
     decode, prefill = [Span(4000, 1, 1, table), branch(table, 4000, 256)], [Span(0, 2048, 1, table)]
     chunk, lone = [Span(4000, 200, 1, table)], decode[:1]
-    for ops, dtype, quantize, batches in [
-        ([llama, dense], torch.bfloat16, "none", [lone, decode, prefill]),
-        ([deepseek, routed], torch.bfloat16, "none", [decode, prefill]),
-        ([dense], torch.bfloat16, "int4", [lone, decode, prefill]),
-        ([routed], torch.bfloat16, "int4", [decode]),
-        ([dense], torch.float16, "int8", [lone, decode, chunk]),
-        ([windowed], torch.float32, "none", [decode]),
+    for ops, dtype, options, batches in [
+        ([llama, dense], torch.bfloat16, {}, [lone, decode, prefill]),
+        ([deepseek, routed], torch.bfloat16, {}, [decode, prefill]),
+        ([llama], torch.bfloat16, {"int8_kv": True}, [decode, prefill]),
+        ([deepseek], torch.bfloat16, {"int8_kv": True}, [decode]),
+        ([dense], torch.bfloat16, {"quantize": "int4"}, [lone, decode, prefill]),
+        ([routed], torch.bfloat16, {"quantize": "int4"}, [decode]),
+        ([dense], torch.float16, {"quantize": "int8"}, [lone, decode, chunk]),
+        ([windowed], torch.float32, {}, [decode]),
     ]:
-        program = CudaBackend(nowhere, dtype, quantize).compile(ops)
+        program = CudaBackend(nowhere, dtype, **options).compile(ops)
         program.allocate(257)
         for batch in batches:
             rows = torch.empty(sum(span.rows for span in batch), ops[0].norm.weight.shape[0], dtype=dtype)
