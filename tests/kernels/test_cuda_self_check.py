@@ -79,7 +79,8 @@ def assert_serves_rightly(backend, model):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("quantize", "dtype", "int8_kv"), [("none", torch.float32, False), ("int4", torch.bfloat16, True)]
+    ("quantize", "dtype", "int8_kv"),
+    [("none", torch.float32, False), ("int4", torch.bfloat16, False), ("int4", torch.bfloat16, True)],
 )
 def test_right_kernels_all_stay(tmp_path, model, quantize, dtype, int8_kv):
     backend = checking(tmp_path, quantize, dtype, int8_kv)
