@@ -30,6 +30,14 @@ def scales_of(op: Attending, cache: torch.Tensor) -> torch.Tensor:
     return cache.view(torch.float32)[..., -op.kv_heads :]
 
 
+def kv_scales(op: Attending, cache: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor] | tuple[None, None]:
+    """The keys' and the values', if the cache is int8."""
+    if cache.dtype != torch.int8:
+        return None, None
+    scales = scales_of(op, cache)
+    return scales[0], scales[-1]
+
+
 def write_slots(op: Attending, cache: torch.Tensor, slots: torch.Tensor, heads: torch.Tensor) -> None:
     """Takes [keys and values, slot, head, dimension]."""
     if cache.dtype != torch.int8:

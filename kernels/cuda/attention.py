@@ -10,7 +10,7 @@ import triton.language as tl
 from midspan.kernels.batch import BLOCK_TOKENS
 from midspan.kernels.cuda.pdl import pdl_options, wait_for_inputs
 from midspan.kernels.cuda.step import Step
-from midspan.kernels.kv_cache import scales_of
+from midspan.kernels.kv_cache import kv_scales
 from midspan.kernels.ops import Attending
 
 MOST_SPLITS = 32
@@ -58,14 +58,6 @@ def _launch(
             **pdl_options(queries.device),
         )  # fmt: skip
     return out, logs
-
-
-def kv_scales(op: Attending, cache: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor] | tuple[None, None]:
-    """The keys' and the values', if the cache is int8."""
-    if cache.dtype != torch.int8:
-        return None, None
-    scales = scales_of(op, cache)
-    return scales[0], scales[-1]
 
 
 def _block(size: int) -> int:

@@ -6,10 +6,9 @@ import triton
 import triton.language as tl
 
 from midspan.kernels.batch import BLOCK_TOKENS
-from midspan.kernels.cuda.attention import kv_scales
 from midspan.kernels.cuda.pdl import pdl_options, wait_for_inputs
 from midspan.kernels.cuda.step import Step
-from midspan.kernels.kv_cache import MAX_CODE
+from midspan.kernels.kv_cache import MAX_CODE, kv_scales
 from midspan.kernels.ops import Attending
 
 HEADS_AT_ONCE, COPIED_AT_ONCE = 16, 2048

@@ -22,7 +22,7 @@ class End(msgspec.Struct):
     address: str
     device: str
     card: str
-    """Tells two accelerators apart: HCCL cannot connect one to itself."""
+    """Tells two NPUs apart, since ends that share one take gloo. Empty for other devices."""
 
 
 def collectives_between(one: End, other: End) -> str:
@@ -88,8 +88,8 @@ class Groups:
 
 
 def _card(device: torch.device) -> tuple[str, str]:
-    if device.type == "cpu":
-        return "cpu", ""
+    if device.type != "npu":
+        return device.type, ""
     properties = getattr(torch, device.type).get_device_properties(device)
     return device.type, str(getattr(properties, "uuid", None) or (socket.gethostname(), device.index))
 
