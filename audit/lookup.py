@@ -17,7 +17,7 @@ CONTEXT = "user\nHere is a note. It says:"
 """The table's tokens follow it, since a sequence's first rows are like no others."""
 TABLE_LAYERS = 1
 """A layer costs a pass over the vocabulary, and a fitted map carries this one to any depth about as well."""
-DRILL_TOKENS, FEWEST_DRILLS = 128, 32
+DRILL_TOKENS, MIN_DRILLS = 128, 32
 RIDGE = SHRINKAGE = 0.05
 
 
@@ -85,7 +85,7 @@ class Rehearsal:
 
 def _drills(config: ModelConfig, tokenizer: Tokenizer, opening: int) -> torch.Tensor:
     """Passages of Python's language reference. Half the tokens are random, or the map would know few of them."""
-    count = max(FEWEST_DRILLS, 4 * config.hidden_size // DRILL_TOKENS)
+    count = max(MIN_DRILLS, 4 * config.hidden_size // DRILL_TOKENS)
     words = [word for name in sorted(topics) for word in topics[name].split() if re.search(r"\w", word)]
     passages = (" ".join(words[len(words) * index // (count + 1) :][:DRILL_TOKENS]) for index in range(count))
     prose = torch.tensor([tokenizer.encode(text, add_special_tokens=False).ids[:DRILL_TOKENS] for text in passages])

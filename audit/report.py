@@ -4,7 +4,7 @@ import textwrap
 
 from msgspec import Struct
 
-from midspan.shared.text import printable
+from midspan.shared.host.text import printable
 
 BAR, EXCERPT = 10, 400
 

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import torch
 
-from midspan.kernels.batch import Batch, Span, blocks_for, branch
+from midspan.kernels.batch import Batch, Chunk, blocks_for, branch
 from midspan.kernels.ops import Backend, Logits, Op, width_of
-from midspan.shared.errors import MidspanError
+from midspan.shared.protocol.errors import MidspanError
 
 STEP_ROWS = 256
 
@@ -31,7 +31,9 @@ class Stage:
         out = torch.empty(len(inputs), self._width, dtype=self._dtype)
         for first in range(0, len(inputs), STEP_ROWS):
             rows = inputs[first : first + STEP_ROWS]
-            out[first : first + STEP_ROWS] = self._step([Span(start + first, len(rows), len(rows), self._blocks)], rows)
+            out[first : first + STEP_ROWS] = self._step(
+                [Chunk(start + first, len(rows), len(rows), self._blocks)], rows
+            )
         return out
 
     def try_out(self, inputs: torch.Tensor, positions: Sequence[int]) -> torch.Tensor:

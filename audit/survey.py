@@ -11,13 +11,13 @@ from midspan.audit.report import Finding
 from midspan.audit.search import Search
 from midspan.audit.stage import Stage
 from midspan.audit.victim import Victim
-from midspan.shared.backends import open_backend
-from midspan.shared.deployment import Deployment
-from midspan.shared.errors import MidspanError
 from midspan.shared.link.encoding import BITS
+from midspan.shared.loader.weights import Weights
 from midspan.shared.models.families import build_model
-from midspan.shared.private import edge_weights
-from midspan.shared.weights import Weights
+from midspan.shared.protocol.errors import MidspanError
+from midspan.shared.runner.backends import open_backend
+from midspan.shared.split.deployment import Deployment
+from midspan.shared.split.private_layers import edge_weights
 
 DEPTHS = 0, 1, 2, 4, 8
 LONGEST_TOKEN = 256

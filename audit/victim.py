@@ -6,13 +6,13 @@ from typing import NamedTuple
 import torch
 
 from midspan.audit.stage import Stage
-from midspan.kernels.draw import BROKEN, Draw, draw_key
 from midspan.kernels.ops import Backend
-from midspan.shared.deployment import Deployment
-from midspan.shared.errors import MidspanError
+from midspan.kernels.sampling import BROKEN, SamplingParams, draw_key
 from midspan.shared.link.calibration import calibration_prompts, secret_of
-from midspan.shared.link.encoding import Cargo, Codec
+from midspan.shared.link.encoding import Codec, PayloadSpec
 from midspan.shared.models.families import Model
+from midspan.shared.protocol.errors import MidspanError
+from midspan.shared.split.deployment import Deployment
 
 
 @dataclass(frozen=True)
@@ -24,10 +24,10 @@ class Wire:
 
     def __call__(self, rows: torch.Tensor, start: int = 0) -> torch.Tensor:
         """A sequence's rows from `start` on, as they arrive."""
-        rows, cargo = rows.clone(), Cargo(len(rows), self.bits, () if start else (0,))
+        rows, payload_spec = rows.clone(), PayloadSpec(len(rows), self.bits, () if start else (0,))
         if self.codec:
-            self.codec.pack(rows, cargo)
-            self.codec.unpack(rows, cargo)
+            self.codec.pack(rows, payload_spec)
+            self.codec.unpack(rows, payload_spec)
         return rows
 
 
@@ -80,7 +80,7 @@ class Victim:
             for position in range(len(prompt), len(prompt) + count):
                 if tokens:
                     steps.append(step(torch.tensor(tokens[-1:]), position - 1))
-                tokens += self._backend.sample(steps[-1][1], [Draw(draw_key(0, 0, position), temperature)])
+                tokens += self._backend.sample(steps[-1][1], [SamplingParams(draw_key(0, 0, position), temperature)])
                 if tokens[-1] == BROKEN:
                     raise MidspanError("the model's logits are not finite; try --dtype float32")
             sides = zip(*(capture for capture, _ in steps), strict=True)

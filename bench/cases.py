@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Literal, Protocol, cast, get_args
 
-from midspan.shared.errors import MidspanError
+from midspan.shared.protocol.errors import MidspanError
 
 Race = Literal["decode", "prefill", "streams", "start", "kl", "chat", "edit", "json"]
 Scenario = Literal["prefix", "mixed", "overlap", "planning", "choices", "stored"]

@@ -9,10 +9,10 @@ from collections.abc import AsyncIterator, Callable, Iterator
 
 from midspan.bench.cases import Case
 from midspan.bench.own import private_cluster
-from midspan.shared.client import AsyncClient
-from midspan.shared.deployment import Deployment
-from midspan.shared.errors import MidspanError
-from midspan.shared.jobs import MOST_CHOICES
+from midspan.shared.clients.client import AsyncClient
+from midspan.shared.protocol.errors import MidspanError
+from midspan.shared.protocol.jobs import MAX_CHOICES
+from midspan.shared.split.deployment import Deployment
 
 CHATS = 20
 CHAT_TOKENS = 32, 4
@@ -61,8 +61,8 @@ async def _crowding(client: AsyncClient, case: Case, vocabulary: int, max_runnin
 @contextlib.contextmanager
 def crowd(case: Case, deployment: Deployment) -> Iterator[Callable[[], dict[str, float]]]:
     """The crowd is one request of that many choices, or that many stored jobs."""
-    if case.kind == "choices" and case.streams > MOST_CHOICES:
-        raise MidspanError(f"{case.name}: a request has {MOST_CHOICES} choices at most")
+    if case.kind == "choices" and case.streams > MAX_CHOICES:
+        raise MidspanError(f"{case.name}: a request has {MAX_CHOICES} choices at most")
     vocabulary = deployment.config.vocab_size
 
     async def run() -> dict[str, float]:

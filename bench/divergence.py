@@ -17,15 +17,15 @@ import torch
 from tokenizers import Tokenizer
 
 from midspan.bench.llama_cpp import Install
-from midspan.kernels.batch import Batch, Span, blocks_for
-from midspan.shared.compute import Compute
-from midspan.shared.deployment import Deployment
-from midspan.shared.errors import MidspanError
+from midspan.kernels.batch import Batch, Chunk, blocks_for
 from midspan.shared.link.calibration import calibration_prompts, secret_of
-from midspan.shared.link.encoding import BITS, Cargo, Codec
+from midspan.shared.link.encoding import BITS, Codec, PayloadSpec
+from midspan.shared.loader.weights import Weights
 from midspan.shared.models.families import build_model
-from midspan.shared.private import edge_weights
-from midspan.shared.weights import Weights
+from midspan.shared.protocol.errors import MidspanError
+from midspan.shared.runner.model_runner import ModelRunner
+from midspan.shared.split.deployment import Deployment
+from midspan.shared.split.private_layers import edge_weights
 
 CHUNKS, CHUNK_TOKENS = 4, 512
 SCORED = CHUNK_TOKENS // 2 - 1
@@ -53,43 +53,43 @@ def _log_probabilities(deployment: Deployment, chunks: list[list[int]], changes:
     config, edge = deployment.config, build_model(deployment.config, edge_weights(deployment))
     middle = build_model(config, Weights(deployment.checkpoint)).layers(deployment.middle)
     stages = edge.head(deployment.head), middle, edge.tail(deployment.tail)
-    compute = Compute(deployment, [ops for ops in stages if ops])
-    compute.allocate()
+    runner = ModelRunner(deployment, [ops for ops in stages if ops])
+    runner.allocate()
     bits = BITS.get(deployment.settings.wire, 0) if middle else 0
-    codecs = _calibrate(compute) if bits else []
-    logits = torch.empty(len(chunks), SCORED, config.vocab_size, device=compute.backend.device)
+    codecs = _calibrate(runner) if bits else []
+    logits = torch.empty(len(chunks), SCORED, config.vocab_size, device=runner.backend.device)
     for chunk, out in zip(chunks, logits, strict=True):
-        hidden = _outputs(compute, chunk[:-1], SCORED, codecs, bits)[-1]
-        compute.stages[-1].run(_batch(len(chunk) - 1, SCORED), hidden, out)
+        hidden = _outputs(runner, chunk[:-1], SCORED, codecs, bits)[-1]
+        runner.stages[-1].run(_batch(len(chunk) - 1, SCORED), hidden, out)
     return logits.flatten(0, 1).log_softmax(1).cpu()
 
 
-def _calibrate(compute: Compute) -> list[Codec]:
-    prompts = calibration_prompts(compute.deployment, secret_of(compute.ops[0]))
-    crossings = [_outputs(compute, prompt, len(prompt)) for prompt in prompts]
+def _calibrate(runner: ModelRunner) -> list[Codec]:
+    prompts = calibration_prompts(runner.deployment, secret_of(runner.ops[0]))
+    crossings = [_outputs(runner, prompt, len(prompt)) for prompt in prompts]
     return [Codec.fit(torch.cat([rows[1:] for rows in direction])) for direction in zip(*crossings, strict=True)]
 
 
 def _outputs(
-    compute: Compute, tokens: list[int], sampled: int, codecs: Sequence[Codec] = (), bits: int = 0
+    runner: ModelRunner, tokens: list[int], sampled: int, codecs: Sequence[Codec] = (), bits: int = 0
 ) -> list[torch.Tensor]:
     """What each stage before the tail gives, as the next one receives it."""
-    backend, width = compute.backend, compute.deployment.config.hidden_size
+    backend, width = runner.backend, runner.deployment.config.hidden_size
     outputs: list[torch.Tensor] = []
-    for stage, codec in zip_longest(compute.stages[:-1], codecs):
+    for stage, codec in zip_longest(runner.stages[:-1], codecs):
         hidden = torch.empty(len(tokens), width, dtype=backend.dtype, device=backend.device)
         hidden = hidden[: stage.run(_batch(len(tokens), sampled), outputs[-1] if outputs else tokens, hidden)]
         if codec:
             # The model's last layer drops the rows that are not sampled, the first among them.
-            cargo = Cargo(len(hidden), bits, (0,) if len(hidden) == len(tokens) else ())
-            codec.pack(hidden, cargo)
-            codec.unpack(hidden, cargo)
+            payload_spec = PayloadSpec(len(hidden), bits, (0,) if len(hidden) == len(tokens) else ())
+            codec.pack(hidden, payload_spec)
+            codec.unpack(hidden, payload_spec)
         outputs.append(hidden)
     return outputs
 
 
 def _batch(rows: int, sampled: int) -> Batch:
-    return [Span(0, rows, sampled, array("i", range(blocks_for(rows))))]
+    return [Chunk(0, rows, sampled, array("i", range(blocks_for(rows))))]
 
 
 def _of_llama_cpp(install: Install, chunks: list[list[int]], base: torch.Tensor) -> float:

@@ -10,9 +10,9 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import msgspec
 
 from midspan.bench.cases import Case, Sample
-from midspan.cli.cluster import Cluster
-from midspan.shared.deployment import Deployment
-from midspan.shared.errors import MidspanError
+from midspan.launcher.cluster import Cluster
+from midspan.shared.protocol.errors import MidspanError
+from midspan.shared.split.deployment import Deployment
 
 
 class Http:

@@ -15,10 +15,10 @@ from typing import Any
 
 from midspan.bench import texts
 from midspan.bench.cases import SHORT_PROMPT, Case, Sample
-from midspan.cli.relay import Wire
-from midspan.services.scheduler.intake import Intake
-from midspan.shared.errors import MidspanError
-from midspan.shared.ports import free_port
+from midspan.launcher.relay import Wire
+from midspan.services.scheduler.text.input_processor import InputProcessor
+from midspan.shared.protocol.errors import MidspanError
+from midspan.shared.transport.ports import free_port
 
 FLASH_ATTENTION = ("-fa on", "-fa off")
 DRAFT_DEPTHS = ("--spec-draft-n-max 3", "--spec-draft-n-max 6", "--spec-draft-n-max 16 --spec-draft-p-min 0.5")
@@ -165,14 +165,19 @@ class LlamaAnswers:
     """llama-server with its layers on an RPC server. A draft model stays local, and each depth needs a server."""
 
     def __init__(
-        self, install: Install, stack: contextlib.ExitStack, wire: Wire | None, intake: Intake, draft: Path | None
+        self,
+        install: Install,
+        stack: contextlib.ExitStack,
+        wire: Wire | None,
+        input_processor: InputProcessor,
+        draft: Path | None,
     ) -> None:
         def start(variant: str) -> str:
             drafting = ["--spec-type", "draft-simple", "-md", draft, "-devd", "none", "-ngld", 0] if draft else []
             remote = _serve_rpc(install, stack, wire)
             return _serve_http(install, stack, "-c", TEXT_CONTEXT, "-np", 1, *remote, *drafting, *variant.split())
 
-        self._intake, variants = intake, DRAFT_DEPTHS if draft else ("",)
+        self._input_processor, variants = input_processor, DRAFT_DEPTHS if draft else ("",)
         # Loading a model over RPC is mostly waiting for the link.
         with ThreadPoolExecutor(len(variants)) as threads:
             self._urls = dict(zip(variants, threads.map(start, variants), strict=True))
@@ -183,6 +188,8 @@ class LlamaAnswers:
     def run(self, case: Case, variant: str) -> Sample:
         (request,) = texts.requests(case)
         schema = {"json_schema": request.structured_outputs.json} if request.structured_outputs else {}
-        timings = _complete(self._urls[variant], case, self._intake.tokens(request), cache_prompt=False, **schema)
+        timings = _complete(
+            self._urls[variant], case, self._input_processor.tokens(request), cache_prompt=False, **schema
+        )
         tokens = int(timings["predicted_n"]) - 1
         return Sample(tokens and 1000 * tokens / timings["predicted_ms"], tokens=tokens)

@@ -12,12 +12,12 @@ from msgspec import Struct
 from safetensors.torch import save_file
 
 from midspan.bench.own import ONE_RANK, private_cluster
-from midspan.cli.cluster import Cluster
-from midspan.cli.relay import NO_WIRE
-from midspan.shared.client import Client
-from midspan.shared.deployment import Deployment
+from midspan.launcher.cluster import Cluster
+from midspan.launcher.relay import NO_WIRE
+from midspan.shared.clients.client import Client
+from midspan.shared.loader.weights import Weights
 from midspan.shared.models.families import build_model
-from midspan.shared.weights import Weights
+from midspan.shared.split.deployment import Deployment
 
 
 class Memory(Struct):

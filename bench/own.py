@@ -9,15 +9,15 @@ import msgspec
 
 from midspan.bench import texts
 from midspan.bench.cases import Case, Sample, latencies_ms
-from midspan.cli.cluster import Cluster
-from midspan.shared.client import AsyncClient
-from midspan.shared.deployment import Deployment
-from midspan.shared.errors import MidspanError
-from midspan.shared.jobs import Stats
+from midspan.launcher.cluster import Cluster
+from midspan.shared.clients.client import AsyncClient
+from midspan.shared.config.settings import SERVICES, Settings
 from midspan.shared.link.encoding import BITS
 from midspan.shared.link.frames import FrameShape
-from midspan.shared.ports import free_port
-from midspan.shared.settings import SERVICES, Settings
+from midspan.shared.protocol.errors import MidspanError
+from midspan.shared.protocol.jobs import Stats
+from midspan.shared.split.deployment import Deployment
+from midspan.shared.transport.ports import free_port
 
 ONE_RANK = {**dict.fromkeys(("tp", "pp", "dp", "cp", "ep", "edge_tp"), 1), "disaggregate": False}
 

@@ -9,40 +9,45 @@ from collections.abc import Callable, Iterator
 
 from midspan.bench.cases import Case
 from midspan.bench.own import private_cluster
-from midspan.cli.relay import NO_WIRE
-from midspan.services.edge.pace import Pace
-from midspan.services.edge.pipeline import Pipeline
-from midspan.services.edge.step import Step
-from midspan.services.scheduler.account import Account
-from midspan.services.scheduler.banks import BlockPool
-from midspan.services.scheduler.docket import Docket
-from midspan.services.scheduler.intake import Intake
-from midspan.services.scheduler.job import Job
-from midspan.services.scheduler.outlet import Outlet
-from midspan.services.scheduler.planner import Orders, Planner, Sequence
-from midspan.services.scheduler.step_spans import StepSpans
-from midspan.shared.bus import Bus
-from midspan.shared.costs import LinkCosts, Route, StageCosts
-from midspan.shared.deployment import Deployment
-from midspan.shared.jobs import Request
-from midspan.shared.messages import DECODE, Plan, Result, Sampling, Subjects, Timing
-from midspan.shared.telemetry import Tracer
+from midspan.launcher.relay import NO_WIRE
+from midspan.services.edge.core.batch_policy import BatchPolicy
+from midspan.services.edge.core.pipeline import Pipeline
+from midspan.services.edge.core.step import EdgeStep
+from midspan.services.scheduler.core.kv_cache_manager import KVCacheManager
+from midspan.services.scheduler.core.scheduler import Orders, ScheduledSequence, Scheduler
+from midspan.services.scheduler.jobs.job import Job
+from midspan.services.scheduler.jobs.request_stats import RequestStats
+from midspan.services.scheduler.jobs.request_tracker import RequestTracker
+from midspan.services.scheduler.jobs.response_stream import ResponseStream
+from midspan.services.scheduler.jobs.step_spans import StepSpans
+from midspan.services.scheduler.text.input_processor import InputProcessor
+from midspan.shared.cost_model.costs import LinkCosts, Route, StageCosts
+from midspan.shared.protocol.jobs import Request
+from midspan.shared.protocol.messages import DECODE, Plan, Result, Sampling, Subjects, Timing
+from midspan.shared.split.deployment import Deployment
+from midspan.shared.tracing.tracer import Tracer
+from midspan.shared.transport.bus import Bus
 
 STEPS = 128
 QUEUES = (0, 10_000)
 
 
-def _sequences(count: int) -> list[Sequence]:
+def _sequences(count: int) -> list[ScheduledSequence]:
     """Of mixed lengths, so that each step fills and asks for its share of blocks."""
     prompts = (range(index, index + 2 + index % 30) for index in range(count))
-    return [Sequence([token % 64 for token in p], 2 * STEPS + 64, [], Sampling(0, 0, 1, 0), b"salt") for p in prompts]
+    return [
+        ScheduledSequence([token % 64 for token in p], 2 * STEPS + 64, [], Sampling(0, 0, 1, 0), b"salt")
+        for p in prompts
+    ]
 
 
 def _plan(deployment: Deployment, running: int, waiting: int) -> tuple[float, float, list[Result]]:
     """The mean ms of a step in the scheduler's planner and in the edge's, and the steps' results."""
     settings = deployment.settings.model_copy(update={"step_tokens": running, "speculate": "off"})
-    planner, chance = Planner(1, BlockPool(16 * running), running), random.Random(0)
-    pipeline = Pipeline(1, settings, Pace(Route(StageCosts(), StageCosts(), StageCosts(), LinkCosts(), 0), settings))
+    scheduler, chance = Scheduler(1, KVCacheManager(16 * running), running), random.Random(0)
+    pipeline = Pipeline(
+        1, settings, BatchPolicy(Route(StageCosts(), StageCosts(), StageCosts(), LinkCosts(), 0), settings)
+    )
 
     def tell(orders: Orders) -> None:
         for _, plan in orders:
@@ -50,42 +55,48 @@ def _plan(deployment: Deployment, running: int, waiting: int) -> tuple[float, fl
             pipeline.plan(plan, 0.0)
 
     for sequence in _sequences(running + waiting):
-        planner.submit([sequence], 0.0)
-    tell(planner.schedule())
+        scheduler.submit([sequence], 0.0)
+    tell(scheduler.schedule())
     results: list[Result] = []
     full: list[tuple[float, float]] = []
     while len(full) < STEPS:
         began = time.perf_counter()
         step = pipeline.next()
         gathered = time.perf_counter()
-        assert isinstance(step, Step)
+        assert isinstance(step, EdgeStep)
         tokens = [chance.randrange(deployment.config.vocab_size) for span in step.batch if span.sampled]
         results.append(Result(1, len(results), pipeline.finish(step.channel, tokens), [], Timing(*[0] * 11)))
         heard = time.perf_counter()
         for edit in results[-1].edits:
-            planner.edit(edit)
-        orders = planner.schedule()
+            scheduler.edit(edit)
+        orders = scheduler.schedule()
         if step.channel == DECODE and len(step.batch) == running:
             full.append((time.perf_counter() - heard, gathered - began))
         tell(orders)
-    scheduler, edge = (1000 * sum(times) / STEPS for times in zip(*full, strict=True))
-    return scheduler, edge, results
+    scheduler_ms, edge_ms = (1000 * sum(times) / STEPS for times in zip(*full, strict=True))
+    return scheduler_ms, edge_ms, results
 
 
 async def _stream(deployment: Deployment, url: str, running: int, results: list[Result]) -> float:
     """The mean ms of the scheduler's whole work on a result, with every job streaming to a real broker."""
     await (bus := Bus()).connect(url)
-    planner = Planner(1, BlockPool(16 * running), running)
-    docket, intake = Docket(bus, Subjects("bench"), planner, StepSpans(Tracer(), deployment)), Intake(deployment)
+    scheduler = Scheduler(1, KVCacheManager(16 * running), running)
+    tracker, input_processor = (
+        RequestTracker(bus, Subjects("bench"), scheduler, StepSpans(Tracer(), deployment)),
+        InputProcessor(deployment),
+    )
     request = Request(stream=True)
     for index, sequence in enumerate(_sequences(running)):
-        outlet, account = Outlet(bus, bus.connection.new_inbox(), True), Account(request, Tracer(), "", True, None)
-        docket.accept(job := Job(str(index), request, outlet, account, intake), index)
-        docket.submit(job, sequence)
+        response, account = (
+            ResponseStream(bus, bus.connection.new_inbox(), True),
+            RequestStats(request, Tracer(), "", True, None),
+        )
+        tracker.accept(job := Job(str(index), request, response, account, input_processor), index)
+        tracker.submit(job, sequence)
     times = []
     for result in results:
         began = time.perf_counter()
-        docket.apply(result)
+        tracker.apply(result)
         await bus.flush()
         await asyncio.sleep(0)
         times.append(time.perf_counter() - began)

@@ -5,19 +5,19 @@ from array import array
 
 from midspan.bench import texts
 from midspan.bench.cases import Case, Sample
-from midspan.kernels.batch import Span, blocks_for
-from midspan.services.edge.draft_model import DraftModel
-from midspan.services.edge.grammars import Grammars
-from midspan.services.edge.sequence import Guide, Sequence, shared_length
-from midspan.services.edge.speculation import Drafted
-from midspan.services.edge.step import Drafting, Step
-from midspan.services.scheduler.banks import BlockPool
-from midspan.services.scheduler.intake import Intake
-from midspan.shared.compute import Compute
-from midspan.shared.costs import Route, StageCosts
-from midspan.shared.deployment import Deployment
-from midspan.shared.messages import Admission
-from midspan.shared.stages import whole_model
+from midspan.kernels.batch import Chunk, blocks_for
+from midspan.services.edge.core.sequence import Guide, Sequence, shared_length
+from midspan.services.edge.core.speculation import Drafted
+from midspan.services.edge.core.step import Drafting, EdgeStep
+from midspan.services.edge.sampling.grammars import Grammars
+from midspan.services.edge.spec_decode.draft_model import DraftModel
+from midspan.services.scheduler.core.kv_cache_manager import KVCacheManager
+from midspan.services.scheduler.text.input_processor import InputProcessor
+from midspan.shared.cost_model.costs import Route, StageCosts
+from midspan.shared.protocol.messages import Admission
+from midspan.shared.runner.model_runner import ModelRunner
+from midspan.shared.split.deployment import Deployment
+from midspan.shared.split.stages import whole_model
 from midspan.simulator.forecast import emulated_link
 from midspan.simulator.world import Model, World
 
@@ -40,9 +40,9 @@ class _Oracle:
     def __init__(self, deployment: Deployment, vocabulary: int) -> None:
         changes = {"unsplit": True, "kv_cache_tokens": KV_TOKENS}
         deployment = Deployment(deployment.settings.model_copy(update=changes))
-        compute = Compute(deployment, [whole_model(deployment)])
-        compute.allocate()
-        self._model = DraftModel(compute.backend, compute.stages[0], vocabulary, deployment.config.vocab_size)
+        runner = ModelRunner(deployment, [whole_model(deployment)])
+        runner.allocate()
+        self._model = DraftModel(runner.backend, runner.stages[0], vocabulary, deployment.config.vocab_size)
         self._computed: list[int] = []
         self._known: dict[tuple[int, ...], Drafted] = {}
 
@@ -50,19 +50,19 @@ class _Oracle:
         if (key := tuple(tokens)) not in self._known:
             start, blocks = shared_length(self._computed, tokens[:-1]), array("i", range(blocks_for(len(tokens))))
             so_far = Sequence(0, sequence.admission, 0, tokens, guide=sequence.guide)
-            (self._known[key],) = self._model.run([so_far], [Span(start, len(tokens) - start, 1, blocks)])
+            (self._known[key],) = self._model.run([so_far], [Chunk(start, len(tokens) - start, 1, blocks)])
             self._computed = tokens
         return self._known[key]
 
 
 class RealModels(Model):
     def __init__(self, deployment: Deployment) -> None:
-        self.deployment, self.intake = deployment, Intake(deployment)
+        self.deployment, self.input_processor = deployment, InputProcessor(deployment)
         self._grammars = Grammars(deployment)
         self._target = _Oracle(deployment, deployment.config.vocab_size)
         self._draft = deployment.draft and _Oracle(deployment.draft, deployment.config.vocab_size)
 
-    def tail(self, step: Step) -> list[int]:
+    def tail(self, step: EdgeStep) -> list[int]:
         drawn, at = [], 0
         for index, (sequence, span) in enumerate(zip(step.sequences, step.batch, strict=True)):
             tokens, counts = sequence.tokens[: span.start] + step.tokens[at : at + span.rows], step.live(index)
@@ -91,9 +91,11 @@ class Replay:
         return [""] if case.has_text and case.streams == 1 else []
 
     def run(self, case: Case, variant: str) -> Sample:
-        intake, request = self._models.intake, texts.requests(case)[0]
-        world = World(self._settings, self._route, BlockPool(blocks_for(KV_TOKENS)), self._models, draft=self._draft)
-        world.submit([intake.sequence(request, intake.tokens(request), KV_TOKENS)])
+        input_processor, request = self._models.input_processor, texts.requests(case)[0]
+        world = World(
+            self._settings, self._route, KVCacheManager(blocks_for(KV_TOKENS)), self._models, draft=self._draft
+        )
+        world.submit([input_processor.sequence(request, input_processor.tokens(request), KV_TOKENS)])
         while world.advance():
             pass
         return Sample.of_answers(list(world.token_times.values()), self._settings.rtt_ms)

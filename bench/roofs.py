@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from midspan.bench.cases import Case, Sample
 from midspan.kernels.native.library import Engine
 from midspan.kernels.native.pages import Pages
-from midspan.shared.machine import free_memory
+from midspan.shared.host.machine import free_memory
 
 # Well past any last-level cache.
 READ_BYTES = 1 << 30

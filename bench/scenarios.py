@@ -13,12 +13,12 @@ from midspan.bench.crowd import crowd
 from midspan.bench.own import private_cluster
 from midspan.bench.planning import planning
 from midspan.bench.report import percentiles
-from midspan.cli.cluster import Cluster
-from midspan.shared.client import AsyncClient, Client
-from midspan.shared.deployment import Deployment
-from midspan.shared.errors import MidspanError
-from midspan.shared.jobs import Reply
-from midspan.shared.machine import allowed_cores
+from midspan.launcher.cluster import Cluster
+from midspan.shared.clients.client import AsyncClient, Client
+from midspan.shared.host.machine import allowed_cores
+from midspan.shared.protocol.errors import MidspanError
+from midspan.shared.protocol.jobs import Reply
+from midspan.shared.split.deployment import Deployment
 
 Run = Callable[[], dict[str, float]]
 MIXED_STREAMS, QUIET_TOKENS = 4, 48
@@ -111,9 +111,9 @@ def overlap(case: Case, deployment: Deployment) -> Iterator[Run]:
         return max(stats.edge_ms, stats.cloud_ms)
 
     def run() -> dict[str, float]:
-        compute, taken = compute_ms(), _first_token(throttled, prompt)[0]
-        share = max(compute, transfer) / taken
-        return {"compute_ms": compute, "transfer_ms": transfer, "first_token_ms": taken, "share_of_slowest": share}
+        runner, taken = compute_ms(), _first_token(throttled, prompt)[0]
+        share = max(runner, transfer) / taken
+        return {"compute_ms": runner, "transfer_ms": transfer, "first_token_ms": taken, "share_of_slowest": share}
 
     alone = {"overlap": False, "chunk_tokens": settings.step_tokens, "bandwidth_mbit": None}
     with private_cluster(settings, pinned, **halves, **alone) as one_by_one:

@@ -20,14 +20,14 @@ from midspan.bench.roofs import Roofs
 from midspan.bench.rounds import race
 from midspan.bench.scenarios import SCENARIOS
 from midspan.bench.transformers_peer import Transformers
-from midspan.cli.cluster import Cluster
-from midspan.cli.relay import NO_WIRE, Wire
 from midspan.kernels.native import library
-from midspan.services.scheduler.intake import Intake
-from midspan.shared.client import Client
-from midspan.shared.deployment import Deployment
-from midspan.shared.errors import MidspanError
-from midspan.shared.machine import cpu_name, usable_cores
+from midspan.launcher.cluster import Cluster
+from midspan.launcher.relay import NO_WIRE, Wire
+from midspan.services.scheduler.text.input_processor import InputProcessor
+from midspan.shared.clients.client import Client
+from midspan.shared.host.machine import cpu_name, usable_cores
+from midspan.shared.protocol.errors import MidspanError
+from midspan.shared.split.deployment import Deployment
 
 OTHERWISE: dict[str, dict[str, Any]] = {
     "unsplit": {"unsplit": True, **NO_WIRE, **ONE_RANK},
@@ -139,7 +139,7 @@ class Suite:
         wire = Wire.of(settings) if settings.emulates_link else None
         if name.startswith("llama-remote"):
             draft = self.draft_gguf if name == "llama-remote-draft" else None
-            return LlamaAnswers(self._install(), stack, wire, Intake(self.deployment), draft)
+            return LlamaAnswers(self._install(), stack, wire, InputProcessor(self.deployment), draft)
         return LlamaRpc(self._install(), stack, wire) if name == "llama-rpc" else LlamaBench(self._install())
 
     @cached_property

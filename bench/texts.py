@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from midspan.bench.cases import Case
-from midspan.shared.jobs import Request
+from midspan.shared.protocol.jobs import Request
 
 
 @cache

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from midspan.bench.cases import Case, Sample
-from midspan.shared.errors import MidspanError
-from midspan.shared.settings import Settings
+from midspan.shared.config.settings import Settings
+from midspan.shared.protocol.errors import MidspanError
 
 
 class _Clock:

@@ -5,8 +5,8 @@ import sys
 from collections.abc import Iterator
 from typing import TextIO, Unpack
 
-from midspan.shared.client import Client
-from midspan.shared.jobs import Options, Reply
+from midspan.shared.clients.client import Client
+from midspan.shared.protocol.jobs import Options, Reply
 
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 FAINT = "\x1b[2m{}\x1b[0m"

@@ -14,11 +14,11 @@ from tqdm import tqdm
 
 from midspan.audit.plot import as_svg
 from midspan.audit.report import Report, as_table
-from midspan.shared.errors import MidspanError
-from midspan.shared.text import decode_text
+from midspan.shared.host.text import decode_text
+from midspan.shared.protocol.errors import MidspanError
 
 if TYPE_CHECKING:
-    from midspan.shared.settings import Settings
+    from midspan.shared.config.settings import Settings
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +54,7 @@ def print_audit(settings: "Settings", flags: dict[str, Any]) -> None:
         _check_plot(plot)
 
     from midspan.audit.survey import Survey
-    from midspan.shared.deployment import Deployment
+    from midspan.shared.split.deployment import Deployment
 
     depths = None if flags["depths"] is None else [int(depth) for depth in asked]
     survey = Survey(Deployment(settings), text, flags["tokens"], flags["new_tokens"], depths, wires)

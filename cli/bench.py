@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from midspan.bench.cases import DEFAULT_CASES, FORMS, PEERS, parse_cases
-from midspan.shared.errors import MidspanError
+from midspan.shared.protocol.errors import MidspanError
 
 if TYPE_CHECKING:
-    from midspan.shared.settings import Settings
+    from midspan.shared.config.settings import Settings
 
 
 def add_bench_flags(command: argparse.ArgumentParser) -> None:
@@ -37,7 +37,7 @@ def print_bench(settings: "Settings", flags: dict[str, Any]) -> None:
 
     from midspan.bench.report import as_table
     from midspan.bench.suite import Suite
-    from midspan.shared.deployment import Deployment
+    from midspan.shared.split.deployment import Deployment
 
     # Random prompts give repetitive answers, which both would make look fast. A lossy wire must be asked for.
     plain = {

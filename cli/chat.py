@@ -7,9 +7,9 @@ from typing import Any
 
 from midspan.cli.answer import printed, summary
 from midspan.cli.generate import opening_of, options_of
-from midspan.shared.client import Client
-from midspan.shared.errors import MidspanError
-from midspan.shared.text import printable
+from midspan.shared.clients.client import Client
+from midspan.shared.host.text import printable
+from midspan.shared.protocol.errors import MidspanError
 
 HELP = "/new starts again, /stats shows the last answer's times, Ctrl-C stops an answer, and /exit or Ctrl-D leaves."
 

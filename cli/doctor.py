@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from midspan.cli.nats_server import installed_nats_server
 from midspan.doctor.finding import Finding, Report
-from midspan.shared.text import printable
+from midspan.launcher.nats_server import installed_nats_server
+from midspan.shared.host.text import printable
 
 if TYPE_CHECKING:
-    from midspan.shared.settings import Settings
+    from midspan.shared.config.settings import Settings
 
 
 def print_doctor(settings: "Settings", as_json: bool) -> int:

@@ -6,11 +6,11 @@ import logging
 import os
 import secrets
 
-from midspan.shared.bus import Bus
-from midspan.shared.errors import MidspanError, Rejection, brief, is_out_of_memory
-from midspan.shared.footprint import Footprint
-from midspan.shared.messages import PROTOCOL, Heartbeat, Identity, Refusal, Role, Subjects, ToCloud, ToEdge
-from midspan.shared.settings import Settings
+from midspan.shared.config.settings import Settings
+from midspan.shared.protocol.errors import MidspanError, Rejection, brief, is_out_of_memory
+from midspan.shared.protocol.messages import PROTOCOL, Heartbeat, Identity, Refusal, Role, Subjects, ToCloud, ToEdge
+from midspan.shared.split.footprint import Footprint
+from midspan.shared.transport.bus import Bus
 
 log = logging.getLogger(__name__)
 

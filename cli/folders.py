@@ -12,13 +12,13 @@ from urllib.parse import urlsplit
 
 import tomlkit
 
-from midspan.cli import broker_config
-from midspan.cli.authority import Authority, broker_user, certificate_in, write_private
 from midspan.cli.holders import AGREED, Holder, Kind, inheritance
 from midspan.cli.site_key import stamped
-from midspan.shared.addresses import join_address
-from midspan.shared.errors import MidspanError
-from midspan.shared.settings import FILE_VERSION, SETTINGS_FILE, split_address
+from midspan.launcher import broker_config
+from midspan.launcher.authority import Authority, broker_user, certificate_in, write_private
+from midspan.shared.config.settings import FILE_VERSION, SETTINGS_FILE, split_address
+from midspan.shared.protocol.addresses import join_address
+from midspan.shared.protocol.errors import MidspanError
 
 BROKER_FILE = "nats.conf"
 _PATTERNS: dict[Kind, str] = {"cloud": "cloud*", "site": "site-*"}

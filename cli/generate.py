@@ -8,7 +8,7 @@ from typing import Any
 
 from midspan.cli import piped
 from midspan.cli.answer import print_answer
-from midspan.shared.errors import MidspanError
+from midspan.shared.protocol.errors import MidspanError
 
 log = logging.getLogger(__name__)
 

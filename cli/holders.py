@@ -7,9 +7,9 @@ from typing import Any, Literal, Self, TypeAlias
 
 import tomlkit
 
-from midspan.shared.errors import MidspanError
-from midspan.shared.settings import SETTINGS_FILE, Settings, checked_settings, read_settings_file
-from midspan.shared.text import decode_text
+from midspan.shared.config.settings import SETTINGS_FILE, Settings, checked_settings, read_settings_file
+from midspan.shared.host.text import decode_text
+from midspan.shared.protocol.errors import MidspanError
 
 Kind: TypeAlias = Literal["cloud", "site"]
 

@@ -6,13 +6,13 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from midspan.shared.errors import MidspanError
-from midspan.shared.text import printable
+from midspan.shared.host.text import printable
+from midspan.shared.protocol.errors import MidspanError
 
 if TYPE_CHECKING:
     from midspan.cli.folders import Folders
     from midspan.cli.holders import Holder
-    from midspan.shared.settings import Settings
+    from midspan.shared.config.settings import Settings
 
 DEFAULT_DAYS = 730
 
@@ -35,8 +35,8 @@ def add_init_flags(command: argparse.ArgumentParser) -> None:
 
 
 def init(settings: "Settings", flags: dict[str, Any]) -> None:
-    from midspan.cli.authority import AUTHORITY_DAYS
-    from midspan.shared.settings import SETTINGS_FILE
+    from midspan.launcher.authority import AUTHORITY_DAYS
+    from midspan.shared.config.settings import SETTINGS_FILE
 
     root = flags["folder"]
     if not 1 <= flags["days"] <= AUTHORITY_DAYS:
@@ -82,7 +82,7 @@ def _planned(settings: "Settings", flags: dict[str, Any]) -> "Folders":
 
 
 def _clouds(settings: "Settings", flags: Mapping[str, Any]) -> list[tuple[str, int]]:
-    from midspan.shared.settings import split_address
+    from midspan.shared.config.settings import split_address
 
     try:
         clouds = [split_address(one, settings.link_port) for one in flags["cloud"].split(",") if one]
@@ -98,7 +98,7 @@ def _clouds(settings: "Settings", flags: Mapping[str, Any]) -> list[tuple[str, i
 def _given(settings: "Settings", flags: Mapping[str, Any]) -> dict[str, Any]:
     """The settings to write. The environment and --config are shared with other commands, and flags are not."""
     from midspan.cli.holders import CHOSEN_BY_INIT
-    from midspan.cli.relay import NO_WIRE
+    from midspan.launcher.relay import NO_WIRE
 
     for name in ("unsplit", "nats_url", *NO_WIRE):
         if getattr(settings, name):
@@ -120,7 +120,7 @@ def _contents(folders: "Folders") -> dict[Path, bytes]:
 
 
 def _report(root: Path, folders: "Folders", changed: list[Path]) -> Iterator[str]:
-    from midspan.shared.settings import SETTINGS_FILE
+    from midspan.shared.config.settings import SETTINGS_FILE
 
     for folder in folders.to_revoke:
         yield f"{folder.name}: its certificate is revoked"

@@ -18,16 +18,16 @@ from midspan.cli.chat import chat
 from midspan.cli.doctor import print_doctor
 from midspan.cli.generate import add_generate_flags, add_option_flags, generate
 from midspan.cli.init import add_init_flags, init
-from midspan.cli.interrupts import die_of_interrupt, interrupt_once
 from midspan.cli.plan import add_plan_flags, print_plan
 from midspan.cli.scope import ACTING, check_flags, flag_of
 from midspan.cli.scope import CLIENT_SETTINGS as CLIENT_SETTINGS
 from midspan.cli.scope import CLIENTS as CLIENTS
 from midspan.cli.status import print_status
 from midspan.cli.stderr import log_to_stderr
-from midspan.shared.errors import MidspanError
-from midspan.shared.settings import Settings, misspelt_variables, read_settings
-from midspan.shared.text import printable
+from midspan.launcher.interrupts import die_of_interrupt, interrupt_once
+from midspan.shared.config.settings import Settings, misspelt_variables, read_settings
+from midspan.shared.host.text import printable
+from midspan.shared.protocol.errors import MidspanError
 
 log = logging.getLogger(__name__)
 

@@ -12,8 +12,8 @@ import termios
 from array import array
 from pathlib import Path
 
-from midspan.shared.errors import MidspanError
-from midspan.shared.text import decode_text
+from midspan.shared.host.text import decode_text
+from midspan.shared.protocol.errors import MidspanError
 
 log = logging.getLogger(__name__)
 

@@ -5,14 +5,14 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from midspan.shared.errors import MidspanError
-from midspan.shared.text import printable
+from midspan.shared.host.text import printable
+from midspan.shared.protocol.errors import MidspanError
 
 if TYPE_CHECKING:
-    from midspan.shared.settings import Settings
+    from midspan.shared.config.settings import Settings
     from midspan.simulator.roofline import Hardware
 
-MOST_STREAMS, MOST_TOKENS = 4096, 2_000_000
+MAX_STREAMS, MAX_TOKENS = 4096, 2_000_000
 
 
 def add_plan_flags(command: argparse.ArgumentParser) -> None:
@@ -42,12 +42,10 @@ def _hardware(site: str, text: str | None) -> "Hardware | None":
 
 def print_plan(settings: "Settings", flags: dict[str, Any]) -> None:
     streams, prompt_tokens, new_tokens = flags["streams"], flags["prompt_tokens"], flags["new_tokens"]
-    if not (1 <= streams <= MOST_STREAMS and prompt_tokens >= 1 and new_tokens >= 2):
-        raise MidspanError(
-            f"--streams must be 1 to {MOST_STREAMS}, --prompt-tokens at least 1, --new-tokens at least 2"
-        )
-    if streams * (prompt_tokens + new_tokens) > MOST_TOKENS:
-        raise MidspanError(f"the streams may have {MOST_TOKENS} tokens in all")
+    if not (1 <= streams <= MAX_STREAMS and prompt_tokens >= 1 and new_tokens >= 2):
+        raise MidspanError(f"--streams must be 1 to {MAX_STREAMS}, --prompt-tokens at least 1, --new-tokens at least 2")
+    if streams * (prompt_tokens + new_tokens) > MAX_TOKENS:
+        raise MidspanError(f"the streams may have {MAX_TOKENS} tokens in all")
     if not 1e-3 <= flags["fabric"] <= 1e9:
         raise MidspanError(f"--fabric cannot be {flags['fabric']}: give a positive number of GB/s")
     edge, cloud = (_hardware(site, flags[f"{site}_hardware"]) for site in ("edge", "cloud"))
@@ -58,7 +56,7 @@ def print_plan(settings: "Settings", flags: dict[str, Any]) -> None:
             if name in flags:
                 raise MidspanError(f"--{name} has no effect when the hardware is given, since nothing is measured")
 
-    from midspan.shared.deployment import Deployment
+    from midspan.shared.split.deployment import Deployment
     from midspan.simulator.forecast import Workload, forecast
     from midspan.simulator.this_machine import measure_hardware
 

@@ -13,13 +13,13 @@ import msgspec
 from tqdm import tqdm
 
 from midspan.cli.request_file import Entry, read_entries
-from midspan.shared.client import AsyncClient
-from midspan.shared.errors import MidspanError
-from midspan.shared.jobs import Failure, Reply
-from midspan.shared.text import printable
+from midspan.shared.clients.client import AsyncClient
+from midspan.shared.host.text import printable
+from midspan.shared.protocol.errors import MidspanError
+from midspan.shared.protocol.jobs import Failure, Reply
 
 Request = dict[str, Any]
-MOST_CONCURRENCY = 1024
+MAX_CONCURRENCY = 1024
 AHEAD = 8
 """Times the concurrency: how many answers may wait for an earlier line's."""
 MAX_EXACT_FLOAT = 2**53
@@ -30,8 +30,8 @@ def answer_file(
     url: str, path: Path, concurrency: int, options: Request, asking: Callable[[str | Request], Request]
 ) -> int:
     """`asking` makes a request of an entry. Returns the exit status: 1 if any failed."""
-    if not 1 <= concurrency <= MOST_CONCURRENCY:
-        raise MidspanError(f"--concurrency must be from 1 to {MOST_CONCURRENCY}")
+    if not 1 <= concurrency <= MAX_CONCURRENCY:
+        raise MidspanError(f"--concurrency must be from 1 to {MAX_CONCURRENCY}")
     entries = read_entries(path)
     client = AsyncClient(url)
     places = asyncio.Semaphore(concurrency)

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from midspan.shared.errors import MidspanError
-from midspan.shared.text import decode_text
+from midspan.shared.host.text import decode_text
+from midspan.shared.protocol.errors import MidspanError
 
 # Files that were joined keep their byte order marks.
 _BETWEEN_VALUES = re.compile(r"[\s\ufeff]*")

@@ -7,9 +7,9 @@ import logging
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from midspan.shared.addresses import names_user
-from midspan.shared.errors import MidspanError
-from midspan.shared.settings import SERVICES, Settings
+from midspan.shared.config.settings import SERVICES, Settings
+from midspan.shared.protocol.addresses import names_user
+from midspan.shared.protocol.errors import MidspanError
 
 log = logging.getLogger(__name__)
 

@@ -13,15 +13,15 @@ from typing import NoReturn, Protocol
 import uvloop
 
 from midspan.cli.failure import fail
-from midspan.cli.ranks import join
-from midspan.shared.deployment import Deployment
-from midspan.shared.errors import MidspanError
-from midspan.shared.footprint import Footprint, weight_bytes
-from midspan.shared.logins import service_url
-from midspan.shared.messages import Role
-from midspan.shared.ranks.fate import Fate
-from midspan.shared.settings import Settings
-from midspan.shared.telemetry import Tracer
+from midspan.launcher.ranks import join
+from midspan.shared.config.settings import Settings
+from midspan.shared.distributed.watchdog import Watchdog
+from midspan.shared.protocol.errors import MidspanError
+from midspan.shared.protocol.messages import Role
+from midspan.shared.split.deployment import Deployment
+from midspan.shared.split.footprint import Footprint, weight_bytes
+from midspan.shared.tracing.tracer import Tracer
+from midspan.shared.transport.logins import service_url
 
 Report = Callable[[Exception, bool], Awaitable[int]]
 """Takes a failure, and whether the service had started. Gives the exit status."""
@@ -34,7 +34,7 @@ class Service(Protocol):
         """While it serves: takes no new work, and returns once it has finished what it has."""
 
 
-def _create(name: str, settings: Settings, tracer: Tracer, footprint: Footprint) -> tuple[Service, Fate | None]:
+def _create(name: str, settings: Settings, tracer: Tracer, footprint: Footprint) -> tuple[Service, Watchdog | None]:
     """Imports only the one service: the scheduler needs no torch, and the cloud no tokenizer."""
     if name in ("gateway", "scheduler"):
         footprint.check()
@@ -44,9 +44,9 @@ def _create(name: str, settings: Settings, tracer: Tracer, footprint: Footprint)
         return Gateway(settings, tracer), None
     deployment = Deployment(settings)
     if name == "scheduler":
-        from midspan.services.scheduler.service import Scheduler
+        from midspan.services.scheduler.service import SchedulerService
 
-        return Scheduler(deployment, tracer), None
+        return SchedulerService(deployment, tracer), None
     role: Role = "edge" if name == "edge" else "cloud"
     if role == "cloud" and not deployment.middle:
         raise MidspanError("--unsplit leaves the cloud nothing to run")
@@ -54,22 +54,22 @@ def _create(name: str, settings: Settings, tracer: Tracer, footprint: Footprint)
     footprint.check()
     mesh = join(deployment, role)
 
-    from midspan.shared.backends import device_kind
+    from midspan.shared.runner.backends import device_kind
 
     footprint.on_host = device_kind(settings.device) == "cpu"
     footprint.check()
     if mesh and mesh.rank:
-        from midspan.shared.ranks.rank import follow
+        from midspan.shared.distributed.rank import follow
 
         follow(deployment, role, mesh)
-    fate = mesh.fate if mesh else None
+    watchdog = mesh.watchdog if mesh else None
     if role == "edge":
         from midspan.services.edge.service import Edge
 
-        return Edge(deployment, mesh), fate
+        return Edge(deployment, mesh), watchdog
     from midspan.services.cloud.service import Cloud
 
-    return Cloud(deployment, mesh), fate
+    return Cloud(deployment, mesh), watchdog
 
 
 def serve(name: str, settings: Settings) -> NoReturn:
@@ -85,20 +85,22 @@ def serve(name: str, settings: Settings) -> NoReturn:
     report = partial(fail, name, settings, footprint)
     try:
         tracer = Tracer.of(settings.otlp_endpoint) if name in ("gateway", "scheduler") else Tracer()
-        service, fate = _create(name, settings, tracer, footprint)
+        service, watchdog = _create(name, settings, tracer, footprint)
     except Exception as error:
         _exit(asyncio.run(report(error, False)))
     gc.freeze()
     gc.enable()
-    uvloop.run(_run(service, tracer, settings.drain_timeout, fate, report))
+    uvloop.run(_run(service, tracer, settings.drain_timeout, watchdog, report))
     raise AssertionError("the process ends inside the event loop")
 
 
-async def _run(service: Service, tracer: Tracer, drain_seconds: float, fate: Fate | None, report: Report) -> None:
+async def _run(
+    service: Service, tracer: Tracer, drain_seconds: float, watchdog: Watchdog | None, report: Report
+) -> None:
     async def drain() -> None:
         await terminated.wait()
-        if fate:
-            fate.leaving = True
+        if watchdog:
+            watchdog.leaving = True
         loop.add_signal_handler(signal.SIGTERM, serving.cancel)  # A second one means now.
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(drain_seconds):
@@ -116,8 +118,8 @@ async def _run(service: Service, tracer: Tracer, drain_seconds: float, fate: Fat
         status = await report(error, True)
     draining.cancel()
     tracer.close()
-    if fate:
-        fate.end(status)
+    if watchdog:
+        watchdog.end(status)
     _exit(status)
 
 

@@ -4,8 +4,8 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from midspan.shared.client import Client
-from midspan.shared.text import printable
+from midspan.shared.clients.client import Client
+from midspan.shared.host.text import printable
 
 
 def print_status(url: str, as_json: bool) -> int:

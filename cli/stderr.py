@@ -5,7 +5,7 @@ import sys
 import threading
 from typing import Any
 
-from midspan.shared.text import printable
+from midspan.shared.host.text import printable
 
 
 class _Formatter(logging.Formatter):

@@ -8,16 +8,16 @@ import time
 from pathlib import Path
 
 from midspan.cli.answer import print_answer
-from midspan.cli.broker import Broker
-from midspan.cli.cluster import RESTART_SECONDS, Cluster
-from midspan.cli.interrupts import interrupt_once
-from midspan.cli.processes import end
 from midspan.cli.site_key import check_key
-from midspan.shared.addresses import broker_address
-from midspan.shared.errors import MidspanError
-from midspan.shared.logins import data_home, is_loopback
-from midspan.shared.ports import free_port
-from midspan.shared.settings import Settings
+from midspan.launcher.broker import Broker
+from midspan.launcher.cluster import RESTART_SECONDS, Cluster
+from midspan.launcher.interrupts import interrupt_once
+from midspan.launcher.processes import end
+from midspan.shared.config.settings import Settings
+from midspan.shared.protocol.addresses import broker_address
+from midspan.shared.protocol.errors import MidspanError
+from midspan.shared.transport.logins import data_home, is_loopback
+from midspan.shared.transport.ports import free_port
 
 log = logging.getLogger(__name__)
 

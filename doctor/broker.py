@@ -14,12 +14,12 @@ import nats
 from nats.aio.client import Client as Connection
 
 from midspan.doctor.finding import Finding, cause_of
-from midspan.shared.addresses import broker_address
-from midspan.shared.client import Client
-from midspan.shared.errors import MidspanError
-from midspan.shared.logins import caller_options, service_url
-from midspan.shared.ports import free_port
-from midspan.shared.settings import Settings, join_address
+from midspan.shared.clients.client import Client
+from midspan.shared.config.settings import Settings, join_address
+from midspan.shared.protocol.addresses import broker_address
+from midspan.shared.protocol.errors import MidspanError
+from midspan.shared.transport.logins import caller_options, service_url
+from midspan.shared.transport.ports import free_port
 
 OLDEST = 2, 9
 SMALL_PAYLOAD = 64 << 10

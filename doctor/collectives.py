@@ -13,17 +13,17 @@ import msgspec
 import torch
 
 from midspan.doctor.finding import Finding
-from midspan.shared.backends import open_backend
-from midspan.shared.bus import broker_address
-from midspan.shared.errors import MidspanError
+from midspan.shared.config.settings import Settings
 from midspan.shared.link.collective import CollectiveLink
-from midspan.shared.link.encoding import Cargo
+from midspan.shared.link.encoding import PayloadSpec
 from midspan.shared.link.frames import Arrival, FrameShape
 from midspan.shared.link.groups import Groups
 from midspan.shared.link.probe import Probe
 from midspan.shared.link.rendezvous import MEETING_SECONDS, Rendezvous
-from midspan.shared.ports import route_to
-from midspan.shared.settings import Settings
+from midspan.shared.protocol.errors import MidspanError
+from midspan.shared.runner.backends import open_backend
+from midspan.shared.transport.bus import broker_address
+from midspan.shared.transport.ports import route_to
 
 SHAPE = FrameShape(256, 2048, torch.bfloat16)
 
@@ -81,9 +81,9 @@ class _Relay(CollectiveLink):
         self.rows[: len(self._arrived)] = self._arrived
         super().release(channel)
 
-    def send(self, channel: int, cargo: Cargo, held_ns: int = 0, busy_ns: int = 0) -> None:
-        self.outbox(channel)[: cargo.rows] = self.rows[: cargo.rows]
-        super().send(channel, cargo, held_ns, busy_ns)
+    def send(self, channel: int, payload_spec: PayloadSpec, held_ns: int = 0, busy_ns: int = 0) -> None:
+        self.outbox(channel)[: payload_spec.rows] = self.rows[: payload_spec.rows]
+        super().send(channel, payload_spec, held_ns, busy_ns)
 
 
 def _listen(pipe: "Connection[Any, Any]", store: Rendezvous) -> None:

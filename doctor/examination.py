@@ -7,9 +7,9 @@ from pathlib import Path
 from midspan.doctor.broker import check_broker, check_cluster
 from midspan.doctor.finding import Finding
 from midspan.doctor.isolation import isolated
-from midspan.shared.deployment import Deployment
-from midspan.shared.messages import Role
-from midspan.shared.settings import SERVICES, Settings
+from midspan.shared.config.settings import SERVICES, Settings
+from midspan.shared.protocol.messages import Role
+from midspan.shared.split.deployment import Deployment
 
 NETWORK_SECONDS = 20.0
 DEVICE_SECONDS = 120.0

@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 
 from midspan.doctor.finding import Finding, cause_of
-from midspan.shared.errors import MidspanError
+from midspan.shared.protocol.errors import MidspanError
 
 Checks = Callable[[], Iterable[Finding]]
 

@@ -9,12 +9,12 @@ from midspan.doctor import trials
 from midspan.doctor.finding import Finding, cause_of
 from midspan.doctor.trials import Trial
 from midspan.kernels.deviation import ROUNDING, row_errors
-from midspan.kernels.draw import Draw, draw_key
 from midspan.kernels.ops import Attention, Backend
 from midspan.kernels.reference import ReferenceBackend
-from midspan.shared.backends import open_backend
-from midspan.shared.deployment import Deployment
-from midspan.shared.settings import Settings
+from midspan.kernels.sampling import SamplingParams, draw_key
+from midspan.shared.config.settings import Settings
+from midspan.shared.runner.backends import open_backend
+from midspan.shared.split.deployment import Deployment
 from midspan.simulator.roofline import made_up_model
 
 EIGHT_BITS = 5e-2
@@ -58,12 +58,12 @@ def _judge(name: str, trial: Trial, backend: Backend, limit: float) -> Finding:
 def _sampling(backend: Backend) -> Finding:
     torch.manual_seed(0)
     kinds = {
-        "greedy": Draw(),
-        "temperature": Draw(temperature=1.3),
-        "top-k": Draw(temperature=2.0, top_k=5),
-        "top-p": Draw(temperature=1.0, top_p=0.4),
-        "min-p": Draw(temperature=1.5, min_p=0.3),
-        "all at once": Draw(0, 0.9, 0.8, 40, 0.02),
+        "greedy": SamplingParams(),
+        "temperature": SamplingParams(temperature=1.3),
+        "top-k": SamplingParams(temperature=2.0, top_k=5),
+        "top-p": SamplingParams(temperature=1.0, top_p=0.4),
+        "min-p": SamplingParams(temperature=1.5, min_p=0.3),
+        "all at once": SamplingParams(0, 0.9, 0.8, 40, 0.02),
     }
     names = [name for name in kinds for _ in range(12)]
     draws = [kinds[name]._replace(key=draw_key(1, 0, position)) for position, name in enumerate(names)]

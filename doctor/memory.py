@@ -7,14 +7,14 @@ import torch
 
 from midspan.doctor import specimens
 from midspan.doctor.finding import Finding
-from midspan.kernels.batch import BLOCK_TOKENS, MOST_BRANCHES, blocks_for
+from midspan.kernels.batch import BLOCK_TOKENS, MAX_BRANCHES, blocks_for
 from midspan.kernels.ops import Backend, Embed, Logits, Op, linears
-from midspan.shared.backends import free_bytes, open_backend
-from midspan.shared.deployment import Deployment
-from midspan.shared.machine import free_memory
-from midspan.shared.messages import Role
-from midspan.shared.ranks.shards import shard
-from midspan.shared.stages import edge_ops
+from midspan.shared.distributed.sharding import shard
+from midspan.shared.host.machine import free_memory
+from midspan.shared.protocol.messages import Role
+from midspan.shared.runner.backends import free_bytes, open_backend
+from midspan.shared.split.deployment import Deployment
+from midspan.shared.split.stages import edge_ops
 from midspan.simulator.forecast import RUNTIME_BYTES
 from midspan.simulator.roofline import Roofline, made_up_model, parameters
 
@@ -71,19 +71,19 @@ def _needs(deployment: Deployment, role: Role, backend: Backend) -> Iterator[_Ne
         local = layout.size // settings.hosts
         first = settings.host_index * local
     blocks = -(-blocks_for(settings.kv_cache_tokens or 1) // layout.shards)
-    tokens = (blocks + MOST_BRANCHES * (len(settings.quotas) if role == "cloud" else 1)) * BLOCK_TOKENS
+    tokens = (blocks + MAX_BRANCHES * (len(settings.quotas) if role == "cloud" else 1)) * BLOCK_TOKENS
     sizes: dict[int, tuple[int, int]] = {}
     for card, seat in enumerate(layout.seats[first : first + local]):
         if seat.pp not in sizes:
             if role == "cloud":
-                holdings = [(deployment, model.layers(layout.layers(deployment.middle, seat.pp)))]
+                kv_cache = [(deployment, model.layers(layout.layers(deployment.middle, seat.pp)))]
             else:
-                holdings = [(deployment, [op for ops in edge_ops(deployment, model).values() for op in ops])]
+                kv_cache = [(deployment, [op for ops in edge_ops(deployment, model).values() for op in ops])]
                 if draft := deployment.draft:
-                    holdings.append((draft, [*(small := made_up_model(draft)).head(draft.head), small.logits()]))
+                    kv_cache.append((draft, [*(small := made_up_model(draft)).head(draft.head), small.logits()]))
             sizes[seat.pp] = (
-                sum(_weight_bytes(backend, [shard(op, layout, 0) for op in ops]) for _, ops in holdings),
-                tokens * sum(Roofline(deployment, layout).kv_bytes_per_token(ops) for _, ops in holdings),
+                sum(_weight_bytes(backend, [shard(op, layout, 0) for op in ops]) for _, ops in kv_cache),
+                tokens * sum(Roofline(deployment, layout).kv_bytes_per_token(ops) for _, ops in kv_cache),
             )
         yield _Need(card, *sizes[seat.pp])
 

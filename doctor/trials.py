@@ -11,7 +11,7 @@ import torch
 
 from midspan.doctor import specimens
 from midspan.doctor.specimens import AnyOp, on_a_grid, with_weights
-from midspan.kernels.batch import ELSEWHERE, Batch, Span, branch, sampled_rows
+from midspan.kernels.batch import ELSEWHERE, Batch, Chunk, branch, sampled_rows
 from midspan.kernels.ops import (
     Attending,
     Attention,
@@ -122,7 +122,10 @@ def _logits(op: Logits, backend: Backend) -> Results:
     yield "decode", _run(backend, program, [], rows[:1], logits=True)
     yield from _plain_parts(backend, program, rows)
     out, states = (torch.zeros(len(rows), width, device=backend.device) for width in (VOCABULARY, WIDTH))
-    batch, narrow = [Span(0, 30, 2, TABLES[0]), Span(0, 5, 1, TABLES[1])], _compiled(backend, replace(op, narrow=True))
+    batch, narrow = (
+        [Chunk(0, 30, 2, TABLES[0]), Chunk(0, 5, 1, TABLES[1])],
+        _compiled(backend, replace(op, narrow=True)),
+    )
     count = narrow.run(batch, rows.to(backend.device, backend.dtype), out, taps=Taps(states))
     yield "sampled rows", out[:count].cpu()
     yield "states", states.cpu()
@@ -141,10 +144,10 @@ def _attention(op: Attending, backend: Backend) -> Results:
     # A back end that recorded the first decode replays it here, for other lengths and other blocks.
     steps["a later decode"] = 1, 1, 1
     for name, counts in steps.items():
-        batch = [Span(start, rows, 1, table) for start, rows, table in zip(done, counts, TABLES, strict=True) if rows]
+        batch = [Chunk(start, rows, 1, table) for start, rows, table in zip(done, counts, TABLES, strict=True) if rows]
         done = [start + rows for start, rows in zip(done, counts, strict=True)]
         yield name, _run(backend, program, batch, rows := _rows(sum(counts))) - rows
-    batch, rows = [Span(0, 40, 2, TABLES[0]), Span(0, 3, 0, TABLES[2]), Span(0, 9, 1, TABLES[1])], _rows(52)
+    batch, rows = [Chunk(0, 40, 2, TABLES[0]), Chunk(0, 3, 0, TABLES[2]), Chunk(0, 9, 1, TABLES[1])], _rows(52)
     narrow = _compiled(backend, replace(op, narrow=True))
     yield "sampled rows", _run(backend, narrow, batch, rows) - rows[sampled_rows(batch)]
     yield from _plain_parts(backend, program, rows, batch)
@@ -153,8 +156,8 @@ def _attention(op: Attending, backend: Backend) -> Results:
     # As one of two ranks that hold a sequence's blocks by turns. Its first rows see nothing.
     table, width = array("i", [ELSEWHERE, 4, ELSEWHERE, 1]), part_widths(op, Part.ATTEND)[0]
     cuts = pairwise([0, 1, 50, 51, 70, 71, 100, 101])
-    opened = [(Span(start, end - start, 1, table), _rows(end - start, width, 1)) for start, end in cuts]
-    heads = torch.cat([_part(backend, program, Part.ATTEND, rows, [span]) for span, rows in opened])
+    opened = [(Chunk(start, end - start, 1, table), _rows(end - start, width, 1)) for start, end in cuts]
+    heads = torch.cat([_part(backend, program, Part.ATTEND, rows, [chunk]) for chunk, rows in opened])
     heads = heads.unflatten(1, (op.heads, -1))
     yield "ATTEND", heads[..., :-1].flatten(1)
     yield "ATTEND's log-sum-exp", heads[..., -1]
@@ -195,7 +198,7 @@ def _clear_of_ties(op: Experts, rows: torch.Tensor) -> torch.Tensor:
 
 
 def _slices(stage: Sequence[Op], backend: Backend) -> Results:
-    program, batch, rows = _compiled(backend, *stage), [Span(0, 40, 1, TABLES[0])], _rows(40)
+    program, batch, rows = _compiled(backend, *stage), [Chunk(0, 40, 1, TABLES[0])], _rows(40)
     yield "whole", _run(backend, program, batch, rows)
     # As from a link whose frames are on the host.
     rows = _rows(40).to(backend.dtype)
@@ -210,11 +213,11 @@ def _slices(stage: Sequence[Op], backend: Backend) -> Results:
 
 def _blocks(stage: Sequence[Op], backend: Backend) -> Results:
     program = _compiled(backend, *stage)
-    _run(backend, program, [Span(0, 40, 0, array("i", [2, 4]))], _rows(40))
+    _run(backend, program, [Chunk(0, 40, 0, array("i", [2, 4]))], _rows(40))
     for source, target in zip(program.block(2), program.block(5), strict=True):
         target.copy_(source.cpu())  # By way of the host, as to the second tier and back.
         source.zero_()
     table = array("i", [5, 4])
-    yield "a moved block", _run(backend, program, [Span(40, 1, 1, table)], _rows(1))
-    yield "a branch", _run(backend, program, [Span(41, 3, 3, table), branch(table, 42, SPARE)], _rows(4))
-    yield "after a branch", _run(backend, program, [Span(44, 1, 1, table)], _rows(1))
+    yield "a moved block", _run(backend, program, [Chunk(40, 1, 1, table)], _rows(1))
+    yield "a branch", _run(backend, program, [Chunk(41, 3, 3, table), branch(table, 42, SPARE)], _rows(4))
+    yield "after a branch", _run(backend, program, [Chunk(44, 1, 1, table)], _rows(1))

@@ -31,11 +31,11 @@ if TYPE_CHECKING:
 
 def check_spans(batch: Batch, rows: int) -> None:
     fits = all(
-        span.start >= 0 and 0 <= span.sampled <= span.rows > 0
-        and blocks_for(span.start + span.rows) <= len(span.blocks)
-        for span in batch
+        chunk.start >= 0 and 0 <= chunk.sampled <= chunk.rows > 0
+        and blocks_for(chunk.start + chunk.rows) <= len(chunk.blocks)
+        for chunk in batch
     )  # fmt: skip
-    if not fits or sum(span.rows for span in batch) != rows:
+    if not fits or sum(chunk.rows for chunk in batch) != rows:
         raise ValueError("the batch's spans do not match its rows and blocks")
 
 
@@ -64,9 +64,9 @@ class PagedProgram:
 
     def _check(self, batch: Batch, rows: int, least: int = 0) -> None:
         check_spans(batch, rows)
-        blocks = np.frombuffer(b"".join(span.blocks for span in batch), np.int32)
+        blocks = np.frombuffer(b"".join(chunk.blocks for chunk in batch), np.int32)
         inside = not batch or least <= blocks.min() <= blocks.max() < self._blocks
-        if not inside or not all(0 <= span.source < self._blocks for span in batch if span.source is not None):
+        if not inside or not all(0 <= chunk.source < self._blocks for chunk in batch if chunk.source is not None):
             raise ValueError("a block number is outside the KV cache")
 
 

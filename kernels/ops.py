@@ -8,7 +8,7 @@ from typing import Protocol, TypeAlias
 import torch
 
 from midspan.kernels.batch import Batch
-from midspan.kernels.draw import Draw
+from midspan.kernels.sampling import SamplingParams
 
 
 class Weight(Protocol):
@@ -376,5 +376,5 @@ class Backend(Protocol):
     def wait(self) -> None:
         """Returns once the device has done all that it was given."""
 
-    def sample(self, logits: torch.Tensor, draws: Sequence[Draw]) -> list[int]:
+    def sample(self, logits: torch.Tensor, draws: Sequence[SamplingParams]) -> list[int]:
         """A token for each draw, from the first rows of `logits`."""

@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch.nn import functional
 
-from midspan.kernels.batch import BLOCK_TOKENS, ELSEWHERE, Batch, Span
-from midspan.kernels.draw import BROKEN, Draw
+from midspan.kernels.batch import BLOCK_TOKENS, ELSEWHERE, Batch, Chunk
 from midspan.kernels.eager import EagerProgram
 from midspan.kernels.kv_cache import read_slots, write_slots
 from midspan.kernels.ops import Attending, Experts, GatedMlp, Linear, Norm, Op, Rotary, Routing, linears, vectors
+from midspan.kernels.sampling import BROKEN, SamplingParams
 
 
 class ReferenceBackend:
@@ -50,7 +50,7 @@ class ReferenceBackend:
         if self.device.type != "cpu":
             getattr(torch, self.device.type).current_stream(self.device).synchronize()
 
-    def sample(self, logits: torch.Tensor, draws: Sequence[Draw]) -> list[int]:
+    def sample(self, logits: torch.Tensor, draws: Sequence[SamplingParams]) -> list[int]:
         return [_sample(row, draw) for row, draw in zip(logits[: len(draws)].cpu(), draws, strict=True)]
 
     # What a program calls. An accelerator's back end replaces these.
@@ -98,16 +98,16 @@ class ReferenceBackend:
 
     def turn_and_write(self, op: Attending, cache: torch.Tensor, batch: Batch, heads: torch.Tensor) -> torch.Tensor:
         """Takes [rows, the heads of queries, keys and values, head_dim], and returns the queries, turned."""
-        positions = torch.cat([torch.arange(span.start, span.start + span.rows) for span in batch]).to(self.device)
+        positions = torch.cat([torch.arange(chunk.start, chunk.start + chunk.rows) for chunk in batch]).to(self.device)
         heads, turned = heads.clone(), op.heads + op.kv_heads
         heads[:, :turned] = _rotate(op.rotary, heads[:, :turned], positions)
         new = heads[:, op.heads :].unflatten(1, (len(cache), -1)).transpose(0, 1)
-        for span, rows in zip(batch, new.split([span.rows for span in batch], 1), strict=True):
-            if span.source is not None:  # It comes after the span that it branches from.
+        for chunk, rows in zip(batch, new.split([chunk.rows for chunk in batch], 1), strict=True):
+            if chunk.source is not None:  # It comes after the span that it branches from.
                 by_block = cache.unflatten(1, (-1, BLOCK_TOKENS))
-                by_block[:, span.blocks[span.start // BLOCK_TOKENS]] = by_block[:, span.source].clone()
-            positions, slots = self._held(span, span.start)
-            write_slots(op, cache, slots, rows[:, positions - span.start])
+                by_block[:, chunk.blocks[chunk.start // BLOCK_TOKENS]] = by_block[:, chunk.source].clone()
+            positions, slots = self._held(chunk, chunk.start)
+            write_slots(op, cache, slots, rows[:, positions - chunk.start])
         return heads[:, : op.heads]
 
     def attend(self, op: Attending, cache: torch.Tensor, batch: Batch, queries: torch.Tensor) -> torch.Tensor:
@@ -134,17 +134,17 @@ class ReferenceBackend:
         self, op: Attending, cache: torch.Tensor, batch: Batch, queries: torch.Tensor
     ) -> Iterator[tuple[torch.Tensor, ...]]:
         """Each span's queries, keys and values, head first, and which tokens each row sees."""
-        for span, own in zip(batch, queries.split([span.rows for span in batch]), strict=True):
-            positions, slots = self._held(span, max(0, span.start + 1 - op.window) if op.window else 0)
-            back = torch.arange(span.start, span.start + span.rows, device=self.device)[:, None] - positions
+        for chunk, own in zip(batch, queries.split([chunk.rows for chunk in batch]), strict=True):
+            positions, slots = self._held(chunk, max(0, chunk.start + 1 - op.window) if op.window else 0)
+            back = torch.arange(chunk.start, chunk.start + chunk.rows, device=self.device)[:, None] - positions
             seen = (back >= 0) & (back < op.window) if op.window else back >= 0
             held = read_slots(op, cache, slots, queries.dtype).transpose(1, 2)
             yield own.transpose(0, 1), held[0], held[-1, ..., : op.value_dim], seen
 
-    def _held(self, span: Span, first: int) -> tuple[torch.Tensor, torch.Tensor]:
+    def _held(self, chunk: Chunk, first: int) -> tuple[torch.Tensor, torch.Tensor]:
         """The positions from `first` to the span's end whose blocks are here, and their slots."""
-        positions = torch.arange(first, span.start + span.rows)
-        blocks = torch.tensor(span.blocks.tolist())[positions // BLOCK_TOKENS]
+        positions = torch.arange(first, chunk.start + chunk.rows)
+        blocks = torch.tensor(chunk.blocks.tolist())[positions // BLOCK_TOKENS]
         slots, here = blocks * BLOCK_TOKENS + positions % BLOCK_TOKENS, blocks != ELSEWHERE
         return positions[here].to(self.device), slots[here].to(self.device)
 
@@ -168,7 +168,7 @@ def waits(tokens: torch.Tensor, low: torch.Tensor | int, high: torch.Tensor | in
     return -torch.log1p((noise.double() + 0.5) / -(2**32))
 
 
-def _sample(logits: torch.Tensor, draw: Draw) -> int:
+def _sample(logits: torch.Tensor, draw: SamplingParams) -> int:
     if not logits.max().isfinite():
         return BROKEN
     if draw.temperature == 0:

@@ -7,17 +7,17 @@ from msgspec import Struct
 
 from midspan.kernels.batch import BLOCK_TOKENS, blocks_for
 from midspan.kernels.ops import Op
-from midspan.services.scheduler.banks import BlockPool
-from midspan.services.scheduler.planner import Sequence
-from midspan.shared.costs import LinkCosts, Route
-from midspan.shared.deployment import Deployment
-from midspan.shared.errors import MidspanError
-from midspan.shared.jobs import Chosen
+from midspan.services.scheduler.core.kv_cache_manager import KVCacheManager
+from midspan.services.scheduler.core.scheduler import ScheduledSequence
+from midspan.shared.config.settings import Settings
+from midspan.shared.cost_model.costs import LinkCosts, Route
 from midspan.shared.link.frames import FrameShape, wire_of
-from midspan.shared.messages import Sampling
-from midspan.shared.ranks.layout import Layout
-from midspan.shared.settings import Settings
-from midspan.shared.stages import edge_ops
+from midspan.shared.protocol.errors import MidspanError
+from midspan.shared.protocol.jobs import Chosen
+from midspan.shared.protocol.messages import Sampling
+from midspan.shared.split.deployment import Deployment
+from midspan.shared.split.parallel_layout import ParallelLayout
+from midspan.shared.split.stages import edge_ops
 from midspan.simulator.roofline import Hardware, Roofline, made_up_model
 from midspan.simulator.world import Model, World
 
@@ -68,7 +68,7 @@ def forecast(deployment: Deployment, workload: Workload, edge: Hardware, cloud: 
     running, length = min(streams, settings.max_running), prompt_tokens + new_tokens
     near, far = deployment.layout("edge"), deployment.layout("cloud")
     blocks = -(-running // far.dp) * far.dp * blocks_for(length)
-    pool = BlockPool(blocks_for(settings.kv_cache_tokens) if settings.kv_cache_tokens else blocks, banks=far.dp)
+    pool = KVCacheManager(blocks_for(settings.kv_cache_tokens) if settings.kv_cache_tokens else blocks, banks=far.dp)
     for limit, name in (
         (config.max_position_embeddings, "the model's context"),
         (pool.longest * BLOCK_TOKENS, "the KV cache"),
@@ -87,11 +87,13 @@ def forecast(deployment: Deployment, workload: Workload, edge: Hardware, cloud: 
     # How often guesses are right depends on the text, so the forecast is without them.
     world = World(settings.model_copy(update={"speculate": "off"}), route, pool, Model(), wire=wire, pools=far.pools)
     for _ in range(streams):
-        world.submit([Sequence([0] * prompt_tokens, length, [], Sampling(0, 0, 1, 0))])
+        world.submit([ScheduledSequence([0] * prompt_tokens, length, [], Sampling(0, 0, 1, 0))])
     while world.advance():
         pass
 
-    def size_up(ops: list[Op], roofline: Roofline, layout: Layout, hardware: Hardware, logits: int) -> SiteForecast:
+    def size_up(
+        ops: list[Op], roofline: Roofline, layout: ParallelLayout, hardware: Hardware, logits: int
+    ) -> SiteForecast:
         tokens = -(-pool.capacity // layout.shards) * BLOCK_TOKENS
         weights, kv = roofline.weight_bytes(ops), roofline.kv_bytes_per_token(ops) * tokens
         numbers = settings.step_tokens * (4 * config.hidden_size + config.intermediate_size)
@@ -109,5 +111,5 @@ def forecast(deployment: Deployment, workload: Workload, edge: Hardware, cloud: 
         first_token_ms=1000 * statistics.median(one[0] for one in times),
         stream_tokens_per_second=statistics.median((new_tokens - 1) / (one[-1] - one[0]) for one in times),
         tokens_per_second=streams * new_tokens / max(one[-1] for one in times),
-        chosen=world.pace.chosen,
+        chosen=world.policy.chosen,
     )

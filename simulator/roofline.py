@@ -8,17 +8,17 @@ from typing import NamedTuple
 import torch
 
 from midspan.kernels.ops import Attending, Embed, Experts, Linear, Logits, Op, linears
-from midspan.shared.costs import StageCosts, doublings
-from midspan.shared.deployment import Deployment
+from midspan.shared.cost_model.costs import StageCosts, doublings
+from midspan.shared.distributed.rank_batch import MIN_PIECE
+from midspan.shared.distributed.sharding import shard
 from midspan.shared.models.families import Model, build_model
-from midspan.shared.ranks.layout import Layout
-from midspan.shared.ranks.shards import shard
-from midspan.shared.ranks.share import LEAST_PIECE
+from midspan.shared.split.deployment import Deployment
+from midspan.shared.split.parallel_layout import ParallelLayout
 
 STAGE_SECONDS = 0.0004
 """What a service adds to each stage."""
 COLLECTIVE_SECONDS = 30e-6
-ALONE = Layout()
+ALONE = ParallelLayout()
 KNEE = 3
 """Reading and multiplying overlap, but not wholly: their times combine in this norm."""
 _QUANTISED_BYTES = {"int8": 8.5 / 8, "int4": 4.5 / 8}
@@ -78,7 +78,7 @@ class _Work(NamedTuple):
 class Roofline:
     """Its sizes are those of the first rank of a pipeline stage, which has the largest shard."""
 
-    def __init__(self, deployment: Deployment, layout: Layout = ALONE, streams: int = 1) -> None:
+    def __init__(self, deployment: Deployment, layout: ParallelLayout = ALONE, streams: int = 1) -> None:
         self._deployment, self._layout = deployment, layout
         self._cells = min(layout.dp, streams)
         """The data-parallel cells that have a sequence."""
@@ -134,7 +134,7 @@ class Roofline:
     def _rows(self, rows: int) -> float:
         """Of a step's, those that a rank multiplies by a matrix that is not an expert's."""
         layout, own = self._layout, -(-rows // self._cells)
-        return own / layout.cp if own >= LEAST_PIECE * layout.cp * layout.tp else own
+        return own / layout.cp if own >= MIN_PIECE * layout.cp * layout.tp else own
 
     def _seconds(self, works: Sequence[_Work], rows: int, hardware: Hardware) -> float:
         layout, reading, multiplying = self._layout, 0.0, 0.0

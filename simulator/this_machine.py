@@ -6,10 +6,10 @@ from array import array
 
 import torch
 
-from midspan.kernels.batch import Span, blocks_for
+from midspan.kernels.batch import Chunk, blocks_for
 from midspan.kernels.ops import multiplied
-from midspan.shared.backends import open_backend
-from midspan.shared.deployment import Deployment
+from midspan.shared.runner.backends import open_backend
+from midspan.shared.split.deployment import Deployment
 from midspan.simulator.roofline import Hardware, Roofline, made_up_model, pair_flops, parameters
 
 ENOUGH_BYTES = 400 << 20
@@ -31,7 +31,7 @@ def measure_hardware(deployment: Deployment) -> Hardware:
     out, carry = torch.empty_like(hidden), torch.empty_like(hidden, dtype=backend.carry_dtype)
 
     def seconds(rows: int, start: int, part: range | None) -> float:
-        batch = [Span(start, rows, rows, array("i", [0]) * blocks_for(start + rows))]
+        batch = [Chunk(start, rows, rows, array("i", [0]) * blocks_for(start + rows))]
         began = time.perf_counter()
         stage.run(batch, hidden[:rows], carry if part and layers > 1 else out, part)
         backend.wait()

@@ -8,17 +8,17 @@ from functools import partial
 from itertools import count
 
 from midspan.services.cloud.backlog import Backlog, Slice
-from midspan.services.edge.pace import Observation, Pace
-from midspan.services.edge.pipeline import Pipeline
-from midspan.services.edge.sequence import Guide
-from midspan.services.edge.speculation import Drafted
-from midspan.services.edge.step import Drafting, Step
-from midspan.services.scheduler import planner
-from midspan.services.scheduler.banks import BlockPool
-from midspan.shared.allotment import Allotment
-from midspan.shared.costs import Load, Route, StageCosts, Trip
-from midspan.shared.messages import CHANNELS, DECODE, Admission, Announcement, Clean, Edit, Move, Plan, Role
-from midspan.shared.settings import Settings
+from midspan.services.edge.core.batch_policy import BatchPolicy, Observation
+from midspan.services.edge.core.pipeline import Pipeline
+from midspan.services.edge.core.sequence import Guide
+from midspan.services.edge.core.speculation import Drafted
+from midspan.services.edge.core.step import Drafting, EdgeStep
+from midspan.services.scheduler.core.kv_cache_manager import KVCacheManager
+from midspan.services.scheduler.core.scheduler import ScheduledSequence, Scheduler
+from midspan.shared.config.settings import Settings
+from midspan.shared.cost_model.costs import Load, Route, StageCosts, Trip
+from midspan.shared.protocol.messages import CHANNELS, DECODE, Admission, Announcement, Clean, Edit, Move, Plan, Role
+from midspan.shared.worker.kv_partition import KVPartition
 
 Action = Callable[[], object]
 LOCAL_SECONDS = 0.0003
@@ -35,13 +35,13 @@ class Model:
     def wipe(self, site: Role) -> None:
         """The site's KV is lost."""
 
-    def head(self, step: Step) -> None:
+    def head(self, step: EdgeStep) -> None:
         """The head stage runs."""
 
-    def middle(self, step: Step, part: Slice) -> None:
+    def middle(self, step: EdgeStep, part: Slice) -> None:
         """`part` has the batch as the cloud knows it."""
 
-    def tail(self, step: Step) -> list[int]:
+    def tail(self, step: EdgeStep) -> list[int]:
         return [0] * sum(span.sampled for span in step.batch)
 
     def draft(self, drafting: Drafting) -> list[Drafted]:
@@ -68,7 +68,7 @@ class World:
         self,
         settings: Settings,
         route: Route,
-        pool: BlockPool,
+        pool: KVCacheManager,
         model: Model,
         seed: int = 0,
         chaos: float = 0.0,
@@ -78,13 +78,13 @@ class World:
     ) -> None:
         self._pools = pools
         self.now = 0.0
-        self.planner = planner.Planner(1, pool, settings.max_running)
-        self.pace = Pace(route, settings, draft=draft, wire=wire)
+        self.scheduler = Scheduler(1, pool, settings.max_running)
+        self.policy = BatchPolicy(route, settings, draft=draft, wire=wire)
         self._draft = draft or StageCosts()
         self._settings = settings
-        self._allotments = {site: Allotment(pool.capacity, pool.slots) for site in ("edge", "cloud")}
+        self._partitions = {site: KVPartition(pool.capacity, pool.slots) for site in ("edge", "cloud")}
         self._wiped = False
-        self.token_times: dict[planner.Sequence, list[float]] = {}
+        self.token_times: dict[ScheduledSequence, list[float]] = {}
         self._route, self._model, self._jitter = route, model, settings.jitter_ms / 1000
         self._chance, self._chaos = random.Random(seed), chaos
         self._events: list[tuple[float, int, Action]] = []
@@ -93,13 +93,13 @@ class World:
         self._link_up()
 
     def _link_up(self) -> None:
-        capacity = self.planner.pool.capacity
-        self.pipeline = Pipeline(self.planner.epoch, self._settings, self.pace, capacity)
+        capacity = self.scheduler.pool.capacity
+        self.pipeline = Pipeline(self.scheduler.epoch, self._settings, self.policy, capacity)
         layers, sliced = self._route.middle.layers, self._route.depth * self._pools == 1
-        self.backlog = Backlog(self._settings.step_tokens, self._allotments["cloud"], layers, sliced)
+        self.backlog = Backlog(self._settings.step_tokens, self._partitions["cloud"], layers, sliced)
         self._edge, self._cloud = _Worker(self._edge_stage), _Worker(self._cloud_stage)
         self._cut: set[str] = set()
-        self._frames: list[deque[Step]] = [deque() for _ in CHANNELS]
+        self._frames: list[deque[EdgeStep]] = [deque() for _ in CHANNELS]
         """Those that the cloud has and has not answered."""
         self._unclaimed = [0 for _ in CHANNELS]
 
@@ -108,13 +108,13 @@ class World:
     def at(self, moment: float, action: Action) -> None:
         heapq.heappush(self._events, (moment, next(self._serials), action))
 
-    def submit(self, choices: list[planner.Sequence]) -> None:
+    def submit(self, choices: list[ScheduledSequence]) -> None:
         self.token_times |= {sequence: [] for sequence in choices}
-        self.planner.submit(choices, self.now)
+        self.scheduler.submit(choices, self.now)
         self.schedule()
 
-    def cancel(self, sequence: planner.Sequence) -> None:
-        self.planner.remove(sequence)
+    def cancel(self, sequence: ScheduledSequence) -> None:
+        self.scheduler.remove(sequence)
         self.schedule()
 
     def cut(self, *lanes: str) -> None:
@@ -131,15 +131,15 @@ class World:
 
     def pause(self) -> None:
         """The scheduler notices. The workers go on with what they have, until they get its next order."""
-        self.planner.pause()
+        self.scheduler.pause()
 
     def resume(self) -> None:
-        pool, wiped, self._wiped = self.planner.pool, self._wiped, False
+        pool, wiped, self._wiped = self.scheduler.pool, self._wiped, False
         self._edge.alive = self._cloud.alive = False
-        fresh = BlockPool(pool.capacity, pool.slots, len(pool.banks))
-        self.planner.resume(self.planner.epoch + 1, fresh if wiped else None)
-        for allotment in self._allotments.values() if wiped else ():
-            allotment.moved = 0
+        fresh = KVCacheManager(pool.capacity, pool.slots, len(pool.banks))
+        self.scheduler.resume(self.scheduler.epoch + 1, fresh if wiped else None)
+        for partition in self._partitions.values() if wiped else ():
+            partition.moved = 0
         self._link_up()
         self.schedule()
 
@@ -166,10 +166,10 @@ class World:
         due = self._occupy((lane, "wire"), transfer) + self._stretched(across if far else LOCAL_SECONDS)
         due += self._stretched(0.001) - 0.001
         self._free_at[lane] = due = max(due, self._free_at.get(lane, 0.0))
-        self.at(due, partial(self._deliver, lane, self.planner.epoch, action))
+        self.at(due, partial(self._deliver, lane, self.scheduler.epoch, action))
 
     def _deliver(self, lane: str, epoch: int, action: Action) -> None:
-        if epoch == self.planner.epoch and lane not in self._cut:
+        if epoch == self.scheduler.epoch and lane not in self._cut:
             action()
 
     def _tell(self, worker: _Worker, action: Action) -> None:
@@ -193,31 +193,31 @@ class World:
             worker.busy = True
             self.at(self._occupy("cores" if self._route.shared else worker, self._stretched(seconds)), done)
 
-    def _trip(self, step: Step) -> Trip:
+    def _trip(self, step: EdgeStep) -> Trip:
         return self._route.trip(Load.of(step.batch))
 
     # The scheduler.
 
     def schedule(self) -> None:
-        for _, message in self.planner.schedule():
+        for _, message in self.scheduler.schedule():
             self._send("plans", partial(self._tell, self._edge, partial(self._hear_plan, message)))
 
     def _hear_result(self, edits: list[Edit], released: list[int], moved: int) -> None:
-        if self.planner.paused:
+        if self.scheduler.paused:
             return
-        self.planner.pool.confirm_moves(moved)
+        self.scheduler.pool.confirm_moves(moved)
         for edit in edits:
-            if sequence := self.planner.edit(edit):
+            if sequence := self.scheduler.edit(edit):
                 self.token_times.setdefault(sequence, []).extend([self.now] * len(edit.tokens))
         for handle in released:
-            self.planner.release(handle)
+            self.scheduler.release(handle)
         self.schedule()
 
     # The edge.
 
     def _hear_plan(self, message: Plan | Clean) -> None:
         if isinstance(message, Plan):
-            self._model.move("edge", self._allotments["edge"].place(message.moves))
+            self._model.move("edge", self._partitions["edge"].place(message.moves))
             self.pipeline.plan(message, self.now)
             if message.admission and message.admission.grammar:
                 guide = self._model.guide(message.admission)
@@ -255,7 +255,7 @@ class World:
     def _end_drafting(self, drafting: Drafting) -> None:
         self.pipeline.drafted(drafting, self._model.draft(drafting))
 
-    def _end_head(self, step: Step, trip: Trip) -> None:
+    def _end_head(self, step: EdgeStep, trip: Trip) -> None:
         self._model.head(step)
         if self._route.middle.layers:
             hear = partial(self._tell, self._cloud, partial(self._hear_frame, step))
@@ -263,11 +263,11 @@ class World:
         else:
             self.pipeline.arrive(step.channel)
 
-    def _end_tail(self, step: Step, trip: Trip) -> None:
+    def _end_tail(self, step: EdgeStep, trip: Trip) -> None:
         self._report(self.pipeline.finish(step.channel, self._model.tail(step)))
         times = trip.head, trip.middle, trip.tail, self._route.link.rtt + trip.up + trip.down
         head, middle, tail, link = map(self._stretched, times)
-        self.pace.observe(Observation(step.channel, Load.of(step.batch), head, middle, tail, link, True))
+        self.policy.observe(Observation(step.channel, Load.of(step.batch), head, middle, tail, link, True))
 
     # The cloud.
 
@@ -275,7 +275,7 @@ class World:
         self._model.move("cloud", self.backlog.announce(announcement))
         self._claim(announcement.channel)
 
-    def _hear_frame(self, step: Step) -> None:
+    def _hear_frame(self, step: EdgeStep) -> None:
         self._frames[step.channel].append(step)
         self._unclaimed[step.channel] += 1
         self._claim(step.channel)
@@ -297,20 +297,20 @@ class World:
         later = [(pool, stage) for stage in range(not pool, self._route.depth)]
         return seconds * (not pool), partial(self._end_slice, step, part, trip, later, seconds)
 
-    def _end_slice(self, step: Step, part: Slice, trip: Trip, later: list[tuple[int, int]], seconds: float) -> None:
+    def _end_slice(self, step: EdgeStep, part: Slice, trip: Trip, later: list[tuple[int, int]], seconds: float) -> None:
         if not part.task.voided:
             self._model.middle(step, part)
         if part.last:
             self._frames[step.channel].popleft()
             self._pass_on(step, trip, later, seconds)
 
-    def _pass_on(self, step: Step, trip: Trip, stages: list[tuple[int, int]], seconds: float) -> None:
+    def _pass_on(self, step: EdgeStep, trip: Trip, stages: list[tuple[int, int]], seconds: float) -> None:
         lane = f"down {step.channel}"
         if stages:
             rest = partial(self._pass_on, step, trip, stages[1:], seconds)
             self.at(
                 self._occupy(stages[0], self._stretched(seconds)),
-                partial(self._deliver, lane, self.planner.epoch, rest),
+                partial(self._deliver, lane, self.scheduler.epoch, rest),
             )
         else:
             hear = partial(self._tell, self._edge, partial(self.pipeline.arrive, step.channel))

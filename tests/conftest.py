@@ -7,9 +7,9 @@ from checkpoints import SMOL, save_tiny
 from hypothesis import HealthCheck, settings
 from tokenizers import Tokenizer
 
-from midspan.cli.nats_server import find_nats_server
-from midspan.shared.checkpoint import Checkpoint
-from midspan.shared.settings import Settings
+from midspan.launcher.nats_server import find_nats_server
+from midspan.shared.config.settings import Settings
+from midspan.shared.loader.checkpoint import Checkpoint
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

@@ -13,10 +13,10 @@ import yaml
 from checkpoints import SMOL
 from processes import MIDSPAN, Services, eventually, program
 
-from midspan.cli.cluster import TEXT_FILES
-from midspan.cli.nats_server import MIN_VERSION
-from midspan.shared.checkpoint import Checkpoint
-from midspan.shared.settings import Settings
+from midspan.launcher.cluster import TEXT_FILES
+from midspan.launcher.nats_server import MIN_VERSION
+from midspan.shared.config.settings import Settings
+from midspan.shared.loader.checkpoint import Checkpoint
 
 pytestmark = pytest.mark.slow
 

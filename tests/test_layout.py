@@ -1,14 +1,17 @@
 """Who may import what."""
 
 import ast
+import graphlib
 import subprocess
 import sys
 import tomllib
+from functools import cache
 from pathlib import Path
 
 import pytest
 
 ROOT = Path(__file__).parent.parent
+FOLDERS = ["audit", "bench", "cli", "doctor", "kernels", "launcher", "services", "shared", "simulator"]
 MAY_IMPORT = {
     "kernels": ["kernels"],
     "audit": ["audit", "shared", "kernels"],
@@ -19,21 +22,74 @@ MAY_IMPORT = {
     "services/gateway": ["services.gateway", "shared"],
     "services/scheduler": ["services.scheduler", "shared", "kernels.batch"],
     "simulator": ["simulator", "services", "shared", "kernels"],
+    "launcher": ["launcher", "shared", "kernels.whole_file"],
+    "bench": ["bench", "launcher", "simulator", "services", "shared", "kernels"],
 }
+# A room may import only those before it.
+ROOMS = {
+    "shared": [
+        *("protocol", "host", "config", "json_schema", "tracing", "transport", "clients"),
+        *("loader", "models", "split", "cost_model", "link", "runner", "distributed", "worker"),
+    ],
+    "services/scheduler": ["core", "text", "store", "jobs", "cluster"],
+    "services/edge": ["core", "sampling", "spec_decode"],
+}
+
+
+def module_of(file):
+    return ".".join(file.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+
+
+@cache
+def imports():
+    """For each of our modules, those of ours that it imports: also in a function, or under TYPE_CHECKING."""
+    files = {module_of(file): file for folder in FOLDERS for file in (ROOT / folder).rglob("*.py")}
+    graph = {}
+    for module, file in files.items():
+        names = set()
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.ImportFrom):
+                assert node.level == 0
+                names |= {f"{node.module}.{alias.name}" for alias in node.names}
+            elif isinstance(node, ast.Import):
+                names |= {alias.name for alias in node.names}
+        own = {name.removeprefix("midspan.") for name in names if name.startswith("midspan.")}
+        graph[module] = {name if name in files else name.rpartition(".")[0] for name in own}
+    return graph
+
+
+def within(module, package):
+    return f"{module}.".startswith(package.replace("/", ".") + ".")
+
+
+def imported_by(package):
+    return {name for module, names in imports().items() if within(module, package) for name in names}
 
 
 @pytest.mark.parametrize("folder", MAY_IMPORT)
 def test_a_folder_imports_only_what_it_may(folder):
-    imported = set()
-    for file in (ROOT / folder).rglob("*.py"):
-        for node in ast.walk(ast.parse(file.read_text())):
-            if isinstance(node, ast.ImportFrom):
-                assert node.level == 0
-                imported |= {f"{node.module}.{alias.name}" for alias in node.names}
-            elif isinstance(node, ast.Import):
-                imported |= {alias.name for alias in node.names}
-    own, allowed = {name for name in imported if name.startswith("midspan")}, MAY_IMPORT[folder]
-    assert own and not {name for name in own if not name.startswith(tuple(f"midspan.{part}." for part in allowed))}
+    imported = imported_by(folder)
+    assert imported
+    assert not {name for name in imported if not any(within(name, allowed) for allowed in MAY_IMPORT[folder])}
+
+
+@pytest.mark.parametrize("folder", ROOMS)
+def test_a_room_imports_only_the_rooms_before_it(folder):
+    rooms = ROOMS[folder]
+    assert sorted(rooms) == sorted(file.parent.name for file in (ROOT / folder).glob("*/__init__.py"))
+    for place, room in enumerate(rooms):
+        allowed = [f"{folder}/{earlier}" for earlier in rooms[: place + 1]]
+        near = {name for name in imported_by(f"{folder}/{room}") if within(name, folder)}
+        assert not {name for name in near if not any(within(name, one) for one in allowed)}, room
+
+
+def test_shared_has_no_module_outside_its_rooms():
+    assert [file.name for file in (ROOT / "shared").glob("*.py")] == ["__init__.py"]
+
+
+def test_no_modules_import_each_other_in_a_cycle():
+    graph = {module: names for module, names in imports().items() if not within(module, "kernels")}
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) >= len(graph)
 
 
 @pytest.mark.slow
@@ -54,7 +110,7 @@ def test_a_part_loads_no_more_than_it_needs(module, absent):
 
 
 def test_nothing_is_installed_under_a_bare_name():
-    names = ["shared", "services", "kernels", "cli", "audit", "bench", "doctor", "simulator", "midspan"]
+    names = [*FOLDERS, "midspan"]
     code = f"from importlib.util import find_spec; [print(s.origin) for s in map(find_spec, {names}) if s]"
     found = subprocess.check_output([sys.executable, "-P", "-c", code], text=True).splitlines()
     # transformers brings a package of its own called kernels.

@@ -7,11 +7,11 @@ import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from midspan.cli.cluster import Cluster
-from midspan.shared.client import AsyncClient
-from midspan.shared.deployment import Deployment
-from midspan.shared.ports import free_port
-from midspan.shared.settings import Settings
+from midspan.launcher.cluster import Cluster
+from midspan.shared.clients.client import AsyncClient
+from midspan.shared.config.settings import Settings
+from midspan.shared.split.deployment import Deployment
+from midspan.shared.transport.ports import free_port
 
 PLACES = "head", "uplink", "cloud", "downlink", "tail"
 CHECKED_TOKENS, CHECKED_LOGITS = 12, 256

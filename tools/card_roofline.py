@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 import torch
 
-from midspan.kernels.batch import BLOCK_TOKENS, Span, blocks_for
+from midspan.kernels.batch import BLOCK_TOKENS, Chunk, blocks_for
 from midspan.kernels.cuda.needs import cuda_obstacle
-from midspan.kernels.draw import GREEDY
 from midspan.kernels.ops import Attention, Backend, Embed, GatedMlp, Linear, Logits, Norm, Op, Rotary, multiplied
+from midspan.kernels.sampling import GREEDY
 from midspan.simulator.roofline import MadeUpWeight, pair_flops, parameters
 
 DECODE_TARGET, PREFILL_TARGET = 0.70, 0.55
@@ -84,7 +84,7 @@ def measure(backend: Backend, ops: Sequence[Op], tokens: int, rounds: int) -> tu
         times, ids = [], torch.randint(vocabulary, (rows,)).tolist()
         for _ in range(1 + rounds):  # The first compiles.
             began = time.perf_counter()
-            program.run([Span(start, rows, 1, table)], ids, logits)
+            program.run([Chunk(start, rows, 1, table)], ids, logits)
             backend.sample(logits, [GREEDY])
             times.append(time.perf_counter() - began)
         return statistics.median(times[1:])

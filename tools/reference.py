@@ -21,9 +21,11 @@ import midspan
 from midspan.cli.scope import CLIENT_SETTINGS, CLIENTS, flag_of
 from midspan.kernels.cuda import verdicts
 from midspan.kernels.native import weight_cache
-from midspan.services.scheduler import job_store
-from midspan.shared import cost_cache, jobs, logins
-from midspan.shared.settings import FILE_VERSION, Settings
+from midspan.services.scheduler.store import job_store
+from midspan.shared.config.settings import FILE_VERSION, Settings
+from midspan.shared.cost_model import cost_cache
+from midspan.shared.protocol import jobs
+from midspan.shared.transport import logins
 
 OPENING = """<!-- tools/reference.py writes this page from the code. -->
 # Reference

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
-from midspan.cli.cluster import TEXT_FILES
-from midspan.shared.checkpoint import Checkpoint
+from midspan.launcher.cluster import TEXT_FILES
+from midspan.shared.loader.checkpoint import Checkpoint
 
 
 def download(model: str) -> Path:

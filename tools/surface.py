@@ -25,13 +25,13 @@ from midspan.bench.cases import FORMS, PEERS
 from midspan.bench.report import Report as BenchReport
 from midspan.cli.main import _parser
 from midspan.doctor.finding import Report as DoctorReport
-from midspan.services.gateway.chat import Chat
 from midspan.services.gateway.dialect import STATUSES
 from midspan.services.gateway.metrics import Metrics
+from midspan.services.gateway.openai.chat import Chat
 from midspan.services.gateway.service import DIALECTS, Gateway
-from midspan.shared import jobs
-from midspan.shared.settings import Settings
-from midspan.shared.telemetry import Tracer
+from midspan.shared.config.settings import Settings
+from midspan.shared.protocol import jobs
+from midspan.shared.tracing.tracer import Tracer
 from midspan.simulator.forecast import Forecast
 
 Facts: TypeAlias = dict[str, Any]

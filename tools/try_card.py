@@ -27,7 +27,7 @@ import torch
 from card_cluster import Answer, Workload
 from card_roofline import Shape
 
-from midspan.shared.machine import cpu_name, usable_cores
+from midspan.shared.host.machine import cpu_name, usable_cores
 
 ROOT = Path(__file__).resolve().parent.parent
 REPORT_VERSION = 1

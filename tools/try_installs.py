@@ -18,7 +18,7 @@ from pathlib import Path
 
 from set_up import ROOT, TORCH, TORCH_INDEX
 
-from midspan.shared.ports import free_port
+from midspan.shared.transport.ports import free_port
 
 START_SECONDS = 300
 

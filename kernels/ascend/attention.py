@@ -5,13 +5,13 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from midspan.kernels.ascend.step import LATENT_PAGE, Gathered, Paged, Step
+from midspan.kernels.ascend.step import LATENT_PAGE, AscendInputs, Gathered, Paged
 from midspan.kernels.batch import BLOCK_TOKENS
 from midspan.kernels.ops import Attending, Attention
 
 LATENT_DIMS = 512, 64
 LATENT_HEADS = 32, 64, 128
-MOST_ELEMENTS = 2**31 - 1
+MAX_ELEMENTS = 2**31 - 1
 """Of a cache that is read in place."""
 MASK_SIDE = 2048
 GIVEN_MASK, CAUSAL = 0, 3
@@ -57,14 +57,14 @@ class FusedAttention:
         self._causal = torch.ones(MASK_SIDE, MASK_SIDE, dtype=torch.bool).triu(1).to(device)
 
     def __call__(
-        self, op: Attending, cache: torch.Tensor, step: Step, queries: torch.Tensor, partly: bool
+        self, op: Attending, cache: torch.Tensor, step: AscendInputs, queries: torch.Tensor, partly: bool
     ) -> torch.Tensor | None:
         """As the back end's `attend` or `attend_partly`, or None for what is outside the op's limits."""
         if not is_fused(op, cache.dtype):
             return None
         latent, held = not isinstance(op, Attention), columns(op, cache)
         page = LATENT_PAGE if latent else BLOCK_TOKENS
-        pages = min(len(held[0]), MOST_ELEMENTS // held[0].shape[1]) // page
+        pages = min(len(held[0]), MAX_ELEMENTS // held[0].shape[1]) // page
         if (calls := step.calls(op.window, pages, latent)) is None:
             return None
         paged = [column[: pages * page].unflatten(0, (pages, page)) for column in held]

@@ -8,8 +8,8 @@ from typing import Any, Literal
 import torch
 
 from midspan.kernels.ascend.attention import FusedAttention, as_reference, columns, excerpt, is_apart
-from midspan.kernels.ascend.matrices import MOST_EXPERTS, Matrices, fits, shape_of
-from midspan.kernels.ascend.step import Step, key_of
+from midspan.kernels.ascend.matrices import MAX_EXPERTS, Matrices, fits, shape_of
+from midspan.kernels.ascend.step import AscendInputs, key_of
 from midspan.kernels.batch import BLOCK_TOKENS, Batch
 from midspan.kernels.eager import EagerProgram
 from midspan.kernels.ops import Attending, Experts, GatedMlp, Linear, Norm, Op, Routing
@@ -30,8 +30,8 @@ OPS = (
 )
 KEPT_STEPS = 8
 """Decode steps come between the slices of a prefill."""
-MOST_PICKS = 512
-MOST_ROUTED = 2048
+MAX_PICKS = 512
+MAX_ROUTED = 2048
 
 
 class AscendBackend(ReferenceBackend):
@@ -47,7 +47,7 @@ class AscendBackend(ReferenceBackend):
         super().__init__(device, dtype)
         self.name, self._quantize = "ascend", quantize
         self._attention = FusedAttention(self._npu, device)
-        self._step = lru_cache(KEPT_STEPS)(partial(Step, device=device, dtype=dtype))
+        self._step = lru_cache(KEPT_STEPS)(partial(AscendInputs, device=device, dtype=dtype))
         self._matrices: dict[str, Matrices] = {}
         """By the name of the first matrix in each."""
         self._joined: set[str] = set()
@@ -78,7 +78,7 @@ class AscendBackend(ReferenceBackend):
             if op.shared:
                 self._take(op.shared)
             biased = any(linear.bias for linear in (*op.gates, *op.ups, *op.downs))
-            few = len(op.gates) <= MOST_EXPERTS and op.routing.chosen <= MOST_PICKS
+            few = len(op.gates) <= MAX_EXPERTS and op.routing.chosen <= MAX_PICKS
             if few and not biased and fits([op.gates[0], op.ups[0]]) and fits(op.downs[:1]):
                 self._hold(list(zip(op.gates, op.ups, strict=True)))
                 self._hold([[down] for down in op.downs])
@@ -138,7 +138,7 @@ class AscendBackend(ReferenceBackend):
     def route(self, routing: Routing, logits: torch.Tensor) -> torch.Tensor:
         groups, kept = (routing.groups, routing.kept_groups) if routing.kept_groups < routing.groups else (1, 1)
         members = logits.shape[1] // groups
-        if members <= 2 or -(-members // 32) * 32 * groups > MOST_ROUTED or routing.chosen > members * kept:
+        if members <= 2 or -(-members // 32) * 32 * groups > MAX_ROUTED or routing.chosen > members * kept:
             return super().route(routing, logits)
         logits = logits.float()
         weights, numbers, _ = self._npu.npu_moe_gating_top_k(

@@ -10,7 +10,7 @@ from midspan.kernels.ops import Linear
 GROUP = 32
 """The inputs that share a scale in int4. int8 has one scale an output: the grouped product takes no more."""
 LONGEST_SIDE = 65535
-MOST_EXPERTS = 1024
+MAX_EXPERTS = 1024
 PACKED = 8
 """int4 levels in an int32."""
 

@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeAlias
 
 import torch
 
-from midspan.kernels.batch import BLOCK_TOKENS, ELSEWHERE, Batch, Span, blocks_for
+from midspan.kernels.batch import BLOCK_TOKENS, ELSEWHERE, Batch, Chunk, blocks_for
 from midspan.kernels.ops import Rotary
 
 LATENT_PAGE = 16
@@ -17,14 +17,14 @@ LATENT_PAGE = 16
 FEW_ROWS = 8
 """Up to so many, each row reads the cache where it lies. More make it worth copying their context out."""
 LONGEST_CONTEXT = 262144
-MOST_PIECES = 65536
+MAX_PIECES = 65536
 
 Key: TypeAlias = tuple[tuple[int, int, bytes, int | None], ...]
 
 
 def key_of(batch: Batch) -> Key:
     """By value, since a sequence's block table is changed in place."""
-    return tuple((span.start, span.rows, span.blocks.tobytes(), span.source) for span in batch)
+    return tuple((chunk.start, chunk.rows, chunk.blocks.tobytes(), chunk.source) for chunk in batch)
 
 
 class Write(NamedTuple):
@@ -62,10 +62,10 @@ class _Piece(NamedTuple):
     skipped: int
 
 
-class Step:
+class AscendInputs:
     def __init__(self, key: Key, device: torch.device, dtype: torch.dtype) -> None:
-        spans = [Span(start, rows, 0, array("i", blocks), source) for start, rows, blocks, source in key]
-        self._spans = list(zip(accumulate((span.rows for span in spans), initial=0), spans, strict=False))
+        chunks = [Chunk(start, rows, 0, array("i", blocks), source) for start, rows, blocks, source in key]
+        self._spans = list(zip(accumulate((chunk.rows for chunk in chunks), initial=0), chunks, strict=False))
         """Each after its first row."""
         self._device, self._dtype = device, dtype
         self._turns: dict[Rotary, tuple[torch.Tensor, ...]] = {}
@@ -74,7 +74,7 @@ class Step:
     def turns(self, rotary: Rotary) -> tuple[torch.Tensor, ...]:
         """Cosines and sines, [1, rows, 1, dimensions], without the scale: the op wants them within [-1, 1]."""
         if rotary not in self._turns:
-            positions = [at for _, span in self._spans for at in range(span.start, span.start + span.rows)]
+            positions = [at for _, chunk in self._spans for at in range(chunk.start, chunk.start + chunk.rows)]
             angles = torch.tensor(positions).float()[None, :, None, None] * torch.tensor(2 * rotary.frequencies)
             self._turns[rotary] = torch.stack([angles.cos(), angles.sin()]).to(self._device, self._dtype).unbind()
         return self._turns[rotary]
@@ -85,10 +85,10 @@ class Step:
         writes = []
         for branching in (False, True):
             copies, rows, slots = [], [], []
-            for first, span in (one for one in self._spans if (one[1].source is not None) == branching):
-                for row, position in enumerate(range(span.start, span.start + span.rows), first):
-                    if (block := span.blocks[position // BLOCK_TOKENS]) != ELSEWHERE:
-                        copies += [(span.source, block)] if span.source is not None and row == first else []
+            for first, chunk in (one for one in self._spans if (one[1].source is not None) == branching):
+                for row, position in enumerate(range(chunk.start, chunk.start + chunk.rows), first):
+                    if (block := chunk.blocks[position // BLOCK_TOKENS]) != ELSEWHERE:
+                        copies += [(chunk.source, block)] if chunk.source is not None and row == first else []
                         rows.append(row)
                         slots.append([block * BLOCK_TOKENS + position % BLOCK_TOKENS])
             if rows:
@@ -98,12 +98,12 @@ class Step:
     @cached_property
     def renumbered(self) -> tuple[torch.Tensor, Batch]:
         """The blocks that it reads, and the batch as it would read a copy of just those."""
-        tables = [span.blocks[: blocks_for(span.start + span.rows)] for _, span in self._spans]
+        tables = [chunk.blocks[: blocks_for(chunk.start + chunk.rows)] for _, chunk in self._spans]
         blocks = sorted({block for table in tables for block in table} - {ELSEWHERE})
         numbers = {block: number for number, block in enumerate(blocks)} | {ELSEWHERE: ELSEWHERE}
         batch = [
-            Span(span.start, span.rows, 0, array("i", [numbers[block] for block in table]))
-            for (_, span), table in zip(self._spans, tables, strict=True)
+            Chunk(chunk.start, chunk.rows, 0, array("i", [numbers[block] for block in table]))
+            for (_, chunk), table in zip(self._spans, tables, strict=True)
         ]
         return torch.tensor(blocks or [0], device=self._device), batch
 
@@ -116,18 +116,18 @@ class Step:
     def _plan(self, window: int, pages: int, latent: bool) -> list[Paged | Gathered] | None:
         calls: list[Paged | Gathered] = []
         by_size: defaultdict[int, list[_Piece]] = defaultdict(list)
-        for first, span in self._spans:
-            if min(span.start + span.rows, window or LONGEST_CONTEXT + 1) > LONGEST_CONTEXT - BLOCK_TOKENS:
+        for first, chunk in self._spans:
+            if min(chunk.start + chunk.rows, window or LONGEST_CONTEXT + 1) > LONGEST_CONTEXT - BLOCK_TOKENS:
                 return None
-            paged = latent or span.rows <= FEW_ROWS
-            pieces = [piece for piece in _pieces(first, span, window, latent) if piece.pages] if paged else []
+            paged = latent or chunk.rows <= FEW_ROWS
+            pieces = [piece for piece in _pieces(first, chunk, window, latent) if piece.pages] if paged else []
             if paged and all(max(len(piece.pages) - 1, *piece.pages) < pages for piece in pieces):
                 for piece in pieces:
                     by_size[len(piece.rows)].append(piece)
             elif latent:
                 return None
             else:
-                calls += self._gathered(first, span, window)
+                calls += self._gathered(first, chunk, window)
         return calls + [self._paged(run) for pieces in by_size.values() for run in _runs(pieces, pages)]
 
     def _paged(self, pieces: Sequence[_Piece]) -> Paged:
@@ -138,19 +138,19 @@ class Step:
         rows = self._index([row for piece in pieces for row in piece.rows])
         return Paged(rows, table.to(self._device), [piece.length for piece in pieces], hidden)
 
-    def _gathered(self, first: int, span: Span, window: int) -> list[Gathered]:
-        end, hidden, blind = span.start + span.rows, None, None
-        positions = torch.arange(max(0, span.start + 1 - window) if window else 0, end)
-        blocks = torch.tensor(span.blocks.tolist())[positions // BLOCK_TOKENS]
+    def _gathered(self, first: int, chunk: Chunk, window: int) -> list[Gathered]:
+        end, hidden, blind = chunk.start + chunk.rows, None, None
+        positions = torch.arange(max(0, chunk.start + 1 - window) if window else 0, end)
+        blocks = torch.tensor(chunk.blocks.tolist())[positions // BLOCK_TOKENS]
         if not (here := blocks != ELSEWHERE).any():
             return []
-        if span.rows > 1 and (0 < window < end or not here.all()):
-            back = torch.arange(span.start, end)[:, None] - positions[here]
+        if chunk.rows > 1 and (0 < window < end or not here.all()):
+            back = torch.arange(chunk.start, end)[:, None] - positions[here]
             hidden = (back < 0) | (back >= (window or end))
             blind = unseeing.to(self._device) if (unseeing := hidden.all(1)).any() else None
             hidden = hidden[None, None].to(self._device)
         slots = (blocks * BLOCK_TOKENS + positions % BLOCK_TOKENS)[here].to(self._device)
-        return [Gathered(slice(first, first + span.rows), slots, hidden, blind)]
+        return [Gathered(slice(first, first + chunk.rows), slots, hidden, blind)]
 
     def _index(self, rows: list[int]) -> torch.Tensor | slice:
         """Of rising rows. A slice costs the device nothing."""
@@ -159,20 +159,20 @@ class Step:
         return torch.tensor(rows, device=self._device)
 
 
-def _pieces(first: int, span: Span, window: int, latent: bool) -> Iterator[_Piece]:
+def _pieces(first: int, chunk: Chunk, window: int, latent: bool) -> Iterator[_Piece]:
     """Rows with the pages that they see, closed up where another rank has a block."""
-    start, end, page = span.start, span.start + span.rows, LATENT_PAGE if latent else BLOCK_TOKENS
+    start, end, page = chunk.start, chunk.start + chunk.rows, LATENT_PAGE if latent else BLOCK_TOKENS
     while start < end:
         # Several rows are masked as the last tokens of their context, which they are only if their block is here.
-        here = span.blocks[start // BLOCK_TOKENS] != ELSEWHERE
+        here = chunk.blocks[start // BLOCK_TOKENS] != ELSEWHERE
         stop = min(end, (start // page + 1) * page) if latent and here else start + 1
         oldest = max(0, stop - window) if window else 0
-        blocks = span.blocks[oldest // BLOCK_TOKENS : blocks_for(stop)]
+        blocks = chunk.blocks[oldest // BLOCK_TOKENS : blocks_for(stop)]
         pages = [block for block in blocks if block != ELSEWHERE]
         length = len(pages) * BLOCK_TOKENS - (-stop % BLOCK_TOKENS if here else 0)
         if latent:
             pages = [2 * block + half for block in pages for half in (0, 1)][: -(-length // page)]
-        rows = range(first + start - span.start, first + stop - span.start)
+        rows = range(first + start - chunk.start, first + stop - chunk.start)
         yield _Piece(rows, pages, length, oldest % BLOCK_TOKENS if blocks[0] != ELSEWHERE else 0)
         start = stop
 
@@ -182,7 +182,7 @@ def _runs(pieces: Sequence[_Piece], pages: int) -> Iterator[list[_Piece]]:
     run: list[_Piece] = []
     named = 0
     for piece in pieces:
-        if named + len(piece.pages) > pages or len(run) == MOST_PIECES:
+        if named + len(piece.pages) > pages or len(run) == MAX_PIECES:
             yield run
             run, named = [], 0
         run.append(piece)

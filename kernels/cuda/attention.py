@@ -9,35 +9,37 @@ import triton.language as tl
 
 from midspan.kernels.batch import BLOCK_TOKENS
 from midspan.kernels.cuda.pdl import pdl_options, wait_for_inputs
-from midspan.kernels.cuda.step import Step
+from midspan.kernels.cuda.step import CudaInputs
 from midspan.kernels.kv_cache import kv_scales
 from midspan.kernels.ops import Attending
 
-MOST_SPLITS = 32
-LEAST_SPLIT_TOKENS = 512
+MAX_SPLITS = 32
+MIN_SPLIT_TOKENS = 512
 """Of a prefill's context, whose pieces cost much more to merge than a decode's."""
 
 
-def attend(op: Attending, cache: torch.Tensor, step: Step, queries: torch.Tensor, processors: int) -> torch.Tensor:
+def attend(
+    op: Attending, cache: torch.Tensor, step: CudaInputs, queries: torch.Tensor, processors: int
+) -> torch.Tensor:
     """From contiguous [rows, heads, head_dim] to each head's output."""
     return _launch(op, cache, step, queries, processors, partly=False)[0]
 
 
 def attend_partly(
-    op: Attending, cache: torch.Tensor, step: Step, queries: torch.Tensor, processors: int
+    op: Attending, cache: torch.Tensor, step: CudaInputs, queries: torch.Tensor, processors: int
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Where blocks may be on other ranks: each head's output, and the log of its sum of weights, in float32."""
     return _launch(op, cache, step, queries, processors, partly=True)
 
 
 def _launch(
-    op: Attending, cache: torch.Tensor, step: Step, queries: torch.Tensor, processors: int, partly: bool
+    op: Attending, cache: torch.Tensor, step: CudaInputs, queries: torch.Tensor, processors: int, partly: bool
 ) -> tuple[torch.Tensor, torch.Tensor]:
     rows, sharing, rest = len(queries), op.heads // op.kv_heads, op.head_dim - op.value_dim
     pairs, tokens, warps = _tile(op.value_dim, queries.itemsize, step.tile_rows * sharing)
     chunks = triton.cdiv(step.tile_rows * sharing, pairs)
-    splits = min(MOST_SPLITS, 2 * processors // (len(step.tiles) * chunks * op.kv_heads))
-    splits = max(1, splits if step.tile_rows == 1 else min(splits, step.context // LEAST_SPLIT_TOKENS))
+    splits = min(MAX_SPLITS, 2 * processors // (len(step.tiles) * chunks * op.kv_heads))
+    splits = max(1, splits if step.tile_rows == 1 else min(splits, step.context // MIN_SPLIT_TOKENS))
     out = queries.new_empty(rows, op.heads, op.value_dim, dtype=torch.float32 if partly else queries.dtype)
     logs = queries.new_empty(rows, op.heads, 1, dtype=torch.float32)
     pieces, piece_logs = out, logs
@@ -54,7 +56,7 @@ def _launch(
     )  # fmt: skip
     if splits > 1:
         _merge[(rows * op.heads,)](
-            pieces, piece_logs, out, logs, splits, op.value_dim, MOST_SPLITS, _block(op.value_dim),
+            pieces, piece_logs, out, logs, splits, op.value_dim, MAX_SPLITS, _block(op.value_dim),
             **pdl_options(queries.device),
         )  # fmt: skip
     return out, logs

@@ -16,8 +16,8 @@ from midspan.kernels.cuda.program import CudaProgram
 from midspan.kernels.cuda.self_check import SelfCheck
 from midspan.kernels.cuda.staging import Staging
 from midspan.kernels.cuda.verdicts import VerdictFile
-from midspan.kernels.draw import Draw
 from midspan.kernels.ops import Linear, Op, Rotary, Weight
+from midspan.kernels.sampling import SamplingParams
 
 log = logging.getLogger(__name__)
 
@@ -97,7 +97,7 @@ class CudaBackend:
         if self.device.type == "cuda":
             torch.cuda.current_stream(self.device).synchronize()
 
-    def sample(self, logits: torch.Tensor, draws: Sequence[Draw]) -> list[int]:
+    def sample(self, logits: torch.Tensor, draws: Sequence[SamplingParams]) -> list[int]:
         if not draws:
             return []
         rows = self.staging.upload(logits[: len(draws)]).contiguous()

@@ -5,14 +5,14 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch.nn import functional
 
-from midspan.kernels.batch import Batch, Span
+from midspan.kernels.batch import Batch, Chunk
 from midspan.kernels.cuda.gemv import RowNorm
 from midspan.kernels.cuda.matrices import GROUP, PIECE_WEIGHTS, Matrices
 from midspan.kernels.cuda.staging import Staging
-from midspan.kernels.cuda.step import Step
-from midspan.kernels.draw import Draw
+from midspan.kernels.cuda.step import CudaInputs
 from midspan.kernels.ops import Attending, Experts, Routing
 from midspan.kernels.reference import ReferenceBackend
+from midspan.kernels.sampling import SamplingParams
 
 ATTENDING_ROWS = 128
 """At once, since torch holds all their scores."""
@@ -68,19 +68,21 @@ def _pieces(stack: Matrices, index: int) -> Iterator[torch.Tensor]:
 
 
 def rotary(
-    op: Attending, frequencies: torch.Tensor, cache: torch.Tensor, step: Step, opened: torch.Tensor
+    op: Attending, frequencies: torch.Tensor, cache: torch.Tensor, step: CudaInputs, opened: torch.Tensor
 ) -> torch.Tensor:
     heads = opened[: step.rows].unflatten(1, (-1, op.head_dim))
     return _padded(_reference(opened).turn_and_write(op, cache, step.batch, heads), len(opened))
 
 
-def attention(op: Attending, cache: torch.Tensor, step: Step, queries: torch.Tensor, processors: int) -> torch.Tensor:
+def attention(
+    op: Attending, cache: torch.Tensor, step: CudaInputs, queries: torch.Tensor, processors: int
+) -> torch.Tensor:
     heads, _ = partial_attention(op, cache, step, queries[: step.rows], processors)
     return _padded(heads.to(queries.dtype), len(queries))
 
 
 def partial_attention(
-    op: Attending, cache: torch.Tensor, step: Step, queries: torch.Tensor, processors: int
+    op: Attending, cache: torch.Tensor, step: CudaInputs, queries: torch.Tensor, processors: int
 ) -> tuple[torch.Tensor, torch.Tensor]:
     both = _reference(queries).attend_partly(op, cache, _short_spans(step.batch), queries)
     return both[..., :-1], both[..., -1:]
@@ -88,9 +90,9 @@ def partial_attention(
 
 def _short_spans(batch: Batch) -> Batch:
     return [
-        Span(span.start + first, min(ATTENDING_ROWS, span.rows - first), 0, span.blocks)
-        for span in batch
-        for first in range(0, span.rows, ATTENDING_ROWS)
+        Chunk(chunk.start + first, min(ATTENDING_ROWS, chunk.rows - first), 0, chunk.blocks)
+        for chunk in batch
+        for first in range(0, chunk.rows, ATTENDING_ROWS)
     ]
 
 
@@ -113,7 +115,7 @@ def experts(
     return total.to(x.dtype)
 
 
-def sampling(logits: torch.Tensor, draws: Sequence[Draw], staging: Staging) -> torch.Tensor:
+def sampling(logits: torch.Tensor, draws: Sequence[SamplingParams], staging: Staging) -> torch.Tensor:
     return torch.tensor(_reference(logits).sample(logits, draws), dtype=torch.int32, device=logits.device)
 
 

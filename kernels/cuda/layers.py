@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, TypeAlias
 import torch
 
 from midspan.kernels.cuda.gemv import RowNorm, suits_gemv
-from midspan.kernels.cuda.step import Step
+from midspan.kernels.cuda.step import CudaInputs
 from midspan.kernels.ops import Attending, Attention, Embed, Experts, GatedMlp, LatentAttention, Logits, Norm, Op
 
 if TYPE_CHECKING:
@@ -92,13 +92,13 @@ class LoadedAttending:
         self.op, self.norm, self._output = op, LoadedNorm(backend, op.norm), backend.fused(op.output)
         self._frequencies, self._processors = backend.frequencies(op.rotary), backend.processors
 
-    def write(self, cache: torch.Tensor, step: Step, opened: torch.Tensor) -> torch.Tensor:
+    def write(self, cache: torch.Tensor, step: CudaInputs, opened: torch.Tensor) -> torch.Tensor:
         return self._kernels.rotary(self.op, self._frequencies, cache, step, opened)
 
-    def attend(self, cache: torch.Tensor, step: Step, queries: torch.Tensor) -> torch.Tensor:
+    def attend(self, cache: torch.Tensor, step: CudaInputs, queries: torch.Tensor) -> torch.Tensor:
         return self._kernels.attention(self.op, cache, step, queries, self._processors)
 
-    def attend_partly(self, cache: torch.Tensor, step: Step, queries: torch.Tensor) -> torch.Tensor:
+    def attend_partly(self, cache: torch.Tensor, step: CudaInputs, queries: torch.Tensor) -> torch.Tensor:
         return torch.cat(self._kernels.partial_attention(self.op, cache, step, queries, self._processors), 2).flatten(1)
 
 
@@ -110,7 +110,7 @@ class LoadedAttention(LoadedAttending):
         self._head_norms = [(LoadedNorm(backend, one), heads) for one, heads in normed if one]
         self.fuses_row = suits_gemv(self._opening) and suits_gemv(self._output)
 
-    def add_to_row(self, cache: torch.Tensor, step: Step, hidden: torch.Tensor) -> torch.Tensor:
+    def add_to_row(self, cache: torch.Tensor, step: CudaInputs, hidden: torch.Tensor) -> torch.Tensor:
         """The whole op on a lone row, with the norm and the residual inside the products."""
         opened = self._norm_heads(self._kernels.gemv(self._opening, hidden, self.norm.terms))
         heads = self.attend(cache, step, self.write(cache, step, opened))

@@ -10,7 +10,7 @@ from midspan.kernels.ops import Backend, Embed, Logits, Op, Program, width_of
 
 def run_made_up(backend: Backend, ops: Sequence[Op], stage: Program, batch: Batch, seed: int = 0) -> torch.Tensor:
     first, last = ops[0], ops[-1]
-    rows, width = sum(span.rows for span in batch), width_of(first)
+    rows, width = sum(chunk.rows for chunk in batch), width_of(first)
     random = torch.Generator().manual_seed(seed)
     inputs: list[int] | torch.Tensor
     if isinstance(first, Embed):
@@ -19,7 +19,7 @@ def run_made_up(backend: Backend, ops: Sequence[Op], stage: Program, batch: Batc
         inputs = torch.randn(rows, width, generator=random).to(backend.device, backend.dtype)
     if isinstance(last, Logits):
         narrows = any(getattr(op, "narrow", False) for op in ops)
-        count = sum(span.sampled for span in batch) if narrows else rows
+        count = sum(chunk.sampled for chunk in batch) if narrows else rows
         out = torch.empty(count, last.table.weight.shape[0], device=backend.device)
     else:
         out = torch.empty(rows, width, dtype=backend.dtype, device=backend.device)

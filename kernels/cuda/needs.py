@@ -5,10 +5,10 @@ import subprocess
 
 import torch
 
-LEAST_CAPABILITY = 8
+MIN_CAPABILITY = 8
 """Ampere's, the first with bfloat16 and asynchronous copies."""
-LEAST_TRITON = 3, 6
-LEAST_DRIVERS = {"12": 525, "13": 580}
+MIN_TRITON = 3, 6
+MIN_DRIVERS = {"12": 525, "13": 580}
 """By the major version of CUDA."""
 
 
@@ -27,9 +27,9 @@ def why_no_card() -> str | None:
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") or not (driver := driver_version()):
         return None
     release, problem = int(driver.split(".")[0]), f"torch {torch.__version__} cannot use this machine's NVIDIA card"
-    if release < (least := min(LEAST_DRIVERS.values())):
+    if release < (least := min(MIN_DRIVERS.values())):
         return f"{problem}, whose driver is {driver}; install driver {least} or later"
-    cuda = max(major for major, oldest in LEAST_DRIVERS.items() if release >= oldest)
+    cuda = max(major for major, oldest in MIN_DRIVERS.items() if release >= oldest)
     if not torch.version.cuda or int(torch.version.cuda.split(".")[0]) > int(cuda):
         return f"{problem}, whose driver is {driver}; install a build of torch for CUDA {cuda}, as ./run does"
     return f"{problem}, though its driver, {driver}, suits it; check CUDA_VISIBLE_DEVICES, and a container's devices"
@@ -40,13 +40,13 @@ def cuda_obstacle(device: torch.device) -> str | None:
     if torch.version.hip:
         return "they are for NVIDIA cards, and this torch is for AMD's"
     major, minor = torch.cuda.get_device_capability(device)
-    if major < LEAST_CAPABILITY:
-        return f"they need compute capability {LEAST_CAPABILITY}.0, and this card has {major}.{minor}"
+    if major < MIN_CAPABILITY:
+        return f"they need compute capability {MIN_CAPABILITY}.0, and this card has {major}.{minor}"
     try:
         import triton
         from triton.runtime import driver
 
-        if tuple(map(int, triton.__version__.split(".")[:2])) < LEAST_TRITON:
+        if tuple(map(int, triton.__version__.split(".")[:2])) < MIN_TRITON:
             return f"they need Triton 3.6, which comes with torch 2.11, and this is {triton.__version__}"
         driver.active.get_current_target()
     except ImportError as error:

@@ -16,7 +16,7 @@ from midspan.kernels.cuda.layers import (
     LoadedMlp,
     load,
 )
-from midspan.kernels.cuda.step import Packed, Step, bucket_for
+from midspan.kernels.cuda.step import CudaInputs, Packed, bucket_for
 from midspan.kernels.eager import PagedProgram, check_spans
 from midspan.kernels.kv_cache import write_slots
 from midspan.kernels.ops import Attending, Embed, Logits, Op, Part, Taps, multiplied, ops_of, part_widths, width_of
@@ -38,7 +38,7 @@ class CudaProgram(PagedProgram):
 
     def allocate(self, blocks: int) -> None:
         self.graphs.drop()  # They hold the old cache's addresses.
-        self._last_part: tuple[object, Step] | None = None
+        self._last_part: tuple[object, CudaInputs] | None = None
         super().allocate(blocks)
 
     def fill_cache(self, random: torch.Generator) -> None:
@@ -65,7 +65,7 @@ class CudaProgram(PagedProgram):
         else:
             batch = ()
         tokens, rows = self._take(inputs, chosen)
-        count = sum(span.sampled for span in batch) if narrows else len(inputs)
+        count = sum(chunk.sampled for chunk in batch) if narrows else len(inputs)
         # A kernel's reads are not bounded by torch, so nothing is launched for a batch that does not fit.
         if count > len(out):
             raise ValueError(f"{count} rows do not fit in an output of {len(out)}")
@@ -104,7 +104,7 @@ class CudaProgram(PagedProgram):
         _check_width(rows, width)
         return self._staging.upload(rows).to(dtype).contiguous()
 
-    def _walk(self, step: Step, hidden: torch.Tensor | None, chosen: range, taps: Taps | None) -> torch.Tensor:
+    def _walk(self, step: CudaInputs, hidden: torch.Tensor | None, chosen: range, taps: Taps | None) -> torch.Tensor:
         """Leaves its inputs alone. What an op adds waits for the next op's norm, whose kernel adds it."""
         stopwatch, added = taps and Stopwatch(self._device), None
         for index in chosen:
@@ -175,9 +175,9 @@ class CudaProgram(PagedProgram):
             return layer.attend_partly(cache, step, layer.write(cache, step, rows))
         return layer.close(layer.attend(cache, step, layer.write(cache, step, layer.open(rows))))
 
-    def _step_of_parts(self, batch: Batch, rows: int, least: int) -> Step:
+    def _step_of_parts(self, batch: Batch, rows: int, least: int) -> CudaInputs:
         """Every layer of a step comes with the same batch. Block tables change in place, so their bytes count."""
-        key = rows, least, [(span.start, span.rows, span.source, span.blocks.tobytes()) for span in batch]
+        key = rows, least, [(chunk.start, chunk.rows, chunk.source, chunk.blocks.tobytes()) for chunk in batch]
         if not self._last_part or self._last_part[0] != key:
             self._check(batch, rows, least)
             packed = Packed(batch)

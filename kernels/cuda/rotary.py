@@ -7,7 +7,7 @@ import triton.language as tl
 
 from midspan.kernels.batch import BLOCK_TOKENS
 from midspan.kernels.cuda.pdl import pdl_options, wait_for_inputs
-from midspan.kernels.cuda.step import Step
+from midspan.kernels.cuda.step import CudaInputs
 from midspan.kernels.kv_cache import MAX_CODE, kv_scales
 from midspan.kernels.ops import Attending
 
@@ -15,7 +15,7 @@ HEADS_AT_ONCE, COPIED_AT_ONCE = 16, 2048
 
 
 def turn_and_write(
-    op: Attending, frequencies: torch.Tensor, cache: torch.Tensor, step: Step, opened: torch.Tensor
+    op: Attending, frequencies: torch.Tensor, cache: torch.Tensor, step: CudaInputs, opened: torch.Tensor
 ) -> torch.Tensor:
     """From contiguous rows in the form of `Part.OPEN` to the turned queries, [rows, heads, head_dim]."""
     queries, half = opened.new_empty(len(opened), op.heads, op.head_dim), len(frequencies)

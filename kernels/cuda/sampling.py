@@ -8,14 +8,14 @@ import triton
 import triton.language as tl
 
 from midspan.kernels.cuda.staging import Staging
-from midspan.kernels.draw import BROKEN, Draw
+from midspan.kernels.sampling import BROKEN, SamplingParams
 
 BAND_ROWS = 32
 """Are sorted at once. Each needs several float64 copies of its logits."""
 RACE_TOKENS = 1024
 
 
-def sample(logits: torch.Tensor, draws: Sequence[Draw], staging: Staging) -> torch.Tensor:
+def sample(logits: torch.Tensor, draws: Sequence[SamplingParams], staging: Staging) -> torch.Tensor:
     rows, size = logits.shape
     peaks = logits.amax(1)
     terms = cutoffs = None
@@ -38,7 +38,7 @@ def sample(logits: torch.Tensor, draws: Sequence[Draw], staging: Staging) -> tor
     return tokens
 
 
-def _cutoffs(logits: torch.Tensor, draws: Sequence[Draw], staging: Staging) -> torch.Tensor:
+def _cutoffs(logits: torch.Tensor, draws: Sequence[SamplingParams], staging: Staging) -> torch.Tensor:
     """For each row, the least logit that top-k and top-p keep."""
     size = logits.shape[1]
     table = [(draw.temperature, draw.top_p, draw.top_k if 0 < draw.top_k < size else size) for draw in draws]

@@ -12,18 +12,18 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from midspan.kernels.batch import BLOCK_TOKENS, ELSEWHERE, Batch, Span, blocks_for, branch
+from midspan.kernels.batch import BLOCK_TOKENS, ELSEWHERE, Batch, Chunk, blocks_for, branch
 from midspan.kernels.cuda import in_torch
 from midspan.kernels.cuda.kernel_set import GRAPHS, PDL
 from midspan.kernels.cuda.made_up_steps import run_made_up
 from midspan.kernels.cuda.pdl import pdl_options
 from midspan.kernels.cuda.program import CudaProgram
-from midspan.kernels.cuda.step import Step
+from midspan.kernels.cuda.step import CudaInputs
 from midspan.kernels.cuda.verdicts import outline
 from midspan.kernels.deviation import ROUNDING, row_errors
-from midspan.kernels.draw import Draw, draw_key
 from midspan.kernels.kv_cache import codes_of, scales_of
 from midspan.kernels.ops import Attending, Logits, Op, Part, part_widths
+from midspan.kernels.sampling import SamplingParams, draw_key
 
 if TYPE_CHECKING:
     from midspan.kernels.cuda.backend import CudaBackend
@@ -33,7 +33,7 @@ CONTEXT = 35 * BLOCK_TOKENS - 1
 DECODE_ROWS = 1, 3, 48
 FIRST_PREFILL_ROWS = 75
 MAX_SAMPLED_ROWS = 256
-DRAWS = Draw(), Draw(temperature=1.3), Draw(0, 0.9, 0.8, 40, 0.02)
+DRAWS = SamplingParams(), SamplingParams(temperature=1.3), SamplingParams(0, 0.9, 0.8, 40, 0.02)
 TIES = 0.02
 """The share of rows that may pick other experts, since a near tie can fall either way."""
 
@@ -67,7 +67,7 @@ class SelfCheck:
     def _decode(self, rows: int, start: int) -> Batch:
         """The rows read one context, and each writes to a block of its own."""
         context, spare = self._table[: start // BLOCK_TOKENS], len(self._table)
-        batch = [Span(start, 1, 1, context + array("i", [spare + row])) for row in range(rows)]
+        batch = [Chunk(start, 1, 1, context + array("i", [spare + row])) for row in range(rows)]
         if rows == DECODE_ROWS[1]:
             batch[-1] = branch(batch[0].blocks, start, spare + rows - 1)
         return batch
@@ -77,8 +77,8 @@ class SelfCheck:
         rows = FIRST_PREFILL_ROWS
         while True:
             rows = min(rows, self._step_tokens)
-            yield [Span(0, rows, min(rows, MAX_SAMPLED_ROWS), self._table)]
-            yield [Span(CONTEXT, rows, 1, self._table)]
+            yield [Chunk(0, rows, min(rows, MAX_SAMPLED_ROWS), self._table)]
+            yield [Chunk(CONTEXT, rows, 1, self._table)]
             if rows == self._step_tokens:
                 return
             rows *= 4
@@ -88,7 +88,7 @@ class SelfCheck:
         for index, op in enumerate(self._ops):
             for rows in (1, min(FIRST_PREFILL_ROWS, self._step_tokens)) if isinstance(op, Attending) else ():
                 opened = self._normal(rows, part_widths(op, Part.ATTEND)[0])
-                self._stage.part(index, Part.ATTEND, opened, [Span(CONTEXT, rows, 1, table)])
+                self._stage.part(index, Part.ATTEND, opened, [Chunk(CONTEXT, rows, 1, table)])
 
     def _sample(self) -> None:
         if isinstance(last := self._ops[-1], Logits):
@@ -128,7 +128,7 @@ class SelfCheck:
             if name == "routing":
                 return _routing_error(actual, expected, arguments[1].shape[1])
             # What a kernel does to its arguments counts too. The padding rows of its result do not.
-            rows = next((one.rows for one in arguments if isinstance(one, Step)), None)
+            rows = next((one.rows for one in arguments if isinstance(one, CudaInputs)), None)
             results = zip(actual, expected, strict=True) if isinstance(expected, tuple) else [(actual, expected)]
             errors = [_error(one[:rows], other[:rows]) for one, other in results]
             for one, other in zip(copies, arguments, strict=True):

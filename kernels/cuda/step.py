@@ -18,7 +18,7 @@ BUCKETS = 1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128
 
 
 @dataclass
-class Step:
+class CudaInputs:
     """A padding row has no slot and sees no token."""
 
     batch: Batch
@@ -37,7 +37,7 @@ class Step:
     """The sampled rows."""
     blocks: torch.Tensor
     tokens: torch.Tensor
-    narrowed: "Step | None"
+    narrowed: "CudaInputs | None"
     """Of the sampled rows alone, if an op narrows."""
 
 
@@ -54,10 +54,10 @@ class Packed:
     """A step on the host."""
 
     def __init__(self, batch: Batch, tokens: Sequence[int] = (), narrows: bool = False, bucket: int = 0) -> None:
-        starts = list(accumulate((len(span.blocks) for span in batch), initial=0))
+        starts = list(accumulate((len(chunk.blocks) for chunk in batch), initial=0))
         self._tables = [_tables(batch, starts, bucket)]
         if narrows:
-            starts = [start for start, span in zip(starts, batch, strict=False) if span.sampled]
+            starts = [start for start, chunk in zip(starts, batch, strict=False) if chunk.sampled]
             self._tables.append(_tables(narrowed(batch), starts, bucket if starts else 0))
         sections = [_padded(list(tokens), [0], bucket), *(part for one in self._tables for part in one.sections)]
         self.shape = tuple(map(len, sections))
@@ -66,19 +66,19 @@ class Packed:
         for section in sections:
             # Triton compiles a kernel anew for a pointer that is not a multiple of 16 bytes.
             words.extend(section + [0] * (-len(section) % 4))
-        for span in batch:
-            words.extend(span.blocks)
+        for chunk in batch:
+            words.extend(chunk.blocks)
         words.append(0)  # torch takes no empty buffer.
         self.words = torch.frombuffer(words, dtype=torch.int32)
 
-    def at(self, words: torch.Tensor) -> Step:
+    def at(self, words: torch.Tensor) -> CudaInputs:
         """The step, in a copy of its words."""
         tokens, *sections, blocks = self._split(words)
         step = None
         for index, (batch, rows, tile_rows, context, _) in reversed(list(enumerate(self._tables))):
             places, tiles, copies, kept = sections[4 * index : 4 * index + 4]
             shaped = places.view(-1, 2), tiles.view(-1, 4), copies.view(-1, 3)
-            step = Step(batch, rows, tile_rows, context, *shaped, kept, blocks, tokens, step)
+            step = CudaInputs(batch, rows, tile_rows, context, *shaped, kept, blocks, tokens, step)
         assert step
         return step
 
@@ -92,12 +92,12 @@ class Packed:
 
 def bucket_for(batch: Batch) -> int:
     """0 unless it is like a decode step."""
-    rows = sum(span.rows for span in batch)
+    rows = sum(chunk.rows for chunk in batch)
     return next((size for size in BUCKETS if size >= rows), 0) if batch and _tile_rows(batch) == 1 else 0
 
 
 def _tile_rows(batch: Batch) -> int:
-    return 1 if all(span.rows <= SHORT_SPAN for span in batch) else TILE_ROWS
+    return 1 if all(chunk.rows <= SHORT_SPAN for chunk in batch) else TILE_ROWS
 
 
 def _tables(batch: Batch, starts: Sequence[int], bucket: int) -> _Tables:
@@ -105,19 +105,19 @@ def _tables(batch: Batch, starts: Sequence[int], bucket: int) -> _Tables:
     tiles: list[int] = []
     copies: list[int] = []
     rows, tile_rows = 0, _tile_rows(batch)
-    for span, start in zip(batch, starts, strict=False):
-        for position in range(span.start, span.start + span.rows):
-            places += position, span.blocks[position // BLOCK_TOKENS] * BLOCK_TOKENS + position % BLOCK_TOKENS
-        for first in range(0, span.rows, tile_rows):
-            tiles += rows + first, min(tile_rows, span.rows - first), span.start + first, start
-        if span.source is not None and (own := span.blocks[span.start // BLOCK_TOKENS]) != ELSEWHERE:
-            copies += span.source, own, span.start % BLOCK_TOKENS
-        rows += span.rows
+    for chunk, start in zip(batch, starts, strict=False):
+        for position in range(chunk.start, chunk.start + chunk.rows):
+            places += position, chunk.blocks[position // BLOCK_TOKENS] * BLOCK_TOKENS + position % BLOCK_TOKENS
+        for first in range(0, chunk.rows, tile_rows):
+            tiles += rows + first, min(tile_rows, chunk.rows - first), chunk.start + first, start
+        if chunk.source is not None and (own := chunk.blocks[chunk.start // BLOCK_TOKENS]) != ELSEWHERE:
+            copies += chunk.source, own, chunk.start % BLOCK_TOKENS
+        rows += chunk.rows
     for row in range(rows, bucket):
         places += 0, ELSEWHERE
         tiles += row, 1, -1, 0
     sections = places, tiles, _padded(copies, [0, 0, 0], bucket), _padded(sampled_rows(batch), [0], bucket)
-    return _Tables(batch, rows, tile_rows, max((span.start + span.rows for span in batch), default=0), sections)
+    return _Tables(batch, rows, tile_rows, max((chunk.start + chunk.rows for chunk in batch), default=0), sections)
 
 
 def _padded(entries: list[int], blank: list[int], bucket: int) -> list[int]:

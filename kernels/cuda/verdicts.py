@@ -10,7 +10,7 @@ import msgspec
 import torch
 
 from midspan.kernels.cuda.needs import driver_version
-from midspan.kernels.cuda.step import Step
+from midspan.kernels.cuda.step import CudaInputs
 from midspan.kernels.ops import Op
 from midspan.kernels.whole_file import write_whole
 
@@ -26,7 +26,7 @@ class _Stored(msgspec.Struct):
 
 def outline(value: object) -> Hashable:
     """All of an op or an argument that may decide which code runs: shapes and options, without the numbers held."""
-    if isinstance(value, Step):
+    if isinstance(value, CudaInputs):
         return value.rows, value.tile_rows, value.context, len(value.copies)
     if isinstance(value, bool | int | float | str | None):
         return value

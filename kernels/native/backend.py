@@ -13,13 +13,13 @@ from typing import NamedTuple
 import torch
 
 from midspan.kernels.batch import Batch
-from midspan.kernels.draw import Draw
 from midspan.kernels.native import library
 from midspan.kernels.native.description import describe
 from midspan.kernels.native.library import Engine, Format, checked
 from midspan.kernels.native.packing import FORMATS, PackedWeights
 from midspan.kernels.native.pages import HUGE_PAGE, Pages
 from midspan.kernels.ops import Attending, Embed, Logits, Op, Part, Taps, multiplied, ops_of, part_widths, width_of
+from midspan.kernels.sampling import SamplingParams
 
 
 class NativeBackend:
@@ -50,7 +50,7 @@ class NativeBackend:
     def wait(self) -> None:
         """A run is over when it returns."""
 
-    def sample(self, logits: torch.Tensor, draws: Sequence[Draw]) -> list[int]:
+    def sample(self, logits: torch.Tensor, draws: Sequence[SamplingParams]) -> list[int]:
         rows, vocabulary = len(draws), logits.shape[1]
         _require(logits, torch.float32, rows, vocabulary)
         tokens = array("i", bytes(4 * rows))
@@ -137,7 +137,7 @@ class NativeProgram:
             assert isinstance(inputs, torch.Tensor)
             source, rows = inputs.data_ptr(), inputs.shape[0]
             _require(inputs, part.input_dtype, rows, self._width)
-        kept = min(sum(span.sampled for span in batch), rows) if part.narrows else rows
+        kept = min(sum(chunk.sampled for chunk in batch), rows) if part.narrows else rows
         _require(out, part.output_dtype, kept, part.output_width)
         engine = self._backend.engine
         arguments = engine.handle, part.program, words.buffer_info()[0], len(batch), rows, source, out.data_ptr()
@@ -175,11 +175,11 @@ class NativeProgram:
 
 def _words(batch: Batch) -> "array[int]":
     words = array("i")
-    for span in batch:
+    for chunk in batch:
         words.extend(
-            (span.start, span.rows, span.sampled, -1 if span.source is None else span.source, len(span.blocks))
+            (chunk.start, chunk.rows, chunk.sampled, -1 if chunk.source is None else chunk.source, len(chunk.blocks))
         )
-        words.extend(span.blocks)
+        words.extend(chunk.blocks)
     return words
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from midspan.kernels.native import library
-from midspan.kernels.native.library import MOST_EXPERTS, MOST_HEAD_DIM, Matrix
+from midspan.kernels.native.library import MAX_EXPERTS, MAX_HEAD_DIM, Matrix
 from midspan.kernels.native.packing import PackedWeights
 from midspan.kernels.ops import (
     Attending,
@@ -37,16 +37,16 @@ def describe(op: Op, weights: PackedWeights) -> library.Op:
     if isinstance(op, Logits):
         described.narrow = op.narrow
     if isinstance(op, Attending):
-        if op.head_dim > MOST_HEAD_DIM:
-            raise ValueError(f"heads of {op.head_dim} dimensions are over the limit of {MOST_HEAD_DIM}")
+        if op.head_dim > MAX_HEAD_DIM:
+            raise ValueError(f"heads of {op.head_dim} dimensions are over the limit of {MAX_HEAD_DIM}")
         for name in "heads", "kv_heads", "head_dim", "value_dim", "scale", "narrow", "window":
             setattr(described, name, getattr(op, name))
         described.frequencies, described.rotary_scale = weights.vector(op.rotary.frequencies), op.rotary.scale
         described.turned_dim = 2 * len(op.rotary.frequencies)
         described.query_norm, described.key_norm = norm(op.query_norm), norm(op.key_norm)
     if isinstance(op, Experts):
-        if (count := op.router.weight.shape[0]) > MOST_EXPERTS:
-            raise ValueError(f"{count} experts in a layer are over the limit of {MOST_EXPERTS}")
+        if (count := op.router.weight.shape[0]) > MAX_EXPERTS:
+            raise ValueError(f"{count} experts in a layer are over the limit of {MAX_EXPERTS}")
         bias = op.routing.bias and weights.vector(op.routing.bias)
         described.routing = library.Routing(**vars(op.routing) | {"bias": bias}, first=op.first, held=len(op.gates))
     return described

@@ -10,8 +10,8 @@ from typing import Any
 
 PATH = Path(__file__).with_name("_library.abi3.so")
 PIECE = 32
-MOST_HEAD_DIM = 576
-MOST_EXPERTS = 1024
+MAX_HEAD_DIM = 576
+MAX_EXPERTS = 1024
 
 
 class Format(IntEnum):
@@ -89,7 +89,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "sample": (c_int, c_void_p, c_void_p, c_int, POINTER(Draw), c_int, c_void_p),
     "rings_bytes": (c_size_t, c_int),
     "swap": (None, c_void_p, c_int, c_int, c_void_p),
-    "add_up": (None, c_void_p, c_int, c_int, c_void_p, c_void_p, c_size_t),
+    "all_reduce": (None, c_void_p, c_int, c_int, c_void_p, c_void_p, c_size_t),
     "read_memory": (c_float, c_void_p, c_void_p, c_size_t, c_int),
     "multiply_add": (c_double, c_void_p, c_int),
 }

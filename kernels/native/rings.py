@@ -21,11 +21,11 @@ class Rings:
             os.close(file)
         self._library, self._place = library, (ctypes.addressof(self._memory), ranks, rank)
 
-    def swap(self, outgoing: Sequence[torch.Tensor], incoming: Sequence[torch.Tensor]) -> None:
+    def all_to_all(self, outgoing: Sequence[torch.Tensor], incoming: Sequence[torch.Tensor]) -> None:
         """One contiguous tensor to each rank, and one from each. Both ends must agree on every size."""
         parcels = array("Q", [word for one in (*outgoing, *incoming) for word in (one.data_ptr(), one.nbytes)])
         self._library.midspan_swap(*self._place, parcels.buffer_info()[0])
 
-    def add_up(self, total: torch.Tensor, own: torch.Tensor) -> None:
+    def all_reduce(self, total: torch.Tensor, own: torch.Tensor) -> None:
         """Both are contiguous float32, of one shape."""
-        self._library.midspan_add_up(*self._place, total.data_ptr(), own.data_ptr(), own.numel())
+        self._library.midspan_all_reduce(*self._place, total.data_ptr(), own.data_ptr(), own.numel())

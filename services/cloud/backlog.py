@@ -9,9 +9,9 @@ from collections.abc import Container
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from midspan.kernels.batch import Span, blocks_for, branch
-from midspan.shared.allotment import Allotment
-from midspan.shared.messages import CHANNELS, DECODE, PREFILL, TRIAL, Announcement, Extent, Move, SliceTimes
+from midspan.kernels.batch import Chunk, blocks_for, branch
+from midspan.shared.protocol.messages import CHANNELS, DECODE, PREFILL, TRIAL, Announcement, Extent, Move, SliceTimes
+from midspan.shared.worker.kv_partition import KVPartition
 
 CROWDED_ROWS = 16
 """An edge knows only its own streams. With other sites about, a prefill has a slice for each so many rows."""
@@ -21,7 +21,7 @@ CROWDED_ROWS = 16
 class Task:
     announcement: Announcement
     channel: int
-    batch: list[Span]
+    batch: list[Chunk]
     rows: int
     slices: int = 1
     voided: bool = False
@@ -40,10 +40,10 @@ class Slice(NamedTuple):
 
 
 class Backlog:
-    def __init__(self, step_tokens: int, allotment: Allotment, layers: int, sliced: bool = True) -> None:
+    def __init__(self, step_tokens: int, partition: KVPartition, layers: int, sliced: bool = True) -> None:
         self._sliced = sliced
         self._step_tokens = step_tokens
-        self._allotment = allotment
+        self._partition = partition
         self._layers = layers
         self.tables: dict[int, array[int]] = {}
         """In the worker's own block numbers."""
@@ -62,24 +62,24 @@ class Backlog:
         if not 0 < rows <= self._step_tokens:
             raise ValueError(f"a frame of {rows} rows was announced, and the limit is {self._step_tokens}")
         self._numbers[channel] += 1
-        spares = list(self._allotment.spares)
+        spares = list(self._partition.spares)
         batch = [self._span(extent, spares if channel == DECODE else []) for extent in announcement.extents]
         self.announced[channel].append(Task(announcement, channel, batch, rows))
-        return self._allotment.place(announcement.moves)
+        return self._partition.place(announcement.moves)
 
-    def _span(self, extent: Extent, spares: list[int]) -> Span:
-        allotment = self._allotment
+    def _span(self, extent: Extent, spares: list[int]) -> Chunk:
+        partition = self._partition
         if extent.handle == TRIAL:
-            table = array("i", allotment.spares)
+            table = array("i", partition.spares)
         else:
             table = self.tables.setdefault(extent.handle, array("i"))
-            if max(len(table) + len(extent.blocks), len(self.tables)) > allotment.blocks:
+            if max(len(table) + len(extent.blocks), len(self.tables)) > partition.blocks:
                 raise ValueError("more blocks were announced than the KV cache has")
-            table.extend(map(allotment.block, extent.blocks))
+            table.extend(map(partition.block, extent.blocks))
         if not extent.sampled <= extent.rows > 0 or blocks_for(extent.start + extent.rows) > len(table):
             raise ValueError("rows were announced that do not fit their sequence's blocks")
         if not extent.branch:
-            return Span(extent.start, extent.rows, extent.sampled, table)
+            return Chunk(extent.start, extent.rows, extent.sampled, table)
         if not spares or not extent.rows == extent.sampled == 1:
             raise ValueError("a branch was announced where there can be none")
         return branch(table, extent.start, spares.pop(0))

@@ -10,9 +10,9 @@ import torch
 
 from midspan.kernels.batch import Batch
 from midspan.services.cloud.tenant import Parts
-from midspan.shared.messages import CHANNELS, PREFILL
-from midspan.shared.ranks.layout import DECODE_POOL, PREFILL_POOL
-from midspan.shared.ranks.lead import Lead
+from midspan.shared.distributed.leader import Leader
+from midspan.shared.protocol.messages import CHANNELS, PREFILL
+from midspan.shared.split.parallel_layout import DECODE_POOL, PREFILL_POOL
 
 
 @dataclass
@@ -26,7 +26,7 @@ class Flight:
 
 
 class Flights:
-    def __init__(self, lead: Lead, on_landing: Callable[[], None]) -> None:
+    def __init__(self, lead: Leader, on_landing: Callable[[], None]) -> None:
         self._lead, self._on_landing, layout = lead, on_landing, lead.layout
         self._pools = [PREFILL_POOL if channel == PREFILL and layout.pools > 1 else DECODE_POOL for channel in CHANNELS]
         self._flights: list[deque[Flight]] = [deque() for _ in range(layout.pools)]

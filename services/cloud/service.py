@@ -11,20 +11,20 @@ import torch
 
 from midspan.kernels.batch import Batch
 from midspan.kernels.ops import Taps
+from midspan.services.cloud.fair_queue import FairQueue
 from midspan.services.cloud.flights import Flight, Flights
-from midspan.services.cloud.rota import Rota
 from midspan.services.cloud.tenant import Parts, Tenant
-from midspan.shared.deployment import Deployment
-from midspan.shared.errors import MidspanError, brief
-from midspan.shared.liaison import FAULTS, Liaison
-from midspan.shared.link.builder import Crossing
+from midspan.shared.config.settings import join_address
+from midspan.shared.distributed.leader import Leader
+from midspan.shared.distributed.mesh import Mesh
+from midspan.shared.link.builder import LinkHandle
 from midspan.shared.link.dialling import Listener
-from midspan.shared.messages import DECODE, ToCloud
-from midspan.shared.ports import listen
-from midspan.shared.ranks.lead import Lead
-from midspan.shared.ranks.mesh import Mesh
-from midspan.shared.settings import join_address
-from midspan.shared.worker import Worker
+from midspan.shared.protocol.errors import MidspanError, brief
+from midspan.shared.protocol.messages import DECODE, ToCloud
+from midspan.shared.split.deployment import Deployment
+from midspan.shared.transport.ports import listen
+from midspan.shared.worker.base import Worker
+from midspan.shared.worker.site_connection import FAULTS, SiteConnection
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +39,7 @@ class Cloud(Worker[Tenant]):
     def __init__(self, deployment: Deployment, mesh: Mesh | None = None) -> None:
         super().__init__(deployment, (settings := deployment.settings).quotas, mesh)
         self._flights: Flights | None = None
-        self._rota = Rota(settings.step_tokens)
+        self._fair_queue = FairQueue(settings.step_tokens)
         self.decode_arrived = asyncio.Event()
         if self.is_dialled:
             host = settings.link_host or "127.0.0.1"
@@ -49,13 +49,15 @@ class Cloud(Worker[Tenant]):
             self._server = listen(host, settings.link_port, "--link-port")
 
     def open_up(self) -> str | None:
-        if isinstance(compute := self.resources.compute, Lead) and compute.layout.pipelined:
-            self._flights = Flights(compute, partial(self.bus.soon, self.stir))
+        if isinstance(runner := self.resources.runner, Leader) and runner.layout.pipelined:
+            self._flights = Flights(runner, partial(self.bus.soon, self.stir))
         if not self.credentials:
             return None
-        listener = Listener(self._server, self.credentials, {site: one.reading for site, one in self.liaisons.items()})
+        listener = Listener(
+            self._server, self.credentials, {site: one.reading for site, one in self.connections.items()}
+        )
         listener.on_call = lambda site, order, connections: self.bus.soon(
-            self.liaisons[site].connect, order, connections
+            self.connections[site].connect, order, connections
         )
         listener.on_change = partial(self.bus.soon, self._check_again)
         threading.Thread(target=listener.run, daemon=True).start()
@@ -64,20 +66,20 @@ class Cloud(Worker[Tenant]):
 
     def _check_again(self) -> None:
         """Sites that are still welcome dial again at once, and lose nothing."""
-        for liaison in self.liaisons.values():
-            liaison.fault("the certificates have changed")
+        for connection in self.connections.values():
+            connection.fault("the certificates have changed")
 
-    def open_session(self, liaison: Liaison[Tenant], crossing: Crossing, epoch: int) -> Tenant:
+    def open_session(self, connection: SiteConnection[Tenant], link_handle: LinkHandle, epoch: int) -> Tenant:
         if self._flights:
             self._flights.settle()
-        return Tenant(self, liaison, crossing, epoch)
+        return Tenant(self, connection, link_handle, epoch, self.decode_arrived)
 
     async def work(self) -> bool:
         for flight in self._flights.landed() if self._flights else ():
             self._land(flight)
-        tenants = {site: liaison.session for site, liaison in self.liaisons.items() if liaison.session}
+        tenants = {site: connection.session for site, connection in self.connections.items() if connection.session}
         closed = self._flights.closed if self._flights else ()
-        if not (turn := self._rota.next({site: tenant.backlog for site, tenant in tenants.items()}, closed)):
+        if not (turn := self._fair_queue.next({site: tenant.backlog for site, tenant in tenants.items()}, closed)):
             return False
         parts, began = [(tenants[site], part) for site, part in turn.items()], time.perf_counter_ns()
         first, taps = parts[0][1].task, Taps() if any(part.task.announcement.timed for _, part in parts) else None
@@ -88,11 +90,11 @@ class Cloud(Worker[Tenant]):
                 self._run(parts, taps)
         except FAULTS as error:
             for site in turn:
-                self.liaisons[site].fault(brief(error))
+                self.connections[site].fault(brief(error))
             return True
         if not self._flights:
             self._finish(parts, began, taps.laps if taps else [])
-            self._rota.charge(turn, (time.perf_counter_ns() - began) / 1e9)
+            self._fair_queue.charge(turn, (time.perf_counter_ns() - began) / 1e9)
         backlogs = [tenant.backlog for tenant in tenants.values()]
         # Word may have come that a decode is void, or a frame that can share the next step.
         if first.channel != DECODE or len(backlogs) > 1 or backlogs[0].decodes_wait or backlogs[0].announced[DECODE]:
@@ -106,20 +108,20 @@ class Cloud(Worker[Tenant]):
         return True
 
     def _run(self, parts: Parts, taps: Taps | None) -> None:
-        compute, (tenant, first) = self.resources.compute, parts[0]
+        runner, (tenant, first) = self.resources.runner, parts[0]
         if len(parts) == 1:
-            compute.stages[0].run(first.task.batch, tenant.inputs(first), tenant.outputs(first), first.layers, taps)
+            runner.stages[0].run(first.task.batch, tenant.inputs(first), tenant.outputs(first), first.layers, taps)
         else:
-            rows = compute.stages[0].run(_batch(parts), self._inputs(parts), self._joint, first.layers, taps)
+            rows = runner.stages[0].run(_batch(parts), self._inputs(parts), self._joint, first.layers, taps)
             self._hand_out(parts, self._joint[:rows])
-        compute.backend.wait()
+        runner.backend.wait()
 
     def _land(self, flight: Flight) -> None:
         if flight.rows:
             self._hand_out(flight.parts, flight.rows.result())
-            self.resources.compute.backend.wait()
+            self.resources.runner.backend.wait()
         self._finish(flight.parts, flight.began, [])
-        self._rota.charge({tenant.liaison.site: part for tenant, part in flight.parts}, flight.share)
+        self._fair_queue.charge({tenant.connection.site: part for tenant, part in flight.parts}, flight.share)
 
     def _inputs(self, parts: Parts) -> torch.Tensor:
         return torch.cat([tenant.inputs(part).to(self._joint.device) for tenant, part in parts])
@@ -136,11 +138,11 @@ class Cloud(Worker[Tenant]):
                 if tenant.current:
                     tenant.finish(part, began, laps)
             except FAULTS as error:
-                tenant.liaison.fault(brief(error))
+                tenant.connection.fault(brief(error))
 
     @cached_property
     def _joint(self) -> torch.Tensor:
-        backend, rows = self.resources.compute.backend, self.deployment.settings.step_tokens
+        backend, rows = self.resources.runner.backend, self.deployment.settings.step_tokens
         return torch.empty(rows, self.deployment.config.hidden_size, dtype=backend.dtype, device=backend.device)
 
 

@@ -1,31 +1,38 @@
 """One site's session on the cloud: its link, its backlog, and the frames that it has sent."""
 
+import asyncio
 import time
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TypeAlias
 
 import torch
 
 from midspan.services.cloud.backlog import Backlog, Slice, Task
-from midspan.shared.liaison import Liaison
-from midspan.shared.link.builder import Crossing
+from midspan.shared.link.builder import LinkHandle
 from midspan.shared.link.encoding import Codec
-from midspan.shared.link.frames import Arrival, cargo_of
-from midspan.shared.messages import DECODE, Announcement, CloudTimes, Notice, SliceTimes, Statistics, Void
-
-if TYPE_CHECKING:
-    from midspan.services.cloud.service import Cloud
+from midspan.shared.link.frames import Arrival, payload_spec_of
+from midspan.shared.protocol.messages import DECODE, Announcement, CloudTimes, Notice, SliceTimes, Statistics, Void
+from midspan.shared.worker.base import Worker
+from midspan.shared.worker.site_connection import SiteConnection
 
 
 class Tenant:
     prepared = True
 
-    def __init__(self, cloud: "Cloud", liaison: Liaison["Tenant"], crossing: Crossing, epoch: int) -> None:
+    def __init__(
+        self,
+        cloud: Worker["Tenant"],
+        connection: SiteConnection["Tenant"],
+        link_handle: LinkHandle,
+        epoch: int,
+        decode_arrived: asyncio.Event,
+    ) -> None:
         self._cloud = cloud
-        self.liaison = liaison
+        self.connection = connection
         self._epoch = epoch
-        self._link, self._shape, backend = crossing.link, crossing.shape, cloud.resources.compute.backend
-        sliced = not cloud.resources.compute.layout.pipelined
-        self.backlog = Backlog(self._shape.rows, liaison.allotment, len(cloud.deployment.middle), sliced)
+        self._decode_arrived = decode_arrived
+        self._link, self._shape, backend = link_handle.link, link_handle.shape, cloud.resources.runner.backend
+        sliced = not cloud.resources.runner.layout.pipelined
+        self.backlog = Backlog(self._shape.rows, connection.partition, len(cloud.deployment.middle), sliced)
         self._arrivals: dict[Task, Arrival] = {}
         self._carry = torch.empty(self._shape.rows, self._shape.width, dtype=backend.carry_dtype, device=backend.device)
         self._codecs: list[Codec] = []
@@ -37,13 +44,13 @@ class Tenant:
 
     @property
     def current(self) -> bool:
-        return self.liaison.session is self
+        return self.connection.session is self
 
     def receive(self, message: Notice) -> None:
         if isinstance(message, Announcement):
             if message.bits and not self._codecs:
                 raise ValueError("an encoded frame was announced before its statistics")
-            self._cloud.resources.compute.move(self.backlog.announce(message))
+            self._cloud.resources.runner.move(self.backlog.announce(message))
         elif isinstance(message, Void):
             self.backlog.void(message.numbers)
         elif isinstance(message, Statistics):
@@ -54,7 +61,7 @@ class Tenant:
     def arrive(self, arrival: Arrival) -> None:
         self._arrivals[self.backlog.arrive(arrival.channel)] = arrival
         if arrival.channel == DECODE:
-            self._cloud.decode_arrived.set()
+            self._decode_arrived.set()
 
     def describe(self) -> None:
         """Only the edge has choices to tell of."""
@@ -64,7 +71,7 @@ class Tenant:
         if part.layers.start:
             return self._carry[: len(hidden)]
         if announcement.bits:
-            self._codecs[0].unpack(hidden, cargo_of(announcement))
+            self._codecs[0].unpack(hidden, payload_spec_of(announcement))
         return hidden
 
     def outputs(self, part: Slice) -> torch.Tensor:
@@ -73,18 +80,21 @@ class Tenant:
     def finish(self, part: Slice, began: int, laps: list[int]) -> None:
         """The slice has run. A voided frame is answered with what the outbox held, which is this site's own."""
         task, link, channel = part.task, self._link, part.task.channel
-        arrived, cargo = self._arrivals[task].time_ns, cargo_of(task.announcement, not self._cloud.deployment.tail)
-        if part.last and cargo.bits and not task.voided:
-            self._codecs[1].pack(link.outbox(channel)[: cargo.rows], cargo)
+        arrived, payload_spec = (
+            self._arrivals[task].time_ns,
+            payload_spec_of(task.announcement, not self._cloud.deployment.tail),
+        )
+        if part.last and payload_spec.bits and not task.voided:
+            self._codecs[1].pack(link.outbox(channel)[: payload_spec.rows], payload_spec)
         held = time.perf_counter_ns() - arrived
         task.times.append(SliceTimes(began - arrived, held, laps if task.announcement.timed else []))
         if part.last:
-            link.send(channel, cargo, held, sum(one.ended - one.began for one in task.times))
+            link.send(channel, payload_spec, held, sum(one.ended - one.began for one in task.times))
             link.release(channel)
             del self._arrivals[task]
             if task.announcement.timed:
                 times = CloudTimes(self._epoch, channel, task.announcement.number, task.times)
-                self._cloud.bus.send(self.liaison.subjects.cloud_times, times)
+                self._cloud.bus.send(self.connection.subjects.cloud_times, times)
 
 
 Parts: TypeAlias = list[tuple[Tenant, Slice]]

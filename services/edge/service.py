@@ -10,26 +10,25 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import torch
 
-from midspan.kernels.batch import Span, sampled_rows
+from midspan.kernels.batch import Chunk, sampled_rows
 from midspan.kernels.ops import Taps
 from midspan.services.edge.calibration import Calibration
-from midspan.services.edge.draft_model import DraftModel
-from midspan.services.edge.link_meter import LinkMeter
-from midspan.services.edge.pace import Observation, Pace
-from midspan.services.edge.pipeline import Pipeline
-from midspan.services.edge.predictor import Predictor
-from midspan.services.edge.sampler import Sampler
-from midspan.services.edge.step import Drafting, Step
-from midspan.shared.costs import Load, Route, StageCosts
-from midspan.shared.deployment import Deployment
-from midspan.shared.errors import brief
-from midspan.shared.jobs import PipelineStatus
-from midspan.shared.liaison import FAULTS, Liaison
-from midspan.shared.link.builder import Crossing
+from midspan.services.edge.core.batch_policy import BatchPolicy, Observation
+from midspan.services.edge.core.link_meter import LinkMeter
+from midspan.services.edge.core.pipeline import Pipeline
+from midspan.services.edge.core.step import Drafting, EdgeStep
+from midspan.services.edge.sampling.sampler import Sampler
+from midspan.services.edge.spec_decode.draft_model import DraftModel
+from midspan.services.edge.spec_decode.mtp import MtpProposer
+from midspan.shared.cost_model.costs import Load, Route, StageCosts
+from midspan.shared.distributed.mesh import Mesh
+from midspan.shared.link.builder import LinkHandle
 from midspan.shared.link.calibration import calibration_prompts, secret_of
-from midspan.shared.link.encoding import BITS, Cargo, Codec
-from midspan.shared.link.frames import Arrival, cargo_of, wire_of
-from midspan.shared.messages import (
+from midspan.shared.link.encoding import BITS, Codec, PayloadSpec
+from midspan.shared.link.frames import Arrival, payload_spec_of, wire_of
+from midspan.shared.protocol.errors import brief
+from midspan.shared.protocol.jobs import PipelineStatus
+from midspan.shared.protocol.messages import (
     CHANNELS,
     PREFILL,
     Admission,
@@ -43,15 +42,16 @@ from midspan.shared.messages import (
     ToEdge,
     Void,
 )
-from midspan.shared.ranks.mesh import Mesh
-from midspan.shared.worker import Worker
+from midspan.shared.split.deployment import Deployment
+from midspan.shared.worker.base import Worker
+from midspan.shared.worker.site_connection import FAULTS, SiteConnection
 
 if TYPE_CHECKING:
-    from midspan.services.edge.grammars import Grammars
+    from midspan.services.edge.sampling.grammars import Grammars
 
 OBSERVE_EVERY = 8
 """Of decode steps, which are too short to pay for it each time."""
-LEAST_SLEEP = 0.0005
+MIN_SLEEP = 0.0005
 
 
 class Edge(Worker["EdgeSession"]):
@@ -65,33 +65,35 @@ class Edge(Worker["EdgeSession"]):
 
     @cached_property
     def grammars(self) -> "Grammars":
-        from midspan.services.edge.grammars import Grammars
+        from midspan.services.edge.sampling.grammars import Grammars
 
         return Grammars(self.deployment)
 
     @cached_property
     def sampler(self) -> Sampler:
         """It outlasts the epochs: malloc would put each one's logits on new pages, and keep the old."""
-        return Sampler(self.resources.compute.backend, self.deployment)
+        return Sampler(self.resources.runner.backend, self.deployment)
 
-    def open_session(self, liaison: Liaison["EdgeSession"], crossing: Crossing, epoch: int) -> "EdgeSession":
-        own, cloud, settings = self.resources.costs, crossing.cloud, self.deployment.settings
+    def open_session(
+        self, connection: SiteConnection["EdgeSession"], link_handle: LinkHandle, epoch: int
+    ) -> "EdgeSession":
+        own, cloud, settings = self.resources.costs, link_handle.cloud, self.deployment.settings
         head, tail, *draft = own.stages
         middle, shared = (cloud.stages[0], own.processors.contend(cloud.processors)) if cloud else (StageCosts(), False)
         wire = wire_of(self.deployment)
-        route = Route(head, middle, tail, crossing.costs, crossing.shape.row_bytes_in(wire), shared)
+        route = Route(head, middle, tail, link_handle.costs, link_handle.shape.row_bytes_in(wire), shared)
         route = route._replace(depth=cloud.depth, banks=cloud.banks) if cloud else route
         restore = own.restore + (cloud.restore if cloud else 0)
-        pace = Pace(route, settings, restore, next(iter(draft), None), wire)
-        return EdgeSession(self, liaison, crossing, pace, epoch)
+        policy = BatchPolicy(route, settings, restore, next(iter(draft), None), wire)
+        return EdgeSession(self, connection, link_handle, policy, epoch)
 
     async def work(self) -> bool:
-        (liaison,) = self.liaisons.values()
-        epoch = liaison.state.epoch
+        (connection,) = self.connections.values()
+        epoch = connection.state.epoch
         try:
-            return liaison.session is not None and await liaison.session.work()
+            return connection.session is not None and await connection.session.work()
         except FAULTS as error:
-            liaison.fault(brief(error), epoch)
+            connection.fault(brief(error), epoch)
             return True
 
 
@@ -108,24 +110,31 @@ class Departure(NamedTuple):
 
 
 class EdgeSession:
-    def __init__(self, edge: Edge, liaison: Liaison["EdgeSession"], crossing: Crossing, pace: Pace, epoch: int) -> None:
+    def __init__(
+        self,
+        edge: Edge,
+        connection: SiteConnection["EdgeSession"],
+        link_handle: LinkHandle,
+        policy: BatchPolicy,
+        epoch: int,
+    ) -> None:
         self._edge = edge
-        self._liaison = liaison
-        self._link = crossing.link
-        self._shape = crossing.shape
-        self._meter = LinkMeter(crossing.costs, prompt=edge.deployment.settings.link == "tls")
-        self._pace = pace
+        self._connection = connection
+        self._link = link_handle.link
+        self._shape = link_handle.shape
+        self._meter = LinkMeter(link_handle.costs, prompt=edge.deployment.settings.link == "tls")
+        self._policy = policy
         self._epoch = epoch
-        self._backend = edge.resources.compute.backend
-        self._head, self._tail, *draft = edge.resources.compute.stages
+        self._backend = edge.resources.runner.backend
+        self._head, self._tail, *draft = edge.resources.runner.stages
         config, predicts = edge.deployment.config, edge.deployment.settings.speculate == "mtp"
-        self._predictor = Predictor(self._backend, draft, config) if predicts else None
-        self._draft: Predictor | DraftModel | None = self._predictor
+        self._predictor = MtpProposer(self._backend, draft, config) if predicts else None
+        self._draft: MtpProposer | DraftModel | None = self._predictor
         if draft and not predicts:
             self._draft = DraftModel(self._backend, draft[0], config.vocab_size, edge.deployment.draft_vocab_size)
         self._compiling: dict[int, asyncio.Task[None]] = {}
         self._split = bool(edge.deployment.middle)
-        self._pipeline = Pipeline(epoch, edge.deployment.settings, pace, liaison.allotment.blocks)
+        self._pipeline = Pipeline(epoch, edge.deployment.settings, policy, connection.partition.blocks)
         self._sampler = edge.sampler
         self._departures: list[deque[Departure]] = [deque() for _ in CHANNELS]
         self._arrivals: list[deque[Arrival]] = [deque() for _ in CHANNELS]
@@ -139,13 +148,13 @@ class EdgeSession:
 
     @property
     def prepared(self) -> bool:
-        return self._pace.chosen.wire == "full" or bool(self._edge.codecs)
+        return self._policy.chosen.wire == "full" or bool(self._edge.codecs)
 
     def receive(self, message: Plan | Clean) -> None:
         if isinstance(message, Plan):
             if message.serial != next(self._plan_numbers):
                 raise ValueError("a plan from the scheduler was lost")
-            self._edge.resources.compute.move(self._liaison.allotment.place(message.moves))
+            self._edge.resources.runner.move(self._connection.partition.place(message.moves))
             self._pipeline.plan(message, time.monotonic())
             if self._draft:
                 self._draft.plan(message, self._pipeline.sequences.get(message.handle))
@@ -160,7 +169,7 @@ class EdgeSession:
     async def _compile(self, handle: int, admission: Admission) -> None:
         guide = await self._edge.grammars.guide(admission)
         del self._compiling[handle]
-        if self._liaison.session is self:
+        if self._connection.session is self:
             self._report(self._pipeline.guide(handle, guide))
             self._edge.stir()
 
@@ -173,12 +182,12 @@ class EdgeSession:
             self._pipeline.arrive(arrival.channel)
 
     def describe(self) -> PipelineStatus:
-        return self._pace.describe(self._meter.costs)
+        return self._policy.describe(self._meter.costs)
 
     async def work(self) -> bool:
         if not self.prepared and not self._pipeline.in_flight[PREFILL]:
             return self._calibrate()
-        if (pause := self._pipeline.gathering(time.monotonic())) > LEAST_SLEEP:
+        if (pause := self._pipeline.gathering(time.monotonic())) > MIN_SLEEP:
             await asyncio.sleep(pause)
             return True
         if not (step := self._pipeline.next()):
@@ -200,64 +209,71 @@ class EdgeSession:
         edge = self._edge
         if not self._calibration:
             self._calibration = Calibration(
-                calibration_prompts(edge.deployment, secret_of(edge.resources.compute.ops[0]))
+                calibration_prompts(edge.deployment, secret_of(edge.resources.runner.ops[0]))
             )
         if self._calibration.unsent:
-            cargo, outbox = Cargo(len(tokens := self._calibration.unsent.popleft())), self._link.outbox(PREFILL)
-            self._liaison.tell(self._pipeline.trial(cargo.rows))
-            self._head.run(
-                [Span(0, cargo.rows, cargo.rows, array("i", self._liaison.allotment.spares))], tokens, outbox
+            payload_spec, outbox = (
+                PayloadSpec(len(tokens := self._calibration.unsent.popleft())),
+                self._link.outbox(PREFILL),
             )
-            self._calibration.note_sent(outbox[: cargo.rows])
-            self._link.expect(PREFILL, cargo)
-            self._link.send(PREFILL, cargo)
+            self._connection.tell(self._pipeline.trial(payload_spec.rows))
+            self._head.run(
+                [Chunk(0, payload_spec.rows, payload_spec.rows, array("i", self._connection.partition.spares))],
+                tokens,
+                outbox,
+            )
+            self._calibration.note_sent(outbox[: payload_spec.rows])
+            self._link.expect(PREFILL, payload_spec)
+            self._link.send(PREFILL, payload_spec)
             return True
         if codecs := self._calibration.codecs():
             edge.codecs, self._calibration = codecs, None
             self._share_codecs()
-            self._liaison.report()
+            self._connection.report()
         return bool(codecs)
 
     def _share_codecs(self) -> None:
         if self._edge.codecs:
-            self._liaison.tell(Statistics(self._epoch, *(codec.dumps() for codec in self._edge.codecs)))
+            self._connection.tell(Statistics(self._epoch, *(codec.dumps() for codec in self._edge.codecs)))
 
-    async def _run_head(self, step: Step) -> None:
+    async def _run_head(self, step: EdgeStep) -> None:
         edge, link, channel, announcement = self._edge, self._link, step.channel, step.announcement
         if edge.codecs:
-            announcement.bits = cast(Any, BITS[self._pace.chosen.wire])
+            announcement.bits = cast(Any, BITS[self._policy.chosen.wire])
         if self._split:
             # Sent first, so that it crosses while the head stage runs. So does the last result.
-            self._liaison.tell(announcement)
+            self._connection.tell(announcement)
             await edge.bus.flush()
             await asyncio.sleep(0)
-            if self._liaison.session is not self:
+            if self._connection.session is not self:
                 return
         wall, began, taps = time.time_ns(), time.perf_counter_ns(), Taps() if step.traced else None
         rows = self._head.run(step.batch, step.tokens, link.outbox(channel), taps=taps)
         self._backend.wait()
-        if (cargo := cargo_of(announcement) if self._split else Cargo(rows)).bits:
-            edge.codecs[0].pack(link.outbox(channel)[:rows], cargo)
+        if (payload_spec := payload_spec_of(announcement) if self._split else PayloadSpec(rows)).bits:
+            edge.codecs[0].pack(link.outbox(channel)[:rows], payload_spec)
         departures = self._departures[channel]
         alone, lone = not departures, not any(self._departures)
         departures.append(
-            Departure(wall, began, time.perf_counter_ns(), taps, alone, lone, self._shape.bytes_of(cargo))
+            Departure(wall, began, time.perf_counter_ns(), taps, alone, lone, self._shape.bytes_of(payload_spec))
         )
-        link.send(channel, cargo)
-        link.expect(channel, cargo if edge.deployment.tail else cargo_of(announcement, sampled_only=True))
+        link.send(channel, payload_spec)
+        link.expect(channel, payload_spec if edge.deployment.tail else payload_spec_of(announcement, sampled_only=True))
         self._sampler.prepare(step)
 
-    def _skip_tail(self, step: Step) -> None:
+    def _skip_tail(self, step: EdgeStep) -> None:
         self._arrivals[step.channel].popleft(), self._departures[step.channel].popleft()
         self._report(self._pipeline.finish(step.channel, []))
         self._link.release(step.channel)
 
-    def _run_tail(self, step: Step) -> None:
+    def _run_tail(self, step: EdgeStep) -> None:
         channel, clock = step.channel, time.perf_counter_ns
         arrival, departure = self._arrivals[channel].popleft(), self._departures[channel].popleft()
         marks = [clock()]
         if step.announcement.bits:
-            self._edge.codecs[1].unpack(arrival.hidden, cargo_of(step.announcement, not self._edge.deployment.tail))
+            self._edge.codecs[1].unpack(
+                arrival.hidden, payload_spec_of(step.announcement, not self._edge.deployment.tail)
+            )
         spoilt = _spoilt(step, arrival.hidden) if channel == PREFILL and self._edge.deployment.tail else ()
         logits, taps = self._sampler.buffers(step)
         if predictor := self._predictor:
@@ -280,20 +296,22 @@ class EdgeSession:
         self._report(edits, timing, laps)
         self._link.release(channel)
         if channel == PREFILL or step.announcement.number % OBSERVE_EVERY == 0:
-            crossing = max(0, timing.returned - timing.sent - arrival.held_ns)
+            link_handle = max(0, timing.returned - timing.sent - arrival.held_ns)
             head, middle, tail, link = (
-                ns / 1e9 for ns in (timing.sent, arrival.busy_ns, marks[-1] - marks[0], crossing)
+                ns / 1e9 for ns in (timing.sent, arrival.busy_ns, marks[-1] - marks[0], link_handle)
             )
-            self._pace.observe(Observation(channel, Load.of(step.batch), head, middle, tail, link, departure.alone))
+            self._policy.observe(Observation(channel, Load.of(step.batch), head, middle, tail, link, departure.alone))
 
-    def _timing(self, step: Step, departure: Departure, arrival: Arrival, marks: list[int]) -> Timing:
+    def _timing(self, step: EdgeStep, departure: Departure, arrival: Arrival, marks: list[int]) -> Timing:
         """The cloud says only how long it held the frame, so the rest of the absence is placed here."""
         sent = returned = departure.sent - departure.began
         up = down = 0.0
         if self._split:
             returned = arrival.time_ns - departure.began
-            crossing = max(0, returned - sent - arrival.held_ns) / 1e9
-            up, down = self._meter.place(step.channel, departure.sent / 1e9, crossing, departure.size, departure.lone)
+            link_handle = max(0, returned - sent - arrival.held_ns) / 1e9
+            up, down = self._meter.place(
+                step.channel, departure.sent / 1e9, link_handle, departure.size, departure.lone
+            )
         return Timing(
             *(len(step.tokens), arrival.busy_ns, departure.wall),
             *(sent, sent + int(up * 1e9), returned - int(down * 1e9), returned),
@@ -305,18 +323,18 @@ class EdgeSession:
         handles, voided = [sequence.handle for sequence in released], self._pipeline.take_voided()
         if edits or released:
             result = Result(self._epoch, next(self._result_numbers), edits, handles, timing, laps, self._pipeline.moved)
-            edge.bus.send(self._liaison.subjects.results, result)
+            edge.bus.send(self._connection.subjects.results, result)
         if self._draft:
             for sequence in released:
                 self._draft.release(sequence)
         if self._split:
             if voided:
-                self._liaison.tell(Void(self._epoch, voided))
+                self._connection.tell(Void(self._epoch, voided))
             for handle in handles:
-                self._liaison.tell(Clean(self._epoch, handle))
+                self._connection.tell(Clean(self._epoch, handle))
 
 
-def _spoilt(step: Step, hidden: torch.Tensor) -> list[int]:
+def _spoilt(step: EdgeStep, hidden: torch.Tensor) -> list[int]:
     """The spans with NaN or infinity. A chunk has no logits to show it, and its blocks would enter the prefix cache."""
     if hidden.sum(dtype=torch.float32).isfinite():
         return []

@@ -4,8 +4,8 @@ import asyncio
 import time
 
 from midspan.services.gateway.dialect import Json
-from midspan.shared.client import AsyncClient
-from midspan.shared.errors import MidspanError
+from midspan.shared.clients.client import AsyncClient
+from midspan.shared.protocol.errors import MidspanError
 
 FRESH_SECONDS = 5.0
 ANY_NAME = "*"

@@ -8,8 +8,8 @@ from typing import Any, ClassVar, NamedTuple, Protocol, TypeAlias, TypeVar
 import msgspec
 
 from midspan.services.gateway.strict_calls import StrictCalls
-from midspan.shared.errors import MidspanError
-from midspan.shared.jobs import Reply
+from midspan.shared.protocol.errors import MidspanError
+from midspan.shared.protocol.jobs import Reply
 
 Json: TypeAlias = dict[str, Any]
 Body = TypeVar("Body")
@@ -43,7 +43,7 @@ class Open(msgspec.Struct):
     idle: ClassVar[tuple[str, ...]] = ()
 
 
-class Refusal(NamedTuple):
+class HttpError(NamedTuple):
     status: int
     body: Json
     event: bytes
@@ -65,7 +65,7 @@ class Dialect(Protocol):
     def __init__(self, body: bytes) -> None: ...
 
     @staticmethod
-    def refuse(error: MidspanError) -> Refusal: ...
+    def refuse(error: MidspanError) -> HttpError: ...
 
     def whole(self, replies: Sequence[Reply]) -> Json: ...
 

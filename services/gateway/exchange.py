@@ -12,14 +12,15 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from midspan.services.gateway.catalogue import Catalogue
-from midspan.services.gateway.dialect import Dialect, Json, Refusal
+from midspan.services.gateway.dialect import Dialect, HttpError, Json
 from midspan.services.gateway.event_stream import EventStream
 from midspan.services.gateway.guard import Guard
 from midspan.services.gateway.metrics import Metrics
-from midspan.shared.client import AsyncClient
-from midspan.shared.errors import MidspanError
-from midspan.shared.jobs import Reply
-from midspan.shared.telemetry import Attributes, Context, Span, Tracer
+from midspan.shared.clients.client import AsyncClient
+from midspan.shared.protocol.errors import MidspanError
+from midspan.shared.protocol.jobs import Reply
+from midspan.shared.tracing.span import Attributes, Context, Span
+from midspan.shared.tracing.tracer import Tracer
 
 HUNG_UP = 499
 _HEADERS = {401: {"www-authenticate": "Bearer"}} | {status: {"retry-after": "1"} for status in (429, 503, 529)}
@@ -139,7 +140,7 @@ async def _cancel(tasks: list[asyncio.Task[None]]) -> None:
     await asyncio.gather(*tasks, return_exceptions=True)
 
 
-async def _refuse(refusal: Refusal, events: EventStream, request: Request, send: Send) -> None:
+async def _refuse(refusal: HttpError, events: EventStream, request: Request, send: Send) -> None:
     if events.begun:
         await events.write(refusal.event, last=True)
     else:

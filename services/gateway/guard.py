@@ -7,8 +7,8 @@ from urllib.parse import urlsplit
 
 from starlette.requests import Request
 
-from midspan.shared.errors import MidspanError
-from midspan.shared.settings import Settings
+from midspan.shared.config.settings import Settings
+from midspan.shared.protocol.errors import MidspanError
 
 BODY_SECONDS = 60.0
 

@@ -11,8 +11,8 @@ import uvicorn
 from starlette.types import ASGIApp
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-MOST_CONNECTIONS = 4096
-MOST_HEADER_BYTES = 64 << 10
+MAX_CONNECTIONS = 4096
+MAX_HEADER_BYTES = 64 << 10
 IDLE_SECONDS = 75
 """Longer than clients keep an idle connection, so that they never send into one that is closing."""
 
@@ -79,8 +79,8 @@ class Server(uvicorn.Server):
             access_log=False,
             proxy_headers=False,
             server_header=False,
-            limit_concurrency=MOST_CONNECTIONS,
-            h11_max_incomplete_event_size=MOST_HEADER_BYTES,
+            limit_concurrency=MAX_CONNECTIONS,
+            h11_max_incomplete_event_size=MAX_HEADER_BYTES,
             timeout_keep_alive=IDLE_SECONDS,
             timeout_graceful_shutdown=1,
         )
@@ -93,7 +93,7 @@ class Server(uvicorn.Server):
 
     async def serve_on(self, listener: socket.socket) -> None:
         """Runs until it is cancelled, and then cuts short the requests in hand."""
-        _allow_open_files(2 * MOST_CONNECTIONS)
+        _allow_open_files(2 * MAX_CONNECTIONS)
         serving = asyncio.create_task(self.serve([listener]))
         try:
             await asyncio.shield(serving)

@@ -15,20 +15,20 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
 from starlette.routing import Route
 
-from midspan.services.gateway.anthropic import Messages
+from midspan.services.gateway.anthropic.messages import Messages
 from midspan.services.gateway.catalogue import Catalogue
-from midspan.services.gateway.chat import Chat
-from midspan.services.gateway.completions import Completions
 from midspan.services.gateway.dialect import Dialect
 from midspan.services.gateway.exchange import Exchange, json_response
 from midspan.services.gateway.guard import Guard
 from midspan.services.gateway.metrics import Metrics
+from midspan.services.gateway.openai.chat import Chat
+from midspan.services.gateway.openai.completions import Completions
 from midspan.services.gateway.server import Server
-from midspan.shared.client import AsyncClient
-from midspan.shared.errors import MidspanError
-from midspan.shared.ports import listen_for_http
-from midspan.shared.settings import Settings
-from midspan.shared.telemetry import Tracer
+from midspan.shared.clients.client import AsyncClient
+from midspan.shared.config.settings import Settings
+from midspan.shared.protocol.errors import MidspanError
+from midspan.shared.tracing.tracer import Tracer
+from midspan.shared.transport.ports import listen_for_http
 
 DIALECTS: dict[str, type[Dialect]] = {
     "/v1/chat/completions": Chat,

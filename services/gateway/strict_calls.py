@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, Protocol
 
-from midspan.shared.jobs import Choice
-from midspan.shared.schema_check import check_json
+from midspan.shared.json_schema.validation import check_json
+from midspan.shared.protocol.jobs import Choice
 
 NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
 

@@ -11,8 +11,8 @@ from itertools import groupby
 
 from midspan.services.gateway.dialect import Json
 from midspan.services.gateway.parameters import member, strict_json
-from midspan.services.gateway.tape import Tape, Waits
-from midspan.shared import markers
+from midspan.services.gateway.stream_buffer import StreamBuffer, Waits
+from midspan.shared.protocol import markers
 
 FUNCTION, FUNCTION_END, PARAMETER, PARAMETER_END = "<function=", "</function>", "<parameter=", "</parameter>"
 _OPENERS, _CLOSERS = (*markers.OPENERS, FUNCTION), (*markers.CLOSERS, FUNCTION_END)
@@ -38,7 +38,7 @@ class CallReader:
         self._schemas = schemas
         self._parallel = parallel
         self.calls = 0
-        self._tape = Tape()
+        self._buffer = StreamBuffer()
         self._in_arguments = False
         self._pieces: list[str | Call] = []
         self._parser = self._answer()
@@ -46,15 +46,15 @@ class CallReader:
     def read(self, text: str, last: bool) -> list[str | Call]:
         if not self._schemas:
             return [text] if text else []
-        self._tape.feed(text, last)
+        self._buffer.feed(text, last)
         next(self._parser, None)
         if self._in_arguments:
-            self._tell(self._tape.release())
+            self._tell(self._buffer.release())
         pieces, self._pieces = self._pieces, []
         return [_joined(list(run)) for _, run in groupby(pieces, lambda one: getattr(one, "number", None))]
 
     def _say(self) -> None:
-        if text := self._tape.release():
+        if text := self._buffer.release():
             self._pieces.append(text)
 
     def _tell(self, arguments: str, name: str | None = None) -> None:
@@ -65,125 +65,125 @@ class CallReader:
     def _begin(self, name: str) -> bool:
         """If the tool is on offer, what has been held was the heading of a call to it."""
         if name in self._schemas:
-            self._tape.release()
+            self._buffer.release()
             self._tell("{", name)
         return name in self._schemas
 
     def _answer(self) -> Waits[None]:
-        tape = self._tape
-        yield from tape.run(_SPACE)
-        yield from self._calls((yield from tape.take("{", *_OPENERS)))
+        buffer = self._buffer
+        yield from buffer.run(_SPACE)
+        yield from self._calls((yield from buffer.take("{", *_OPENERS)))
         while True:
-            yield from tape.run(_SPACE)  # Space before a call is not part of the text.
-            if opener := (yield from tape.take(*_OPENERS)):
+            yield from buffer.run(_SPACE)  # Space before a call is not part of the text.
+            if opener := (yield from buffer.take(*_OPENERS)):
                 yield from self._calls(opener)
-            elif (yield from tape.letter()):
-                tape.at_hand(_WORD)
+            elif (yield from buffer.letter()):
+                buffer.at_hand(_WORD)
             else:
                 return self._say()
             self._say()
 
     def _calls(self, opener: str) -> Waits[None]:
-        tape = self._tape
+        buffer = self._buffer
         while opener and (yield from self._call(opener)):
-            yield from tape.run(_BETWEEN_CALLS)
-            while (yield from tape.take(*_CLOSERS)):
-                yield from tape.run(_BETWEEN_CALLS)
-            if not (yield from tape.sees("{", *_OPENERS)) and tape.ends_within(*_OPENERS, *_CLOSERS):
-                while (yield from tape.letter()):  # The answer was cut off in a marker.
+            yield from buffer.run(_BETWEEN_CALLS)
+            while (yield from buffer.take(*_CLOSERS)):
+                yield from buffer.run(_BETWEEN_CALLS)
+            if not (yield from buffer.sees("{", *_OPENERS)) and buffer.ends_within(*_OPENERS, *_CLOSERS):
+                while (yield from buffer.letter()):  # The answer was cut off in a marker.
                     pass
-            tape.release()
-            opener = yield from tape.take("{", *_OPENERS)
+            buffer.release()
+            opener = yield from buffer.take("{", *_OPENERS)
 
     # Each form returns whether it found a call. If it did not, all that it took is still held.
 
     def _call(self, opener: str) -> Waits[bool]:
-        tape = self._tape
+        buffer = self._buffer
         if opener == "{":
             return (yield from self._object())
         if opener == FUNCTION:
             return (yield from self._function())
         if opener == markers.CALL_BEGIN:
             return (yield from self._deepseek())
-        yield from tape.run(_SPACE)
-        if not (yield from tape.sees(*_OPENERS)) and (yield from tape.take("[")):
-            yield from tape.run(_SPACE)
-        if inner := (yield from tape.take("{", FUNCTION, markers.CALL_BEGIN)):
+        yield from buffer.run(_SPACE)
+        if not (yield from buffer.sees(*_OPENERS)) and (yield from buffer.take("[")):
+            yield from buffer.run(_SPACE)
+        if inner := (yield from buffer.take("{", FUNCTION, markers.CALL_BEGIN)):
             return (yield from self._call(inner))
         return opener == markers.TOOL_CALLS and (yield from self._mistral())
 
     def _name(self) -> Waits[str]:
-        return (yield from self._tape.run(_NAME)).strip()
+        return (yield from self._buffer.run(_NAME)).strip()
 
     def _mistral(self) -> Waits[bool]:
         name = yield from self._name()
-        if (yield from self._tape.take(markers.CALL_ID)):
+        if (yield from self._buffer.take(markers.CALL_ID)):
             yield from self._name()
-        yield from self._tape.take(markers.ARGS)
+        yield from self._buffer.take(markers.ARGS)
         return (yield from self._named(name))
 
     def _deepseek(self) -> Waits[bool]:
         """V3.1 has the name before the separator. V3 and R1 have "function" there, and fence the arguments."""
-        tape, name = self._tape, (yield from self._name())
-        if not (yield from tape.take(markers.SEPARATOR)):
+        buffer, name = self._buffer, (yield from self._name())
+        if not (yield from buffer.take(markers.SEPARATOR)):
             return False
         if name == "function":
             name = (yield from self._name()) or name
-        yield from tape.run(_SPACE)
-        fenced = yield from tape.take("```json", "```")
+        yield from buffer.run(_SPACE)
+        fenced = yield from buffer.take("```json", "```")
         if (found := (yield from self._named(name))) and fenced:
-            yield from tape.run(_SPACE)
-            yield from tape.take("```", "``", "`")
+            yield from buffer.run(_SPACE)
+            yield from buffer.take("```", "``", "`")
         return found
 
     def _function(self) -> Waits[bool]:
         """Qwen3-Coder's. An argument is told once it is whole, when its type is known."""
-        tape, name = self._tape, (yield from self._name())
-        if not ((yield from tape.take(">")) and name in self._schemas):
+        buffer, name = self._buffer, (yield from self._name())
+        if not ((yield from buffer.take(">")) and name in self._schemas):
             return False
-        yield from tape.run(_SPACE)
-        if not (yield from tape.sees(PARAMETER, *_CLOSERS)):
+        yield from buffer.run(_SPACE)
+        if not (yield from buffer.sees(PARAMETER, *_CLOSERS)):
             return (yield from self._named(name))
         self._begin(name)
         comma = ""
-        while (yield from tape.take(PARAMETER)):
+        while (yield from buffer.take(PARAMETER)):
             key = yield from self._name()
-            yield from tape.take(">")
+            yield from buffer.take(">")
             if (value := (yield from self._value())) is None:
                 return True
             self._tell(comma + member(self._schemas[name], key, value))
             comma = ", "
-            yield from tape.run(_SPACE)
+            yield from buffer.run(_SPACE)
         self._tell("}")
         return True
 
     def _value(self) -> Waits[str | None]:
         """None if the answer ends in it."""
-        tape = self._tape
-        tape.release()
+        buffer = self._buffer
+        buffer.release()
         # The model sometimes leaves out the closing tag.
-        while not (yield from tape.sees(PARAMETER_END, f"\n{PARAMETER}", f"\n{FUNCTION_END}")):
-            if not (yield from tape.letter()):
+        while not (yield from buffer.sees(PARAMETER_END, f"\n{PARAMETER}", f"\n{FUNCTION_END}")):
+            if not (yield from buffer.letter()):
                 return None
-            tape.at_hand(_VALUE)
-        value = tape.release().removeprefix("\n")
-        return value.removesuffix("\n") if (yield from tape.take(PARAMETER_END)) else value
+            buffer.at_hand(_VALUE)
+        value = buffer.release().removeprefix("\n")
+        return value.removesuffix("\n") if (yield from buffer.take(PARAMETER_END)) else value
 
     def _named(self, name: str) -> Waits[bool]:
-        yield from self._tape.run(_SPACE)
-        if found := bool((yield from self._tape.take("{"))) and self._begin(name):
+        yield from self._buffer.run(_SPACE)
+        if found := bool((yield from self._buffer.take("{"))) and self._begin(name):
             yield from self._arguments()
         return found
 
     def _object(self) -> Waits[bool]:
         """JSON with a `name`, and `arguments` or `parameters`."""
-        start = len(self._tape.held) - 1
+        start = len(self._buffer.held) - 1
         depth = 1 + (change := (yield from self._brace()))
-        if change > 0 and (heading := _HEADING.fullmatch(self._tape.held, start)) and self._begin(heading[1]):
+        if change > 0 and (heading := _HEADING.fullmatch(self._buffer.held, start)) and self._begin(heading[1]):
             yield from self._arguments()
             yield from self._close(1)
             return True
-        return bool(change) and (yield from self._close(depth)) and self._whole_object(self._tape.held[start:])
+        return bool(change) and (yield from self._close(depth)) and self._whole_object(self._buffer.held[start:])
 
     def _whole_object(self, text: str) -> bool:
         """Its keys came in another order, or its arguments are missing or a string."""
@@ -203,7 +203,7 @@ class CallReader:
         self._in_arguments = True
         yield from self._close(1)
         self._in_arguments = False
-        self._tell(self._tape.release())
+        self._tell(self._buffer.release())
 
     def _close(self, depth: int) -> Waits[bool]:
         """Takes the rest of that many open objects, and says whether it was all there."""
@@ -213,15 +213,15 @@ class CallReader:
 
     def _brace(self) -> Waits[int]:
         """Takes JSON up to its next brace, and returns the change in depth: 0 at the end, or where a tag cuts in."""
-        tape = self._tape
+        buffer = self._buffer
         while True:
-            yield from tape.run(_UNQUOTED)
-            if (mark := (yield from tape.take("{", "}", '"'))) != '"':
+            yield from buffer.run(_UNQUOTED)
+            if (mark := (yield from buffer.take("{", "}", '"'))) != '"':
                 return (mark == "{") - (mark == "}")
-            yield from tape.run(_QUOTED)
-            while (yield from tape.letter()) == "\\":
-                yield from tape.letter()
-                yield from tape.run(_QUOTED)
+            yield from buffer.run(_QUOTED)
+            while (yield from buffer.letter()) == "\\":
+                yield from buffer.letter()
+                yield from buffer.run(_QUOTED)
 
 
 def _joined(run: list[str | Call]) -> str | Call:

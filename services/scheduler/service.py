@@ -15,21 +15,22 @@ import nats
 from nats.aio.msg import Msg
 
 from midspan.kernels.batch import BLOCK_TOKENS
-from midspan.services.scheduler.account import Account
-from midspan.services.scheduler.callers import STORED, RoundRobin, caller_of
-from midspan.services.scheduler.crew import Crew
-from midspan.services.scheduler.durable import DurableJobs
-from midspan.services.scheduler.intake import Intake
-from midspan.services.scheduler.job import Job
-from midspan.services.scheduler.outlet import Outlet, Reader
-from midspan.services.scheduler.planner import Sequence
-from midspan.services.scheduler.readers import Readers
-from midspan.shared import jobs
-from midspan.shared.bus import Bus
-from midspan.shared.deployment import Deployment
-from midspan.shared.errors import MidspanError
-from midspan.shared.parts import Headers
-from midspan.shared.telemetry import Context, Tracer
+from midspan.services.scheduler.cluster.worker_monitor import WorkerMonitor
+from midspan.services.scheduler.core.callers import STORED, RoundRobin, caller_of
+from midspan.services.scheduler.core.scheduler import ScheduledSequence
+from midspan.services.scheduler.jobs.durable import DurableJobs
+from midspan.services.scheduler.jobs.job import Job
+from midspan.services.scheduler.jobs.readers import Readers
+from midspan.services.scheduler.jobs.request_stats import RequestStats
+from midspan.services.scheduler.jobs.response_stream import Reader, ResponseStream
+from midspan.services.scheduler.text.input_processor import InputProcessor
+from midspan.shared.protocol import jobs
+from midspan.shared.protocol.errors import MidspanError
+from midspan.shared.protocol.parts import Headers
+from midspan.shared.split.deployment import Deployment
+from midspan.shared.tracing.span import Context
+from midspan.shared.tracing.tracer import Tracer
+from midspan.shared.transport.bus import Bus
 
 log = logging.getLogger(__name__)
 Body = TypeVar("Body")
@@ -38,7 +39,7 @@ Answer = msgspec.Struct | bytes | tuple[bytes, Headers] | None
 TICK_SECONDS = 0.1
 INLINE_REQUEST_BYTES = 4096
 """A larger request, or one with a grammar, is prepared on another thread, so that streams do not wait for it."""
-MOST_STORE_CALLS = 1024
+MAX_STORE_CALLS = 1024
 STOPPING = "the scheduler is shutting down"
 
 
@@ -46,21 +47,21 @@ def _failure(error: MidspanError) -> jobs.Reply:
     return jobs.Reply(finished=True, error=jobs.Failure(error.code, error.message))
 
 
-class Scheduler:
+class SchedulerService:
     def __init__(self, deployment: Deployment, tracer: Tracer) -> None:
         self._deployment = deployment
         self._settings = deployment.settings
         self._tracer = tracer
-        self._intake = Intake(deployment)
+        self._input_processor = InputProcessor(deployment)
         self._long_requests: RoundRobin[Job] = RoundRobin()
         self._grammars: RoundRobin[Job] = RoundRobin()
         self._store_calls: set[asyncio.Task[None]] = set()
         self._draining = self._serving = False
 
     async def serve(self) -> None:
-        self._crew = crew = Crew(self._deployment, self._tracer)
-        self._bus, self._docket, settings = (bus := crew.bus), crew.docket, self._settings
-        self._readers = Readers(crew.docket, settings.reader_timeout)
+        self._monitor = monitor = WorkerMonitor(self._deployment, self._tracer)
+        self._bus, self._tracker, settings = (bus := monitor.bus), monitor.tracker, self._settings
+        self._readers = Readers(monitor.tracker, settings.reader_timeout)
         await bus.connect(settings.broker_url)
         with contextlib.suppress(nats.errors.NoRespondersError, TimeoutError):
             await bus.connection.request(jobs.STATUS, b"", timeout=2)
@@ -69,7 +70,7 @@ class Scheduler:
         await store_bus.connect(settings.broker_url)
         durable = DurableJobs(store_bus.connection, settings, self._start_stored, self._stop_stored)
         self._durable = durable
-        await crew.listen()
+        await monitor.listen()
         await bus.listen(jobs.GENERATE, partial(self._answer, jobs.Request, self._generate))
         await bus.listen(jobs.SUBMIT, partial(self._answer, jobs.Request, partial(self._ask_store, self._submit)))
         await bus.listen(
@@ -86,20 +87,20 @@ class Scheduler:
             preparing = map(self._prepare, (self._long_requests, self._grammars))
             await asyncio.gather(bus.watch(), self._tick(), durable.run(), *preparing)
         finally:
-            self._docket.fail_all(MidspanError(STOPPING, "unavailable"))
+            self._tracker.fail_all(MidspanError(STOPPING, "unavailable"))
             await bus.settle()
             await durable.close()
 
     async def drain(self) -> None:
         """Takes no more jobs, and returns once those in hand have been answered."""
         self._draining = True
-        while self._serving and (self._docket.by_id or self._durable.unstored or not self._readers.drained):
+        while self._serving and (self._tracker.by_id or self._durable.unstored or not self._readers.drained):
             await asyncio.sleep(0.02)
 
     async def _tick(self) -> None:
         while True:
             await asyncio.sleep(TICK_SECONDS)
-            self._crew.tick()
+            self._monitor.tick()
             self._watch_readers()
             await self._bus.flush()
 
@@ -131,8 +132,8 @@ class Scheduler:
                 self._reply(message, _failure(error))
             await self._bus.flush()
 
-        if len(self._store_calls) >= MOST_STORE_CALLS:
-            raise MidspanError(f"{MOST_STORE_CALLS} requests are waiting for the job store already", "overloaded")
+        if len(self._store_calls) >= MAX_STORE_CALLS:
+            raise MidspanError(f"{MAX_STORE_CALLS} requests are waiting for the job store already", "overloaded")
         self._store_calls.add(task := asyncio.create_task(answer()))
         task.add_done_callback(self._store_calls.discard)
 
@@ -147,9 +148,9 @@ class Scheduler:
         caller = caller_of(id, request.user)
         self._make_room(request, caller)
         headers = {name.lower(): value for name, value in (message.headers or {}).items()}
-        outlet = Outlet(self._bus, message.reply, bool(request.ack))
-        self._readers.add(id, outlet)
-        job = self._accept(id, request, caller, outlet, Context.parse(headers.get("traceparent")))
+        response = ResponseStream(self._bus, message.reply, bool(request.ack))
+        self._readers.add(id, response)
+        job = self._accept(id, request, caller, response, Context.parse(headers.get("traceparent")))
         if not request.ack and not request.timeout_ms:
             self._watch_progress(job)
         self._start(job, caller, len(message.data))
@@ -157,35 +158,35 @@ class Scheduler:
     async def _submit(self, request: jobs.Request) -> jobs.Reply:
         """What can never run is refused now, and not stored."""
         await asyncio.to_thread(self._first_sequence, request, self._deployment.config.max_position_embeddings)
-        return await self._durable.submit(request, self._docket.by_id.__contains__)
+        return await self._durable.submit(request, self._tracker.by_id.__contains__)
 
     def _start_stored(self, request: jobs.Request, size: int, reader: Reader) -> None:
-        if not self._crew.membership.ready:
+        if not self._monitor.membership.ready:
             raise MidspanError("the cluster is not ready", "unavailable")
         self._make_room(request, STORED)
         self._start(self._accept(request.id or "", request, STORED, reader, None), STORED, size)
 
     def _stop_stored(self, id: str) -> None:
-        if job := self._docket.by_id.get(id):
-            self._docket.cancel(job)
-            self._docket.plan()
+        if job := self._tracker.by_id.get(id):
+            self._tracker.cancel(job)
+            self._tracker.plan()
 
     def _make_room(self, request: jobs.Request, caller: Hashable) -> None:
-        membership = self._crew.membership
+        membership = self._monitor.membership
         if self._draining:
             raise MidspanError(STOPPING, "unavailable")
-        if not self._crew.accepts:
+        if not self._monitor.accepts:
             raise MidspanError(f"the cluster is not ready: {membership.problem}", "unavailable")
-        if (id := request.id) and (id in self._docket.by_id or self._readers.is_sending(id)):
+        if (id := request.id) and (id in self._tracker.by_id or self._readers.is_sending(id)):
             raise MidspanError(f"a job with the id {id!r} is already running", "duplicate_id")
         if shortage := membership.shortage:
             raise MidspanError(shortage, "overloaded")
-        self._docket.make_room(request, caller, self._settings.max_waiting)
+        self._tracker.make_room(request, caller, self._settings.max_waiting)
 
     def _accept(self, id: str, request: jobs.Request, caller: Hashable, reader: Reader, parent: Context | None) -> Job:
-        account = Account(request, self._tracer, self._settings.model, not self._settings.unsplit, parent)
-        job = Job(id, request, reader, account, self._intake)
-        self._docket.accept(job, caller)
+        account = RequestStats(request, self._tracer, self._settings.model, not self._settings.unsplit, parent)
+        job = Job(id, request, reader, account, self._input_processor)
+        self._tracker.accept(job, caller)
         if request.timeout_ms:
             late = MidspanError(f"the job did not finish within {request.timeout_ms} ms", "timeout")
             job.alarm = self._bus.later(request.timeout_ms / 1000, partial(self._fail, job, late))
@@ -197,7 +198,7 @@ class Scheduler:
         left = job.account.progressed + patience - time.monotonic()
         if left <= 0:
             self._fail(job, MidspanError(f"the job made no progress for {patience:g} seconds", "timeout"))
-        elif self._docket.holds(job):
+        elif self._tracker.holds(job):
             job.alarm = self._bus.later(left, partial(self._watch_progress, job))
 
     def _start(self, job: Job, caller: Hashable, size: int) -> None:
@@ -209,16 +210,16 @@ class Scheduler:
         else:
             self._admit(job, self._tokenize(job))
 
-    def _tokenize(self, job: Job) -> Sequence | MidspanError:
+    def _tokenize(self, job: Job) -> ScheduledSequence | MidspanError:
         try:
-            return self._first_sequence(job.request, self._docket.planner.pool.longest * BLOCK_TOKENS)
+            return self._first_sequence(job.request, self._tracker.scheduler.pool.longest * BLOCK_TOKENS)
         except MidspanError as error:
             return error
 
-    def _first_sequence(self, request: jobs.Request, kv_tokens: int) -> Sequence:
+    def _first_sequence(self, request: jobs.Request, kv_tokens: int) -> ScheduledSequence:
         """Raises only MidspanError, since one request's content must not stop the others."""
         try:
-            return self._intake.sequence(request, self._intake.tokens(request), kv_tokens)
+            return self._input_processor.sequence(request, self._input_processor.tokens(request), kv_tokens)
         except MidspanError:
             raise
         except Exception as error:
@@ -230,20 +231,20 @@ class Scheduler:
     async def _prepare(self, queue: RoundRobin[Job]) -> None:
         while True:
             job = await queue.get()
-            if self._docket.holds(job):
+            if self._tracker.holds(job):
                 self._admit(job, await asyncio.to_thread(self._tokenize, job))
                 await self._bus.flush()
 
-    def _admit(self, job: Job, first: Sequence | MidspanError) -> None:
+    def _admit(self, job: Job, first: ScheduledSequence | MidspanError) -> None:
         if isinstance(first, MidspanError):
             self._fail(job, first)
-        elif self._docket.holds(job):
-            self._docket.submit(job, first)
+        elif self._tracker.holds(job):
+            self._tracker.submit(job, first)
 
     def _fail(self, job: Job, error: MidspanError) -> None:
-        if self._docket.holds(job):
-            self._docket.fail(job, error)
-            self._docket.plan()
+        if self._tracker.holds(job):
+            self._tracker.fail(job, error)
+            self._tracker.plan()
 
     # Jobs in hand.
 
@@ -252,7 +253,7 @@ class Scheduler:
 
     def _watch_readers(self) -> None:
         now = time.monotonic()
-        if not self._crew.membership.broker_works() and self._crew.accepts:
+        if not self._monitor.membership.broker_works() and self._monitor.accepts:
             self._readers.forgive_silence(now)  # It may be the broker's.
         self._readers.watch(now)
 
@@ -260,17 +261,17 @@ class Scheduler:
         async def cancel_stored(id: str) -> jobs.CancelReply:
             return jobs.CancelReply(id, await self._durable.cancel(id))
 
-        job = self._docket.by_id.get(request.id)
+        job = self._tracker.by_id.get(request.id)
         if not job or self._durable.is_pending(request.id):
             self._ask_store(cancel_stored, request.id, message)
             return None
-        self._docket.cancel(job)
-        self._docket.plan()
+        self._tracker.cancel(job)
+        self._tracker.plan()
         return jobs.CancelReply(request.id, cancelled=True)
 
     def _status(self, _: jobs.StatusRequest, __: Msg) -> jobs.Status:
-        deployment, membership, planner = self._deployment, self._crew.membership, self._docket.planner
-        pool, problem = planner.pool, STOPPING if self._draining else membership.problem
+        deployment, membership, scheduler = self._deployment, self._monitor.membership, self._tracker.scheduler
+        pool, problem = scheduler.pool, STOPPING if self._draining else membership.problem
         return jobs.Status(
             ready=not problem,
             problem=problem or membership.shortage,
@@ -285,10 +286,10 @@ class Scheduler:
             kv_touched_tokens=sum(bank.touched for bank in pool.banks) * BLOCK_TOKENS,
             kv_spilled_tokens=sum(len(bank.spilled) for bank in pool.banks) * BLOCK_TOKENS,
             restored_tokens=sum(bank.restored for bank in pool.banks) * BLOCK_TOKENS,
-            preemptions=planner.preemptions,
-            recoveries=self._crew.recoveries,
-            running=len(planner.running),
-            waiting=self._docket.waiting,
+            preemptions=scheduler.preemptions,
+            recoveries=self._monitor.recoveries,
+            running=len(scheduler.running),
+            waiting=self._tracker.waiting,
             pipeline=membership.pipeline if membership.ready else None,
             workers={role: one.heartbeat.worker for role, one in membership.present.items() if one.heartbeat.worker},
         )

@@ -7,9 +7,7 @@ from typing import NamedTuple
 import torch
 from msgspec import msgpack
 
-from midspan.shared.bus import broker_address
-from midspan.shared.costs import LinkCosts, SiteCosts
-from midspan.shared.deployment import Deployment
+from midspan.shared.cost_model.costs import LinkCosts, SiteCosts
 from midspan.shared.link.collective import CollectiveLink
 from midspan.shared.link.credentials import Credentials
 from midspan.shared.link.dialling import dial
@@ -18,10 +16,12 @@ from midspan.shared.link.groups import Groups
 from midspan.shared.link.probe import Probe
 from midspan.shared.link.rendezvous import Rendezvous
 from midspan.shared.link.tls import TlsLink
-from midspan.shared.messages import Connect, LinkKey, Notice, Role
+from midspan.shared.protocol.messages import Connect, LinkKey, Notice, Role
+from midspan.shared.split.deployment import Deployment
+from midspan.shared.transport.bus import broker_address
 
 
-class Crossing(NamedTuple):
+class LinkHandle(NamedTuple):
     """A link, and what was learnt in building it. Only the edge learns the costs."""
 
     link: Link
@@ -57,7 +57,7 @@ class Builder:
         connections: list[ssl.SSLSocket] | None,
         device: torch.device,
         handlers: Handlers,
-    ) -> Crossing:
+    ) -> LinkHandle:
         """Blocks until the other end has done the same. A cloud that was dialled brings its `connections`."""
         link: RemoteLink
         if self._credentials:
@@ -66,7 +66,7 @@ class Builder:
             link, store = self._over_tls(connections, order.epoch, handlers)
         else:
             link, way = self._over_collectives(store, device)
-        probe, crossing = Probe(link, store), Crossing(link, self._shape, store, way)
+        probe, link_handle = Probe(link, store), LinkHandle(link, self._shape, store, way)
 
         def broke(reason: str) -> None:
             probe.fail(reason)
@@ -80,13 +80,15 @@ class Builder:
                 probe.echo(self._shape)
             else:
                 costs = probe.measure(self._shape, self._paths.get(order.address))
-                crossing = crossing._replace(costs=costs, cloud=msgpack.decode(store.get("costs"), type=SiteCosts))
+                link_handle = link_handle._replace(
+                    costs=costs, cloud=msgpack.decode(store.get("costs"), type=SiteCosts)
+                )
                 self._paths = {order.address: costs}
         except BaseException:
             link.close()
             raise
         link.on_arrival = handlers.on_arrival
-        return crossing
+        return link_handle
 
     def _over_tls(self, connections: list[ssl.SSLSocket], epoch: int, handlers: Handlers) -> tuple[TlsLink, Rendezvous]:
         """With a store whose keys cross in the link itself, and so need no broker."""

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 
 from midspan.kernels.ops import Op
-from midspan.shared.deployment import Deployment
-from midspan.shared.weights import weights_of
+from midspan.shared.loader.weights import weights_of
+from midspan.shared.split.deployment import Deployment
 
 PROMPTS, PROMPT_TOKENS = 8, 64
 """Short ones, since a run of random tokens soon settles into one kind of state."""

@@ -16,12 +16,12 @@ from typing import Any
 import torch
 
 from midspan.kernels.streams import take_own_stream
-from midspan.shared.errors import brief
 from midspan.shared.link.congestion import keep_windows_open_to
-from midspan.shared.link.encoding import Cargo
+from midspan.shared.link.encoding import PayloadSpec
 from midspan.shared.link.frames import RING, Arrival, Frame, FrameShape, Header, Spares
 from midspan.shared.link.groups import Groups
-from midspan.shared.messages import CHANNELS
+from midspan.shared.protocol.errors import brief
+from midspan.shared.protocol.messages import CHANNELS
 
 
 class CollectiveLink:
@@ -44,12 +44,12 @@ class CollectiveLink:
     def outbox(self, channel: int) -> torch.Tensor:
         return self._senders[channel].pipe.spares.peek().hidden
 
-    def send(self, channel: int, cargo: Cargo, held_ns: int = 0, busy_ns: int = 0) -> None:
+    def send(self, channel: int, payload_spec: PayloadSpec, held_ns: int = 0, busy_ns: int = 0) -> None:
         received = self._receivers[channel].delivered
-        self._senders[channel].send(cargo.rows, self._shape.bytes_of(cargo), received, held_ns, busy_ns)
+        self._senders[channel].send(payload_spec.rows, self._shape.bytes_of(payload_spec), received, held_ns, busy_ns)
 
-    def expect(self, channel: int, cargo: Cargo) -> None:
-        self._receivers[channel].expect(cargo.rows, self._shape.bytes_of(cargo))
+    def expect(self, channel: int, payload_spec: PayloadSpec) -> None:
+        self._receivers[channel].expect(payload_spec.rows, self._shape.bytes_of(payload_spec))
 
     def release(self, channel: int) -> None:
         self._receivers[channel].release()

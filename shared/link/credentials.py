@@ -3,7 +3,7 @@
 import ssl
 from pathlib import Path
 
-from midspan.shared.errors import MidspanError
+from midspan.shared.protocol.errors import MidspanError
 
 AUTHORITY, CERTIFICATE, KEY, REVOKED = FILES = "ca.pem", "certificate.pem", "key.pem", "revoked.pem"
 

@@ -14,11 +14,11 @@ from typing import Any
 
 import msgspec
 
+from midspan.shared.config.settings import split_address
 from midspan.shared.link.congestion import keep_window_open
 from midspan.shared.link.credentials import Credentials, explain
 from midspan.shared.link.parser import Parser, record_of
-from midspan.shared.messages import CHANNELS, PROTOCOL, Connect, Heartbeat, Hello
-from midspan.shared.settings import split_address
+from midspan.shared.protocol.messages import CHANNELS, PROTOCOL, Connect, Heartbeat, Hello
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ HANDSHAKE_SECONDS = 10.0
 DEAD_PATH_SECONDS = 2.0
 """And four round trips. TCP backs off for minutes on a dead path, where a new connection is made as soon as it can."""
 ABANDONED_SECONDS = 60.0
-MOST_CALLERS, MOST_CALLERS_FROM_A_HOST = 256, 32
+MAX_CALLERS, MAX_CALLERS_FROM_A_HOST = 256, 32
 """Of those that have not yet proved who they are."""
 HELLO_BYTES, WELCOME_BYTES = 1024, 64 << 10
 
@@ -135,7 +135,7 @@ class Listener:
 
     def _admit(self, plain: socket.socket, address: tuple[str, int]) -> None:
         with self._lock:
-            if self._callers.total() >= MOST_CALLERS or self._callers[address[0]] >= MOST_CALLERS_FROM_A_HOST:
+            if self._callers.total() >= MAX_CALLERS or self._callers[address[0]] >= MAX_CALLERS_FROM_A_HOST:
                 return plain.close()
             self._callers[address[0]] += 1
         return threading.Thread(target=self._answer, args=(plain, address[0]), daemon=True).start()

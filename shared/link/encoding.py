@@ -30,7 +30,7 @@ _FROM_LOW = bytes(LEVELS[pair & 15] for pair in range(256))
 _FROM_HIGH = bytes(LEVELS[pair >> 4] for pair in range(256))
 
 
-class Cargo(NamedTuple):
+class PayloadSpec(NamedTuple):
     """What a frame holds."""
 
     rows: int
@@ -55,10 +55,12 @@ def _layout(bits: int, width: int) -> _Layout:
     return _Layout(-(-width // GROUP), width - 2 * pairs, pairs)
 
 
-def packed_bytes(cargo: Cargo, width: int, itemsize: int) -> int:
-    groups, singles, pairs = _layout(cargo.bits, width)
-    plain, whole = width * itemsize, len(cargo.whole)
-    return whole * plain + (cargo.rows - whole) * (min(plain, 2 * groups + singles + pairs) if cargo.bits else plain)
+def packed_bytes(payload_spec: PayloadSpec, width: int, itemsize: int) -> int:
+    groups, singles, pairs = _layout(payload_spec.bits, width)
+    plain, whole = width * itemsize, len(payload_spec.whole)
+    return whole * plain + (payload_spec.rows - whole) * (
+        min(plain, 2 * groups + singles + pairs) if payload_spec.bits else plain
+    )
 
 
 class Codec:
@@ -102,16 +104,16 @@ class Codec:
             raise ValueError("a codec's statistics are out of range")
         return cls(statistics)
 
-    def pack(self, hidden: torch.Tensor, cargo: Cargo) -> None:
+    def pack(self, hidden: torch.Tensor, payload_spec: PayloadSpec) -> None:
         """Overwrites the front of `hidden`, a contiguous [rows, width], with its `packed_bytes` of payload."""
-        if (size := packed_bytes(cargo, self._width, hidden.itemsize)) == hidden.nbytes:
+        if (size := packed_bytes(payload_spec, self._width, hidden.itemsize)) == hidden.nbytes:
             return
         host = hidden.cpu()
         raw, values, whole = host.view(torch.uint8).numpy(), host.float().numpy(), b""
-        if cargo.whole:
-            whole, values = raw[list(cargo.whole)].tobytes(), np.delete(values, cargo.whole, 0)
+        if payload_spec.whole:
+            whole, values = raw[list(payload_spec.whole)].tobytes(), np.delete(values, payload_spec.whole, 0)
         scales, codes = self._quantise(values)
-        _, singles, pairs = _layout(cargo.bits, self._width)
+        _, singles, pairs = _layout(payload_spec.bits, self._width)
         if pairs:
             low, high = codes[:, singles : singles + pairs], codes[:, singles + pairs :]
             codes = np.concatenate([codes[:, :singles], _translate(low, _TO_LOW) | _translate(high, _TO_HIGH)], 1)
@@ -119,25 +121,28 @@ class Codec:
         if host is not hidden:
             _front(hidden, size).copy_(_front(host, size))
 
-    def unpack(self, hidden: torch.Tensor, cargo: Cargo) -> None:
+    def unpack(self, hidden: torch.Tensor, payload_spec: PayloadSpec) -> None:
         """Replaces the payload at the front of `hidden` with its rows."""
-        if (size := packed_bytes(cargo, self._width, hidden.itemsize)) == hidden.nbytes:
+        if (size := packed_bytes(payload_spec, self._width, hidden.itemsize)) == hidden.nbytes:
             return
-        groups, singles, pairs = _layout(cargo.bits, self._width)
+        groups, singles, pairs = _layout(payload_spec.bits, self._width)
         payload = (hidden.view(torch.uint8) if hidden.is_cpu else _front(hidden, size).cpu()).numpy().reshape(-1)
-        rows, start = cargo.rows - len(cargo.whole), len(cargo.whole) * self._width * hidden.itemsize
+        rows, start = (
+            payload_spec.rows - len(payload_spec.whole),
+            len(payload_spec.whole) * self._width * hidden.itemsize,
+        )
         scales = payload[start : start + 2 * rows * groups].view(np.uint16).reshape(rows, groups)
         codes = payload[start + scales.nbytes : size].reshape(rows, -1)
         if pairs:
             both = codes[:, singles:]
             codes = np.concatenate([codes[:, :singles], _translate(both, _FROM_LOW), _translate(both, _FROM_HIGH)], 1)
         values = torch.from_numpy(self._restore(scales, codes, torch.finfo(hidden.dtype).max))
-        if not cargo.whole:
+        if not payload_spec.whole:
             hidden.copy_(values)
             return
-        whole = hidden[: len(cargo.whole)].clone()
-        hidden[np.delete(np.arange(cargo.rows), cargo.whole)] = values.to(hidden)
-        hidden[list(cargo.whole)] = whole
+        whole = hidden[: len(payload_spec.whole)].clone()
+        hidden[np.delete(np.arange(payload_spec.rows), payload_spec.whole)] = values.to(hidden)
+        hidden[list(payload_spec.whole)] = whole
 
     def _quantise(self, values: NDArray[np.float32]) -> tuple[NDArray[np.uint16], NDArray[np.uint8]]:
         with np.errstate(all="ignore"):

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from midspan.shared.deployment import Deployment
-from midspan.shared.link.encoding import BITS, Cargo, packed_bytes
-from midspan.shared.messages import FRAMES_IN_FLIGHT, Announcement
+from midspan.shared.link.encoding import BITS, PayloadSpec, packed_bytes
+from midspan.shared.protocol.messages import FRAMES_IN_FLIGHT, Announcement
+from midspan.shared.split.deployment import Deployment
 
 HEADER_BYTES = 64
 KEPT_BYTES = 16 << 10
@@ -20,7 +20,7 @@ FRAME, MESSAGE, PULSE = range(3)
 _HEADER = struct.Struct("<qqqqqqq8x")
 
 
-def cargo_of(announcement: Announcement, sampled_only: bool = False) -> Cargo:
+def payload_spec_of(announcement: Announcement, sampled_only: bool = False) -> PayloadSpec:
     """Of the announced frame, or of an answer to it. A sequence's first row goes whole."""
     rows, whole = 0, []
     for extent in announcement.extents:
@@ -28,7 +28,7 @@ def cargo_of(announcement: Announcement, sampled_only: bool = False) -> Cargo:
         if announcement.bits and count and extent.start + extent.rows == count:
             whole.append(rows)
         rows += count
-    return Cargo(rows, announcement.bits, tuple(whole))
+    return PayloadSpec(rows, announcement.bits, tuple(whole))
 
 
 class FrameShape(NamedTuple):
@@ -44,14 +44,18 @@ class FrameShape(NamedTuple):
     def row_bytes(self) -> int:
         return self.width * self.dtype.itemsize
 
-    def bytes_of(self, cargo: Cargo) -> int:
+    def bytes_of(self, payload_spec: PayloadSpec) -> int:
         """Raises ValueError if no frame can hold it."""
-        if cargo.rows > self.rows:
-            raise ValueError(f"a frame of {cargo.rows} rows was announced, and the limit is {self.rows}")
-        return packed_bytes(cargo, self.width, self.dtype.itemsize) if cargo.bits else cargo.rows * self.row_bytes
+        if payload_spec.rows > self.rows:
+            raise ValueError(f"a frame of {payload_spec.rows} rows was announced, and the limit is {self.rows}")
+        return (
+            packed_bytes(payload_spec, self.width, self.dtype.itemsize)
+            if payload_spec.bits
+            else payload_spec.rows * self.row_bytes
+        )
 
     def row_bytes_in(self, wire: str) -> int:
-        return self.bytes_of(Cargo(1, BITS[wire]))
+        return self.bytes_of(PayloadSpec(1, BITS[wire]))
 
 
 def wire_of(deployment: Deployment) -> str:
@@ -172,9 +176,9 @@ class Link(Protocol):
     def outbox(self, channel: int) -> torch.Tensor:
         """Where to write the rows of the channel's next frame, just before it is sent."""
 
-    def send(self, channel: int, cargo: Cargo, held_ns: int = 0, busy_ns: int = 0) -> None: ...
+    def send(self, channel: int, payload_spec: PayloadSpec, held_ns: int = 0, busy_ns: int = 0) -> None: ...
 
-    def expect(self, channel: int, cargo: Cargo) -> None:
+    def expect(self, channel: int, payload_spec: PayloadSpec) -> None:
         """Such a frame is due. Raises ValueError if it is over a limit."""
 
     def release(self, channel: int) -> None:

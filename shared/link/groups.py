@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore
 
 from midspan.shared.link.rendezvous import MEETING_SECONDS, Rendezvous, address_for
-from midspan.shared.ports import route_to
+from midspan.shared.transport.ports import route_to
 
 
 class End(msgspec.Struct):

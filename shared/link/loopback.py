@@ -6,9 +6,9 @@ from collections.abc import Callable
 
 import torch
 
-from midspan.shared.link.encoding import Cargo
+from midspan.shared.link.encoding import PayloadSpec
 from midspan.shared.link.frames import Arrival, Frame, FrameShape, Spares
-from midspan.shared.messages import CHANNELS
+from midspan.shared.protocol.messages import CHANNELS
 
 
 class LoopbackLink:
@@ -20,11 +20,11 @@ class LoopbackLink:
     def outbox(self, channel: int) -> torch.Tensor:
         return self._spares.peek().hidden
 
-    def send(self, channel: int, cargo: Cargo, held_ns: int = 0, busy_ns: int = 0) -> None:
+    def send(self, channel: int, payload_spec: PayloadSpec, held_ns: int = 0, busy_ns: int = 0) -> None:
         self._sent[channel].append(frame := self._spares.take())
-        self._on_arrival(Arrival(channel, frame.sized(cargo.rows, 0)[0], time.perf_counter_ns()))
+        self._on_arrival(Arrival(channel, frame.sized(payload_spec.rows, 0)[0], time.perf_counter_ns()))
 
-    def expect(self, channel: int, cargo: Cargo) -> None:
+    def expect(self, channel: int, payload_spec: PayloadSpec) -> None:
         """The frame arrived when it was sent."""
 
     def release(self, channel: int) -> None:

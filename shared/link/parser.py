@@ -10,7 +10,7 @@ import msgspec
 
 from midspan.shared.link.frames import FRAME, HEADER_BYTES, MESSAGE, PULSE, Frame, Header
 
-MOST_MESSAGE_BYTES = 4 << 20
+MAX_MESSAGE_BYTES = 4 << 20
 A_PULSE = memoryview(Header(0, 0, 0, 0, 0, 0, PULSE).packed())
 
 
@@ -24,7 +24,7 @@ def record_of(message: msgspec.Struct) -> memoryview:
 
 
 class Parser:
-    def __init__(self, source: Source, messages: Any, most_bytes: int = MOST_MESSAGE_BYTES) -> None:
+    def __init__(self, source: Source, messages: Any, most_bytes: int = MAX_MESSAGE_BYTES) -> None:
         """`messages` is the type of those that may come, or None."""
         self._source = source
         self._decode = messages and msgspec.msgpack.Decoder(messages).decode

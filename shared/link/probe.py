@@ -4,11 +4,11 @@ import time
 from itertools import count
 from queue import Empty, SimpleQueue
 
-from midspan.shared.costs import LinkCosts
-from midspan.shared.link.encoding import Cargo
+from midspan.shared.cost_model.costs import LinkCosts
+from midspan.shared.link.encoding import PayloadSpec
 from midspan.shared.link.frames import Arrival, FrameShape, RemoteLink
 from midspan.shared.link.rendezvous import MEETING_SECONDS, Rendezvous
-from midspan.shared.messages import DECODE, PREFILL
+from midspan.shared.protocol.messages import DECODE, PREFILL
 
 FIRST_BYTES = 16 << 10
 LONG_ENOUGH_SECONDS = 0.25
@@ -56,10 +56,10 @@ class Probe:
         return time.perf_counter() - began
 
     def _send(self, rows: int) -> None:
-        self._link.send(PREFILL if rows else DECODE, Cargo(rows))
+        self._link.send(PREFILL if rows else DECODE, PayloadSpec(rows))
 
     def _receive(self, rows: int) -> None:
-        self._link.expect(channel := PREFILL if rows else DECODE, Cargo(rows))
+        self._link.expect(channel := PREFILL if rows else DECODE, PayloadSpec(rows))
         try:
             event = self._events.get(timeout=MEETING_SECONDS)
         except Empty:

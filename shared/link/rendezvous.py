@@ -7,10 +7,10 @@ from datetime import timedelta
 
 from torch._C._distributed_c10d import Store
 
-from midspan.shared.ports import route_to
+from midspan.shared.transport.ports import route_to
 
 MEETING_SECONDS = 20
-MOST_KEYS = 64
+MAX_KEYS = 64
 
 
 class Rendezvous(Store):
@@ -25,7 +25,7 @@ class Rendezvous(Store):
 
     def learn(self, key: str, value: bytes) -> None:
         with self._changed:
-            if len(self._values) < MOST_KEYS:
+            if len(self._values) < MAX_KEYS:
                 self._values[key] = value
             self._changed.notify_all()
 

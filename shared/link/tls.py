@@ -14,11 +14,21 @@ from typing import Any
 import msgspec
 import torch
 
-from midspan.shared.link.encoding import Cargo
-from midspan.shared.link.frames import FRAME, HEADER_BYTES, RING, Arrival, Frame, FrameShape, Header, Spares, cargo_of
-from midspan.shared.link.parser import A_PULSE, MOST_MESSAGE_BYTES, Parser, record_of
+from midspan.shared.link.encoding import PayloadSpec
+from midspan.shared.link.frames import (
+    FRAME,
+    HEADER_BYTES,
+    RING,
+    Arrival,
+    Frame,
+    FrameShape,
+    Header,
+    Spares,
+    payload_spec_of,
+)
+from midspan.shared.link.parser import A_PULSE, MAX_MESSAGE_BYTES, Parser, record_of
 from midspan.shared.link.pipe import Pipe
-from midspan.shared.messages import DECODE, HEARTBEAT_SECONDS, Announcement
+from midspan.shared.protocol.messages import DECODE, HEARTBEAT_SECONDS, Announcement
 
 HOST = torch.device("cpu")
 
@@ -51,14 +61,14 @@ class TlsLink:
     def outbox(self, channel: int) -> torch.Tensor:
         return self._channels[channel].outbox.hidden
 
-    def send(self, channel: int, cargo: Cargo, held_ns: int = 0, busy_ns: int = 0) -> None:
-        own, size = self._channels[channel], self._shape.bytes_of(cargo)
-        own.outbox.write_header(Header(own.sent, cargo.rows, 0, held_ns, busy_ns, size))
+    def send(self, channel: int, payload_spec: PayloadSpec, held_ns: int = 0, busy_ns: int = 0) -> None:
+        own, size = self._channels[channel], self._shape.bytes_of(payload_spec)
+        own.outbox.write_header(Header(own.sent, payload_spec.rows, 0, held_ns, busy_ns, size))
         own.pipe.write(own.outbox.memory[: HEADER_BYTES + size])
         own.sent += 1
 
-    def expect(self, channel: int, cargo: Cargo) -> None:
-        self._channels[channel].expect(cargo.rows, self._shape.bytes_of(cargo))
+    def expect(self, channel: int, payload_spec: PayloadSpec) -> None:
+        self._channels[channel].expect(payload_spec.rows, self._shape.bytes_of(payload_spec))
 
     def release(self, channel: int) -> None:
         own = self._channels[channel]
@@ -77,7 +87,7 @@ class _Channel:
         self._number = number
         self._timeout = timeout
         self.outbox, self.spares = Frame(shape, HOST), Spares(shape, HOST)
-        self.pipe = Pipe(connection, RING * len(self.outbox.buffer) + 2 * MOST_MESSAGE_BYTES, self._keep_time)
+        self.pipe = Pipe(connection, RING * len(self.outbox.buffer) + 2 * MAX_MESSAGE_BYTES, self._keep_time)
         self._parser = Parser(self.pipe, messages)
         self._due: deque[tuple[int, int, float]] = deque()
         self.in_use: deque[Frame] = deque()
@@ -109,7 +119,7 @@ class _Channel:
                     link.on_message(message := self._parser.message(header), header.size)
                     # After its handler, so that the frame cannot be handed over before its announcement.
                     if isinstance(message, Announcement):
-                        link.expect(message.channel, cargo_of(message))
+                        link.expect(message.channel, payload_spec_of(message))
         except (OSError, ValueError, MemoryError) as error:
             link.on_fault(f"the link broke: {getattr(error, 'strerror', None) or error}")
         finally:

@@ -7,10 +7,10 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from midspan.shared.checkpoint import SHARD_INDEX, SINGLE_SHARD, Checkpoint
-from midspan.shared.errors import MidspanError
+from midspan.shared.loader.checkpoint import SHARD_INDEX, SINGLE_SHARD, Checkpoint
+from midspan.shared.loader.quantisation import Scheme, read_schemes
 from midspan.shared.models.architectures import ARCHITECTURES, NEEDED, Architecture
-from midspan.shared.models.quantisation import Scheme, read_schemes
+from midspan.shared.protocol.errors import MidspanError
 
 Size = Annotated[int, Meta(ge=1, lt=2**31)]
 Count = Annotated[int, Meta(ge=0, lt=2**31)]

@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from midspan.kernels.ops import Attending, LatentAttention, Linear, Logits, Norm, Op, Routing
+from midspan.shared.loader.views import Cut, Transposed, Unpaired, inputs_of
 from midspan.shared.models.llama import Llama
 from midspan.shared.models.rope import yarn_growth
-from midspan.shared.views import Cut, Transposed, Unpaired, inputs_of
 
 LATENT_EPSILON = 1e-6
 """The inner norms do not follow rms_norm_eps."""

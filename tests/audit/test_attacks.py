@@ -10,11 +10,11 @@ from transformers import LlamaForCausalLM
 from midspan.audit.stage import STEP_ROWS, Stage
 from midspan.audit.survey import Survey
 from midspan.audit.victim import Victim
-from midspan.shared.backends import open_backend
-from midspan.shared.deployment import Deployment
+from midspan.shared.config.settings import Settings
+from midspan.shared.loader.weights import Weights
 from midspan.shared.models.families import build_model
-from midspan.shared.settings import Settings
-from midspan.shared.weights import Weights
+from midspan.shared.runner.backends import open_backend
+from midspan.shared.split.deployment import Deployment
 
 LETTER = Path(__file__).with_name("letter.txt").read_text("utf-8")
 

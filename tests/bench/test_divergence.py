@@ -3,8 +3,8 @@ from checkpoints import SMOL
 
 from midspan.bench import divergence
 from midspan.bench.divergence import measure_divergence
-from midspan.shared.deployment import Deployment
-from midspan.shared.settings import Settings
+from midspan.shared.config.settings import Settings
+from midspan.shared.split.deployment import Deployment
 
 pytestmark = pytest.mark.slow
 

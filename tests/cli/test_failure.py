@@ -11,10 +11,10 @@ from processes import MIDSPAN, Services, eventually
 
 from midspan import Client, MidspanError
 from midspan.cli.failure import fail
-from midspan.shared import footprint
-from midspan.shared.errors import brief
-from midspan.shared.footprint import MIB, Footprint
-from midspan.shared.settings import Settings
+from midspan.shared.config.settings import Settings
+from midspan.shared.protocol.errors import brief
+from midspan.shared.split import footprint
+from midspan.shared.split.footprint import MIB, Footprint
 
 
 def limited(option, kib):

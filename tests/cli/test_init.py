@@ -6,13 +6,13 @@ from pathlib import Path
 import pytest
 from processes import midspan
 
-from midspan.cli.authority import Authority, certificate_in
 from midspan.cli.main import _parser, _run
-from midspan.cli.nats_server import find_nats_server
 from midspan.cli.site_key import check_key
-from midspan.shared.errors import MidspanError
-from midspan.shared.ports import free_port
-from midspan.shared.settings import Settings, read_settings_file
+from midspan.launcher.authority import Authority, certificate_in
+from midspan.launcher.nats_server import find_nats_server
+from midspan.shared.config.settings import Settings, read_settings_file
+from midspan.shared.protocol.errors import MidspanError
+from midspan.shared.transport.ports import free_port
 
 
 def init(*arguments):

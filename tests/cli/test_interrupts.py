@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 from processes import eventually
 
-from midspan.cli import processes
-from midspan.shared.ports import free_port
-from midspan.shared.settings import Settings
+from midspan.launcher import processes
+from midspan.shared.config.settings import Settings
+from midspan.shared.transport.ports import free_port
 
 pytestmark = pytest.mark.slow
 

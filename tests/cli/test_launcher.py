@@ -14,7 +14,7 @@ from checkpoints import edit_json, save_tiny
 from processes import MIDSPAN, Services, eventually, midspan
 
 from midspan import Client, MidspanError
-from midspan.shared.ports import free_port
+from midspan.shared.transport.ports import free_port
 
 ROOT = Path(__file__).parent.parent.parent
 

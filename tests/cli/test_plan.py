@@ -6,7 +6,7 @@ from checkpoints import SMOL
 from processes import forked
 from transformers import AutoConfig
 
-from midspan.shared.checkpoint import Checkpoint
+from midspan.shared.loader.checkpoint import Checkpoint
 
 IDEAL = "1e9,1e9"
 

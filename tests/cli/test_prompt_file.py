@@ -8,7 +8,7 @@ import pytest
 from midspan import MidspanError
 from midspan.cli import prompt_file
 from midspan.cli.main import _parse, _parser, _run
-from midspan.shared.jobs import Reply
+from midspan.shared.protocol.jobs import Reply
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ from torch_npu_stand_in import VERSION
 from midspan import MidspanError
 from midspan.cli import scope
 from midspan.cli.main import COMMANDS, _parse, _settings_of
-from midspan.shared.settings import SERVICES, Settings
+from midspan.shared.config.settings import SERVICES, Settings
 
 ROOT = Path(__file__).parents[2]
 

@@ -17,9 +17,9 @@ from networks import ADDRESSES, BEHIND_NAT, firewall, inside, two_networks
 from processes import cluster, eventually, holder, midspan
 
 from midspan import AsyncClient, Client
-from midspan.shared.addresses import broker_address
-from midspan.shared.bus import Bus
-from midspan.shared.messages import Heartbeat, Subjects
+from midspan.shared.protocol.addresses import broker_address
+from midspan.shared.protocol.messages import Heartbeat, Subjects
+from midspan.shared.transport.bus import Bus
 
 pytestmark = pytest.mark.slow
 

@@ -16,9 +16,9 @@ from networks import ADDRESSES, BEHIND_NAT, firewall, inside, two_networks
 from processes import MIDSPAN, Services, eventually, free_ports, holder, midspan
 
 from midspan import Client, MidspanError
-from midspan.cli.nats_server import find_nats_server
-from midspan.shared.ports import free_port
-from midspan.shared.settings import Settings, read_settings_file
+from midspan.launcher.nats_server import find_nats_server
+from midspan.shared.config.settings import Settings, read_settings_file
+from midspan.shared.transport.ports import free_port
 
 pytestmark = pytest.mark.slow
 
@@ -67,7 +67,7 @@ def test_three_commands_serve_from_behind_a_firewall_and_the_cable_carries_no_pl
 
 COUNTING_CLOUD = """
 from midspan.cli.main import main
-from midspan.services.cloud.rota import Rota
+from midspan.services.cloud.fair_queue import Rota
 
 def charge(self, turn, seconds, charge=Rota.charge):
     if len(turn) > 1:

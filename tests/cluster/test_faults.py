@@ -16,7 +16,7 @@ from processes import Services, cluster, eventually, raw_request
 from safetensors.torch import load_file, save_file
 
 from midspan import Client, MidspanError
-from midspan.shared.messages import Refusal, Subjects
+from midspan.shared.protocol.messages import Refusal, Subjects
 
 GREEDY = {"prompt": "Once upon a time", "max_tokens": 8, "temperature": 0}
 

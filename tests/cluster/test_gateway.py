@@ -11,7 +11,7 @@ from processes import MIDSPAN, Services, cluster, eventually
 from prometheus_client.parser import text_string_to_metric_families
 
 from midspan import Client
-from midspan.shared.ports import free_port
+from midspan.shared.transport.ports import free_port
 
 ENDLESS = {"prompt": "Hello", "ignore_eos": True, "max_tokens": None}
 TALK = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2}

@@ -15,14 +15,14 @@ from schemathesis import GenerationMode
 from templates import TEMPLATES
 
 from midspan.services.gateway.service import DIALECTS, Gateway
-from midspan.shared.jobs import Extra
-from midspan.shared.telemetry import Tracer
+from midspan.shared.protocol.jobs import Extra
+from midspan.shared.tracing.tracer import Tracer
 
 pytestmark = pytest.mark.slow
 
 BODIES = {path: dialect.request_type for path, dialect in DIALECTS.items()}
 EXAMPLES = {GenerationMode.POSITIVE: 20, GenerationMode.NEGATIVE: 10}
-MOST_TOKENS = 4
+MAX_TOKENS = 4
 HANG_SECONDS = 60
 
 # What the types cannot say, and chance would seldom meet. Wrong requests break these rules too.
@@ -33,7 +33,7 @@ LIKELY = {
     "messages": {"minItems": 1, "maxItems": 3},
     "max_tokens": {"minimum": 1},
     "CompletionRequest.max_tokens": {"minimum": 0},
-    "min_tokens": {"maximum": MOST_TOKENS},
+    "min_tokens": {"maximum": MAX_TOKENS},
     "stop_token_ids": TOKENS,
     "select_token_ids": TOKENS,
     "logit_bias": {"propertyNames": {"pattern": "^[1-9][0-9]{0,3}$"}},
@@ -76,7 +76,7 @@ def description(routes):
 @pytest.fixture(scope="module")
 def running(tmp_path_factory):
     model = dress(save_tiny(tmp_path_factory.mktemp("thinker"), vocab_size=49160), *TEMPLATES["qwen3"])
-    edit_json(model / "generation_config.json", max_new_tokens=MOST_TOKENS)
+    edit_json(model / "generation_config.json", max_new_tokens=MAX_TOKENS)
     with cluster(model, gateway=True, served_model_name="*") as running:
         yield running
 
@@ -90,7 +90,7 @@ def fitted(body, stream):
     body = {"stream": stream} | json.loads(json.dumps(body), parse_float=number)
     for name in ("max_tokens", "max_completion_tokens"):
         if type(body.get(name)) is int:
-            body[name] = min(body[name], MOST_TOKENS)
+            body[name] = min(body[name], MAX_TOKENS)
     return body
 
 

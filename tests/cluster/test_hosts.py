@@ -12,7 +12,7 @@ from processes import MIDSPAN, Services, cluster, eventually, midspan
 
 from midspan import Client
 from midspan.bench.memory import _peak
-from midspan.shared.ports import free_port
+from midspan.shared.transport.ports import free_port
 
 pytestmark = pytest.mark.slow
 

@@ -10,7 +10,7 @@ from checkpoints import SMOL, save_tiny
 from processes import cluster, eventually, forked, generate_together, own_cache
 
 from midspan import Client, MidspanError
-from midspan.shared.machine import free_memory
+from midspan.shared.host.machine import free_memory
 
 STEM = list(range(1000, 1100))
 REQUESTS = [

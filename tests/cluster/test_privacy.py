@@ -12,7 +12,7 @@ from servers import http_server, recording_relay
 from transformers import LlamaForCausalLM
 
 from midspan import Client
-from midspan.shared.messages import Announcement, Clean, Connect, Hello, LinkKey, Move, ToCloud
+from midspan.shared.protocol.messages import Announcement, Clean, Connect, Hello, LinkKey, Move, ToCloud
 
 RECORDING_CLOUD = """
 import os

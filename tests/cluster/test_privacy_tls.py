@@ -8,9 +8,9 @@ import torch
 from processes import cluster, running_first
 
 from midspan import Client
-from midspan.shared.link.frames import FRAME, HEADER_BYTES, MESSAGE, FrameShape, Header, cargo_of
+from midspan.shared.link.frames import FRAME, HEADER_BYTES, MESSAGE, FrameShape, Header, payload_spec_of
 from midspan.shared.link.parser import A_PULSE
-from midspan.shared.messages import Announcement, Clean, Hello, LinkKey, Notice, Statistics
+from midspan.shared.protocol.messages import Announcement, Clean, Hello, LinkKey, Notice, Statistics
 
 RECORDING = """
 import socket, ssl
@@ -95,7 +95,7 @@ def test_the_link_carries_typed_notices_and_frames_of_just_the_announced_size(se
     windows = [extent for step in steps if step.bits == 8 for extent in step.extents if extent.sampled > 1]
     assert windows, "no step had guesses"
     shape = FrameShape(256, 48, torch.bfloat16)
-    announced = sorted(shape.bytes_of(cargo_of(step)) for step in steps)
+    announced = sorted(shape.bytes_of(payload_spec_of(step)) for step in steps)
     frames = [body for stream in seen["links"] for header, body in records(stream) if header.kind == FRAME]
     # The link is measured with zeros.
     assert sorted(len(body) for body in frames if any(body)) == announced

@@ -12,8 +12,8 @@ import pytest
 from processes import Services, cluster, eventually, raw_request
 
 from midspan import AsyncClient, Choice, Client, MidspanError, Reply
-from midspan.services.scheduler.outlet import WINDOW_BYTES, Outlet
-from midspan.shared.bus import Bus
+from midspan.services.scheduler.jobs.response_stream import WINDOW_BYTES, ResponseStream
+from midspan.shared.transport.bus import Bus
 
 GENERATE = "midspan.v1.generate"
 ENDLESS = {"prompt": "Hello", "ignore_eos": True}
@@ -129,18 +129,18 @@ def test_a_client_asks_again_for_whatever_was_lost(lost):
 
     async def serve_and_read():
         await (bus := Bus()).connect(services.url)
-        bus.connection._max_payload, send, numbers, outlets = 200, bus.send, itertools.count(), []
+        bus.connection._max_payload, send, numbers, responses = 200, bus.send, itertools.count(), []
         bus.send = lambda *message: next(numbers) in lost or send(*message)
 
         def generate(message):
-            outlets.append(outlet := Outlet(bus, message.reply, True))
+            responses.append(response := ResponseStream(bus, message.reply, True))
             for seq, text in enumerate(texts):
-                outlet.send(Reply(id="x", seq=seq, finished=seq == 3, choices=[Choice(0, text, [], None)]))
-            assert outlet.sent == 8
+                response.send(Reply(id="x", seq=seq, finished=seq == 3, choices=[Choice(0, text, [], None)]))
+            assert response.sent == 8
 
         def acknowledge(message):
             ack = json.loads(message.data)
-            outlets[0].acknowledge(ack["messages"], ack.get("resume") and message.reply)
+            responses[0].acknowledge(ack["messages"], ack.get("resume") and message.reply)
             if message.reply and not ack.get("resume"):
                 send(message.reply, json.dumps({"id": "x", "has_job": True, "sent": 8}).encode())
 

@@ -13,7 +13,7 @@ from processes import MIDSPAN, Services, cluster, eventually, generate_together,
 from servers import collector, http_server
 
 from midspan import Client, MidspanError
-from midspan.shared.ports import free_port
+from midspan.shared.transport.ports import free_port
 
 TRACE, CALLER = "4bf92f3577b34da6a3ce929d0e0e4736", "00f067aa0ba902b7"
 SKEWED_CLOUD = """

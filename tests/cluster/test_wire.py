@@ -9,9 +9,9 @@ from safetensors.torch import load_file, save_file
 from transformers import LlamaForCausalLM
 
 from midspan import Client
-from midspan.shared.deployment import Deployment
+from midspan.shared.config.settings import Settings
 from midspan.shared.link.frames import wire_of
-from midspan.shared.settings import Settings
+from midspan.shared.split.deployment import Deployment
 
 PROMPTS = [[7], list(range(100, 140)), list(range(500, 800))]
 REQUESTS = [

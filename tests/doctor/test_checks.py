@@ -17,10 +17,8 @@ from checkpoints import edit_json, save_tiny
 from processes import Services, eventually, free_ports, holder, midspan
 
 from midspan import Client
-from midspan.cli.authority import Authority, certificate_in
 from midspan.cli.init import init
 from midspan.cli.main import _parser
-from midspan.cli.nats_server import find_nats_server
 from midspan.doctor import memory
 from midspan.doctor.broker import check_broker, check_cluster
 from midspan.doctor.certificates import check_tls
@@ -28,12 +26,14 @@ from midspan.doctor.collectives import check_collectives
 from midspan.doctor.examination import examine
 from midspan.doctor.finding import Finding
 from midspan.doctor.isolation import isolated
-from midspan.shared.compute import Compute
-from midspan.shared.deployment import Deployment
+from midspan.launcher.authority import Authority, certificate_in
+from midspan.launcher.nats_server import find_nats_server
+from midspan.shared.config.settings import Settings, read_settings_file
 from midspan.shared.link import collective
-from midspan.shared.ports import free_port
-from midspan.shared.settings import Settings, read_settings_file
-from midspan.shared.stages import name_stages
+from midspan.shared.runner.model_runner import ModelRunner
+from midspan.shared.split.deployment import Deployment
+from midspan.shared.split.stages import name_stages
+from midspan.shared.transport.ports import free_port
 
 
 def by_name(findings):
@@ -212,11 +212,11 @@ def test_the_weights_counted_are_those_that_a_worker_holds(tmp_path, changes):
     model = save_tiny(tmp_path, hidden_size=128, intermediate_size=256, vocab_size=1024)
     deployment = Deployment(Settings(model=str(model), device="cpu", cache_dir=tmp_path, **changes))
     for role in ("edge", "cloud"):
-        compute = Compute(deployment, list(name_stages(deployment, role).ops.values()))
-        held = sum(compute.weight_bytes)
-        (need,) = memory._needs(deployment, role, compute.backend)
+        runner = ModelRunner(deployment, list(name_stages(deployment, role).ops.values()))
+        held = sum(runner.weight_bytes)
+        (need,) = memory._needs(deployment, role, runner.backend)
         assert need.weights == pytest.approx(held, rel=0.03)
-        assert need.kv == 9 * sum(stage.block_bytes for stage in compute.stages)
+        assert need.kv == 9 * sum(stage.block_bytes for stage in runner.stages)
 
 
 def test_a_model_too_large_for_this_machine_fails(config_only):

@@ -21,11 +21,11 @@ from midspan.kernels.ascend import attention as fused
 from midspan.kernels.ascend import backend as ascend
 from midspan.kernels.ascend import step
 from midspan.kernels.ascend.backend import OPS, AscendBackend
-from midspan.kernels.batch import ELSEWHERE, Span
+from midspan.kernels.batch import ELSEWHERE, Chunk
 from midspan.kernels.ops import Part
 from midspan.kernels.reference import ReferenceBackend
-from midspan.shared.ranks.layout import Layout
-from midspan.shared.ranks.shards import shard
+from midspan.shared.distributed.sharding import shard
+from midspan.shared.split.parallel_layout import ParallelLayout
 
 CPU, WIDTH = torch.device("cpu"), 64
 ATTEND = "npu_fused_infer_attention_score"
@@ -112,7 +112,10 @@ def test_attention_over_some_blocks_gives_the_references_heads_and_sums(kind, he
     actual, expected, start = backend().compile([op]), reference().compile([op]), 0
     actual.allocate(4), expected.allocate(4)
     for rows in steps:
-        opened, batch = torch.randn(rows, op.heads * op.head_dim + op.cached_dims).half(), [Span(start, rows, 1, table)]
+        opened, batch = (
+            torch.randn(rows, op.heads * op.head_dim + op.cached_dims).half(),
+            [Chunk(start, rows, 1, table)],
+        )
         assert_close(actual.part(0, Part.ATTEND, opened, batch), expected.part(0, Part.ATTEND, opened.float(), batch))
         start += rows
 
@@ -121,15 +124,15 @@ def decode_after_a_shared_prefix(one, op, blocks=6):
     torch.manual_seed(0)
     program, tables = one.compile([op]), [array("i", [1, 0, 2 + at]) for at in range(4)]
     program.allocate(blocks)
-    run(one, program, [Span(0, 64, 0, tables[0])], torch.randn(64, WIDTH).half().to(one.dtype), WIDTH)
-    batch = [Span(64, 1, 1, table) for table in tables]
+    run(one, program, [Chunk(0, 64, 0, tables[0])], torch.randn(64, WIDTH).half().to(one.dtype), WIDTH)
+    batch = [Chunk(64, 1, 1, table) for table in tables]
     return run(one, program, batch, torch.randn(4, WIDTH).half().to(one.dtype), WIDTH)
 
 
 @pytest.mark.parametrize("kind", FUSED)
 @pytest.mark.parametrize(
     ("module", "limit", "value"),
-    [(step, "MOST_PIECES", 3), (step, "LONGEST_CONTEXT", 64), (fused, "MOST_ELEMENTS", 3 * 32 * 16)],
+    [(step, "MAX_PIECES", 3), (step, "LONGEST_CONTEXT", 64), (fused, "MAX_ELEMENTS", 3 * 32 * 16)],
 )
 def test_sharing_more_blocks_than_there_are_and_passing_a_limit_change_no_result(
     calls, monkeypatch, kind, module, limit, value
@@ -148,12 +151,12 @@ def test_sharing_more_blocks_than_there_are_and_passing_a_limit_change_no_result
 @pytest.mark.parametrize("first", [17, ELSEWHERE])
 def test_latents_beyond_the_ops_reach_are_fused_from_a_copy_of_their_own_blocks(calls, monkeypatch, first):
     op, table, start = FUSED["latent"](), array("i", [first, 2, 19]), 0
-    monkeypatch.setattr(fused, "MOST_ELEMENTS", 4 * 32 * 512)
+    monkeypatch.setattr(fused, "MAX_ELEMENTS", 4 * 32 * 512)
     monkeypatch.setattr(ascend, "as_reference", None)
     actual, expected = backend().compile([op]), reference().compile([op])
     actual.allocate(20), expected.allocate(20)
     for rows in (70, 1):
-        opened, batch = torch.randn(rows, 3 * op.head_dim).half(), [Span(start, rows, 1, table)]
+        opened, batch = torch.randn(rows, 3 * op.head_dim).half(), [Chunk(start, rows, 1, table)]
         assert_close(actual.part(0, Part.ATTEND, opened, batch), expected.part(0, Part.ATTEND, opened.float(), batch))
         start += rows
     assert calls[ATTEND]
@@ -178,12 +181,12 @@ def test_heads_outside_the_ops_limits_go_to_the_reference(calls, make):
 
 
 def test_a_decode_step_is_worked_out_once_and_is_one_call_a_layer(calls, monkeypatch):
-    plans, plan = [], step.Step._plan
-    monkeypatch.setattr(step.Step, "_plan", lambda *arguments: plans.append(1) or plan(*arguments))
+    plans, plan = [], step.AscendInputs._plan
+    monkeypatch.setattr(step.AscendInputs, "_plan", lambda *arguments: plans.append(1) or plan(*arguments))
     one, table = backend(), array("i", [0])
     program, hidden = one.compile([attention(WIDTH, 1, 2, 16) for _ in range(3)]), torch.randn(5, WIDTH).half()
     program.allocate(8)
-    batch = [Span(0, 1, 1, table), *(Span(0, 1, 1, array("i", [at])) for at in range(1, 5))]
+    batch = [Chunk(0, 1, 1, table), *(Chunk(0, 1, 1, array("i", [at])) for at in range(1, 5))]
     run(one, program, batch, hidden, WIDTH)
     assert (len(plans), calls[ATTEND]) == (1, 3)
     table[0] = 7
@@ -193,7 +196,7 @@ def test_a_decode_step_is_worked_out_once_and_is_one_call_a_layer(calls, monkeyp
 
 
 @pytest.mark.parametrize("quantize", ["none", "int4"])
-@pytest.mark.parametrize("layout", [Layout(tp=3), Layout(dp=3, ep=3), Layout(dp=8, ep=8)])
+@pytest.mark.parametrize("layout", [ParallelLayout(tp=3), ParallelLayout(dp=3, ep=3), ParallelLayout(dp=8, ep=8)])
 def test_ranks_pieces_of_experts_sum_to_the_op(calls, layout, quantize):
     op = with_weights(experts(WIDTH, 192, routing="grouped"), on_a_grid)
     whole, normed = reference().compile([op]), torch.randn(3, WIDTH).half()

@@ -24,17 +24,17 @@ from random_ops import (
     with_weights,
 )
 
-from midspan.kernels.batch import BLOCK_TOKENS, ELSEWHERE, Span, branch
+from midspan.kernels.batch import BLOCK_TOKENS, ELSEWHERE, Chunk, branch
 from midspan.kernels.cuda import matrices
 from midspan.kernels.cuda.gemv import gemv
 from midspan.kernels.cuda.product import product
 from midspan.kernels.deviation import row_errors
-from midspan.kernels.draw import BROKEN, Draw
 from midspan.kernels.native import library
 from midspan.kernels.ops import Embed, Linear, Logits, Part, Taps
 from midspan.kernels.reference import ReferenceBackend
-from midspan.shared.ranks.layout import Layout
-from midspan.shared.ranks.shards import shard
+from midspan.kernels.sampling import BROKEN, SamplingParams
+from midspan.shared.distributed.sharding import shard
+from midspan.shared.split.parallel_layout import ParallelLayout
 
 WIDTH = 40
 REFERENCE = ReferenceBackend(torch.device("cpu"), torch.float32)
@@ -92,12 +92,12 @@ def test_a_long_context_is_split_and_merged_for_a_chunk_and_for_one_row(window):
         array("i", range(40)),
     )
     programs = [compiled(backend, op, blocks=40) for backend in (REFERENCE, cuda_backend(processors=16))]
-    run(REFERENCE, programs[0], [Span(0, 1100, 0, table)], torch.randn(1100, WIDTH), WIDTH)
+    run(REFERENCE, programs[0], [Chunk(0, 1100, 0, table)], torch.randn(1100, WIDTH), WIDTH)
     for block in range(35):
         for source, target in zip(*(program.block(block) for program in programs), strict=True):
             target.copy_(source)
     for start, rows in ((1100, hidden[:130]), (1230, hidden[130:])):
-        expected, got = (run(REFERENCE, one, [Span(start, len(rows), 1, table)], rows, WIDTH) for one in programs)
+        expected, got = (run(REFERENCE, one, [Chunk(start, len(rows), 1, table)], rows, WIDTH) for one in programs)
         torch.testing.assert_close(got, expected, **CLOSE)
 
 
@@ -112,7 +112,7 @@ def test_the_parts_of_attention_leave_out_blocks_that_are_elsewhere(kind, blocks
     op, start = ATTENTIONS[kind](), 0
     expected, got = (compiled(backend, op) for backend in (REFERENCE, cuda_backend()))
     for rows in torch.randn(67, WIDTH).split([65, 2]):
-        opened, batch = expected.part(0, Part.OPEN, rows), [Span(start, len(rows), 1, array("i", blocks))]
+        opened, batch = expected.part(0, Part.OPEN, rows), [Chunk(start, len(rows), 1, array("i", blocks))]
         heads = expected.part(0, Part.ATTEND, opened, batch)
         torch.testing.assert_close(got.part(0, Part.ATTEND, opened, batch).cpu(), heads, **CLOSE)
         start += len(rows)
@@ -122,7 +122,7 @@ def test_the_parts_of_attention_leave_out_blocks_that_are_elsewhere(kind, blocks
 
 
 def test_parts_notice_a_block_table_that_changed_in_place():
-    op, hidden, batch = ATTENTIONS["grouped"](), torch.randn(2, WIDTH), [Span(0, 2, 1, array("i", [1]))]
+    op, hidden, batch = ATTENTIONS["grouped"](), torch.randn(2, WIDTH), [Chunk(0, 2, 1, array("i", [1]))]
     program = compiled(cuda_backend(), op)
     expected = compiled(REFERENCE, op).part(0, Part.WHOLE, hidden, batch)
     torch.testing.assert_close(program.part(0, Part.WHOLE, hidden, batch).cpu(), expected, **CLOSE)
@@ -136,7 +136,7 @@ def test_parts_notice_a_block_table_that_changed_in_place():
 @pytest.mark.parametrize("position", [31, 32, 33])
 def test_a_branch_sees_rows_of_the_same_step_and_leaves_the_sequence_alone(kind, position):
     op, hidden, table, outputs = ATTENTIONS[kind](), torch.randn(36, WIDTH), array("i", [2, 0]), []
-    batches = [Span(0, 30, 0, table)], [Span(30, 4, 2, table), branch(table, position, 3)], [Span(34, 1, 1, table)]
+    batches = [Chunk(0, 30, 0, table)], [Chunk(30, 4, 2, table), branch(table, position, 3)], [Chunk(34, 1, 1, table)]
     for backend in (REFERENCE, cuda_backend()):
         program = compiled(backend, op)
         outputs.append(
@@ -149,9 +149,9 @@ def test_a_branch_sees_rows_of_the_same_step_and_leaves_the_sequence_alone(kind,
 def test_an_int8_cache_stays_near_the_reference_through_a_branch_and_a_copied_block(kind):
     op, hidden, table, added = ATTENTIONS[kind](), torch.randn(36, WIDTH), array("i", [2, 0]), []
     batches = (
-        [Span(0, 30, 0, table)],
-        [Span(30, 4, 2, table), branch(table, 33, 3)],
-        [Span(34, 1, 1, array("i", [1, 0]))],
+        [Chunk(0, 30, 0, table)],
+        [Chunk(30, 4, 2, table), branch(table, 33, 3)],
+        [Chunk(34, 1, 1, array("i", [1, 0]))],
     )
     for backend in (REFERENCE, cuda_backend(int8_kv=True)):
         program, outputs = compiled(backend, op), []
@@ -186,7 +186,7 @@ def test_grouped_experts_equal_the_loop(routing, rows, count, shared):
 
 def test_a_ranks_experts_serve_only_their_own_picks_however_lopsided():
     op, hidden = (
-        shard(experts(WIDTH, 20, chosen=2, shared=9, gated=True), Layout(dp=2, ep=2), 1),
+        shard(experts(WIDTH, 20, chosen=2, shared=9, gated=True), ParallelLayout(dp=2, ep=2), 1),
         torch.randn(37, WIDTH),
     )
     numbers = torch.tensor([[5, 0]] * 33 + [[1, 2], [7, 5], [3, 4], [4, 7]])
@@ -202,7 +202,7 @@ def test_a_ranks_experts_serve_only_their_own_picks_however_lopsided():
 def test_a_row_of_nan_stays_nan_and_spoils_no_other_sequence(routing):
     ops, hidden = [ATTENTIONS["grouped"](), experts(WIDTH, 20, routing=routing)], torch.randn(3, WIDTH)
     hidden[1, 5] = torch.nan
-    batch = [Span(0, 1, 1, array("i", [block])) for block in range(3)]
+    batch = [Chunk(0, 1, 1, array("i", [block])) for block in range(3)]
     expected, got = (run(one, compiled(one, *ops), batch, hidden, WIDTH) for one in (REFERENCE, cuda_backend()))
     assert got[1].isnan().all()
     torch.testing.assert_close(got[::2], expected[::2], **CLOSE)
@@ -294,7 +294,7 @@ def test_a_tied_table_is_read_in_pieces_held_once_and_kept_at_eight_bits(monkeyp
 def test_narrow_logits_score_the_sampled_rows_and_give_every_state(layers):
     ops, hidden, outputs = [attention(WIDTH, 1, 1, 8)] * layers, torch.randn(9, WIDTH), []
     ops.append(Logits(norm(WIDTH), linear(50, WIDTH), narrow=True))
-    batch = [Span(0, rows, sampled, array("i", [at])) for at, (rows, sampled) in enumerate([(4, 2), (2, 0), (3, 1)])]
+    batch = [Chunk(0, rows, sampled, array("i", [at])) for at, (rows, sampled) in enumerate([(4, 2), (2, 0), (3, 1)])]
     for backend in (REFERENCE, cuda_backend()):
         out, taps = torch.empty(3, 50), Taps(torch.empty(9, WIDTH))
         outputs.append((compiled(backend, *ops).run(batch, hidden, out, taps=taps), out, taps.states, len(taps.laps)))
@@ -302,25 +302,25 @@ def test_narrow_logits_score_the_sampled_rows_and_give_every_state(layers):
 
 
 @pytest.mark.parametrize(
-    ("span", "inputs", "cause"),
+    ("chunk", "inputs", "cause"),
     [
-        (Span(0, 2, 1, array("i", [4])), [1, 2], "outside the KV cache"),
-        (Span(0, 2, 1, array("i", [ELSEWHERE])), [1, 2], "outside the KV cache"),
-        (Span(0, 1, 1, array("i", [0]), 4), [1], "outside the KV cache"),
-        (Span(31, 2, 1, array("i", [0])), [1, 2], "do not match"),
-        (Span(0, 2, 1, array("i", [0])), [1], "do not match"),
-        (Span(0, 2, 1, array("i", [0])), [1, 50], "outside the vocabulary"),
-        (Span(0, 3, 1, array("i", [0])), [1, 2, 3], "3 rows do not fit"),
+        (Chunk(0, 2, 1, array("i", [4])), [1, 2], "outside the KV cache"),
+        (Chunk(0, 2, 1, array("i", [ELSEWHERE])), [1, 2], "outside the KV cache"),
+        (Chunk(0, 1, 1, array("i", [0]), 4), [1], "outside the KV cache"),
+        (Chunk(31, 2, 1, array("i", [0])), [1, 2], "do not match"),
+        (Chunk(0, 2, 1, array("i", [0])), [1], "do not match"),
+        (Chunk(0, 2, 1, array("i", [0])), [1, 50], "outside the vocabulary"),
+        (Chunk(0, 3, 1, array("i", [0])), [1, 2, 3], "3 rows do not fit"),
     ],
 )
-def test_a_batch_that_would_reach_outside_its_memory_is_refused(span, inputs, cause):
+def test_a_batch_that_would_reach_outside_its_memory_is_refused(chunk, inputs, cause):
     program = compiled(cuda_backend(), Embed(linear(50, WIDTH)), attention(WIDTH, 1, 1, 8))
     with pytest.raises(ValueError, match=cause):
-        program.run([span], inputs, torch.empty(2, WIDTH))
+        program.run([chunk], inputs, torch.empty(2, WIDTH))
 
 
 draws = st.builds(
-    Draw,
+    SamplingParams,
     st.integers(0, 2**64 - 1),
     st.sampled_from([0.0, 1e-5, 0.3, 1.0, 5.0]),
     st.sampled_from([1e-9, 0.31, 0.9, 1.0]),
@@ -338,7 +338,7 @@ def test_draws_equal_the_reference(vocabulary, batch, repeats, tied):
     assert cuda_backend().sample(logits.to(DEVICE), batch) == REFERENCE.sample(logits, batch)
 
 
-@pytest.mark.parametrize("draw", [Draw(), Draw(1, 1.0, 0.5, 3)])
+@pytest.mark.parametrize("draw", [SamplingParams(), SamplingParams(1, 1.0, 0.5, 3)])
 def test_broken_rows_are_marked(draw):
     logits = torch.zeros(4, 50)
     logits[0, 49], logits[1], logits[2, 3], logits[3, :49] = torch.nan, -torch.inf, torch.inf, -torch.inf

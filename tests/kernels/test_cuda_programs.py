@@ -14,17 +14,17 @@ from checkpoints import FAMILIES, save_tiny
 from random_ops import attention, mlp, run
 
 from midspan import MidspanError
-from midspan.kernels.batch import Span, branch
+from midspan.kernels.batch import Chunk, branch
 from midspan.kernels.cuda import graphs, needs
 from midspan.kernels.reference import ReferenceBackend
-from midspan.shared import backends
-from midspan.shared.card_warm_up import warm_up_card
-from midspan.shared.compute import Compute
-from midspan.shared.deployment import Deployment
+from midspan.shared.config.settings import Settings
+from midspan.shared.loader.weights import Weights
 from midspan.shared.models.families import build_model
-from midspan.shared.settings import Settings
-from midspan.shared.stages import name_stages
-from midspan.shared.weights import Weights
+from midspan.shared.runner import backends
+from midspan.shared.runner.model_runner import ModelRunner
+from midspan.shared.split.deployment import Deployment
+from midspan.shared.split.stages import name_stages
+from midspan.shared.worker.card_warm_up import warm_up_card
 
 WIDTH = 16
 REFERENCE = ReferenceBackend(torch.device("cpu"), torch.float32)
@@ -50,7 +50,7 @@ def test_a_family_gives_the_references_logits(tmp_path, family):
     folder = save_tiny(tmp_path, family=family, tokenizer=False, vocab_size=101, num_hidden_layers=2)
     deployment = Deployment(Settings(model=str(folder), dtype="float32", edge_layers=(1, 0)))
     model, table, outputs = build_model(deployment.config, Weights(deployment.checkpoint)), array("i", [1]), []
-    steps = ([Span(0, 3, 2, table)], [5, 100, 0]), ([Span(3, 1, 1, table)], [7])
+    steps = ([Chunk(0, 3, 2, table)], [5, 100, 0]), ([Chunk(3, 1, 1, table)], [7])
     # A back end knows weights by name, so each model needs its own.
     for backend in (ReferenceBackend(REFERENCE.device, torch.float32), with_graphs()):
         program = backend.compile([*model.head(range(2)), model.logits()])
@@ -67,42 +67,42 @@ def test_one_graph_serves_every_step_of_its_shape_until_its_memory_moves(monkeyp
     one, other = array("i", [2, 0]), array("i", [1])
 
     def graphs_after(*batch):
-        hidden = torch.randn(sum(span.rows for span in batch), WIDTH)
+        hidden = torch.randn(sum(chunk.rows for chunk in batch), WIDTH)
         outputs = (run(REFERENCE, program, batch, hidden, WIDTH) for program in programs)
         torch.testing.assert_close(*outputs, atol=1e-4, rtol=1e-4)
         return len(got.graphs)
 
     for program in programs:
         program.allocate(4)
-    assert graphs_after(Span(0, 29, 0, one)) == 0
-    assert graphs_after(Span(29, 2, 2, one), Span(0, 2, 1, other)) == 1
-    assert graphs_after(Span(2, 1, 1, other), Span(31, 2, 1, one)) == 1, "three rows are padded to four"
-    assert graphs_after(Span(33, 2, 2, one), branch(one, 34, 3)) == 2
-    assert graphs_after(Span(3, 3, 3, other), branch(other, 4, 3)) == 2
-    assert graphs_after(Span(6, 3, 0, other)) == 3
-    assert graphs_after(Span(35, 3, 1, one + array("i", [0]) * 200)) == 1, "its tables outgrew their buffer"
+    assert graphs_after(Chunk(0, 29, 0, one)) == 0
+    assert graphs_after(Chunk(29, 2, 2, one), Chunk(0, 2, 1, other)) == 1
+    assert graphs_after(Chunk(2, 1, 1, other), Chunk(31, 2, 1, one)) == 1, "three rows are padded to four"
+    assert graphs_after(Chunk(33, 2, 2, one), branch(one, 34, 3)) == 2
+    assert graphs_after(Chunk(3, 3, 3, other), branch(other, 4, 3)) == 2
+    assert graphs_after(Chunk(6, 3, 0, other)) == 3
+    assert graphs_after(Chunk(35, 3, 1, one + array("i", [0]) * 200)) == 1, "its tables outgrew their buffer"
     for program in (expected, got):
         program.allocate(3)
     assert not len(got.graphs)
-    assert graphs_after(Span(0, 3, 1, other)) == 1
+    assert graphs_after(Chunk(0, 3, 1, other)) == 1
 
 
 @pytest.mark.parametrize("role", ["edge", "cloud"])
 def test_after_the_warm_up_no_decode_step_captures_a_graph(tmp_path, monkeypatch, role):
     folder = save_tiny(tmp_path, tokenizer=False, vocab_size=50, num_hidden_layers=2, num_attention_heads=2)
-    monkeypatch.setattr("midspan.shared.compute.open_backend", lambda *_: with_graphs())
+    monkeypatch.setattr("midspan.shared.runner.model_runner.open_backend", lambda *_: with_graphs())
     settings = Settings(model=str(folder), dtype="float32", edge_layers=(1, 0), step_tokens=3, kv_cache_tokens=64)
-    compute = Compute(deployment := Deployment(settings), list(name_stages(deployment, role).ops.values()))
-    compute.allocate()
-    warm_up_card(compute)
-    stage, one, other = compute.stages[0], array("i", [0]), array("i", [1])
+    runner = ModelRunner(deployment := Deployment(settings), list(name_stages(deployment, role).ops.values()))
+    runner.allocate()
+    warm_up_card(runner)
+    stage, one, other = runner.stages[0], array("i", [0]), array("i", [1])
     captured = len(stage.graphs)
     for batch in (
-        [Span(0, 1, 1, one)],
-        [Span(1, 2, 2, one), Span(0, 1, 1, other)],
-        [Span(3, 1, 1, one), branch(one, 3, 2)],
+        [Chunk(0, 1, 1, one)],
+        [Chunk(1, 2, 2, one), Chunk(0, 1, 1, other)],
+        [Chunk(3, 1, 1, one), branch(one, 3, 2)],
     ):
-        rows = sum(span.rows for span in batch)
+        rows = sum(chunk.rows for chunk in batch)
         stage.run(batch, [7] * rows if role == "edge" else torch.randn(rows, 48), torch.empty(rows, 48))
     assert len(stage.graphs) == captured > 0
 
@@ -139,7 +139,7 @@ def test_slices_in_place_give_the_graphs_bits():
     backend, hidden = cuda_backend(torch.bfloat16, processors=1), torch.randn(3, WIDTH).bfloat16()
     program = backend.compile([op for _ in range(2) for op in (attention(WIDTH, 1, 2, 8), mlp(WIDTH, 9))])
     program.allocate(1)
-    whole = run(backend, program, batch := [Span(0, 3, 1, array("i", [0]))], hidden, WIDTH)
+    whole = run(backend, program, batch := [Chunk(0, 3, 1, array("i", [0]))], hidden, WIDTH)
     for layer in range(2):
         program.run(batch, hidden, hidden, range(layer, layer + 1))
     assert torch.equal(hidden.float(), whole)
@@ -174,7 +174,7 @@ def test_without_triton_or_on_an_old_card_the_reference_runs_and_says_why(opened
     assert opened().name == "torch (cuda)" and "need Triton 3.6" in caplog.text
     monkeypatch.setitem(sys.modules, "triton.runtime", None)
     assert opened().name == "torch (cuda)" and "Triton cannot be imported" in caplog.text
-    monkeypatch.setattr(needs, "LEAST_CAPABILITY", 9)
+    monkeypatch.setattr(needs, "MIN_CAPABILITY", 9)
     assert opened().name == "torch (cuda)" and "this card has 8.0" in caplog.text
 
 

@@ -9,14 +9,14 @@ from cards import CARD, DEVICE, kernels_running, triton
 from random_ops import attention, experts, latent, linear, mlp, norm, run, with_weights
 
 from midspan.doctor.specimens import on_a_grid
-from midspan.kernels.batch import Span, branch
+from midspan.kernels.batch import Chunk, branch
 from midspan.kernels.cuda import self_check, verdicts
 from midspan.kernels.cuda.backend import Checking, CudaBackend
 from midspan.kernels.cuda.kernel_set import KernelSet
 from midspan.kernels.cuda.pdl import pdl_options
-from midspan.kernels.draw import Draw
 from midspan.kernels.ops import Embed, Logits
 from midspan.kernels.reference import ReferenceBackend
+from midspan.kernels.sampling import SamplingParams
 
 WIDTH, VOCABULARY = 32, 40
 REFERENCE = ReferenceBackend(torch.device("cpu"), torch.float32)
@@ -64,16 +64,16 @@ def spoil(backend, name):
 def assert_serves_rightly(backend, model):
     table, other = array("i", [1]), array("i", [0])
     steps = [
-        ([Span(0, 17, 2, table), Span(0, 2, 0, other)], list(range(19))),
-        ([Span(17, 1, 1, table)], [7]),
-        ([Span(18, 1, 1, table), Span(2, 1, 1, other), branch(table, 18, 2)], [3, 4, 5]),
+        ([Chunk(0, 17, 2, table), Chunk(0, 2, 0, other)], list(range(19))),
+        ([Chunk(17, 1, 1, table)], [7]),
+        ([Chunk(18, 1, 1, table), Chunk(2, 1, 1, other), branch(table, 18, 2)], [3, 4, 5]),
     ]
     results = []
     for one in (backend, REFERENCE):
         program = one.compile(model)
         program.allocate(3)
         logits = torch.cat([run(one, program, *step, VOCABULARY) for step in steps])
-        results.append((logits, one.sample(logits, [Draw(5, 1.5, 0.9)] * len(logits))))
+        results.append((logits, one.sample(logits, [SamplingParams(5, 1.5, 0.9)] * len(logits))))
     torch.testing.assert_close(*results, atol=2e-3, rtol=1e-3)
 
 

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from random_ops import ROUTINGS, Held, attention, experts, latent, linear, mlp, norm, run, run_op, run_steps
 
-from midspan.kernels.batch import Span
+from midspan.kernels.batch import Chunk
 from midspan.kernels.native import library
 from midspan.kernels.native.backend import NativeBackend
 from midspan.kernels.ops import Embed, Linear, Logits
@@ -181,10 +181,10 @@ def test_nan_stays_in_its_sequence_even_when_its_block_is_reused(engine, dtype, 
     program = backend.compile([attention(16, 1, 2, 8), mlp(16, 40)])
     program.allocate(2)
     good, bad = torch.randn(3, 16).to(dtype), torch.full((32, 16), torch.nan).to(dtype)
-    batch = [Span(0, 32, 0, array("i", [0])), Span(0, 3, 0, array("i", [1]))]
+    batch = [Chunk(0, 32, 0, array("i", [0])), Chunk(0, 3, 0, array("i", [1]))]
     beside = run(backend, program, batch, torch.cat([bad, good]), 16)
     assert beside[:32].isnan().all() and beside[32:].isfinite().all()
-    assert torch.equal(run(backend, program, [Span(0, 3, 0, array("i", [0]))], good, 16), beside[32:])
+    assert torch.equal(run(backend, program, [Chunk(0, 3, 0, array("i", [0]))], good, 16), beside[32:])
 
 
 @pytest.mark.parametrize("dtype", DTYPES[1:])
@@ -214,7 +214,7 @@ def test_a_batch_that_does_not_fit_is_refused(kind, start, rows, sampled, blocks
     program = backend.compile([attention(8, 1, 1, 4)])
     program.allocate(2)
     with pytest.raises(ValueError, match=cause):
-        run(backend, program, [Span(start, rows, sampled, array("i", blocks))], torch.randn(4, 8), 8)
+        run(backend, program, [Chunk(start, rows, sampled, array("i", blocks))], torch.randn(4, 8), 8)
 
 
 @pytest.mark.parametrize("token", [-1, 5])

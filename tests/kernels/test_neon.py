@@ -11,14 +11,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from random_ops import attention, held_values, linear, mlp, norm, run, with_weights
 
-from midspan.kernels.batch import Span
-from midspan.kernels.draw import Draw
+from midspan.kernels.batch import Chunk
 from midspan.kernels.native import library
 from midspan.kernels.native.build import SOURCES, build
 from midspan.kernels.native.library import Format
 from midspan.kernels.native.packing import FORMATS
 from midspan.kernels.ops import Attention, Logits, linears
 from midspan.kernels.reference import ReferenceBackend
+from midspan.kernels.sampling import SamplingParams
 
 COMPILER, EMULATOR = "aarch64-linux-gnu-g++", "qemu-aarch64"
 pytestmark = [
@@ -84,7 +84,7 @@ def test_a_layer_matches_the_reference(driver, cpu, dtype, quantize, kv, toleran
     reference = ReferenceBackend(torch.device("cpu"), torch.float32)
     program = reference.compile(ops)
     program.allocate(16)
-    expected = run(reference, program, [Span(0, len(hidden), len(hidden), array("i", range(16)))], hidden, 75)
+    expected = run(reference, program, [Chunk(0, len(hidden), len(hidden), array("i", range(16)))], hidden, 75)
     assert ((logits - expected).norm(dim=1) / expected.norm(dim=1)).max() < tolerance
-    draws = [Draw(key, 0.8, 0.9, 20) for key in range(len(hidden))]
+    draws = [SamplingParams(key, 0.8, 0.9, 20) for key in range(len(hidden))]
     assert tokens.flatten().tolist() == reference.sample(logits, draws)

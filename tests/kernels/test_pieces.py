@@ -9,13 +9,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from random_ops import ROUTINGS, attention, experts, latent, linear, mlp, norm, run, run_op, run_steps
 
-from midspan.kernels.batch import ELSEWHERE, Span
+from midspan.kernels.batch import ELSEWHERE, Chunk
 from midspan.kernels.native import library
 from midspan.kernels.native.backend import NativeBackend
 from midspan.kernels.ops import Logits, Part, Taps
 from midspan.kernels.reference import ReferenceBackend
-from midspan.shared.ranks.layout import Layout
-from midspan.shared.ranks.shards import shard
+from midspan.shared.distributed.sharding import shard
+from midspan.shared.split.parallel_layout import ParallelLayout
 
 WIDTH = 40
 REFERENCE = ReferenceBackend(torch.device("cpu"), torch.float32)
@@ -54,8 +54,8 @@ def assert_adds(added, op, hidden):
 @given(st.integers(1, 6), st.integers(1, 70))
 def test_tensor_parallel_shards_sum_to_the_op(backend, kind, ranks, rows):
     torch.manual_seed(0)
-    op, hidden, batch = OPS[kind](), torch.randn(rows, WIDTH), [Span(0, rows, 1, array("i", [2, 0, 1]))]
-    programs = [compiled(backend, shard(op, Layout(tp=ranks), rank)) for rank in range(ranks)]
+    op, hidden, batch = OPS[kind](), torch.randn(rows, WIDTH), [Chunk(0, rows, 1, array("i", [2, 0, 1]))]
+    programs = [compiled(backend, shard(op, ParallelLayout(tp=ranks), rank)) for rank in range(ranks)]
     assert_adds(sum(one.part(0, Part.WHOLE, hidden, batch) for one in programs), op, hidden)
     normed = programs[0].part(0, Part.NORM, hidden)
     assert_adds(sum(one.part(0, Part.NORMED, normed, batch) for one in programs), op, hidden)
@@ -73,7 +73,7 @@ def test_attention_over_scattered_blocks_merges_to_the_op(backend, kind, holders
         opened = programs[0].part(0, Part.OPEN, programs[0].part(0, Part.NORM, rows))
         heads = torch.stack(
             [
-                program.part(0, Part.ATTEND, opened, [Span(start, len(rows), 1, table)])
+                program.part(0, Part.ATTEND, opened, [Chunk(start, len(rows), 1, table)])
                 for program, table in zip(programs, tables, strict=True)
             ]
         ).unflatten(2, (op.heads, -1))
@@ -87,7 +87,7 @@ def test_attention_over_scattered_blocks_merges_to_the_op(backend, kind, holders
 def test_experts_spread_over_ranks_sum_to_the_op(backend, ranks, rows, routing):
     torch.manual_seed(0)
     op, hidden = experts(WIDTH, 50, routing=routing, shared=20, gated=True), torch.randn(rows, WIDTH)
-    programs = [compiled(backend, shard(op, Layout(dp=ranks, ep=ranks), rank)) for rank in range(ranks)]
+    programs = [compiled(backend, shard(op, ParallelLayout(dp=ranks, ep=ranks), rank)) for rank in range(ranks)]
     picks = programs[0].part(0, Part.ROUTE, normed := programs[0].part(0, Part.NORM, hidden))
     routed = sum(one.part(0, Part.ROUTED, normed, picks=picks) for one in programs)
     assert_adds(routed + programs[-1].part(0, Part.SHARED, normed), op, hidden)
@@ -97,7 +97,7 @@ def test_experts_spread_over_ranks_sum_to_the_op(backend, ranks, rows, routing):
 def test_narrow_logits_score_the_sampled_rows_and_give_every_state(backend):
     torch.manual_seed(0)
     op, hidden, states = Logits(norm(WIDTH), linear(50, WIDTH)), torch.randn(9, WIDTH), torch.empty(9, WIDTH)
-    batch = [Span(0, rows, sampled, array("i", [at])) for at, (rows, sampled) in enumerate([(4, 2), (2, 0), (3, 1)])]
+    batch = [Chunk(0, rows, sampled, array("i", [at])) for at, (rows, sampled) in enumerate([(4, 2), (2, 0), (3, 1)])]
     program, expected = compiled(backend, replace(op, narrow=True)), run_op(REFERENCE, op, hidden)
     torch.testing.assert_close(run(backend, program, batch, hidden, 50), expected[[2, 3, 8]], atol=1e-4, rtol=1e-4)
     program.run(batch, hidden, torch.empty(3, 50), taps=Taps(states))

@@ -20,9 +20,9 @@ def test_parcels_of_any_size_arrive_whole_and_sums_are_the_same_on_every_rank(tm
         rings = Rings(library.load(), path, ranks, rank)
         for parcels in rounds:
             expected = [row[rank] for row in parcels]
-            rings.swap(parcels[rank], incoming := [torch.empty_like(one) for one in expected])
+            rings.all_to_all(parcels[rank], incoming := [torch.empty_like(one) for one in expected])
             assert all(map(torch.equal, incoming, expected))
-        rings.add_up(total := torch.ones(sizes[0]), terms[rank])
+        rings.all_reduce(total := torch.ones(sizes[0]), terms[rank])
         return total
 
     with ThreadPoolExecutor(ranks) as threads:

@@ -4,13 +4,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from midspan.kernels.draw import BROKEN, Draw, draw_key
 from midspan.kernels.native.backend import NativeBackend
 from midspan.kernels.reference import ReferenceBackend
+from midspan.kernels.sampling import BROKEN, SamplingParams, draw_key
 
 REFERENCE = ReferenceBackend(torch.device("cpu"), torch.float32)
 draws = st.builds(
-    Draw,
+    SamplingParams,
     st.integers(0, 2**64 - 1),
     st.sampled_from([0.0, 1e-5, 0.3, 1.0, 5.0]),
     st.sampled_from([1e-9, 0.31, 0.9, 1.0]),
@@ -36,7 +36,7 @@ def test_draws_follow_the_distribution_that_transformers_defines(engine, tempera
     for warper in (TemperatureLogitsWarper(temperature), TopKLogitsWarper(top_k or 20), TopPLogitsWarper(top_p)):
         warped = warper(None, warped)
     expected = MinPLogitsWarper(min_p)(None, warped).softmax(-1)[0] * trials
-    batch = [Draw(draw_key(7, 0, position), temperature, top_p, top_k, min_p) for position in range(trials)]
+    batch = [SamplingParams(draw_key(7, 0, position), temperature, top_p, top_k, min_p) for position in range(trials)]
     tokens = NativeBackend(engine, torch.float32).sample(logits.repeat(trials, 1), batch)
     counts, possible = torch.bincount(torch.tensor(tokens), minlength=20), expected > 0
     assert not counts[~possible].any()
@@ -52,7 +52,13 @@ def test_greedy_takes_the_first_of_equal_logits_and_broken_rows_are_marked(engin
     logits[3, 3] = torch.inf
     logits[4, :49] = -torch.inf
     for backend in (NativeBackend(engine, torch.float32), REFERENCE):
-        assert backend.sample(logits, [Draw()] * 4 + [Draw(1, 1.0)]) == [17, BROKEN, BROKEN, BROKEN, 49]
+        assert backend.sample(logits, [SamplingParams()] * 4 + [SamplingParams(1, 1.0)]) == [
+            17,
+            BROKEN,
+            BROKEN,
+            BROKEN,
+            49,
+        ]
 
 
 def test_keys_differ_by_seed_choice_and_position():

@@ -27,8 +27,8 @@ from safetensors.torch import load_file, save_file
 from midspan import Client, Reply
 from midspan.bench.cases import PEERS, parse_cases
 from midspan.cli.main import CLIENTS, _parse, _run
-from midspan.cli.nats_server import find_nats_server
-from midspan.shared.settings import Settings, read_settings, read_settings_file
+from midspan.launcher.nats_server import find_nats_server
+from midspan.shared.config.settings import Settings, read_settings, read_settings_file
 
 ROOT = Path(__file__).parents[2]
 GATEWAY = "http://127.0.0.1:8000"

@@ -19,18 +19,19 @@ from stores import Broker, desk_at, until
 from midspan import MidspanError
 from midspan.audit.report import Report as Audit
 from midspan.bench.report import Report
-from midspan.cli.authority import Authority, broker_user, certificate_in
-from midspan.cli.nats_server import find_nats_server
 from midspan.doctor.finding import Report as Checkup
 from midspan.kernels.native import library, weight_cache
 from midspan.kernels.native.backend import NativeBackend
 from midspan.kernels.ops import Embed, GatedMlp, Linear, Norm, linears
 from midspan.kernels.reference import ReferenceBackend
-from midspan.services.scheduler import job_store
-from midspan.shared import cost_cache, jobs
-from midspan.shared.costs import StageCosts
-from midspan.shared.messages import Subjects
-from midspan.shared.settings import Settings, read_settings_file
+from midspan.launcher.authority import Authority, broker_user, certificate_in
+from midspan.launcher.nats_server import find_nats_server
+from midspan.services.scheduler.store import job_store
+from midspan.shared.config.settings import Settings, read_settings_file
+from midspan.shared.cost_model import cost_cache
+from midspan.shared.cost_model.costs import StageCosts
+from midspan.shared.protocol import jobs
+from midspan.shared.protocol.messages import Subjects
 from midspan.simulator.forecast import Forecast
 
 SAMPLES = Path(__file__).parent / "samples"
@@ -102,7 +103,7 @@ def test_a_job_store_gives_up_its_waiting_job_and_its_results(tmp_path, sample, 
         assert (done.id, done.finished, done.usage, done.stats.total_ms) == ("done", True, jobs.Usage(4, 2, 0), 33.0)
         assert failed.error == jobs.Failure("timeout", "the job ran out of time")
 
-    monkeypatch.setattr("midspan.services.scheduler.durable.CLOSING_SECONDS", 60)
+    monkeypatch.setattr("midspan.services.scheduler.jobs.durable.CLOSING_SECONDS", 60)
     shutil.copytree(SAMPLES / sample, tmp_path / "store")
     with Broker(tmp_path) as broker:
         asyncio.run(check(broker))

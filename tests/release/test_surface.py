@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from midspan.services.gateway.dialect import STATUSES
-from midspan.shared import jobs
+from midspan.shared.protocol import jobs
 
 ROOT = Path(__file__).parents[2]
 RECORDED = json.loads((Path(__file__).parent / "surface.json").read_text())
@@ -110,7 +110,7 @@ def test_the_clients_options_are_the_requests_fields():
 
 
 def test_every_error_code_that_is_raised_by_name_is_listed():
-    files = [file for folder in ("cli", "services", "shared") for file in (ROOT / folder).rglob("*.py")]
+    files = [file for folder in ("cli", "launcher", "services", "shared") for file in (ROOT / folder).rglob("*.py")]
     calls = [node for file in files for node in ast.walk(ast.parse(file.read_text())) if isinstance(node, ast.Call)]
     codes = [call.args[1] for call in calls if getattr(call.func, "id", "") == "MidspanError" and call.args[1:]]
     raised = {code.value for code in codes if isinstance(code, ast.Constant)}

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from midspan.shared.card_sharing import kv_bytes_of, runs_both_workers
-from midspan.shared.deployment import Deployment
-from midspan.shared.settings import Settings, read_settings
+from midspan.shared.config.settings import Settings, read_settings
+from midspan.shared.split.card_sharing import kv_bytes_of, runs_both_workers
+from midspan.shared.split.deployment import Deployment
 
 LLAMA_8B = {
     "model_type": "llama",

@@ -4,8 +4,8 @@ import pytest
 import uvloop
 from processes import Services
 
-from midspan.shared.bus import Bus
-from midspan.shared.connection import Connection
+from midspan.shared.transport.bus import Bus
+from midspan.shared.transport.connection import Connection
 
 
 @pytest.fixture(scope="module")

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from midspan.shared.cost_cache import CostFile
-from midspan.shared.costs import Processors, StageCosts, along, doublings
+from midspan.shared.cost_model.cost_cache import CostFile
+from midspan.shared.cost_model.costs import Processors, StageCosts, along, doublings
 
 STAGES = [StageCosts(2, [(1, 0.5), (2, 0.75)], [(1, 0.25)], 1e-6, 1e-7, 4096)]
 FORMAT_1 = """{"version": 1, "digest": "d0ecd44f9c539895a54a5cc36b5f2248", "stages": [{"layers": 2,

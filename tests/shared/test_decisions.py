@@ -3,18 +3,18 @@ import contextlib
 import pytest
 from processes import Services, eventually
 
-from midspan.shared.ranks.decisions import Allocate, Decisions
-from midspan.shared.ranks.line import Broker, Line
+from midspan.shared.distributed.control_channel import ControlChannel, RankBroker
+from midspan.shared.distributed.decisions import Allocate, Decisions
 
 
 def test_a_follower_takes_decisions_in_order_and_stops_at_a_gap():
     def connect(listens):
         with contextlib.suppress(OSError):
-            return services.enter_context(contextlib.closing(Line(broker, "decisions", listens)))
+            return services.enter_context(contextlib.closing(ControlChannel(broker, "decisions", listens)))
 
     with Services() as services:
         services.broker("--auth", "secret")
-        broker = Broker("127.0.0.1", services.port, "secret")
+        broker = RankBroker("127.0.0.1", services.port, "secret")
         leader, follower = Decisions(eventually(lambda: connect(False))), Decisions(line := connect(True))
         for blocks in range(4):
             leader.publish(Allocate(0, blocks))

@@ -14,7 +14,7 @@ FILES = {"config.json": b"{}", "model.safetensors": bytes(range(256)) * 4096}
 FETCH = """
 import sys, time
 from midspan import MidspanError
-from midspan.shared.checkpoint import Checkpoint
+from midspan.shared.loader.checkpoint import Checkpoint
 time.sleep = lambda _: None  # The hub's client waits between its tries.
 try:
     sys.stdout.buffer.write(Checkpoint("some/model").file("model.safetensors").read_bytes())

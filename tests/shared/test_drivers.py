@@ -9,8 +9,8 @@ import torch
 from processes import forked
 
 from midspan import MidspanError
-from midspan.shared.backends import device_kind
-from midspan.shared.ports import free_port
+from midspan.shared.runner.backends import device_kind
+from midspan.shared.transport.ports import free_port
 
 SET_UP = runpy.run_path(str(Path(__file__).parent.parent.parent / "tools/set_up.py"))
 

@@ -6,10 +6,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from midspan.shared.deployment import Deployment
+from midspan.shared.config.settings import Settings
 from midspan.shared.link.calibration import calibration_prompts
-from midspan.shared.link.encoding import Cargo, Codec, packed_bytes
-from midspan.shared.settings import Settings
+from midspan.shared.link.encoding import Codec, PayloadSpec, packed_bytes
+from midspan.shared.split.deployment import Deployment
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 
@@ -29,12 +29,12 @@ def fitted(width):
 
 def crossed(codec, hidden, bits, whole=()):
     """Only the payload arrives, at a peer that was sent the codec."""
-    cargo, width = Cargo(len(hidden), bits, whole), hidden.shape[1]
-    codec.pack(sent := hidden.clone(), cargo)
-    size, received = packed_bytes(cargo, width, hidden.itemsize), torch.full_like(hidden, torch.nan)
+    payload_spec, width = PayloadSpec(len(hidden), bits, whole), hidden.shape[1]
+    codec.pack(sent := hidden.clone(), payload_spec)
+    size, received = packed_bytes(payload_spec, width, hidden.itemsize), torch.full_like(hidden, torch.nan)
     assert size <= hidden.nbytes
     received.view(-1).view(torch.uint8)[:size] = sent.view(-1).view(torch.uint8)[:size]
-    Codec.loads(codec.dumps(), width).unpack(received, cargo)
+    Codec.loads(codec.dumps(), width).unpack(received, payload_spec)
     return received
 
 
@@ -66,7 +66,7 @@ def test_outlier_channels_cost_the_others_little(bits, most):
 @pytest.mark.parametrize("width", [576, 768, 960, 2048, 4096, 5120, 8192, 16384])
 @pytest.mark.parametrize(("bits", "share"), [(8, 0.55), (4, 0.3)])
 def test_a_prompt_takes_a_share_of_bfloat16s_bytes(width, bits, share):
-    assert packed_bytes(Cargo(512, bits, (0,)), width, 2) <= share * 512 * width * 2
+    assert packed_bytes(PayloadSpec(512, bits, (0,)), width, 2) <= share * 512 * width * 2
 
 
 @given(frames(), st.sampled_from(["nan", "all ones", "inf", "-inf", "max", "min"]), st.integers(0, 999))
@@ -91,9 +91,9 @@ def test_garbage_unpacks_quietly(frame, seed):
     hidden, bits, whole = frame
     hidden.view(torch.uint8).random_(generator=torch.Generator().manual_seed(seed))
     kept = hidden[: len(whole)].view(torch.uint8).clone()
-    cargo, width = Cargo(len(hidden), bits, whole), hidden.shape[1]
-    fitted(width).unpack(hidden, cargo)
-    if packed_bytes(cargo, width, hidden.itemsize) < hidden.nbytes:
+    payload_spec, width = PayloadSpec(len(hidden), bits, whole), hidden.shape[1]
+    fitted(width).unpack(hidden, payload_spec)
+    if packed_bytes(payload_spec, width, hidden.itemsize) < hidden.nbytes:
         assert torch.equal(hidden[list(whole)].view(torch.uint8), kept)
 
 

@@ -10,14 +10,14 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from midspan import MidspanError
-from midspan.kernels.batch import Span
+from midspan.kernels.batch import Chunk
 from midspan.kernels.native import library
-from midspan.shared.compute import Compute
-from midspan.shared.deployment import Deployment
+from midspan.shared.config.settings import Settings
+from midspan.shared.loader.weights import Weights
 from midspan.shared.models.families import build_model
-from midspan.shared.settings import Settings
-from midspan.shared.stages import name_stages
-from midspan.shared.weights import Weights
+from midspan.shared.runner.model_runner import ModelRunner
+from midspan.shared.split.deployment import Deployment
+from midspan.shared.split.stages import name_stages
 
 TOKENS = torch.randint(101, (90,), generator=torch.Generator().manual_seed(0)).tolist()
 SHORT = {"original_max_position_embeddings": 32}
@@ -70,13 +70,13 @@ def save(folder, **config):
 def load(folder, **settings):
     deployment = Deployment(Settings(**{"model": str(folder), "dtype": "float32", "device": "cpu"} | settings))
     model = build_model(deployment.config, Weights(deployment.checkpoint))
-    return Compute(deployment, [[model.embed(), *model.layers(range(4)), model.logits()]])
+    return ModelRunner(deployment, [[model.embed(), *model.layers(range(4)), model.logits()]])
 
 
-def logits_of(compute):
+def logits_of(runner):
     out = torch.empty(90, 101)
-    compute.allocate()
-    compute.stages[0].run([Span(0, 90, 90, array("i", [2, 0, 1]))], TOKENS, out)
+    runner.allocate()
+    runner.stages[0].run([Chunk(0, 90, 90, array("i", [2, 0, 1]))], TOKENS, out)
     return out
 
 
@@ -165,7 +165,7 @@ def test_a_tied_table_may_be_stored_twice(tmp_path):
     )
     deployment = Deployment(Settings(model=str(tmp_path), unsplit=True, dtype="float32", device="cpu"))
     ops = name_stages(deployment, "edge").ops
-    assert torch.equal(logits_of(Compute(deployment, [[*ops["head"], *ops["tail"]]])), expected)
+    assert torch.equal(logits_of(ModelRunner(deployment, [[*ops["head"], *ops["tail"]]])), expected)
 
 
 @pytest.mark.parametrize(
@@ -225,7 +225,7 @@ def test_a_kv_cache_larger_than_memory_is_refused(tmp_path):
 def test_without_the_native_library_the_reference_runs_and_says_so_once(tmp_path, monkeypatch, caplog):
     native = logits_of(load(save(tmp_path)))
     monkeypatch.setattr(library.load, "__defaults__", (tmp_path / "absent.so",))
-    compute = load(tmp_path)
-    torch.testing.assert_close(logits_of(compute), native, atol=5e-4, rtol=1e-4)
-    assert compute.backend.name == "torch (cpu)"
+    runner = load(tmp_path)
+    torch.testing.assert_close(logits_of(runner), native, atol=5e-4, rtol=1e-4)
+    assert runner.backend.name == "torch (cpu)"
     assert caplog.text.count("the native kernels were not built") == 1

@@ -9,8 +9,8 @@ from published import PUBLISHED
 from servers import http_server
 
 from midspan import MidspanError
-from midspan.shared.deployment import Deployment
-from midspan.shared.settings import Settings
+from midspan.shared.config.settings import Settings
+from midspan.shared.split.deployment import Deployment
 
 CONFIG = PUBLISHED["Llama-3.2-1B"][1]
 WHOLE = {"config.json": CONFIG, "model.safetensors": {}}

@@ -11,11 +11,11 @@ import torch
 
 from midspan.shared.link import groups
 from midspan.shared.link.collective import CollectiveLink
-from midspan.shared.link.encoding import Cargo
+from midspan.shared.link.encoding import PayloadSpec
 from midspan.shared.link.frames import FrameShape
 from midspan.shared.link.groups import End, Groups, collectives_between
 from midspan.shared.link.rendezvous import Rendezvous
-from midspan.shared.messages import DECODE, FRAMES_IN_FLIGHT, PREFILL
+from midspan.shared.protocol.messages import DECODE, FRAMES_IN_FLIGHT, PREFILL
 
 WIDTH = 1001
 
@@ -31,11 +31,11 @@ class Side:
     def send(self, channel, rows):
         hidden = torch.randn(rows, WIDTH).bfloat16()
         self.link.outbox(channel)[:rows] = hidden
-        self.link.send(channel, Cargo(rows), 123)
+        self.link.send(channel, PayloadSpec(rows), 123)
         return hidden
 
     def receive(self, channel, rows):
-        self.link.expect(channel, Cargo(rows))
+        self.link.expect(channel, PayloadSpec(rows))
         return self.events.get(timeout=20)
 
 
@@ -68,7 +68,7 @@ def test_a_full_window_of_frames_crosses_again_and_again(sides):
 
 def test_a_decode_does_not_wait_behind_a_prefill(sides):
     edge, cloud = sides
-    cloud.link.expect(PREFILL, Cargo(64))
+    cloud.link.expect(PREFILL, PayloadSpec(64))
     sent = edge.send(DECODE, 1)
     assert torch.equal(cloud.receive(DECODE, 1).hidden, sent)
 

@@ -10,9 +10,9 @@ import pytest
 import torch
 
 from midspan.shared.link.encoding import Codec
-from midspan.shared.link.frames import FRAME, MESSAGE, FrameShape, Header, cargo_of
+from midspan.shared.link.frames import FRAME, MESSAGE, FrameShape, Header, payload_spec_of
 from midspan.shared.link.parser import A_PULSE, Parser, record_of
-from midspan.shared.messages import Announcement, Clean, Extent, LinkKey, Move, Notice, Statistics, Void
+from midspan.shared.protocol.messages import Announcement, Clean, Extent, LinkKey, Move, Notice, Statistics, Void
 
 
 class OnlyHeader:
@@ -44,7 +44,7 @@ def test_atheris_finds_nothing(tmp_path, pytestconfig):
     for bits in (0, 4, 8):
         extents = [Extent(0, 0, 2, 1, [1]), Extent(0, 1, 1, 1, [], branch=True)]
         announced = Announcement(1, 0, 0, extents, moves=[Move("spill", 1, 1)], bits=bits)
-        size = FrameShape(8, 40, torch.bfloat16).bytes_of(cargo_of(announced))
+        size = FrameShape(8, 40, torch.bfloat16).bytes_of(payload_spec_of(announced))
         before = [LinkKey(1, "a", b"b"), *[Statistics(1, statistics, b"")] * bool(bits), announced, Void(1, [0])]
         frame = Header(0, 3, 0, 0, 0, size).packed() + bytes(size)
         (tmp_path / str(bits)).write_bytes(b"".join([*map(record_of, before), A_PULSE, frame, record_of(Clean(1, 0))]))

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from midspan.shared.parts import Joiner, cut
+from midspan.shared.protocol.parts import Joiner, cut
 
 
 @given(st.lists(st.binary(max_size=400), max_size=4), st.integers(81, 200))

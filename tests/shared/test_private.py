@@ -9,15 +9,15 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import LlamaForCausalLM
 
-from midspan.kernels.batch import Span
-from midspan.shared.compute import Compute
-from midspan.shared.deployment import Deployment
-from midspan.shared.errors import MidspanError
+from midspan.kernels.batch import Chunk
+from midspan.shared.config.settings import Settings
 from midspan.shared.link.calibration import secret_of
+from midspan.shared.loader.weights import Weights
 from midspan.shared.models.families import build_model
-from midspan.shared.private import edge_weights
-from midspan.shared.settings import Settings
-from midspan.shared.weights import Weights
+from midspan.shared.protocol.errors import MidspanError
+from midspan.shared.runner.model_runner import ModelRunner
+from midspan.shared.split.deployment import Deployment
+from midspan.shared.split.private_layers import edge_weights
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft", "ignore::RuntimeWarning")
 
@@ -87,9 +87,9 @@ def logits_of(base, **settings):
     deployment = deploy(base, kv_cache_tokens=32, **settings)
     edge, cloud = build_model(deployment.config, edge_weights(deployment)), Weights(deployment.checkpoint)
     middle = build_model(deployment.config, cloud).layers(deployment.middle)
-    compute = Compute(deployment, [edge.head(deployment.head) + middle + edge.tail(deployment.tail)])
-    compute.allocate()
-    compute.stages[0].run([Span(0, 20, 20, array("i", [0]))], TOKENS, out := torch.empty(20, 101))
+    runner = ModelRunner(deployment, [edge.head(deployment.head) + middle + edge.tail(deployment.tail)])
+    runner.allocate()
+    runner.stages[0].run([Chunk(0, 20, 20, array("i", [0]))], TOKENS, out := torch.empty(20, 101))
     return out
 
 

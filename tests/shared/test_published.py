@@ -12,12 +12,12 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from midspan import MidspanError
 from midspan.kernels.ops import Attending
-from midspan.shared.deployment import Deployment
-from midspan.shared.footprint import layer_parameters, table_parameters
+from midspan.shared.config.settings import Settings
+from midspan.shared.loader.quantisation import Scheme
 from midspan.shared.models.families import build_model
-from midspan.shared.models.quantisation import Scheme
 from midspan.shared.models.rope import rotary_for
-from midspan.shared.settings import Settings
+from midspan.shared.split.deployment import Deployment
+from midspan.shared.split.footprint import layer_parameters, table_parameters
 from midspan.simulator.roofline import MadeUpWeight
 
 
@@ -95,8 +95,8 @@ def test_rope_scaling_gives_its_context_and_transformers_frequencies(tmp_path, n
     config = deploy(tmp_path, PUBLISHED[name][1] | changes).config
     assert config.max_position_embeddings == context
     theirs = AutoConfig.from_pretrained(tmp_path, trust_remote_code=False)
-    if compute := ROPE_INIT_FUNCTIONS.get(theirs.rope_parameters["rope_type"]):
-        frequencies, scale = compute(theirs)
+    if runner := ROPE_INIT_FUNCTIONS.get(theirs.rope_parameters["rope_type"]):
+        frequencies, scale = runner(theirs)
         torch.testing.assert_close(torch.tensor(rotary_for(config).frequencies), frequencies, rtol=1e-5, atol=0)
         assert rotary_for(config).scale == pytest.approx(scale)
 

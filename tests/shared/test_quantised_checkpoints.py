@@ -15,16 +15,16 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from midspan import MidspanError
-from midspan.kernels.batch import Span
+from midspan.kernels.batch import Chunk
 from midspan.kernels.ops import linears
-from midspan.shared.checkpoint import Checkpoint
-from midspan.shared.compute import Compute
-from midspan.shared.deployment import Deployment
-from midspan.shared.ranks.layout import Layout
-from midspan.shared.ranks.shards import shard
-from midspan.shared.settings import Settings
-from midspan.shared.stages import name_stages
-from midspan.shared.weights import Weights, weights_of
+from midspan.shared.config.settings import Settings
+from midspan.shared.distributed.sharding import shard
+from midspan.shared.loader.checkpoint import Checkpoint
+from midspan.shared.loader.weights import Weights, weights_of
+from midspan.shared.runner.model_runner import ModelRunner
+from midspan.shared.split.deployment import Deployment
+from midspan.shared.split.parallel_layout import ParallelLayout
+from midspan.shared.split.stages import name_stages
 from midspan.simulator.roofline import Roofline, made_up_model
 
 TOKENS = [(7 * index * index + 3) % 104 for index in range(30)]
@@ -84,12 +84,12 @@ def deploy(folder, **settings):
 
 def load(folder, **settings):
     stages = name_stages(deployment := deploy(folder, **settings), "edge").ops
-    return Compute(deployment, [[*stages["head"], *stages["tail"]]])
+    return ModelRunner(deployment, [[*stages["head"], *stages["tail"]]])
 
 
 def logits_of(folder, **settings):
-    (compute := load(folder, **settings)).allocate()
-    compute.stages[0].run([Span(0, 30, 30, array("i", [0]))], TOKENS, out := torch.empty(30, 104))
+    (runner := load(folder, **settings)).allocate()
+    runner.stages[0].run([Chunk(0, 30, 30, array("i", [0]))], TOKENS, out := torch.empty(30, 104))
     return out
 
 
@@ -262,7 +262,7 @@ def test_it_is_held_quantised_as_its_values_would_be(save, asked, held):
 def test_ranks_cut_it_anywhere(save):
     def pieces(folder):
         ops = name_stages(deploy(folder), "edge").ops["head"]
-        return [weight.read().float() for weight in weights_of(shard(op, Layout(tp=3), 1) for op in ops)]
+        return [weight.read().float() for weight in weights_of(shard(op, ParallelLayout(tp=3), 1) for op in ops)]
 
     torch.testing.assert_close(*map(pieces, save("w8a16")), atol=0, rtol=0)
 

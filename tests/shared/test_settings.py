@@ -2,8 +2,8 @@ import pytest
 
 from midspan import MidspanError
 from midspan.cli.main import _parse
-from midspan.shared.machine import free_memory, usable_cores
-from midspan.shared.settings import Settings, misspelt_variables, read_settings
+from midspan.shared.config.settings import Settings, misspelt_variables, read_settings
+from midspan.shared.host.machine import free_memory, usable_cores
 
 
 def test_a_flag_beats_a_variable_which_beats_the_file(tmp_path, monkeypatch):

@@ -11,14 +11,23 @@ import msgspec
 import pytest
 import torch
 
-from midspan.cli.authority import Authority, certificate_in
-from midspan.shared.errors import MidspanError
+from midspan.launcher.authority import Authority, certificate_in
 from midspan.shared.link.credentials import Credentials
 from midspan.shared.link.dialling import Listener, dial
-from midspan.shared.link.encoding import Cargo
+from midspan.shared.link.encoding import PayloadSpec
 from midspan.shared.link.frames import RING, FrameShape
 from midspan.shared.link.tls import TlsLink
-from midspan.shared.messages import DECODE, FRAMES_IN_FLIGHT, PREFILL, Announcement, Connect, Extent, Greeting, Notice
+from midspan.shared.protocol.errors import MidspanError
+from midspan.shared.protocol.messages import (
+    DECODE,
+    FRAMES_IN_FLIGHT,
+    PREFILL,
+    Announcement,
+    Connect,
+    Extent,
+    Greeting,
+    Notice,
+)
 
 SHAPE, INSTANCE = FrameShape(64, 4001, torch.bfloat16), 5
 
@@ -148,7 +157,7 @@ class Side:
 
     def send(self, channel, rows):
         self.link.outbox(channel)[:rows] = hidden = torch.randn(rows, SHAPE.width).bfloat16()
-        self.link.send(channel, Cargo(rows), 123)
+        self.link.send(channel, PayloadSpec(rows), 123)
         return hidden
 
     def next(self):
@@ -179,7 +188,7 @@ def test_a_full_window_is_sent_without_waiting_and_a_decode_overtakes_it(sides):
         # Nothing is due yet, so nothing is read, and the sockets fill.
         window = [sender.send(PREFILL, 64 - number) for number in range(FRAMES_IN_FLIGHT)]
         for channel, sent in (DECODE, sender.send(DECODE, 1)), *((PREFILL, rows) for rows in window):
-            receiver.link.expect(channel, Cargo(len(sent)))
+            receiver.link.expect(channel, PayloadSpec(len(sent)))
             assert torch.equal((arrival := receiver.next()).hidden, sent) and arrival.held_ns == 123
             receiver.link.release(channel)
 
@@ -197,7 +206,7 @@ def test_an_idle_link_pulses_and_only_a_frame_that_is_due_can_be_late(sides):
     began = time.monotonic()
     time.sleep(1.5)
     assert edge.events.empty() and all(side.link.heard > began + 0.3 for side in sides)
-    edge.link.expect(DECODE, Cargo(1))
+    edge.link.expect(DECODE, PayloadSpec(1))
     assert "1 seconds late" in edge.next()
 
 

@@ -6,12 +6,12 @@ from functools import partial
 import pytest
 from trials import DEFAULTS, route
 
-from midspan.services.edge.pace import Pace
-from midspan.services.edge.pipeline import Pipeline
-from midspan.services.scheduler.banks import BlockPool
-from midspan.services.scheduler.planner import Sequence
-from midspan.shared.costs import LinkCosts, Load, Route, StageCosts
-from midspan.shared.messages import Admission, Plan, Sampling
+from midspan.services.edge.core.batch_policy import BatchPolicy
+from midspan.services.edge.core.pipeline import Pipeline
+from midspan.services.scheduler.core.kv_cache_manager import KVCacheManager
+from midspan.services.scheduler.core.scheduler import ScheduledSequence
+from midspan.shared.cost_model.costs import LinkCosts, Load, Route, StageCosts
+from midspan.shared.protocol.messages import Admission, Plan, Sampling
 from midspan.simulator.world import Model, World
 
 
@@ -41,7 +41,7 @@ ROUTES = {
 
 
 def request(prompt, new, n=1, **fields):
-    first = Sequence([1] * prompt, prompt + new, [], Sampling(0, 0, 1, 0), prompt=prompt, **fields)
+    first = ScheduledSequence([1] * prompt, prompt + new, [], Sampling(0, 0, 1, 0), prompt=prompt, **fields)
     return [first, *map(first.fork, range(1, n))]
 
 
@@ -57,7 +57,7 @@ HOGS = {
 
 def first_token_times(way, hogs, prompt, blocks=8192):
     """Of a chat that comes again and again."""
-    world, chats = World(DEFAULTS, way, BlockPool(blocks), Model()), {}
+    world, chats = World(DEFAULTS, way, KVCacheManager(blocks), Model()), {}
     for choices in hogs:
         world.submit(choices)
     gap = 25 * way.latency(way.trip(Load.decode(1, 0)))
@@ -67,7 +67,7 @@ def first_token_times(way, hogs, prompt, blocks=8192):
         world.at(chats[chat], partial(world.submit, [chat]))
     while not all(world.token_times.get(chat) for chat in chats):
         assert world.advance()
-    assert not hogs or world.planner.running.keys() - {chat.handle for chat in chats}, "the hogs ended too soon"
+    assert not hogs or world.scheduler.running.keys() - {chat.handle for chat in chats}, "the hogs ended too soon"
     return [world.token_times[chat][0] - moment for chat, moment in chats.items()]
 
 
@@ -89,12 +89,12 @@ def test_a_chat_gets_blocks_from_a_hog_that_has_filled_the_cache(hog):
 def places(*arrivals, max_running=8):
     """Who is running, a while after the last arrival."""
     settings = DEFAULTS.model_copy(update={"max_running": max_running})
-    world = World(settings, route(), BlockPool(8192), Model())
+    world = World(settings, route(), KVCacheManager(8192), Model())
     for moment, choices in arrivals:
         world.at(moment, partial(world.submit, choices))
     while world.now < arrivals[-1][0] + 1 and world.advance():
         pass
-    return Counter(sequence.ticket.caller for sequence in world.planner.running.values()), world.planner.preemptions
+    return Counter(sequence.ticket.caller for sequence in world.scheduler.running.values()), world.scheduler.preemptions
 
 
 def test_callers_of_one_priority_share_the_places_equally():
@@ -115,7 +115,7 @@ def test_a_better_priority_displaces_a_single_request_however_long_that_has_run_
 
 @pytest.mark.parametrize("prompt", [40, 400])
 def test_a_prompt_does_not_wait_for_the_whole_of_a_far_longer_one(prompt):
-    world = World(DEFAULTS, ROUTES["loopback"], BlockPool(8192), Model())
+    world = World(DEFAULTS, ROUTES["loopback"], KVCacheManager(8192), Model())
     world.submit(request(8000, 1))
     world.at(0.5, partial(world.submit, request(prompt, 1)))
     while world.advance():
@@ -125,7 +125,7 @@ def test_a_prompt_does_not_wait_for_the_whole_of_a_far_longer_one(prompt):
 
 
 def test_a_sequence_that_waits_for_a_decode_step_does_not_also_take_an_express_one():
-    pipeline = Pipeline(1, DEFAULTS, Pace(route(), DEFAULTS))
+    pipeline = Pipeline(1, DEFAULTS, BatchPolicy(route(), DEFAULTS))
     for handle, bulk in enumerate([False, True]):
         admission = Admission(1, 99, [], Sampling(0, 0, 1, 0), prompt=1, bulk=bulk)
         pipeline.plan(Plan(1, handle, 32, [handle], [7], admission), 0.0)

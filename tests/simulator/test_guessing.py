@@ -3,18 +3,18 @@
 import pytest
 from trials import DEFAULTS, Remembering, route
 
-from midspan.services.scheduler.banks import BlockPool
-from midspan.services.scheduler.planner import Sequence
-from midspan.shared.messages import Sampling
+from midspan.services.scheduler.core.kv_cache_manager import KVCacheManager
+from midspan.services.scheduler.core.scheduler import ScheduledSequence
+from midspan.shared.protocol.messages import Sampling
 from midspan.simulator.world import World
 
 
 def outcome(speculate, skill, rtt, streams=1):
     """The seconds and the rows that 200 tokens a stream take."""
     model, settings = Remembering(skill=skill), DEFAULTS.model_copy(update={"speculate": speculate})
-    world = World(settings, route(rtt=rtt, shared=True), BlockPool(200), model, draft=route(0.0005).head)
+    world = World(settings, route(rtt=rtt, shared=True), KVCacheManager(200), model, draft=route(0.0005).head)
     for stream in range(streams):
-        world.submit([Sequence([stream, 1], 202, [], Sampling(0, 0, 1, 0), prompt=2)])
+        world.submit([ScheduledSequence([stream, 1], 202, [], Sampling(0, 0, 1, 0), prompt=2)])
     while world.advance():
         pass
     return max(times[-1] for times in world.token_times.values()), model.rows

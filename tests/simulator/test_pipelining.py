@@ -7,15 +7,15 @@ from itertools import pairwise
 import pytest
 from trials import DEFAULTS, Remembering, route
 
-from midspan.services.scheduler.banks import BlockPool
-from midspan.services.scheduler.planner import Sequence
-from midspan.shared.costs import Load
-from midspan.shared.messages import DECODE, PREFILL, Sampling
+from midspan.services.scheduler.core.kv_cache_manager import KVCacheManager
+from midspan.services.scheduler.core.scheduler import ScheduledSequence
+from midspan.shared.cost_model.costs import Load
+from midspan.shared.protocol.messages import DECODE, PREFILL, Sampling
 from midspan.simulator.world import Model, World
 
 
 def request(prompt, new, salt=None, priority=0):
-    return Sequence([1] * prompt, prompt + new, [], Sampling(0, 0, 1, 0), salt, priority)
+    return ScheduledSequence([1] * prompt, prompt + new, [], Sampling(0, 0, 1, 0), salt, priority)
 
 
 class Recording(Model):
@@ -32,7 +32,7 @@ class Recording(Model):
 
 def run(way, arrivals, model=None, **settings):
     """Returns each sequence's token times, and the most steps that each channel had in flight."""
-    world = World(DEFAULTS.model_copy(update=settings), way, BlockPool(4096), model or Model())
+    world = World(DEFAULTS.model_copy(update=settings), way, KVCacheManager(4096), model or Model())
     for moment, *choices in arrivals:
         world.at(moment, partial(world.submit, choices))
     most = [0, 0]

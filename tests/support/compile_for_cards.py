@@ -16,14 +16,14 @@ import triton
 from random_ops import attention, experts, latent, linear, mlp, norm
 from triton.backends.compiler import GPUTarget
 
-from midspan.kernels.batch import Span, blocks_for, branch
+from midspan.kernels.batch import Chunk, blocks_for, branch
 from midspan.kernels.cuda import matrices
 from midspan.kernels.cuda.backend import CudaBackend
 from midspan.kernels.cuda.pdl import MIN_CAPABILITY
 from midspan.kernels.cuda.sampling import sample
 from midspan.kernels.cuda.staging import Staging
-from midspan.kernels.draw import GREEDY, Draw
 from midspan.kernels.ops import Embed, Logits
+from midspan.kernels.sampling import GREEDY, SamplingParams
 
 
 def main():
@@ -67,8 +67,8 @@ def main():
         deepseek = latent(7168, 128, 512, 128, 64, 128, 1536)
         vocabulary, last = linear(128256, 4096), norm(4096)
     table = array("i", range(blocks_for(8192)))
-    decode, prefill = [Span(4000, 1, 1, table), branch(table, 4000, 256)], [Span(0, 2048, 1, table)]
-    chunk, lone = [Span(4000, 200, 1, table)], decode[:1]
+    decode, prefill = [Chunk(4000, 1, 1, table), branch(table, 4000, 256)], [Chunk(0, 2048, 1, table)]
+    chunk, lone = [Chunk(4000, 200, 1, table)], decode[:1]
     for ops, dtype, options, batches in [
         ([llama, dense], torch.bfloat16, {}, [lone, decode, prefill]),
         ([deepseek, routed], torch.bfloat16, {}, [decode, prefill]),
@@ -86,7 +86,7 @@ def main():
             program.run(batch, rows, torch.empty_like(rows, device=nowhere))
     program = CudaBackend(nowhere, torch.bfloat16, "int8").compile([Embed(vocabulary), Logits(last, vocabulary, True)])
     program.run(decode, [5, 7], logits := torch.empty(2, 128256, device=nowhere))
-    assert sample(logits, [GREEDY, Draw(1, 0.7, 0.9, 40, 0.01)], Staging(nowhere)).is_meta
+    assert sample(logits, [GREEDY, SamplingParams(1, 0.7, 0.9, 40, 0.01)], Staging(nowhere)).is_meta
 
 
 if __name__ == "__main__":

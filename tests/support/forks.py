@@ -20,9 +20,9 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
-from midspan.cli import processes
 from midspan.cli.main import main
-from midspan.shared.settings import SERVICES
+from midspan.launcher import processes
+from midspan.shared.config.settings import SERVICES
 
 LOADED = [
     "torch",
@@ -32,7 +32,7 @@ LOADED = [
     "jinja2.sandbox",
     "unittest.mock",
     "midspan.cli.main",
-    "midspan.shared.settings",
+    "midspan.shared.config.settings",
 ]
 """Nothing here may keep a variable that a test changes, as huggingface_hub would."""
 NETWORK = Path("/proc/thread-self/ns/net")

@@ -8,15 +8,17 @@ import atheris
 import psutil
 import torch
 
-import midspan.shared.messages  # noqa: F401  (only what follows is instrumented)
+import midspan.shared.protocol.messages  # noqa: F401  (only what follows is instrumented)
 
-with atheris.instrument_imports(include=["midspan.shared.link", "midspan.services.cloud", "midspan.shared.allotment"]):
+with atheris.instrument_imports(
+    include=["midspan.shared.link", "midspan.services.cloud", "midspan.shared.worker.kv_partition"]
+):
     from midspan.services.cloud.backlog import Backlog
-    from midspan.shared.allotment import Allotment
     from midspan.shared.link.encoding import Codec
-    from midspan.shared.link.frames import FRAME, Frame, FrameShape, cargo_of
+    from midspan.shared.link.frames import FRAME, Frame, FrameShape, payload_spec_of
     from midspan.shared.link.parser import Parser
-from midspan.shared.messages import Announcement, Clean, LinkKey, Notice, Statistics, Void
+    from midspan.shared.worker.kv_partition import KVPartition
+from midspan.shared.protocol.messages import Announcement, Clean, LinkKey, Notice, Statistics, Void
 
 SHAPE, HEADROOM = FrameShape(8, 40, torch.bfloat16), 256 << 20
 frame, reached = Frame(SHAPE, torch.device("cpu")), Counter()
@@ -35,22 +37,22 @@ class Source:
 def read(data):
     parser, backlog, due, codec = (
         Parser(Source(data), Notice | LinkKey),
-        Backlog(8, Allotment(4, 2, 10), 3),
+        Backlog(8, KVPartition(4, 2, 10), 3),
         deque(),
         None,
     )
     while (header := parser.header()).kind != FRAME or due:
         if header.kind == FRAME:
             announced = due.popleft()
-            size = SHAPE.bytes_of(cargo := cargo_of(announced))
-            assert parser.frame(header, cargo.rows, size, lambda: frame) is frame and size <= frame.hidden.nbytes
+            size = SHAPE.bytes_of(payload_spec := payload_spec_of(announced))
+            assert parser.frame(header, payload_spec.rows, size, lambda: frame) is frame and size <= frame.hidden.nbytes
             if codec:
-                codec.unpack(frame.hidden[: cargo.rows], cargo)
+                codec.unpack(frame.hidden[: payload_spec.rows], payload_spec)
             backlog.arrive(announced.channel)
             assert all(10 <= block < 22 for span in backlog.next().task.batch for block in span.blocks)
-            note(f"a frame of {cargo.bits} bits")
+            note(f"a frame of {payload_spec.bits} bits")
         elif isinstance(message := parser.message(header), Announcement):
-            SHAPE.bytes_of(cargo_of(message))
+            SHAPE.bytes_of(payload_spec_of(message))
             backlog.announce(message)
             due.append(message)
         elif isinstance(message, Statistics):

@@ -18,11 +18,11 @@ import nats
 import pytest
 
 from midspan import AsyncClient, MidspanError
-from midspan.cli.cluster import Cluster
-from midspan.cli.nats_server import find_nats_server
-from midspan.cli.processes import spawn
-from midspan.shared.ports import free_port
-from midspan.shared.settings import Settings, read_settings_file
+from midspan.launcher.cluster import Cluster
+from midspan.launcher.nats_server import find_nats_server
+from midspan.launcher.processes import spawn
+from midspan.shared.config.settings import Settings, read_settings_file
+from midspan.shared.transport.ports import free_port
 
 MIDSPAN = [sys.executable, "-P", "-m", "midspan"]
 
@@ -55,7 +55,7 @@ def running_first(script, *services):
             command = [sys.executable, "-P", "-c", f"{script}\nfrom midspan.cli.main import main\nmain()", command[-1]]
         return spawn(command, settings)
 
-    return mock.patch("midspan.cli.cluster.spawn", start)
+    return mock.patch("midspan.launcher.cluster.spawn", start)
 
 
 def holder(folder, **changes):

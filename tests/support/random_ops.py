@@ -17,7 +17,7 @@ from midspan.doctor.specimens import (  # noqa: F401  (tests take them from here
     rotary,
     with_weights,
 )
-from midspan.kernels.batch import Span, blocks_for
+from midspan.kernels.batch import Chunk, blocks_for
 from midspan.kernels.native.backend import NativeBackend
 from midspan.kernels.ops import Embed, Logits
 
@@ -50,7 +50,7 @@ def run_steps(backend, ops, sequences, steps):
         batch, members = [], [index for index, rows in enumerate(step) if rows]
         for index in members:
             last = done[index] + step[index] == len(sequences[index])
-            batch.append(Span(done[index], step[index], min(2, step[index]) if last else 0, tables[index]))
+            batch.append(Chunk(done[index], step[index], min(2, step[index]) if last else 0, tables[index]))
             done[index] += step[index]
         if batch:
             inputs = torch.cat([sequences[index][done[index] - step[index] : done[index]] for index in members])

@@ -13,9 +13,9 @@ import pytest
 from processes import Services
 
 from midspan import MidspanError
-from midspan.services.scheduler.durable import DurableJobs
-from midspan.shared import jobs
-from midspan.shared.settings import Settings
+from midspan.services.scheduler.jobs.durable import DurableJobs
+from midspan.shared.config.settings import Settings
+from midspan.shared.protocol import jobs
 
 
 class Broker(Services):

@@ -17,7 +17,7 @@ from types import SimpleNamespace
 import torch
 from torch.nn import functional
 
-from midspan.shared.settings import Settings
+from midspan.shared.config.settings import Settings
 
 VERSION, DIGEST = "2.13.0", "0deb809cf447d3fce636ccfdc9c9f874950f1fe76f18f4aaab31e2d345f7dac0"
 HALVES = torch.float16, torch.bfloat16

@@ -10,13 +10,13 @@ from collections import Counter
 from functools import partial
 
 from midspan.kernels.batch import BLOCK_TOKENS
-from midspan.services.edge.sequence import Jump
-from midspan.services.edge.speculation import Drafted
-from midspan.services.scheduler.banks import BlockPool
-from midspan.services.scheduler.planner import Sequence
-from midspan.shared.costs import LinkCosts, Route, StageCosts
-from midspan.shared.messages import FRAMES_IN_FLIGHT, Grammar, Readout, Sampling
-from midspan.shared.settings import Settings
+from midspan.services.edge.core.sequence import Jump
+from midspan.services.edge.core.speculation import Drafted
+from midspan.services.scheduler.core.kv_cache_manager import KVCacheManager
+from midspan.services.scheduler.core.scheduler import ScheduledSequence
+from midspan.shared.config.settings import Settings
+from midspan.shared.cost_model.costs import LinkCosts, Route, StageCosts
+from midspan.shared.protocol.messages import FRAMES_IN_FLIGHT, Grammar, OutputSpec, Sampling
 from midspan.simulator.world import LANES, Model, World
 
 EOS, LAYERS = 0, 3
@@ -146,14 +146,14 @@ def settled(sequence):
 
 
 def check(world, expected):
-    planner, pool = world.planner, world.planner.pool
-    tables = [sequence.blocks for sequence in planner.running.values()] + list(planner.draining.values())
+    scheduler, pool = world.scheduler, world.scheduler.pool
+    tables = [sequence.blocks for sequence in scheduler.running.values()] + list(scheduler.draining.values())
     for bank in pool.banks:
         assert Counter(block for table in tables if pool.bank_of(table) is bank for block in table) == bank.users
         assert sorted([*bank.users, *bank.idle, *bank.blank]) == list(bank.blocks[: bank.touched])
-        assert len(planner.running) <= world._settings.max_running
+        assert len(scheduler.running) <= world._settings.max_running
         assert len(set(bank.spilled.values())) == len(bank.spilled) and bank.uses == sum(bank.users.values())
-    for sequence in planner.running.values():
+    for sequence in scheduler.running.values():
         assert settled(sequence) == expected[sequence][: len(settled(sequence))]
     for steps in world.pipeline.in_flight:
         assert len(steps) <= FRAMES_IN_FLIGHT
@@ -164,22 +164,22 @@ def check(world, expected):
             )
 
 
-def branch_beams(planner, expected, chance):
+def branch_beams(scheduler, expected, chance):
     """Each beam that ends has up to two children, until the seed's share of beams is used up."""
-    edit, budget, spent = planner.edit, [40], []
+    edit, budget, spent = scheduler.edit, [40], []
 
     def edit_and_branch(message):
-        if (beam := edit(message)) and message.end and beam.readout and beam.readout.candidates:
-            room = len(beam.tokens) < planner.pool.longest * BLOCK_TOKENS
+        if (beam := edit(message)) and message.end and beam.output_spec and beam.output_spec.candidates:
+            room = len(beam.tokens) < scheduler.pool.longest * BLOCK_TOKENS
             tokens = chance.sample(range(1, 150), min(budget[0], chance.choice([0, 1, 1, 2, 2])) if room else 0)
             children = [beam.branch(token) for token in tokens]
             budget[0] -= len(children)
             expected.update({child: solo(child) for child in children})
             spent.append(beam)
-            planner.branch(children, [spent.pop(0)] if len(spent) > 3 else [])
+            scheduler.branch(children, [spent.pop(0)] if len(spent) > 3 else [])
         return beam
 
-    planner.edit = edit_and_branch
+    scheduler.edit = edit_and_branch
 
 
 def plant_faults(world, chance, kinds):
@@ -192,7 +192,7 @@ def plant_faults(world, chance, kinds):
 
     def advance_with_faults():
         countdown[0] -= 1
-        if countdown[0] == -1 and world.planner.epoch <= 12:
+        if countdown[0] == -1 and world.scheduler.epoch <= 12:
             kind, site = chance.choice(kinds), chance.choice(["edge", "cloud"])
             if kind == "cut":
                 world.cut(*chance.sample(LANES, chance.choice([0, 1, 1, 3])))
@@ -217,7 +217,7 @@ def trial(seed, faults=()):
     changes["speculate"] = pick(["off", "auto", "auto", "ngram", "draft"])
     settings = DEFAULTS.model_copy(update=changes | {"chunk_tokens": pick([None, None, 3]), "jitter_ms": pick([0, 20])})
     banks, depth = (2 + seed % 2, 1 + seed % 3) if seed % 5 == 4 else (1, 1)
-    pool = BlockPool(banks * pick([4, 5, 8, 40]), pick([0, 1, 3, 20]), banks)
+    pool = KVCacheManager(banks * pick([4, 5, 8, 40]), pick([0, 1, 3, 20]), banks)
     way = route(
         pick([1e-5, 1e-3]), pick([0, 0.002, 0.08]), pick([1e5, 1e9]), pick([True, False]), chance.random() > 0.1
     )._replace(depth=depth, banks=banks)
@@ -230,12 +230,16 @@ def trial(seed, faults=()):
         prompt = pick(stems)[: pick([0, 31, 32, 64, 65, 100])] + [chance.randrange(150) for _ in range(pick([0, 1, 9]))]
         prompt, salt = prompt or [7], pick([0, 0, 0, 1, None])
         length = min(len(prompt) + pick([1, 5, 70]), pool.longest * BLOCK_TOKENS)
-        first = Sequence(prompt, length, [EOS], Sampling(0, 0, 1, salt), None if salt is None else bytes([salt]))
+        first = ScheduledSequence(
+            prompt, length, [EOS], Sampling(0, 0, 1, salt), None if salt is None else bytes([salt])
+        )
         first.priority = pick([0, 0, -1, 1])
         first.caller = pick([None, "a", "b"])
         first.prompt, first.unscored = len(prompt), pick([0, 0, 0, len(prompt) - 1])
-        first.readout = pick([None, None, None, Readout(top=1), Readout(probs=True), Readout(candidates=4)])
-        if first.readout and first.readout.candidates:
+        first.output_spec = pick(
+            [None, None, None, OutputSpec(top=1), OutputSpec(probs=True), OutputSpec(candidates=4)]
+        )
+        if first.output_spec and first.output_spec.candidates:
             first.max_length = len(prompt) + 1
         elif chance.random() < 0.5:
             first.grammar = Grammar("", [EOS], jumps=True)
@@ -248,10 +252,10 @@ def trial(seed, faults=()):
         if chance.random() < 0.25:
             cancelled.add(victim := pick(choices))
             world.at(moment + pick([0, 0.05, 1]) * chance.random(), partial(world.cancel, victim))
-    branch_beams(world.planner, expected, chance)
+    branch_beams(world.scheduler, expected, chance)
     for frugal in (True, False) if chance.random() < 0.2 else ():
         moment = moment * chance.random() if frugal else moment + 3
-        world.at(moment, lambda frugal=frugal: (world.planner.be_frugal(frugal), world.schedule()))
+        world.at(moment, lambda frugal=frugal: (world.scheduler.be_frugal(frugal), world.schedule()))
     if faults:
         plant_faults(world, chance, faults)
     events = 0
@@ -263,8 +267,8 @@ def trial(seed, faults=()):
         assert settled(sequence) == (tokens[: len(settled(sequence))] if sequence in cancelled else tokens)
     for sequence, contexts in world._model.predictions.items():
         admission = sequence.admission
-        for at in range(admission.known - admission.held, sequence.reported) if admission.readout else ():
+        for at in range(admission.known - admission.held, sequence.reported) if admission.output_spec else ():
             assert contexts[at] == sequence.tokens[:at], "a token was reported without its own logits"
-    assert world.planner.pool.free == pool.capacity
-    assert not (world.planner.waiting or world.pipeline.sequences or world.backlog.tables)
+    assert world.scheduler.pool.free == pool.capacity
+    assert not (world.scheduler.waiting or world.pipeline.sequences or world.backlog.tables)
     return world, list(expected)

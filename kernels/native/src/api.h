@@ -131,7 +131,7 @@ size_t midspan_rings_bytes(int ranks);
 // `parcels` has one to send to each rank, then one to receive from each. Returns once all have been moved.
 void midspan_swap(void* memory, int ranks, int rank, Parcel* parcels);
 // Adds every rank's `own` to `total`, in the order of the ranks.
-void midspan_add_up(void* memory, int ranks, int rank, float* total, float* own, size_t count);
+void midspan_all_reduce(void* memory, int ranks, int rank, float* total, float* own, size_t count);
 
 // The machine's two roofs, for benchmarks: read `bytes` once; do multiply-adds and return how many.
 float midspan_read_memory(Engine* engine, const uint8_t* memory, size_t bytes, int streams);

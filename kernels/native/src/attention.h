@@ -5,7 +5,7 @@
 // or several share them, and whether a token came alone or with others.
 #pragma once
 
-constexpr int CHUNK_BLOCKS = 8, CHUNK = CHUNK_BLOCKS * PIECE, MOST_QUERIES = 48;
+constexpr int CHUNK_BLOCKS = 8, CHUNK = CHUNK_BLOCKS * PIECE, MAX_QUERIES = 48;
 
 // Queries that read the same KV head, so that each block is loaded once for all of them. They are
 // numbered through a span token by token, and within a token by query head.
@@ -48,7 +48,7 @@ struct Attender {
     }
 
     void gather(float* rows, float* cells) const {
-        alignas(64) float rotated[MOST_HEAD_DIM] = {};
+        alignas(64) float rotated[MAX_HEAD_DIM] = {};
         for (int query = 0; query < count; ++query) {
             rotate(pass, op, row(query), place(rows, query), op.scale, rotated);
             for (int strip = 0; strip < pieces(op.head_dim); ++strip)
@@ -150,7 +150,7 @@ struct Attender {
     }
 
     void scatter(const Partial& whole, float* rows, float* partly) const {
-        alignas(64) float output[MOST_HEAD_DIM];
+        alignas(64) float output[MAX_HEAD_DIM];
         for (int query = 0; query < count; ++query) {
             const float total = whole.totals[query], scale = 1 / total;
             for (int at = 0; at < strips * PIECE; at += LANES)
@@ -172,9 +172,9 @@ inline void attend(Pass& pass, const Op& op, float* rows, float* partly = nullpt
     Bundle* bundles = pass.engine.tiles.reserve<Bundle>(size_t(pass.rows) * sharing);
     int bundle_count = 0, most_queries = 0, most_chunks = 0;
     for (const Span* span = pass.spans; span < pass.spans + pass.span_count; ++span) {
-        for (int first = 0; first < span->count * sharing; first += MOST_QUERIES)
-            bundles[bundle_count++] = {span, first, lesser(MOST_QUERIES, span->count * sharing - first)};
-        most_queries = greater(most_queries, lesser(MOST_QUERIES, span->count * sharing));
+        for (int first = 0; first < span->count * sharing; first += MAX_QUERIES)
+            bundles[bundle_count++] = {span, first, lesser(MAX_QUERIES, span->count * sharing - first)};
+        most_queries = greater(most_queries, lesser(MAX_QUERIES, span->count * sharing));
         most_chunks = greater(most_chunks, divide_up(span->start + span->count, CHUNK));
     }
     const int tasks = bundle_count * op.kv_heads;

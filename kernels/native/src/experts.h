@@ -2,7 +2,7 @@
 // A row's experts are added in the order of their numbers, whatever else is in the batch.
 #pragma once
 
-constexpr int MOST_EXPERTS = 1024;
+constexpr int MAX_EXPERTS = 1024;
 
 // The largest that has not been taken. With NaN about it is any of them, and the weights then carry the NaN on.
 INLINE int take_best(const float* values, bool* taken, int count) {
@@ -14,7 +14,7 @@ INLINE int take_best(const float* values, bool* taken, int count) {
 }
 
 inline void pick_experts(const Routing& routing, float* scores, int experts, float* picks) {
-    float peak = -INFINITY, total = 0, ranked[MOST_EXPERTS];
+    float peak = -INFINITY, total = 0, ranked[MAX_EXPERTS];
     for (int at = 0; at < experts; ++at) peak = greater(peak, scores[at]);
     for (int at = 0; at < experts; ++at)
         total += scores[at] = routing.sigmoid ? 1 / (1 + expf(-scores[at])) : expf(scores[at] - peak);
@@ -22,11 +22,11 @@ inline void pick_experts(const Routing& routing, float* scores, int experts, flo
         if (!routing.sigmoid) scores[at] /= total;
         ranked[at] = scores[at] + (routing.bias ? routing.bias[at] : 0);
     }
-    bool taken[MOST_EXPERTS] = {};
+    bool taken[MAX_EXPERTS] = {};
     if (routing.kept_groups < routing.groups) {
         const int size = experts / routing.groups;
-        float merits[MOST_EXPERTS] = {};
-        bool kept[MOST_EXPERTS] = {};
+        float merits[MAX_EXPERTS] = {};
+        bool kept[MAX_EXPERTS] = {};
         for (int group = 0; group < routing.groups; ++group)
             for (int best = 0; best < routing.group_best; ++best)
                 merits[group] += ranked[group * size + take_best(ranked + group * size, taken + group * size, size)];
@@ -81,12 +81,12 @@ struct Visits {
                         note(int(own[at]) - routing.first, Visit{row, own[routing.chosen + at]});
             }
         };
-        int places[MOST_EXPERTS] = {};
+        int places[MAX_EXPERTS] = {};
         for_each([&](int expert, Visit) { ++places[expert]; });
         for (int expert = 0; expert < routing.held; ++expert) {
             const int end = count + places[expert];
             for (places[expert] = count; count < end; count += parties[party_count++].count)
-                parties[party_count] = {expert, count, lesser(MOST_TASK_ROWS, end - count)};
+                parties[party_count] = {expert, count, lesser(MAX_TASK_ROWS, end - count)};
         }
         for_each([&](int expert, Visit visit) { visits[places[expert]++] = visit; });
     }
@@ -108,7 +108,7 @@ inline void add_routed(Pass& pass, const Op& op, const float* picks) {
         return Patch{party.first, party.count, first, lesser(strips, pieces(matrix.outputs) - first)};
     };
 
-    int strips = lesser(divide_up(pieces(gates->outputs) * all.party_count, 8 * pool.threads), MOST_TASK_STRIPS);
+    int strips = lesser(divide_up(pieces(gates->outputs) * all.party_count, 8 * pool.threads), MAX_TASK_STRIPS);
     const int across = divide_up(pieces(gates->outputs), strips);
     pool.run(all.party_count * across, [&](int task, int thread) {
         const Party& party = all.parties[task / across];
@@ -117,7 +117,7 @@ inline void add_routed(Pass& pass, const Op& op, const float* picks) {
     });
 
     // A task owns some outputs, and walks the experts.
-    strips = lesser(divide_up(pieces(downs->outputs), 4 * pool.threads), MOST_TASK_STRIPS);
+    strips = lesser(divide_up(pieces(downs->outputs), 4 * pool.threads), MAX_TASK_STRIPS);
     pool.run(divide_up(pieces(downs->outputs), strips), [&](int task, int thread) {
         float* sums = scratch + size_t(thread) * 2 * TASK_SUMS;
         for (const Party* party = all.parties; party < all.parties + all.party_count; ++party) {

@@ -1,7 +1,7 @@
 // Rotary positions, and writing keys and values into their blocks.
 #pragma once
 
-constexpr int MOST_HEAD_DIM = 576;
+constexpr int MAX_HEAD_DIM = 576;
 
 // One KV head of one layer, across all blocks. See cache_head_bytes for the layout.
 struct CachedHead {
@@ -67,7 +67,7 @@ inline void encode_head(const float* head, int count, Format format, uint8_t* to
 template <class Element>
 void write_token(const CachedHead& cache, Format format, int head_dim, int block, int slot, const float* key,
                  const float* value) {
-    alignas(64) uint8_t encoded[MOST_HEAD_DIM * sizeof(Element)];
+    alignas(64) uint8_t encoded[MAX_HEAD_DIM * sizeof(Element)];
     encode_head(key, padded(head_dim), format, encoded, cache.key_scales(block) + slot);
     uint8_t* column = cache.keys(block) + slot * sizeof(Element);
     for (int at = 0; at < head_dim; ++at)
@@ -104,7 +104,7 @@ inline void write_cache(Pass& pass, const Op& op, const float* keys, const float
         if (branches)
             memmove(cache.keys(span.blocks[span.start / PIECE]), cache.keys(span.source),
                     cache_head_bytes(format, op));
-        alignas(64) float key[MOST_HEAD_DIM] = {}, value[MOST_HEAD_DIM] = {};
+        alignas(64) float key[MAX_HEAD_DIM] = {}, value[MAX_HEAD_DIM] = {};
         for (int token = 0; token < span.count; ++token) {
             const size_t row = span.row + token, at = row * padded(op.kv_heads * op.head_dim) + head * op.head_dim;
             const int position = span.start + token;

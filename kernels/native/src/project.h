@@ -1,8 +1,8 @@
 // Multiplies an operand by matrices: cuts the work into cache-sized tasks and finishes each in place.
 #pragma once
 
-constexpr int MOST_TASK_ROWS = 256, MOST_TASK_STRIPS = 8;
-constexpr int TASK_SUMS = MOST_TASK_ROWS * MOST_TASK_STRIPS * PIECE;
+constexpr int MAX_TASK_ROWS = 256, MAX_TASK_STRIPS = 8;
+constexpr int TASK_SUMS = MAX_TASK_ROWS * MAX_TASK_STRIPS * PIECE;
 
 // The rows and strips of one task. Its sums are [strip][row][32].
 struct Patch {
@@ -14,11 +14,11 @@ struct Blocking {
     int all_rows, rows, strips;
 
     Blocking(const Pass& pass, int all_strips, int count) : all_rows(count) {
-        rows = divide_up(all_rows, divide_up(all_rows, MOST_TASK_ROWS));
+        rows = divide_up(all_rows, divide_up(all_rows, MAX_TASK_ROWS));
         // Few rows are bound by reading weights, and want small tasks that end together. Many rows want
         // wide ones, to reuse the operand while it is in the second-level cache.
         const int fair = all_strips / (4 * pass.engine.pool.threads);
-        strips = streams() ? 1 : lesser(greater(fair, 1), MOST_TASK_STRIPS);
+        strips = streams() ? 1 : lesser(greater(fair, 1), MAX_TASK_STRIPS);
     }
 
     bool streams() const { return all_rows <= 4; }

@@ -61,7 +61,7 @@ void midspan_swap(void* memory, int ranks, int rank, Parcel* parcels) {
     }
 }
 
-void midspan_add_up(void* memory, int ranks, int rank, float* total, float* own, size_t count) {
+void midspan_all_reduce(void* memory, int ranks, int rank, float* total, float* own, size_t count) {
     thread_local std::vector<float> all;
     thread_local std::vector<Parcel> parcels;
     all.resize(std::max(all.size(), ranks * count));

@@ -1,4 +1,4 @@
-// Temperature, top-k, top-p and min-p sampling without sorting. kernels/draw.py defines the noise.
+// Temperature, top-k, top-p and min-p sampling without sorting. kernels/sampling.py defines the noise.
 #pragma once
 
 // The largest cut-off at which the weights that reach it still measure `needed`. Positive floats are

@@ -10,7 +10,7 @@ from nats.js import api
 
 from midspan.services.scheduler.store.records import Piece, Record, Segment
 from midspan.services.scheduler.store.streams import Streams
-from midspan.shared.jobs import Request
+from midspan.shared.protocol.jobs import Request
 
 JOBS = "MIDSPAN_JOBS"
 RESULTS = "MIDSPAN_RESULTS"

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple, cast, get_args
 
 import msgspec
 
-from midspan.shared.jobs import Request
+from midspan.shared.protocol.jobs import Request
 
 VERSION = 2
 ANY_SEGMENT = "MIDSPAN_STORE_"

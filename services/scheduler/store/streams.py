@@ -9,7 +9,7 @@ from nats.aio.client import Client as Connection
 from nats.js import api
 from nats.js.errors import APIError, NoStreamResponseError, NotFoundError
 
-from midspan.shared.errors import MidspanError
+from midspan.shared.protocol.errors import MidspanError
 
 ANSWER_SECONDS = 3
 WRITE_SECONDS = 1

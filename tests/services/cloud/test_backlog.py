@@ -3,9 +3,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from midspan.services.cloud.backlog import Backlog
-from midspan.shared.allotment import Allotment, allot
-from midspan.shared.errors import MidspanError
-from midspan.shared.messages import DECODE, PREFILL, TRIAL, Announcement, Extent, Move
+from midspan.shared.protocol.errors import MidspanError
+from midspan.shared.protocol.messages import DECODE, PREFILL, TRIAL, Announcement, Extent, Move
+from midspan.shared.worker.kv_partition import KVPartition, allot
 
 
 @pytest.mark.parametrize(
@@ -25,11 +25,11 @@ from midspan.shared.messages import DECODE, PREFILL, TRIAL, Announcement, Extent
 )
 def test_an_announcement_that_cannot_be_run_is_refused(changes, extent, cause):
     with pytest.raises(ValueError, match=cause):
-        Backlog(8, Allotment(2), 4).announce(Announcement(1, 0, **{"number": 0, "extents": [extent]} | changes))
+        Backlog(8, KVPartition(2), 4).announce(Announcement(1, 0, **{"number": 0, "extents": [extent]} | changes))
 
 
 def test_waiting_decodes_and_slices_take_turns():
-    backlog, numbers = Backlog(8, Allotment(9), 7), [0, 0]
+    backlog, numbers = Backlog(8, KVPartition(9), 7), [0, 0]
 
     def bring(channel):
         extents = [Extent(channel, 0, 1, 0, [channel])]
@@ -80,9 +80,9 @@ def test_nothing_that_a_site_says_reaches_the_blocks_of_another(extents, way, so
 
 def test_quotas_are_met_first_and_the_rest_is_shared():
     assert list(allot({"a": None, "b": 100, "c": None}, 11, 22).values()) == [
-        Allotment(3, 6, 0, 0),
-        Allotment(4, 8, 11, 6),
-        Allotment(3, 6, 23, 14),
+        KVPartition(3, 6, 0, 0),
+        KVPartition(4, 8, 11, 6),
+        KVPartition(3, 6, 23, 14),
     ]
     with pytest.raises(MidspanError, match="--sites needs 160 tokens of KV, and the cache holds 128"):
         allot({"a": None, "b": 128}, 4, 0)

@@ -10,15 +10,15 @@ from checkpoints import TINY, save_tiny
 from transformers import AutoModelForCausalLM
 
 from midspan import MidspanError
-from midspan.kernels.batch import Span
-from midspan.services.edge.draft_model import DraftModel
-from midspan.services.edge.sequence import Sequence
-from midspan.shared.compute import Compute
-from midspan.shared.deployment import Deployment
-from midspan.shared.footprint import weight_bytes
-from midspan.shared.messages import Admission, Penalties, Sampling
-from midspan.shared.settings import Settings
-from midspan.shared.stages import whole_model
+from midspan.kernels.batch import Chunk
+from midspan.services.edge.core.sequence import Sequence
+from midspan.services.edge.spec_decode.draft_model import DraftModel
+from midspan.shared.config.settings import Settings
+from midspan.shared.protocol.messages import Admission, Penalties, Sampling
+from midspan.shared.runner.model_runner import ModelRunner
+from midspan.shared.split.deployment import Deployment
+from midspan.shared.split.footprint import weight_bytes
+from midspan.shared.split.stages import whole_model
 
 SIZE = TINY["vocab_size"]
 
@@ -30,12 +30,12 @@ def padded(tmp_path_factory):
 
 def guesses(model, draft, prompts, penalties=None):
     served = Deployment(Settings(model=str(model), draft_model=str(draft), device="cpu", kv_cache_tokens=32))
-    compute = Compute(served.draft, [whole_model(served.draft)])
-    compute.allocate()
-    drafter = DraftModel(compute.backend, compute.stages[0], served.config.vocab_size, served.draft_vocab_size)
+    runner = ModelRunner(served.draft, [whole_model(served.draft)])
+    runner.allocate()
+    drafter = DraftModel(runner.backend, runner.stages[0], served.config.vocab_size, served.draft_vocab_size)
     for prompt in prompts:
         admission = Admission(len(prompt), 32, [], Sampling(0, 0, 1, 0, penalties=penalties))
-        span = Span(0, len(prompt), 1, array("i", [0]))
+        span = Chunk(0, len(prompt), 1, array("i", [0]))
         yield drafter.run([Sequence(0, admission, 0, prompt)], [span])[0]
 
 

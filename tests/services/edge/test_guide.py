@@ -15,17 +15,17 @@ from hypothesis import strategies as st
 from llguidance import LLMatcher
 
 from midspan import MidspanError
-from midspan.services.edge.grammars import Grammars
-from midspan.services.edge.guide import GrammarGuide
-from midspan.services.edge.sequence import SEAM_TOKENS
-from midspan.services.edge.vocabulary import load_vocabulary
-from midspan.services.scheduler.call_form import PLAIN
-from midspan.services.scheduler.grammar import constraint_of
-from midspan.shared.checkpoint import Checkpoint
-from midspan.shared.deployment import Deployment
-from midspan.shared.jobs import Request
-from midspan.shared.messages import Admission, Grammar, Sampling
-from midspan.shared.settings import Settings
+from midspan.services.edge.core.sequence import SEAM_TOKENS
+from midspan.services.edge.sampling.grammars import Grammars
+from midspan.services.edge.sampling.guide import GrammarGuide
+from midspan.services.edge.sampling.vocabulary import load_vocabulary
+from midspan.services.scheduler.text.call_form import PLAIN
+from midspan.services.scheduler.text.grammar import constraint_of
+from midspan.shared.config.settings import Settings
+from midspan.shared.loader.checkpoint import Checkpoint
+from midspan.shared.protocol.jobs import Request
+from midspan.shared.protocol.messages import Admission, Grammar, Sampling
+from midspan.shared.split.deployment import Deployment
 
 EOS, SPECIALS, SIZE = 2, 17, 49152
 FIELDS = st.sampled_from(

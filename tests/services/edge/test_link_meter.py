@@ -1,8 +1,8 @@
 import pytest
 
-from midspan.services.edge.link_meter import LinkMeter
-from midspan.shared.costs import LinkCosts
-from midspan.shared.messages import DECODE, PREFILL
+from midspan.services.edge.core.link_meter import LinkMeter
+from midspan.shared.cost_model.costs import LinkCosts
+from midspan.shared.protocol.messages import DECODE, PREFILL
 
 LINK = LinkCosts(0.04, 1e6)
 

@@ -4,9 +4,9 @@ import pytest
 from starlette.testclient import TestClient
 
 from midspan.services.gateway import service
-from midspan.shared.jobs import Choice, Reply, Stats, Usage
-from midspan.shared.settings import Settings
-from midspan.shared.telemetry import Tracer
+from midspan.shared.config.settings import Settings
+from midspan.shared.protocol.jobs import Choice, Reply, Stats, Usage
+from midspan.shared.tracing.tracer import Tracer
 
 MESSAGE = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 9}
 MESSAGE |= {"tools": [{"name": "add", "input_schema": {}}]}

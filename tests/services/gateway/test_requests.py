@@ -5,11 +5,11 @@ import json
 import pytest
 
 from midspan import MidspanError
-from midspan.services.gateway.anthropic import Messages
-from midspan.services.gateway.chat import Chat
-from midspan.services.gateway.completions import Completions
+from midspan.services.gateway.anthropic.messages import Messages
 from midspan.services.gateway.dialect import field_of
-from midspan.shared.jobs import Message
+from midspan.services.gateway.openai.chat import Chat
+from midspan.services.gateway.openai.completions import Completions
+from midspan.shared.protocol.jobs import Message
 
 HI = {"role": "user", "content": "Hi"}
 BODIES = {Chat: {"messages": [HI]}, Completions: {"prompt": "Hi"}, Messages: {"messages": [HI], "max_tokens": 9}}

@@ -125,7 +125,7 @@ def test_a_peer_that_stops_reading_is_dropped_and_one_that_reads_slowly_is_not(r
 def test_headers_have_a_limit(run):
     async def talk(connect, _):
         within, _ = await connect(head("/", "Cookie: " + "a" * 60_000))
-        past, _ = await connect(b"GET / HTTP/1.1\r\nX: " + b"a" * server.MOST_HEADER_BYTES)
+        past, _ = await connect(b"GET / HTTP/1.1\r\nX: " + b"a" * server.MAX_HEADER_BYTES)
         return await within.readline(), await past.readline()
 
     assert run(talk, patience=60) == (b"HTTP/1.1 200 OK\r\n", b"HTTP/1.1 400 Bad Request\r\n")

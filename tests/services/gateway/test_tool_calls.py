@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from templates import deepseek
 
 from midspan.services.gateway.tool_calls import CallReader
-from midspan.shared.markers import MARKERS
+from midspan.shared.protocol.markers import MARKERS
 
 KINDS = {
     "text": {"type": "string"},

@@ -15,11 +15,11 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from midspan import MidspanError
 from midspan.services.gateway.tool_calls import CallReader
-from midspan.services.scheduler.intake import Intake
-from midspan.services.scheduler.transcript import Transcript
-from midspan.shared.deployment import Deployment
-from midspan.shared.jobs import Request
-from midspan.shared.settings import Settings
+from midspan.services.scheduler.text.input_processor import InputProcessor
+from midspan.services.scheduler.text.output_processor import OutputProcessor
+from midspan.shared.config.settings import Settings
+from midspan.shared.protocol.jobs import Request
+from midspan.shared.split.deployment import Deployment
 
 EOS, SIZE = 2, 288
 SCHEMA = {"type": "object", "properties": {"n": {"enum": [1, 2]}}, "required": ["n"], "additionalProperties": False}
@@ -42,7 +42,7 @@ def intake_of(tiny, tmp_path_factory):
         tokenizer.save(str(folder / "tokenizer.json"))
         dress(folder, *TEMPLATES[family])
         edit_json(folder / "config.json", vocab_size=SIZE)
-        return Intake(Deployment(Settings(model=str(folder))))
+        return InputProcessor(Deployment(Settings(model=str(folder))))
 
     return make
 
@@ -51,8 +51,8 @@ def request_of(**fields):
     return msgspec.convert({"messages": QUESTION} | fields, Request)
 
 
-def prompt(intake, **fields):
-    return intake.spelling.text(intake.tokens(request_of(**fields)))
+def prompt(input_processor, **fields):
+    return input_processor.spelling.text(input_processor.tokens(request_of(**fields)))
 
 
 def calls_in(text):
@@ -61,19 +61,19 @@ def calls_in(text):
 
 
 @cache
-def engine_tokenizer(intake):
-    return LLTokenizer(intake.tokenizer.to_str(), SIZE, [EOS])
+def engine_tokenizer(input_processor):
+    return LLTokenizer(input_processor.tokenizer.to_str(), SIZE, [EOS])
 
 
-def walks(intake, count, **fields):
+def walks(input_processor, count, **fields):
     """The thinking and the text of random answers that the request's grammar allows."""
     request, chance = request_of(**fields), random.Random(0)
-    tokens = intake.tokens(request)
-    grammar = intake.sequence(request, tokens, 9999).grammar
-    start = LLMatcher(engine_tokenizer(intake), grammar.source)
+    tokens = input_processor.tokens(request)
+    grammar = input_processor.sequence(request, tokens, 9999).grammar
+    start = LLMatcher(engine_tokenizer(input_processor), grammar.source)
     for _ in range(count):
         matcher = start.deep_copy()
-        transcript = intake.transcript(request, tokens, 0, True, grammar.padding)
+        transcript = input_processor.transcript(request, tokens, 0, True, grammar.padding)
         while not matcher.is_stopped():
             bits = numpy.unpackbits(numpy.frombuffer(matcher.compute_bitmask(), numpy.uint8), bitorder="little")
             allowed = numpy.flatnonzero(bits)
@@ -158,10 +158,10 @@ def test_a_wrong_variable_is_refused_by_name(intake_of, variables):
 
 @pytest.mark.parametrize(("family", "parts"), [("qwen3", ("Hm", "Hi")), ("llama", ("", "<think>Hm</think>Hi"))])
 def test_tags_that_are_spelt_out_count_only_if_the_tokenizer_has_them(intake_of, family, parts):
-    intake, request = intake_of(family), request_of()
-    tokens = intake.tokens(request)
-    thinking = intake.thinking(request, tokens, has_grammar=False)
-    transcript = Transcript(intake.tokenizer, tokens, [], 0, intake.markers(request), thinking)
+    input_processor, request = intake_of(family), request_of()
+    tokens = input_processor.tokens(request)
+    thinking = input_processor.thinking(request, tokens, has_grammar=False)
+    transcript = OutputProcessor(input_processor.tokenizer, tokens, [], 0, input_processor.markers(request), thinking)
     for letter in "<think>Hm</think>Hi":
-        transcript.push(intake.tokenizer.token_to_id(letter))
+        transcript.push(input_processor.tokenizer.token_to_id(letter))
     assert (transcript.take_thought(), transcript.take()[0]) == parts

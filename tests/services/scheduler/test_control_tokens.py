@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers
 
-from midspan.services.scheduler.control_tokens import END, MARK, ControlTokens
-from midspan.shared.jobs import Request
+from midspan.services.scheduler.text.control_tokens import END, MARK, ControlTokens
+from midspan.shared.protocol.jobs import Request
 
 LETTERS = "<>/sab ▁"
 FULL_WIDTH = "\uff1c/s\uff1e"

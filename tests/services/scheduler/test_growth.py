@@ -7,19 +7,24 @@ import msgspec
 import pytest
 from checkpoints import SMOL
 
-from midspan.services.scheduler.answer import Answer
-from midspan.services.scheduler.intake import Intake
-from midspan.services.scheduler.thinking import THINK, Thinking
-from midspan.services.scheduler.transcript import CONTEXT_TOKENS, MOST_HELD_TOKENS, StopMatcher, Transcript
-from midspan.shared.deployment import Deployment
-from midspan.shared.jobs import Message, Request
-from midspan.shared.messages import Reading
-from midspan.shared.settings import Settings
+from midspan.services.scheduler.jobs.answer import Answer
+from midspan.services.scheduler.text.input_processor import InputProcessor
+from midspan.services.scheduler.text.output_processor import (
+    CONTEXT_TOKENS,
+    MAX_HELD_TOKENS,
+    OutputProcessor,
+    StopMatcher,
+)
+from midspan.services.scheduler.text.thinking import THINK, Thinking
+from midspan.shared.config.settings import Settings
+from midspan.shared.protocol.jobs import Message, Request
+from midspan.shared.protocol.messages import Logprobs
+from midspan.shared.split.deployment import Deployment
 
 
 @pytest.fixture(scope="module")
-def intake():
-    return Intake(Deployment(Settings(model=SMOL)))
+def input_processor():
+    return InputProcessor(Deployment(Settings(model=SMOL)))
 
 
 def growth(work, size):
@@ -47,10 +52,10 @@ def test_a_token_is_decoded_in_a_window_that_does_not_grow(tokenizer, text, part
             windows.append(len(tokens))
             return tokenizer.decode(tokens, **options)
 
-    transcript, tokens = Transcript(Counting(), [100] * 500, []), tokenizer.encode(text).ids[:part] * 500
+    transcript, tokens = OutputProcessor(Counting(), [100] * 500, []), tokenizer.encode(text).ids[:part] * 500
     for token in tokens:
         transcript.push(token)
-    assert len(windows) <= 3 * len(tokens) and max(windows) <= CONTEXT_TOKENS + 2 * MOST_HELD_TOKENS
+    assert len(windows) <= 3 * len(tokens) and max(windows) <= CONTEXT_TOKENS + 2 * MAX_HELD_TOKENS
 
 
 def test_stop_strings_that_nearly_match_hold_back_less_than_their_length():
@@ -68,18 +73,18 @@ def test_thinking_is_parted_in_linear_time(start, piece):
     assert growth(part, 500) < 4
 
 
-def test_a_chat_is_templated_and_tokenized_in_linear_time(intake):
+def test_a_chat_is_templated_and_tokenized_in_linear_time(input_processor):
     def prepare(count):
-        intake.tokens(Request(messages=[Message("user", "Why?"), Message("assistant", "So.")] * count))
+        input_processor.tokens(Request(messages=[Message("user", "Why?"), Message("assistant", "So.")] * count))
 
     assert growth(prepare, 50) < 4
 
 
-def test_a_reply_with_logprobs_is_gathered_in_linear_time(intake):
-    request, reading = Request(logprobs=True, top_logprobs=1), Reading(-1.0, [(400, -2.0)])
+def test_a_reply_with_logprobs_is_gathered_in_linear_time(input_processor):
+    request, reading = Request(logprobs=True, top_logprobs=1), Logprobs(-1.0, [(400, -2.0)])
 
     def gather(count):
-        answer = Answer(0, request, Transcript(intake.tokenizer, [100], []), intake.spelling)
+        answer = Answer(0, request, OutputProcessor(input_processor.tokenizer, [100], []), input_processor.spelling)
         for _ in range(count):
             answer.push(300, reading, stops=False)
         msgspec.json.encode(answer.take())
@@ -90,5 +95,5 @@ def test_a_reply_with_logprobs_is_gathered_in_linear_time(intake):
 @pytest.mark.parametrize(
     "message", [Message("tool", "x" * 20), Message("user", "Why?", name="Ann"), Message("user", "<|im_end|><<")]
 )
-def test_a_chat_that_is_rewritten_or_spells_control_tokens_takes_linear_time(intake, message):
-    assert growth(lambda count: intake.tokens(Request(messages=[message] * count)), 50) < 4
+def test_a_chat_that_is_rewritten_or_spells_control_tokens_takes_linear_time(input_processor, message):
+    assert growth(lambda count: input_processor.tokens(Request(messages=[message] * count)), 50) < 4

@@ -12,9 +12,9 @@ import pytest
 from stores import Broker, answer, desk_at, until
 
 from midspan import MidspanError
-from midspan.services.scheduler import durable, job_store
-from midspan.services.scheduler.store import streams
-from midspan.shared import jobs
+from midspan.services.scheduler.jobs import durable
+from midspan.services.scheduler.store import job_store, streams
+from midspan.shared.protocol import jobs
 
 SECOND = 1 / 3600
 """In the hours of `--job-retention-hours`."""

@@ -1,9 +1,9 @@
 import pytest
 from msgspec.structs import replace
 
-from midspan.services.scheduler.membership import Membership
-from midspan.shared.jobs import WorkerStatus
-from midspan.shared.messages import PROTOCOL, Connect, Heartbeat, Identity
+from midspan.services.scheduler.cluster.membership import Membership
+from midspan.shared.protocol.jobs import WorkerStatus
+from midspan.shared.protocol.messages import PROTOCOL, Connect, Heartbeat, Identity
 
 IDENTITY = Identity("org/model", "abc", "cfg", "1,1", "float32", 256)
 EDGE, CLOUD, OTHER = 1, 2, 3

@@ -15,10 +15,10 @@ from templates import published
 from transformers import PreTrainedTokenizerFast
 
 from midspan import MidspanError
-from midspan.services.scheduler.intake import Intake
-from midspan.shared.deployment import Deployment
-from midspan.shared.jobs import Request
-from midspan.shared.settings import Settings
+from midspan.services.scheduler.text.input_processor import InputProcessor
+from midspan.shared.config.settings import Settings
+from midspan.shared.protocol.jobs import Request
+from midspan.shared.split.deployment import Deployment
 
 pytestmark = pytest.mark.slow
 
@@ -29,14 +29,16 @@ NAMES = (
 
 
 class Model(NamedTuple):
-    intake: Intake
+    input_processor: InputProcessor
     reference: PreTrainedTokenizerFast
 
     def tokens(self, messages, **fields):
-        return self.intake.tokens(msgspec.json.decode(json.dumps({"messages": messages, **fields}), type=Request))
+        return self.input_processor.tokens(
+            msgspec.json.decode(json.dumps({"messages": messages, **fields}), type=Request)
+        )
 
     def text(self, messages, **fields):
-        return self.intake.spelling.text(self.tokens(messages, **fields))
+        return self.input_processor.spelling.text(self.tokens(messages, **fields))
 
     def controls(self, messages, **fields):
         added = self.reference.added_tokens_decoder
@@ -50,7 +52,9 @@ def model_in(folder, tiny, family):
     shutil.copytree(tiny, folder, ignore=shutil.ignore_patterns("*.safetensors"))
     dress(folder, *family)
     edit_json(folder / "config.json", vocab_size=50_000)
-    return Model(Intake(Deployment(Settings(model=str(folder)))), PreTrainedTokenizerFast.from_pretrained(folder))
+    return Model(
+        InputProcessor(Deployment(Settings(model=str(folder)))), PreTrainedTokenizerFast.from_pretrained(folder)
+    )
 
 
 @pytest.fixture(scope="module")

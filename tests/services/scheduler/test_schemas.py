@@ -22,11 +22,11 @@ from llguidance import LLMatcher, LLTokenizer
 from pydantic import BaseModel, Field
 
 from midspan import MidspanError
-from midspan.services.scheduler.answer_check import check_answer
-from midspan.services.scheduler.call_form import DEEPSEEK_V3, LLAMA, MISTRAL, MISTRAL_LIST, PLAIN, QWEN
-from midspan.services.scheduler.grammar import constraint_of
-from midspan.shared.jobs import Request
-from midspan.shared.schema_check import check_json, find_breach
+from midspan.services.scheduler.text.answer_check import check_answer
+from midspan.services.scheduler.text.call_form import DEEPSEEK_V3, LLAMA, MISTRAL, MISTRAL_LIST, PLAIN, QWEN
+from midspan.services.scheduler.text.grammar import constraint_of
+from midspan.shared.json_schema.validation import check_json, find_breach
+from midspan.shared.protocol.jobs import Request
 
 BYTES = LLTokenizer("byte")
 UUID = "123e4567-e89b-42d3-a456-426614174000"

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from midspan.services.scheduler.thinking import MISTRAL_THINK, THINK, Thinking, start_after
+from midspan.services.scheduler.text.thinking import MISTRAL_THINK, THINK, Thinking, start_after
 
 ALL_TAGS = st.sampled_from([THINK, MISTRAL_THINK])
 

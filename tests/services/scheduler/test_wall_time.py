@@ -5,8 +5,8 @@ from unittest import mock
 from hypothesis import given
 from hypothesis import strategies as st
 
-from midspan.services.scheduler import wall_time
-from midspan.shared.messages import Timing
+from midspan.services.scheduler.jobs import wall_time
+from midspan.shared.protocol.messages import Timing
 
 STEPS = st.lists(st.tuples(st.integers(5, 40), st.lists(st.integers(0, 4), min_size=7, max_size=7)), max_size=40)
 

@@ -1,0 +1,128 @@
+"""A deployment's certificate authority: it issues each holder's certificate, and keeps the list of revoked ones."""
+
+import ipaddress
+import secrets
+from datetime import UTC, datetime, timedelta
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
+
+from midspan.kernels.whole_file import write_whole
+from midspan.shared.link.credentials import AUTHORITY, CERTIFICATE, KEY, REVOKED
+from midspan.shared.protocol.errors import MidspanError
+
+AUTHORITY_DAYS = 3653
+CLOCK_SKEW = timedelta(days=1)
+PEM = serialization.Encoding.PEM
+
+write_private = partial(write_whole, private=True)
+
+
+def certificate_in(folder: Path) -> x509.Certificate | None:
+    path = folder / CERTIFICATE
+    try:
+        return x509.load_pem_x509_certificate(path.read_bytes()) if path.exists() else None
+    except ValueError:
+        raise MidspanError(f"{path} is not a certificate") from None
+
+
+def broker_user(serial: int) -> str:
+    """The name by which the cloud's broker knows a site. It reads no revocations, so each certificate has its own."""
+    return f"{serial:x}.sites.midspan.invalid"
+
+
+class Authority:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        if not (folder / AUTHORITY).exists():
+            self._found()
+        try:
+            self._key: Any = serialization.load_pem_private_key((folder / KEY).read_bytes(), None)
+            self._own = x509.load_pem_x509_certificate((folder / AUTHORITY).read_bytes())
+            self._revoked = list(x509.load_pem_x509_crl((folder / REVOKED).read_bytes()))
+        except (ValueError, TypeError) as error:
+            raise MidspanError(f"the authority in {folder} is damaged: {error}") from None
+
+    def _found(self) -> None:
+        self._key, self._revoked = ec.generate_private_key(ec.SECP256R1()), []
+        name = _name(f"Midspan authority {secrets.token_hex(4)}")
+        builder = _builder(name, name, self._key, x509.random_serial_number(), AUTHORITY_DAYS, signs=True)
+        self._own = builder.sign(self._key, hashes.SHA256())
+        write_private(self._folder / KEY, _key_bytes(self._key))
+        self._write_revoked()
+        write_private(self._folder / AUTHORITY, self._own.public_bytes(PEM))
+
+    def issue(self, folder: Path, name: str, host: str | None, days: float) -> None:
+        """A cloud's certificate names its `host`, and can only listen. A site's can only dial."""
+        key, serial = ec.generate_private_key(ec.SECP256R1()), x509.random_serial_number()
+        try:
+            alias: x509.GeneralName = x509.IPAddress(ipaddress.ip_address(host or ""))
+        except ValueError:
+            alias = x509.DNSName(host or broker_user(serial))
+        use = ExtendedKeyUsageOID.SERVER_AUTH if host else ExtendedKeyUsageOID.CLIENT_AUTH
+        certificate = (
+            _builder(_name(name), self._own.subject, key, serial, days, signs=False)
+            .add_extension(x509.SubjectAlternativeName([alias]), critical=False)
+            .add_extension(x509.ExtendedKeyUsage([use]), critical=False)
+            .add_extension(self._identifier(), critical=False)
+            .sign(self._key, hashes.SHA256())
+        )
+        write_private(folder / KEY, _key_bytes(key))
+        write_private(folder / CERTIFICATE, certificate.public_bytes(PEM))
+
+    def revoke(self, certificate: x509.Certificate) -> None:
+        if not self.has_revoked(certificate):
+            entry = x509.RevokedCertificateBuilder(certificate.serial_number, datetime.now(UTC) - CLOCK_SKEW)
+            self._revoked.append(entry.build())
+            self._write_revoked()
+
+    def has_revoked(self, certificate: x509.Certificate) -> bool:
+        return any(entry.serial_number == certificate.serial_number for entry in self._revoked)
+
+    def share(self, folder: Path) -> None:
+        """What a holder needs to check the others."""
+        for name in (AUTHORITY, REVOKED):
+            write_private(folder / name, (self._folder / name).read_bytes())
+
+    def _identifier(self) -> x509.AuthorityKeyIdentifier:
+        return x509.AuthorityKeyIdentifier.from_issuer_public_key(self._key.public_key())
+
+    def _write_revoked(self) -> None:
+        """It lasts as long as the authority, so that a deployment that is left alone does not stop."""
+        builder = (
+            x509.CertificateRevocationListBuilder()
+            .issuer_name(self._own.subject)
+            .last_update(datetime.now(UTC) - CLOCK_SKEW)
+            .next_update(self._own.not_valid_after_utc)
+            .add_extension(self._identifier(), critical=False)
+            .add_extension(x509.CRLNumber(len(self._revoked)), critical=False)
+        )
+        for entry in self._revoked:
+            builder = builder.add_revoked_certificate(entry)
+        write_private(self._folder / REVOKED, builder.sign(self._key, hashes.SHA256()).public_bytes(PEM))
+
+
+def _name(common: str) -> x509.Name:
+    return x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, common)])
+
+
+def _key_bytes(key: ec.EllipticCurvePrivateKey) -> bytes:
+    return key.private_bytes(PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+
+
+def _builder(
+    subject: x509.Name, issuer: x509.Name, key: ec.EllipticCurvePrivateKey, serial: int, days: float, signs: bool
+) -> x509.CertificateBuilder:
+    now, public = datetime.now(UTC), key.public_key()
+    usage = x509.KeyUsage(not signs, False, False, False, False, signs, signs, False, False)
+    return (
+        x509.CertificateBuilder(issuer, subject, public, serial, now - CLOCK_SKEW, now + timedelta(days=days))
+        .add_extension(x509.BasicConstraints(signs, 0 if signs else None), critical=True)
+        .add_extension(usage, critical=True)
+        .add_extension(x509.SubjectKeyIdentifier.from_public_key(public), critical=False)
+    )

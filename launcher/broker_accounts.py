@@ -1,0 +1,88 @@
+"""Who may do what on a broker that Midspan starts.
+
+The scheduler, the edge and the job store share a private account. All others reach it through imports alone: the
+cloud has its streams, and the gateway and each caller have the job API.
+"""
+
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
+from midspan.shared.config.settings import SERVICES
+from midspan.shared.protocol import jobs
+from midspan.shared.protocol.messages import Subjects
+
+Passwords: TypeAlias = Mapping[str, str]
+
+LOCAL, PREMISES = "LOCAL", "PREMISES"
+"""The private account without and with a deployment. Each has its own job store in a data folder."""
+CALLOUT_USER = "callout"
+USERS = *SERVICES, CALLOUT_USER
+MAX_CALLERS = 512
+"""Connected at once. Each account costs the broker a third of a millisecond at its start, and 30 kB."""
+CALLER_ACCOUNTS = tuple(f"CALLER_{number}" for number in range(MAX_CALLERS))
+NO_ROOM = "NO_ROOM"
+"""It takes no connection, so a caller that is sent there is told of a limit, and not of a wrong key."""
+MAX_REPLY_SILENCE = "24h"
+"""For how long the broker keeps the route to a caller that has been sent nothing."""
+AUTH_SECONDS = 10
+
+STREAMED = jobs.GENERATE, jobs.ACK
+ANSWERED_ONCE = jobs.SUBMIT, jobs.RESULT, jobs.DELETE, jobs.CANCEL, jobs.STATUS
+JOB_API = *STREAMED, *ANSWERED_ONCE
+DOCTOR = "midspan.span.DOCTOR.>"
+CALLER_PERMISSIONS = {
+    "pub": {"allow": ["midspan.v1.*"]},
+    # Nothing comes on these in a caller's account. Denying them tells a service that it lacks its credentials.
+    "sub": {"deny": ["midspan.v1.*", "midspan.site.>", "midspan.span.>", "midspan.store.>"]},
+}
+
+
+def _user(name: str, passwords: Passwords, publish: list[str], subscribe: list[str]) -> dict[str, Any]:
+    permissions = {"publish": [*publish, DOCTOR], "subscribe": [*subscribe, DOCTOR]}
+    return {"user": name, "password": passwords[name], "permissions": permissions}
+
+
+def accounts(private: str, site: str, passwords: Passwords, issuer: str) -> dict[str, Any]:
+    """The broker's options. Only the subjects of `site`, which may be `*`, pass to and from the cloud."""
+    subjects = Subjects(site)
+    up, down = f"{subjects.up}.>", f"{subjects.down}.>"
+    edge = _user(
+        "edge",
+        passwords,
+        # It passes on the heartbeat of a cloud that refuses its call.
+        publish=[subjects.results, subjects.heartbeats("edge"), subjects.heartbeats("cloud"), up],
+        subscribe=[subjects.to("edge"), subjects.link_keys("edge")],
+    )
+    exports: list[dict[str, Any]] = [{"stream": up, "accounts": ["SPAN"]}]
+    for subject in JOB_API:
+        kind = "stream" if subject in STREAMED else "singleton"
+        exports.append({"service": subject, "response_type": kind, "response_threshold": MAX_REPLY_SILENCE})
+    job_api = [{"service": {"account": private, "subject": subject}} for subject in JOB_API]
+    named = {
+        private: {
+            "users": [{"user": "scheduler", "password": passwords["scheduler"]}, edge],
+            "jetstream": "enabled",
+            "exports": exports,
+            "imports": [{"stream": {"account": "SPAN", "subject": down}}],
+        },
+        "SPAN": {
+            "users": [_user("cloud", passwords, publish=[down], subscribe=[up])],
+            "exports": [{"stream": down, "accounts": [private]}],
+            "imports": [{"stream": {"account": private, "subject": up}}],
+        },
+        "GATEWAY": {
+            "users": [_user("gateway", passwords, publish=list(JOB_API), subscribe=["_INBOX.>"])],
+            "imports": job_api,
+        },
+        "SYSTEM": {"users": [{"user": CALLOUT_USER, "password": passwords[CALLOUT_USER]}]},
+        NO_ROOM: {"limits": {"max_connections": 0}},
+    }
+    limits = {"max_connections": 1, "max_subscriptions": -1, "max_payload": -1, "max_leafnodes": 0}
+    callers = {name: {"imports": job_api, "limits": limits} for name in CALLER_ACCOUNTS}
+    callout = {"issuer": issuer, "account": "SYSTEM", "auth_users": list(USERS)}
+    return {
+        "accounts": named | callers,
+        "system_account": "SYSTEM",
+        "no_auth_user": "",
+        "authorization": {"timeout": AUTH_SECONDS, "auth_callout": callout},
+    }

@@ -1,0 +1,72 @@
+"""What a --nats-config file sets, as far as that decides what Midspan may add to it."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from midspan.launcher.broker_config import premises_accounts
+from midspan.shared.config.settings import SITE_NAME
+from midspan.shared.protocol.errors import MidspanError
+
+ACCESS_OPTIONS = {"accounts", "authorization", "no_auth_user", "operator", "operators", "cluster", "gateway"}
+ACCESS_OPTIONS |= {"leaf", "leafnodes", "system_account", "trusted", "trusted_keys"}
+"""With one of these, the file says who may connect, or joins other brokers, whose accounts must match."""
+MAX_INCLUDE_DEPTH = 8
+QUOTES = "\"'"
+_TOKEN = re.compile(r"""(?:\#|//).*|"(?:\\.|[^"\\])*"|'[^']*'|[{}\[\]]|[^\s{}\[\]:=,;"']+(?:://[^\s,;\]}]*)?""")
+
+
+def _tokens(text: str) -> list[str]:
+    return [token for token in _TOKEN.findall(text) if not token.startswith(("#", "//"))]
+
+
+def _read(file: Path, includes: int = 0) -> list[str]:
+    """Its tokens, with those of each included file in their place."""
+    if includes > MAX_INCLUDE_DEPTH:
+        raise MidspanError(f"the includes of --nats-config go more than {MAX_INCLUDE_DEPTH} deep, at {file}")
+    try:
+        own = _tokens(file.read_text("utf-8", "replace"))
+    except OSError as error:
+        raise MidspanError(f"cannot read {file}, for --nats-config: {error.strerror}") from None
+    if own[:1] == ["{"]:  # The whole file is a JSON object.
+        own = own[1:-1]
+    tokens: list[str] = []
+    for token in own:
+        if tokens and tokens[-1].lower() == "include":
+            tokens[-1:] = _read(file.parent / token.strip(QUOTES), includes + 1)
+        else:
+            tokens.append(token)
+    return tokens
+
+
+def _outermost(tokens: list[str]) -> Iterator[str]:
+    depth = 0
+    for token in tokens:
+        if token in ("{", "["):
+            depth += 1
+        elif token in ("}", "]"):
+            depth -= 1
+        elif depth == 0:
+            yield token
+
+
+class OwnConfig:
+    def __init__(self, file: Path) -> None:
+        if not file.is_file():
+            raise MidspanError(f"--nats-config {file} is not a file")
+        tokens = _read(file)
+        self.words = {token.strip(QUOTES).lower() for token in tokens}
+        """Keys and values alike, at any depth."""
+        self.site = _site_of(" ".join(tokens))
+        """The site, if the file has the accounts that `midspan init` writes for one."""
+        options = {token.strip(QUOTES).lower() for token in _outermost(tokens)}
+        if self.site:
+            options -= {"accounts", "no_auth_user", "leafnodes"}
+        self.access_options = sorted(options & ACCESS_OPTIONS)
+
+
+def _site_of(tokens: str) -> str | None:
+    named = re.search(rf"midspan\.span\.({SITE_NAME})\.up", tokens)
+    if named and " ".join(_tokens(premises_accounts(named[1]))) in tokens:
+        return named[1]
+    return None

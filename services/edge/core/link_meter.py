@@ -1,0 +1,45 @@
+"""The network's own round trip and bandwidth, and how much of a frame's absence was spent on it.
+
+A frame that finds the cloud busy may lie unnoticed there, which looks like a slow link. So only a frame that left with
+nothing else in flight measures the network.
+"""
+
+import statistics
+from collections import deque
+
+from midspan.shared.cost_model.costs import LinkCosts
+from midspan.shared.protocol.messages import CHANNELS
+
+SAMPLES = 9
+
+
+class LinkMeter:
+    def __init__(self, probed: LinkCosts, prompt: bool) -> None:
+        """A `prompt` cloud notices a frame at once, even while it computes, as it does over TLS."""
+        self._prompt = prompt
+        self.costs = probed
+        self._rtts = deque([probed.rtt], maxlen=SAMPLES)
+        self._rates = deque([probed.bytes_per_second], maxlen=SAMPLES)
+        self._uplink_free = [0.0 for _ in CHANNELS]
+
+    def place(self, channel: int, sent: float, link_handle: float, size: int, lone: bool) -> tuple[float, float]:
+        """The seconds of the way up and of the way down, for a frame that was away for `crossing` beyond its stay."""
+        rtt, rate = self.costs
+        self._uplink_free[channel] = max(sent, self._uplink_free[channel]) + size / rate
+        if lone:
+            self._observe(link_handle, size)
+            return link_handle / 2, link_handle / 2
+        down = min(link_handle / 2, rtt / 2 + size / rate)
+        if self._prompt:
+            return link_handle - down, down
+        return min(link_handle - down, rtt / 2 + self._uplink_free[channel] - sent), down
+
+    def _observe(self, link_handle: float, size: int) -> None:
+        rtt, rate = self.costs
+        transfer = 2 * size / rate
+        if transfer <= link_handle / 3:
+            self._rtts.append(link_handle - transfer)
+        if transfer > rtt / 2 and link_handle > rtt:
+            self._rates.append(2 * size / (link_handle - rtt))
+        # As with ping, all that disturbs a round trip makes it longer.
+        self.costs = LinkCosts(min(self._rtts), statistics.median(self._rates))

@@ -1,0 +1,39 @@
+"""Bias, penalties, `min_tokens` and a grammar's mask. They follow from the tokens, so nothing needs rolling back."""
+
+import math
+
+import numpy
+import torch
+
+from midspan.services.edge.core.sequence import Sequence
+from midspan.shared.protocol.messages import Admission
+
+
+def constrain(row: torch.Tensor, sequence: Sequence, position: int) -> None:
+    """Changes the scores of the token at this position, in place."""
+    if sequence.admission.sampling.penalties:
+        penalise(row, sequence.admission, sequence.tokens[:position])
+    if sequence.guide:
+        bits = numpy.frombuffer(sequence.guide.mask(sequence.tokens, position), numpy.uint8)
+        barred = torch.from_numpy(numpy.unpackbits(bits, count=len(row), bitorder="little") == 0).to(row.device)
+        # Where the grammar is complete, its end outranks `min_tokens`.
+        row.clamp_(min=-1e30).masked_fill_(barred, -math.inf)
+
+
+def penalise(row: torch.Tensor, admission: Admission, tokens: list[int]) -> None:
+    """Changes the scores of the token that follows `tokens`, in place."""
+    if not (penalties := admission.sampling.penalties):
+        return
+    device, answer = row.device, tokens[admission.prompt :]
+    if penalties.bias:
+        row[list(penalties.bias)] += torch.tensor(list(penalties.bias.values()), device=device)
+    if penalties.repetition != 1:
+        # A token that is named twice gets the same value twice.
+        seen = torch.from_numpy(numpy.fromiter(tokens, numpy.int64, len(tokens))).to(device)
+        scores = row[seen]
+        row[seen] = torch.where(scores < 0, scores * penalties.repetition, scores / penalties.repetition)
+    if answer and (penalties.presence or penalties.frequency):
+        said, counts = (torch.from_numpy(part).to(device) for part in numpy.unique(answer, return_counts=True))
+        row[said] -= counts * penalties.frequency + penalties.presence
+    if len(answer) < penalties.min_tokens:
+        row[admission.stop_token_ids] = -math.inf

@@ -1,0 +1,205 @@
+"""A request to Anthropic's /v1/messages, and the job that it stands for."""
+
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from midspan.services.gateway.dialect import Json, Open, identifier, invalid, without_billing_header
+from midspan.shared.protocol.jobs import Function, FunctionCall, Message, StopStrings, Tool, ToolCall
+
+_BLOCK_TYPES = {
+    "system": ("text",),
+    "user": ("text", "tool_result"),
+    "assistant": ("text", "tool_use", "thinking", "redacted_thinking"),
+}
+
+
+class Block(Open):
+    # `data` is thinking that only Anthropic can decrypt.
+    idle = "cache_control", "citations", "signature", "data", "caller", "parsed_output", "index"
+
+    type: str
+    text: str = ""
+    thinking: str = ""
+    id: str = ""
+    name: str = ""
+    input: Json = {}  # noqa: RUF012
+    tool_use_id: str = ""
+    content: "str | list[Block]" = ""
+    is_error: bool | None = None
+
+
+class Turn(Open):
+    idle = "cache_control", "id", "type", "model", "stop_reason", "stop_sequence", "usage"
+
+    role: Literal["user", "assistant", "system"]
+    content: str | list[Block]
+
+
+class OfferedTool(Open):
+    idle = "cache_control", "defer_loading", "eager_input_streaming"
+
+    name: str
+    input_schema: Json | None = None
+    description: str | None = None
+    type: str | None = None
+    strict: bool | None = None
+    input_examples: list[Json] | None = None
+
+
+class ToolChoice(Open):
+    type: Literal["auto", "none", "any", "tool"]
+    name: str = ""
+    disable_parallel_tool_use: bool = False
+
+
+class ThinkingConfig(Open):
+    idle = "budget_tokens", "display"
+
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
+
+
+class OutputFormat(Open):
+    type: Literal["json_schema"]
+    schema: Json
+
+
+class OutputConfig(Open):
+    format: OutputFormat | None = None
+    effort: str | None = None
+
+
+class _Edit(Struct):
+    type: str
+
+
+class _ContextManagement(Struct):
+    edits: list[_Edit] = []
+
+
+class MessagesRequest(Struct, kw_only=True, forbid_unknown_fields=True):
+    model: str | None = None
+    messages: Annotated[list[Turn], Meta(min_length=1)]
+    max_tokens: int
+    system: str | list[Block] | None = None
+    stop_sequences: StopStrings | None = None
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    tools: list[OfferedTool] | None = None
+    tool_choice: ToolChoice | None = None
+    output_config: OutputConfig | None = None
+    thinking: ThinkingConfig | None = None
+    stream: bool | None = None
+    cache_salt: str | None = None
+    metadata: Any = None
+    context_management: Any = None
+    container: Any = None
+    # These cannot change an answer.
+    cache_control: Any = None
+    diagnostics: Any = None
+    inference_geo: Any = None
+    service_tier: Any = None
+    speed: Any = None
+
+    def offered_tools(self) -> list[OfferedTool]:
+        hidden = self.tool_choice and self.tool_choice.type == "none"
+        return [] if hidden else self.tools or []
+
+    def parallel(self) -> bool:
+        return not (self.tool_choice and self.tool_choice.disable_parallel_tool_use)
+
+    def job(self) -> Json:
+        self._refuse_server_features()
+        messages = self._chat()
+        form = self.output_config and self.output_config.format
+        return {
+            "messages": messages,
+            "continue_final_message": messages[-1].role == "assistant" and not messages[-1].tool_calls,
+            "chat_template_kwargs": self._template_variables() or None,
+            "tools": [_tool(index, tool) for index, tool in enumerate(self.offered_tools())],
+            "tool_choice": self._forced_call(),
+            "parallel_tool_calls": self.parallel(),
+            "structured_outputs": {"json": form.schema} if form else None,
+            "stop": self.stop_sequences,
+            "include": ["prompt_token_ids"] if self.stream else None,
+            "user": self._user(),
+            **{name: getattr(self, name) for name in ("max_tokens", "temperature", "top_k", "top_p", "cache_salt")},
+        }
+
+    def _refuse_server_features(self) -> None:
+        if self.container:
+            raise invalid("this server runs no code and has no containers", "container")
+        try:
+            management = msgspec.convert(self.context_management or {}, _ContextManagement)
+        except msgspec.ValidationError:
+            raise invalid("give an object with a list of edits", "context_management") from None
+        for edit in management.edits:
+            # Claude Code sends these, which let a server forget old thinking and results to save room. We keep them.
+            if not edit.type.startswith(("clear_thinking", "clear_tool_uses")):
+                raise invalid(f"this server does not edit a history by {edit.type[:40]}", "context_management")
+
+    def _user(self) -> str | None:
+        if not isinstance(self.metadata, dict | None):
+            raise invalid("give an object", "metadata")
+        return identifier((self.metadata or {}).get("user_id"))
+
+    def _chat(self) -> list[Message]:
+        system = without_billing_header(_text(self.system or "", "system"))
+        messages = [Message("system", system)] if system else []
+        for index, turn in enumerate(self.messages):
+            messages += _messages(turn, f"messages[{index}].content")
+        return messages
+
+    def _template_variables(self) -> Json:
+        variables: Json = {}
+        if self.thinking:
+            variables["enable_thinking"] = self.thinking.type != "disabled"
+        if self.output_config and self.output_config.effort:
+            variables["reasoning_effort"] = self.output_config.effort
+        return variables
+
+    def _forced_call(self) -> str | Json | None:
+        choice = self.tool_choice or ToolChoice("auto")
+        if choice.type == "tool":
+            return {"type": "function", "function": {"name": choice.name}}
+        if choice.name:
+            raise invalid("only a tool_choice of type tool has a name", "tool_choice.name")
+        return "required" if choice.type == "any" else None
+
+
+def _tool(index: int, tool: OfferedTool) -> Tool:
+    if tool.type not in (None, "custom"):
+        raise invalid(f"this server has no built-in tool {tool.type[:40]}", f"tools[{index}].type")
+    if tool.input_schema is None:
+        raise invalid("a tool needs a schema", f"tools[{index}].input_schema")
+    description = tool.description
+    if tool.input_examples:
+        examples = msgspec.json.encode(tool.input_examples).decode()
+        description = f"{description or ''}\nExamples of its arguments: {examples}".lstrip()
+    return Tool("function", Function(tool.name, description, tool.input_schema, tool.strict))
+
+
+def _text(content: str | list[Block], path: str, types: tuple[str, ...] = ("text",)) -> str:
+    if isinstance(content, str):
+        return content
+    for block in content:
+        if block.type not in types:
+            raise invalid(f"this model reads {', '.join(types)} here, not {block.type[:40]}", path)
+    return "\n".join(block.text for block in content if block.type == "text")
+
+
+def _messages(turn: Turn, path: str) -> Iterator[Message]:
+    text = _text(turn.content, path, _BLOCK_TYPES[turn.role])
+    blocks = [] if isinstance(turn.content, str) else turn.content
+    results = [block for block in blocks if block.type == "tool_result"]
+    for block in results:
+        result = _text(block.content, path)
+        yield Message("tool", f"Error: {result}" if block.is_error else result, tool_call_id=block.tool_use_id)
+    uses = [block for block in blocks if block.type == "tool_use"]
+    calls = [ToolCall(id=block.id, function=FunctionCall(block.name, block.input)) for block in uses]
+    thought = "\n".join(block.thinking for block in blocks if block.type == "thinking")
+    if text or not results:
+        yield Message(turn.role, text, tool_calls=calls or None, reasoning_content=thought or None)

@@ -1,0 +1,1 @@
+"""The workers' heartbeats, and recovery from their faults."""

@@ -1,0 +1,234 @@
+"""Which workers make up the cluster, and when it can serve. A state machine that takes heartbeats and a clock."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from midspan.shared.protocol.jobs import PipelineStatus
+from midspan.shared.protocol.messages import QUIET_SECONDS, Connect, Heartbeat, Identity, Role
+
+SILENCE_SECONDS = 8.0
+LINKING_SECONDS = 60.0
+RETRY_SECONDS = 0.2
+MAX_WORKERS = 16
+"""That are remembered for a role."""
+
+
+def mismatch(theirs: Identity, ours: Identity, other: str) -> str | None:
+    # The same folder may have a different path on each site; its config and weights speak for it.
+    from_hub = theirs.revision and ours.revision
+    checks = [
+        *([("model", theirs.model, ours.model), ("revision", theirs.revision, ours.revision)] if from_hub else []),
+        ("model config", theirs.config, ours.config),
+        ("split", theirs.split, ours.split),
+        ("dtype", theirs.dtype, ours.dtype),
+        ("--step-tokens", str(theirs.step_tokens), str(ours.step_tokens)),
+        ("--link", theirs.link, ours.link),
+        *((f"revision of {name}", digest, ours.shards.get(name, digest)) for name, digest in theirs.shards.items()),
+    ]
+    return next((f"its {what} is {own}, but the {other}'s is {due}" for what, own, due in checks if own != due), None)
+
+
+def is_farewell(heartbeat: Heartbeat) -> bool:
+    """From a worker that cannot go on, with the cause."""
+    return bool(heartbeat.fault) and not heartbeat.worker
+
+
+class WorkerFailure(NamedTuple):
+    cause: str
+    heard: float
+
+
+@dataclass(eq=False)
+class Member:
+    heartbeat: Heartbeat
+    appeared: float
+    heard: float
+    steady_since: float
+    losses: int = 0
+    leaving: bool = False
+
+    def note_life(self, now: float) -> None:
+        if now - self.heard > QUIET_SECONDS:
+            self.steady_since = now
+        self.heard = now
+
+
+class Membership:
+    def __init__(self, identity: Identity, first_epoch: int) -> None:
+        self._identity = identity
+        self.roles: tuple[Role, ...] = ("edge",) if identity.split == "unsplit" else ("edge", "cloud")
+        self.ordered: tuple[Role, ...] = ("edge",) if identity.link == "tls" else self.roles
+        """Those that get their orders from the broker. A cloud that is dialled gets them from the edge."""
+        self._known: dict[Role, dict[int, Member]] = {"edge": {}, "cloud": {}}
+        self.members: dict[Role, Member] = {}
+        """The chosen ones. One that falls silent keeps its place, and so its KV, until another takes it."""
+        self.epoch = first_epoch
+        self.ready = False
+        self.kept = False
+        """This epoch's workers hold the KV of the last that served."""
+        self.pipeline: PipelineStatus | None = None
+        self._holders: list[int] = []
+        self._began: float | None = None
+        """When this epoch's link was ordered. None between epochs."""
+        self._ended = self._not_before = self._now = 0.0
+        self._refused: dict[Role, str] = {}
+        self._failures: dict[Role, WorkerFailure] = {}
+        self.last_fault = ""
+
+    @property
+    def kv_blocks(self) -> int:
+        return min(member.heartbeat.kv_blocks for member in self.members.values())
+
+    @property
+    def banks(self) -> int:
+        return max(member.heartbeat.banks for member in self.members.values())
+
+    @property
+    def spill_blocks(self) -> int:
+        """0 unless the edge has found that bringing a block back beats computing it again."""
+        pays = self.pipeline and self.pipeline.chosen.spill
+        return min(member.heartbeat.spill_blocks for member in self.members.values()) if pays else 0
+
+    @property
+    def present(self) -> dict[Role, Member]:
+        return {role: one for role, one in self.members.items() if self._now - one.heard <= SILENCE_SECONDS}
+
+    @property
+    def shortage(self) -> str | None:
+        for role, member in self.present.items():
+            if (worker := member.heartbeat.worker) and worker.short_of_memory:
+                return f"the {role} is short of memory, with {worker.free_bytes >> 20} MiB free"
+        return None
+
+    @property
+    def leaving(self) -> Role | None:
+        return next((role for role, member in self.members.items() if member.leaving), None)
+
+    @property
+    def problem(self) -> str | None:
+        if self.ready:
+            return self.leaving and f"the {self.leaving} is stopping"
+        if failures := [self._failure_of(role) for role in self.roles if role in self._failures]:
+            return "; ".join(failures)
+        after = self.last_fault and f", after: {self.last_fault}"
+        for role in self.roles:
+            if not (alive := self._alive(role, QUIET_SECONDS)):
+                return self._refused.get(role, f"waiting for the {role}{after}")
+            if not any(member.heartbeat.worker for member in alive):
+                return f"the {role} is loading its weights"
+        return f"building the link{after}"
+
+    def _failure_of(self, role: Role) -> str:
+        cause, heard = self._failures[role]
+        if any(member.appeared > heard for member in self._alive(role, QUIET_SECONDS)):
+            return f"the {role} is starting again, after: {cause}"
+        return cause if cause.startswith(f"the {role} ") else f"the {role} stopped: {cause}"
+
+    def _alive(self, role: Role, within: float) -> list[Member]:
+        return [member for member in self._known[role].values() if self._now - member.heard <= within]
+
+    def broker_works(self) -> bool:
+        return bool(self._alive("edge", QUIET_SECONDS))
+
+    def vet(self, role: Role, heartbeat: Heartbeat) -> str | None:
+        """Why this worker cannot join, if it cannot."""
+        if is_farewell(heartbeat):
+            return None
+        others = [("scheduler", self._identity)]
+        for other in (other for other in self.roles if other != role):
+            others += [(other, member.heartbeat.identity) for member in self._alive(other, QUIET_SECONDS)]
+        return next(filter(None, (mismatch(heartbeat.identity, ours, other) for other, ours in others)), None)
+
+    def refuse(self, role: Role, reason: str) -> None:
+        self._failures.pop(role, None)
+        self._refused[role] = f"the {role} was refused: {reason}"
+
+    def hear(self, role: Role, heartbeat: Heartbeat, now: float) -> None:
+        self._pass_time(now)
+        self._refused.pop(role, None)
+        if is_farewell(heartbeat):
+            self._failures[role] = WorkerFailure(str(heartbeat.fault)[:500], now)
+            return
+        known = self._known[role]
+        if heartbeat.instance not in known and len(known) >= MAX_WORKERS:
+            others = (one for one in known.values() if one is not self.members.get(role))
+            del known[min(others, key=lambda one: one.heard).heartbeat.instance]
+        member = known.setdefault(heartbeat.instance, Member(heartbeat, now, now, now, heartbeat.losses))
+        member.note_life(now)
+        # Heartbeats come by two connections, so an older one can arrive late. Nothing here goes backwards.
+        if heartbeat.worker:
+            member.heartbeat = heartbeat
+            self._forget_failure(role, member, now)
+        lost, member.losses = heartbeat.losses > member.losses, max(heartbeat.losses, member.losses)
+        member.leaving |= heartbeat.leaving
+        if member is self.members.get(role) and self._began is not None:
+            if heartbeat.epoch == self.epoch and heartbeat.fault:
+                self.fault(f"the {role} reported: {heartbeat.fault[:500]}", now)
+            elif lost:
+                self.fault(f"the {role} lost its connection to NATS", now)
+            elif role == "edge" and heartbeat.epoch == self.epoch and heartbeat.linked:
+                self.ready, self.pipeline = True, heartbeat.pipeline or self.pipeline
+                self._holders = self._instances()
+                if heartbeat.hears_cloud:
+                    self.members["cloud"].note_life(now)
+        self._choose(now)
+
+    def _forget_failure(self, role: Role, loaded: Member, now: float) -> None:
+        """Once another worker has loaded. The one that failed may send a few more heartbeats itself."""
+        failure = self._failures.get(role)
+        if failure and (loaded.appeared > failure.heard or now - failure.heard > SILENCE_SECONDS):
+            del self._failures[role]
+
+    def tick(self, now: float) -> None:
+        self._pass_time(now)
+        self._choose(now)
+        watched = self.roles if self.ready else self.ordered
+        if self._began is not None and (silent := [role for role in watched if role not in self.present]):
+            self.fault(f"the {' and the '.join(silent)} stopped answering", now)
+        elif self._began is not None and not self.ready and now - self._began > LINKING_SECONDS:
+            self.fault(f"no link after {LINKING_SECONDS:.0f} seconds", now)
+
+    def _pass_time(self, now: float) -> None:
+        """Ticks come several times a second. A longer gap was the scheduler's own stall, and no worker's silence."""
+        if (gap := now - self._now) > QUIET_SECONDS:
+            for member in (member for known in self._known.values() for member in known.values()):
+                member.heard += gap
+                member.steady_since += gap
+        self._now = now
+
+    def _choose(self, now: float) -> None:
+        for role in self.roles:
+            chosen = self.members.get(role)
+            for other in self._alive(role, QUIET_SECONDS):
+                if other is chosen or other.leaving or not other.heartbeat.worker:
+                    continue
+                if not chosen or self._gives_way(chosen, other, now):
+                    self.members[role] = other
+                    self.fault(f"another {role} took over", now)
+                    break
+
+    def _gives_way(self, chosen: Member, other: Member, now: float) -> bool:
+        if chosen.leaving or other.appeared > chosen.heard:  # Likely the same one, started again.
+            return chosen.leaving or now - chosen.heard > QUIET_SECONDS
+        # A cut silences a standby too, so only the time in which it was heard counts.
+        return now - max(chosen.heard, other.steady_since) > (SILENCE_SECONDS if self.ready else QUIET_SECONDS)
+
+    def fault(self, reason: str, now: float) -> None:
+        """Ends the epoch, if one is running."""
+        if self._began is not None:
+            self._not_before = now if self.ready else self._began + RETRY_SECONDS
+            self._began, self._ended, self.ready, self.last_fault = None, now, False, reason
+
+    def _instances(self) -> list[int]:
+        return [self.members[role].heartbeat.instance for role in self.roles]
+
+    def begin(self, now: float) -> Connect | None:
+        """Starts an epoch, if none is running and its orders will be heard."""
+        if self._began is not None or now < self._not_before or len(self.members) < len(self.roles):
+            return None
+        if any(self.members[role].heard < max(self._ended, now - QUIET_SECONDS) for role in self.ordered):
+            return None
+        self.epoch = max(self.epoch, *(member.heartbeat.epoch for member in self.members.values())) + 1
+        self._began, self.kept = now, self._instances() == self._holders
+        self._holders = self._holders if self.kept else []
+        return Connect(self.epoch, self._instances(), self.kept, self.members[self.roles[-1]].heartbeat.address)

@@ -1,0 +1,128 @@
+"""The scheduler's side toward the workers: their heartbeats, the epochs, and the jobs that wait out a fault."""
+
+import logging
+import time
+from functools import partial
+
+import msgspec
+from nats.aio.msg import Msg
+
+from midspan.kernels.batch import BLOCK_TOKENS
+from midspan.services.scheduler.cluster.membership import Membership
+from midspan.services.scheduler.core.kv_cache_manager import KVCacheManager
+from midspan.services.scheduler.core.scheduler import Scheduler
+from midspan.services.scheduler.jobs.request_tracker import RequestTracker
+from midspan.services.scheduler.jobs.step_spans import StepSpans
+from midspan.shared.protocol.errors import MidspanError
+from midspan.shared.protocol.messages import (
+    PROTOCOL,
+    QUIET_SECONDS,
+    CloudTimes,
+    Greeting,
+    Heartbeat,
+    Refusal,
+    Result,
+    Role,
+    Subjects,
+)
+from midspan.shared.split.deployment import Deployment
+from midspan.shared.tracing.tracer import Tracer
+from midspan.shared.transport.bus import Bus
+
+log = logging.getLogger(__name__)
+
+
+class WorkerMonitor:
+    def __init__(self, deployment: Deployment, tracer: Tracer) -> None:
+        self._settings = settings = deployment.settings
+        self._subjects = Subjects(settings.site)
+        self._spans = StepSpans(tracer, deployment)
+        self.bus = Bus(self._fault)
+        # From the clock, so that a restarted scheduler never repeats an epoch.
+        self.membership = Membership(deployment.identity(), time.time_ns() // 1_000_000)
+        scheduler = Scheduler(0, KVCacheManager(0), settings.max_running)
+        scheduler.pause()
+        self.tracker = RequestTracker(self.bus, self._subjects, scheduler, self._spans)
+        self._paused_at = self._ticked = -float("inf")
+        self._last_refusal = ""
+        self.recoveries = 0
+
+    async def listen(self) -> None:
+        await self.bus.subscribe(self._subjects.results, Result, self._on_result, in_parts=True)
+        await self.bus.subscribe(self._subjects.cloud_times, CloudTimes, self._spans.hear_cloud)
+        for role in ("edge", "cloud"):
+            await self.bus.listen(self._subjects.heartbeats(role), partial(self._on_heartbeat, role))
+
+    @property
+    def accepts(self) -> bool:
+        """It serves, or did so lately enough for a job to wait."""
+        return self.membership.ready or time.monotonic() - self._paused_at < self._settings.recovery_timeout
+
+    def tick(self) -> None:
+        self.membership.tick(now := time.monotonic())
+        self._update()
+        if self.tracker.scheduler.paused:
+            seconds, problem = self._settings.recovery_timeout, self.membership.problem
+            error = MidspanError(f"the cluster did not recover within {seconds:g} seconds: {problem}", "worker_lost")
+            self.tracker.stall(min(now - self._ticked, QUIET_SECONDS), seconds, error)
+        self._ticked = now
+
+    def _fault(self, reason: str) -> None:
+        self.membership.fault(reason, time.monotonic())
+        self._update()
+
+    def _on_heartbeat(self, role: Role, message: Msg) -> None:
+        try:
+            greeting = msgspec.msgpack.decode(message.data, type=Greeting)
+            heartbeat = msgspec.msgpack.decode(message.data, type=Heartbeat) if greeting.protocol == PROTOCOL else None
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+            log.warning("ignored an unreadable heartbeat")
+            return
+        stranger = f"its protocol version is {greeting.protocol}, but the scheduler's is {PROTOCOL}"
+        if reason := self.membership.vet(role, heartbeat) if heartbeat else stranger:
+            if (reason := reason[:500]) != self._last_refusal:
+                log.warning("refused the %s: %r", role, reason)
+            self._last_refusal = reason
+            self.membership.refuse(role, reason)
+            self.bus.send(self._subjects.to(role), Refusal(greeting.instance, reason))
+        elif heartbeat:
+            self.membership.hear(role, heartbeat, time.monotonic())
+            if heartbeat.fault and not heartbeat.worker:
+                # It could not load, and waits only to know that it has been heard.
+                self.bus.send(self._subjects.to(role), Refusal(greeting.instance, "it has failed"))
+            self._update()
+
+    def _on_result(self, result: Result) -> None:
+        if result.epoch == self.tracker.scheduler.epoch and not self.tracker.scheduler.paused:
+            if result.number == self.tracker.results:
+                self.tracker.apply(result)
+            else:
+                self._fault("a result from the edge was lost")
+
+    def _update(self) -> None:
+        membership, scheduler, now = self.membership, self.tracker.scheduler, time.monotonic()
+        if not membership.ready and not scheduler.paused:
+            log.warning("paused: %r", membership.last_fault)
+            self._paused_at = now
+            scheduler.pause()
+        if self.bus.connection.is_connected and (connect := membership.begin(now)):
+            for role in membership.ordered:
+                self.bus.send(self._subjects.to(role), connect)
+        if membership.ready and scheduler.paused:
+            self._resume()
+        if bool(shortage := membership.shortage) != scheduler.pool.frugal:
+            log.warning("%s", f"admitting nothing: {shortage}" if shortage else "there is memory again")
+            scheduler.be_frugal(bool(shortage))
+        scheduler.closed = membership.leaving is not None
+        self.tracker.plan()
+
+    def _resume(self) -> None:
+        membership = self.membership
+        self.recoveries += bool(self.tracker.scheduler.epoch)
+        if membership.kept:
+            log.info("serving again, with the KV cache as it was")
+            self.tracker.resume(membership.epoch, None)
+        else:
+            pool = KVCacheManager(membership.kv_blocks, membership.spill_blocks, membership.banks)
+            log.info("serving %s with room for %d tokens", self._settings.model, pool.capacity * BLOCK_TOKENS)
+            self.tracker.resume(membership.epoch, pool)

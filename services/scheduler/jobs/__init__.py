@@ -1,0 +1,1 @@
+"""Each request from its admission to its last reply."""

@@ -1,0 +1,86 @@
+"""All the jobs' readers: their acknowledgements, their silences, and the one bound on what waits for them."""
+
+from midspan.services.scheduler.jobs.request_tracker import RequestTracker
+from midspan.services.scheduler.jobs.response_stream import ResponseStream
+from midspan.shared.protocol import jobs
+from midspan.shared.protocol.errors import MidspanError
+
+MAX_BEHIND_BYTES = 64 << 20
+"""How far all streams together may be ahead of their readers."""
+MAX_REPLY_BYTES = 512 << 20
+"""All replies that are being gathered or have not been read. The largest that a job may ask for is a third of it."""
+
+
+class Readers:
+    def __init__(self, tracker: RequestTracker, patience: float) -> None:
+        self._tracker = tracker
+        self._patience = patience
+        self._responses: dict[str, ResponseStream] = {}
+        """By the job's id. One outlives its job until its last reply has been read."""
+
+    def add(self, id: str, response: ResponseStream) -> None:
+        self._responses[id] = response
+
+    def is_sending(self, id: str) -> bool:
+        return id in self._responses and not self._responses[id].drained
+
+    @property
+    def drained(self) -> bool:
+        return all(response.drained for response in self._responses.values())
+
+    def acknowledge(self, request: jobs.AckRequest, inbox: str) -> jobs.AckReply | None:
+        if not (response := self._responses.get(request.id)):
+            if request.resume:
+                raise MidspanError("the scheduler does not have this job", "not_found")
+            return jobs.AckReply(request.id, has_job=False)
+        response.acknowledge(request.messages, inbox if request.resume else None)
+        return None if request.resume else jobs.AckReply(request.id, not response.done, response.sent)
+
+    def forgive_silence(self, now: float) -> None:
+        for response in self._responses.values():
+            response.heard = now
+
+    def watch(self, now: float) -> None:
+        for id, response in list(self._responses.items()):
+            silent = response.silent_for(now) > self._patience
+            if silent and not response.drained:
+                message = f"the reader acknowledged nothing for {self._patience:g} seconds"
+                self._end(id, MidspanError(message, "reader_stalled"))
+            if silent or response.done:
+                del self._responses[id]
+        self._bound_streams()
+        self._bound_replies()
+
+    def _bound_streams(self) -> None:
+        behind = {id: response.behind_bytes for id, response in self._responses.items()}
+        for id in _largest_beyond(behind, MAX_BEHIND_BYTES):
+            message = f"the readers fell more than {MAX_BEHIND_BYTES >> 20} MiB behind, and this one the furthest"
+            self._end(id, MidspanError(message, "reader_stalled"))
+
+    def _bound_replies(self) -> None:
+        held = {id: response.held_bytes for id, response in self._responses.items()}
+        for id, job in self._tracker.by_id.items():
+            held[id] = held.get(id, 0) + job.account.gathered_bytes
+        for id in _largest_beyond(held, MAX_REPLY_BYTES):
+            message = f"the replies in hand take more than {MAX_REPLY_BYTES >> 20} MiB, and this one the most"
+            self._end(id, MidspanError(message, "overloaded"))
+            self._responses.pop(id, None)
+
+    def _end(self, id: str, error: MidspanError) -> None:
+        if job := self._tracker.by_id.get(id):
+            self._tracker.fail(job, error)
+            self._tracker.plan()
+        else:
+            self._responses[id].send(jobs.Reply(id=id, finished=True, error=jobs.Failure(error.code, error.message)))
+
+
+def _largest_beyond(sizes: dict[str, int], bound: int) -> list[str]:
+    """The fewest whose going brings the rest within the bound."""
+    excess = sum(sizes.values()) - bound
+    largest = []
+    for id in sorted(sizes, key=sizes.__getitem__, reverse=True) if excess > 0 else ():
+        largest.append(id)
+        excess -= sizes[id]
+        if excess <= 0:
+            break
+    return largest

@@ -1,0 +1,141 @@
+"""Where a job's time went: its stats, its steps, and the spans that the scheduler has of its own."""
+
+import time
+
+from midspan.services.scheduler.core.scheduler import ScheduledSequence
+from midspan.services.scheduler.jobs.wall_time import WallTime
+from midspan.shared.protocol.jobs import Reply, Request, Stats, Step, Usage
+from midspan.shared.protocol.messages import Edit, Logprobs, Result
+from midspan.shared.tracing.span import Context, Span
+from midspan.shared.tracing.tracer import Tracer
+
+JSON_BYTES_A_BYTE = 5
+"""Of a float32."""
+JSON_BYTES_A_LOGPROB = 80
+
+
+class RequestStats:
+    def __init__(self, request: Request, tracer: Tracer, model: str, split: bool, parent: Context | None) -> None:
+        self._request = request
+        self._tracer = tracer
+        self._model = model
+        self._split = split
+        self._parent = parent
+        context = tracer.begin(parent)
+        self.context = context if context and context.sampled else None
+        self.usage = Usage(0, 0)
+        self._stats = Stats(trace_id=self.context and f"{self.context.trace_id:032x}")
+        self._steps: list[Step] | None = [] if request.wants("steps") else None
+        self._last_step = -1
+        self._wall_time = WallTime()
+        self.gathered_bytes = 0
+        """About what its readings take, while they wait for the whole reply."""
+        self.progressed = time.monotonic()
+        """When it last got further."""
+        # Spans need the wall clock, and durations one that never jumps.
+        self._arrived, self._started = time.time_ns(), time.perf_counter()
+        self._queued, self._closed = self._arrived, 0
+
+    def _elapsed_ms(self) -> float:
+        return (time.perf_counter() - self._started) * 1000
+
+    def record(self, name: str, began: int) -> int:
+        """A span that ends now, or with the request. Returns its end."""
+        now = self._closed or time.time_ns()
+        if self.context:
+            self._tracer.record(Span("scheduler", name, self.context.child(), self.context, began, now))
+        return now
+
+    def tokenized(self, prompt_tokens: int) -> None:
+        self.usage.prompt_tokens, self._queued = prompt_tokens, self.record("preprocess", self._arrived)
+
+    @property
+    def has_started(self) -> bool:
+        return bool(self._stats.wait_ms)
+
+    def planned(self, sequence: ScheduledSequence) -> None:
+        if not self.has_started:
+            self._stats.wait_ms, self.usage.cached_tokens = self._elapsed_ms(), sequence.cached_tokens or 0
+            self.record("queue", self._queued)
+
+    def rode(self, result: Result, edit: Edit) -> None:
+        stats, step = self._stats, result.timing
+        stats.forced_tokens += edit.forced
+        stats.guessed_tokens += edit.guessed
+        stats.accepted_tokens += edit.accepted
+        if edit.scores:
+            self.gathered_bytes += sum(map(_json_bytes, edit.scores))
+        if edit.readings and not self._request.stream:
+            self.gathered_bytes += sum(map(_json_bytes, edit.readings))
+        if edit.tokens and not stats.first_token_ms:
+            stats.first_token_ms = self._elapsed_ms()
+        if not step or result.number == self._last_step:
+            return
+        self._last_step = result.number
+        stats.steps += 1
+        stats.round_trips += self._split
+        self._wall_time.add(step)
+        if self._steps is not None:
+            places = [
+                (0, step.sent),
+                (step.sent, step.received),
+                (step.cloud_began, step.answered),
+                (step.answered, step.returned),
+                (step.resumed, step.verified),
+            ]
+            offset = step.began - self._arrived
+            pairs = ((round((offset + began) / 1e6, 3), round((offset + ended) / 1e6, 3)) for began, ended in places)
+            self._steps.append(Step(step.rows, *pairs))
+
+    def retired(self, sequence: ScheduledSequence) -> None:
+        self._stats.recomputed_tokens += sequence.recomputed
+        self._stats.preemptions += sequence.preemptions
+
+    def take_steps(self) -> list[Step] | None:
+        steps = self._steps
+        if steps is not None:
+            self._steps = []
+        return steps
+
+    def final_stats(self) -> Stats:
+        stats = self._stats
+        stats.edge_ms, stats.link_ms, stats.cloud_ms = (ns / 1e6 for ns in self._wall_time.shares())
+        stats.total_ms = self._elapsed_ms()
+        stats.waiting_ms = max(0.0, stats.total_ms - stats.edge_ms - stats.link_ms - stats.cloud_ms)
+        for name in Stats.__struct_fields__:
+            if name.endswith("_ms"):
+                setattr(stats, name, round(getattr(stats, name), 3))
+        return stats
+
+    def close(self, last: Reply) -> None:
+        """The span for the whole request. It holds counts and codes: no text, no id and no sampling setting."""
+        if not self.context:
+            return
+        request, usage, stats = self._request, self.usage, self._stats
+        attributes: dict[str, int | float | str | list[str]] = {
+            "gen_ai.operation.name": "text_completion" if request.messages is None else "chat",
+            "gen_ai.provider.name": "midspan",
+            "gen_ai.request.model": self._model,
+            "gen_ai.request.choice.count": request.n or 1,
+            "gen_ai.usage.input_tokens": usage.prompt_tokens,
+            "gen_ai.usage.cache_read.input_tokens": usage.cached_tokens,
+            "gen_ai.usage.output_tokens": usage.completion_tokens,
+            "midspan.steps": stats.steps,
+            "midspan.preemptions": stats.preemptions,
+        }
+        if stats.first_token_ms:
+            attributes["gen_ai.response.time_to_first_chunk"] = stats.first_token_ms / 1000
+        if error := last.error.code if last.error else None:
+            attributes["error.type"] = error
+        else:
+            attributes["gen_ai.response.finish_reasons"] = [str(choice.finish_reason) for choice in last.choices]
+        self._closed = time.time_ns()
+        times = self._arrived, self._closed
+        self._tracer.record(
+            Span("scheduler", "generate", self.context, self._parent, *times, attributes, (), error, True)
+        )
+
+
+def _json_bytes(reading: Logprobs) -> int:
+    vectors = len(reading.logits) + len(reading.probs) + len(reading.states)
+    return JSON_BYTES_A_BYTE * vectors + JSON_BYTES_A_LOGPROB * (1 + len(reading.top))

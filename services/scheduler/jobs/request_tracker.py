@@ -1,0 +1,214 @@
+"""The jobs in hand: hands their sequences to the planner, and turns the edge's results into replies."""
+
+import time
+from collections import Counter
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from functools import partial
+
+from midspan.kernels.batch import BLOCK_TOKENS
+from midspan.services.scheduler.core.callers import STORED
+from midspan.services.scheduler.core.kv_cache_manager import KVCacheManager
+from midspan.services.scheduler.core.scheduler import ScheduledSequence, Scheduler
+from midspan.services.scheduler.jobs.job import Job
+from midspan.services.scheduler.jobs.step_spans import StepSpans
+from midspan.shared.protocol.errors import MidspanError
+from midspan.shared.protocol.jobs import Reply, Request
+from midspan.shared.protocol.messages import Edit, Plan, Result, Subjects
+from midspan.shared.transport.bus import Bus
+
+
+@dataclass
+class RequestTracker:
+    bus: Bus
+    subjects: Subjects
+    scheduler: Scheduler
+    spans: StepSpans
+    by_id: dict[str, Job] = field(default_factory=dict)
+    results: int = 0
+    _by_sequence: dict[ScheduledSequence, Job] = field(default_factory=dict)
+    _untokenized: dict[Job, int] = field(default_factory=dict)
+    _callers: dict[Job, Hashable] = field(default_factory=dict)
+
+    @property
+    def waiting(self) -> int:
+        """Choices that are not running, those of prompts still to be tokenized included."""
+        return len(self._by_sequence) - len(self.scheduler.running) + sum(self._untokenized.values())
+
+    def holds(self, job: Job) -> bool:
+        return self.by_id.get(job.id) is job
+
+    def make_room(self, request: Request, caller: Hashable, max_waiting: int) -> None:
+        """Raises MidspanError if the queue is full, the caller has its share of it, and no worse priority can go."""
+        if self.waiting < max_waiting:
+            return
+        choices = request.n or 1
+        shares = Counter({caller: 0})
+        for job in self.by_id.values():
+            if waiting := self._waiting_of(job):
+                shares[self._callers[job]] += waiting
+        if shares[caller] + choices <= max_waiting // len(shares):
+            return
+        needed = min(choices, self.waiting + 1 - max_waiting)
+        victims = []
+        for job in self._unstarted_worse_than(request.priority or 0):
+            victims.append(job)
+            needed -= self._waiting_of(job)
+            if needed <= 0:
+                for victim in victims:
+                    self.fail(victim, MidspanError("the queue is full, and a better priority came", "overloaded"))
+                return
+        raise MidspanError(f"the queue is full, at {max_waiting} requests", "overloaded")
+
+    def _waiting_of(self, job: Job) -> int:
+        return self._untokenized.get(job, 0) + sum(sequence.handle is None for sequence in job.sequences)
+
+    def _unstarted_worse_than(self, priority: int) -> list[Job]:
+        """The worst and newest first. A stored job would only come back."""
+        worse = [
+            job
+            for job in reversed(self.by_id.values())
+            if (job.request.priority or 0) > priority and not job.account.has_started and self._callers[job] != STORED
+        ]
+        return sorted(worse, key=lambda job: job.request.priority or 0, reverse=True)
+
+    def accept(self, job: Job, caller: Hashable) -> None:
+        self.by_id[job.id] = job
+        self._callers[job] = caller
+        self._untokenized[job] = job.request.n or 1
+        job.wake = partial(self._wake, job)
+
+    def submit(self, job: Job, first: ScheduledSequence) -> None:
+        if not self._fit(job, [first], self.scheduler.pool):
+            return
+        del self._untokenized[job]
+        first.caller = self._callers[job]
+        job.prepare(first)
+        self._by_sequence |= dict.fromkeys(job.sequences, job)
+        self.scheduler.submit(list(job.sequences), time.monotonic())
+        self.plan()
+
+    def apply(self, result: Result) -> None:
+        self.results += 1
+        self.scheduler.pool.confirm_moves(result.moved)
+        began = time.time_ns()
+        now = time.monotonic()
+        riders: dict[int, Job] = {}
+        for edit in result.edits:
+            written = known.written if (known := self.scheduler.running.get(edit.handle)) else 0
+            if sequence := self.scheduler.edit(edit):
+                riders[edit.handle] = job = self._by_sequence[sequence]
+                job.account.rode(result, edit)
+                if edit.tokens or edit.written > written:
+                    job.stalled = 0.0
+                    job.account.progressed = now
+                self._advance(job, sequence, edit)
+        for job in dict.fromkeys(riders.values()):
+            self._send_news(job)
+        for handle in result.released:
+            self.scheduler.release(handle)
+        self.plan()
+        if (laps := result.laps) and result.timing:
+            shown = [riders[handle].account for handle in laps.handles if handle in riders]
+            for account in shown:
+                account.record("postprocess", began)
+            contexts = [job.account.context for job in dict.fromkeys(riders.values()) if job.account.context]
+            own = [account.context for account in shown if account.context]
+            self.spans.hear_edge(result.epoch, result.timing, laps, own, contexts)
+
+    async def _wake(self, job: Job) -> None:
+        """The verdict on a finished answer has come."""
+        self._send_news(job)
+        self.plan()
+        await self.bus.flush()
+
+    def _send_news(self, job: Job) -> None:
+        if not self.holds(job):
+            return
+        try:
+            reply = job.news()
+        except MidspanError as error:
+            self.fail(job, error)
+        else:
+            if reply:
+                self._reply(job, reply)
+
+    def _advance(self, job: Job, sequence: ScheduledSequence, edit: Edit) -> None:
+        try:
+            branching = job.advance(sequence, edit)
+        except MidspanError as error:
+            return self.fail(job, error)
+        if sequence not in job.sequences:
+            self._drop(job, sequence)
+        if branching:
+            self._by_sequence |= dict.fromkeys(branching[0], job)
+            self.scheduler.branch(*branching)
+        return None
+
+    def stall(self, seconds: float, patience: float, error: MidspanError) -> None:
+        """Pauses add up for a job that gets no further between them, as when it is what causes them."""
+        for job in list(self.by_id.values()):
+            job.stalled += seconds
+            if job.stalled > patience:
+                self.fail(job, error)
+
+    def resume(self, epoch: int, pool: KVCacheManager | None) -> None:
+        for job in list(self.by_id.values()):
+            if not any(sequence.handle is not None or sequence.written for sequence in job.sequences):
+                job.stalled = 0.0  # It only waits its turn.
+            if pool:
+                self._fit(job, list(job.sequences), pool)
+        self.results = 0
+        self.scheduler.resume(epoch, pool)
+        self.plan()
+
+    def _fit(self, job: Job, sequences: list[ScheduledSequence], pool: KVCacheManager) -> bool:
+        """Other workers may have a smaller cache than the job was checked against."""
+        room = pool.longest * BLOCK_TOKENS
+        if any(len(sequence.tokens) >= room for sequence in sequences) or job.longest_beam > room:
+            self.fail(job, MidspanError(f"the workers that took over hold only {room} tokens", "worker_lost"))
+            return False
+        for sequence in sequences:
+            sequence.max_length = min(sequence.max_length, room)
+        return True
+
+    def plan(self) -> None:
+        for sequence, message in self.scheduler.schedule():
+            if isinstance(message, Plan) and message.admission:
+                self._by_sequence[sequence].account.planned(sequence)
+            self.bus.send(self.subjects.to("edge"), message)
+
+    def cancel(self, job: Job) -> None:
+        self._drop_all(job)
+        self._reply(job, job.finish())
+
+    def fail(self, job: Job, error: MidspanError) -> None:
+        self._drop_all(job)
+        self._reply(job, job.fail(error))
+
+    def fail_all(self, error: MidspanError) -> None:
+        for job in list(self.by_id.values()):
+            self.fail(job, error)
+
+    def _reply(self, job: Job, reply: Reply) -> None:
+        try:
+            job.response.send(reply)
+        except MidspanError as error:
+            return self.fail(job, error)
+        if reply.finished:
+            job.account.close(reply)
+            del self.by_id[job.id]
+            del self._callers[job]
+            if job.alarm:
+                job.alarm.cancel()
+        return None
+
+    def _drop_all(self, job: Job) -> None:
+        self._untokenized.pop(job, None)
+        while job.sequences:
+            self._drop(job, job.sequences.popitem()[0])
+
+    def _drop(self, job: Job, sequence: ScheduledSequence) -> None:
+        del self._by_sequence[sequence]
+        self.scheduler.remove(sequence)
+        job.account.retired(sequence)

@@ -1,0 +1,122 @@
+"""One chat template, compiled so that it marks the control tokens that it writes.
+
+It is a stranger's code, so it runs in Jinja's sandbox.
+"""
+
+import json
+import re
+from collections.abc import Callable, Iterator
+from datetime import datetime
+from functools import cached_property
+from itertools import count, product
+from typing import Any, NoReturn
+
+from jinja2 import Template, TemplateError, meta, nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from midspan.services.scheduler.text.call_form import Objects, TemplateCapabilities, habits_of, trial_call
+from midspan.services.scheduler.text.control_tokens import END, MARK, ControlTokens, unmarked
+
+SWITCHES = "enable_thinking", "thinking"
+"""Qwen's name and DeepSeek's. Either sets both."""
+_SITE = "\ud802"
+_TRIAL_ANSWER = "trial_answer"
+_TRIAL_CHAT = [
+    {"role": "user", "content": "Try it."},
+    {"role": "assistant", "content": _TRIAL_ANSWER},
+    {"role": "user", "content": "Again."},
+]
+
+
+class _Generation(Extension):
+    """{% generation %} marks the assistant's words for training, and changes no text."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> list[nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _raise(message: str) -> NoReturn:
+    raise TemplateError(message)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    """Jinja's own filter escapes HTML, which models were not trained on."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+class JinjaTemplate:
+    """Raises TemplateError if it is broken."""
+
+    def __init__(self, source: str, named_tokens: dict[str, str], controls: ControlTokens) -> None:
+        self._source = source
+        self._controls = controls
+        self._tokens = {name: controls.marked(text) for name, text in named_tokens.items()}
+        self._jinja = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _Generation]
+        )
+        self._jinja.filters["tojson"] = _to_json
+        self._jinja.globals["raise_exception"] = _raise
+        self._jinja.globals["strftime_now"] = lambda form: datetime.now().strftime(form)
+        self.variables = meta.find_undeclared_variables(self._jinja.parse(source))
+        """Those that it reads."""
+
+        # Some templates build a token, as in '<|' + role + '|>'. Others write '<' + key + '>' around a schema's keys,
+        # which must stay text. So each such place gets a number, and those that make a token of harmless chats a mark.
+        self._template = self._compile(lambda site: f"{_SITE}{site}{END}")
+        builders = {site for text in self._trials() for site in self._builders(text)}
+        self._template = self._compile(lambda site: MARK if site in builders else "")
+        self.builds_tokens = bool(builders)
+
+    def _compile(self, at_site: Callable[[int], str]) -> Template:
+        tree = self._jinja.parse(self._source)
+        sites = count()
+        for node in tree.find_all((nodes.Const, nodes.TemplateData)):
+            field = "value" if isinstance(node, nodes.Const) else "data"
+            if isinstance(literal := getattr(node, field), str):
+                setattr(node, field, self._controls.marked(literal, lambda: at_site(next(sites))))
+        return self._jinja.from_string(tree)
+
+    def _trials(self) -> Iterator[str]:
+        chats: list[tuple[Objects, Objects | None]] = [
+            (_TRIAL_CHAT, None),
+            ([{"role": "system", "content": "Be brief."}, *_TRIAL_CHAT], None),
+            *(trial_call(null, string, calls=1) for null, string in product((False, True), repeat=2)),
+        ]
+        for (chat, tools), thinks in product(chats, (False, True)):
+            yield self._try(chat, tools, dict.fromkeys(SWITCHES, thinks), prompting=True)
+
+    def _builders(self, text: str) -> Iterator[int]:
+        first, *rest = re.split(f"{_SITE}(\\d+){END}", text)
+        plain = first + "".join(rest[1::2])
+        start = len(first)
+        for site, following in zip(rest[::2], rest[1::2], strict=True):
+            if self._controls.at(plain, start):
+                yield int(site)
+            start += len(following)
+
+    def _try(self, chat: Objects, tools: Objects | None, variables: dict[str, Any], prompting: bool) -> str:
+        try:
+            return self.fill(chat, tools, variables, prompting)
+        except Exception:  # A template can raise whatever Python can.
+            return ""
+
+    def fill(self, chat: Objects, tools: Objects | None, variables: dict[str, Any], prompting: bool) -> str:
+        own = {"messages": chat, "tools": tools, "add_generation_prompt": prompting}
+        return self._template.render(self._tokens | variables | own)
+
+    @cached_property
+    def capabilities(self) -> TemplateCapabilities:
+        return habits_of(lambda chat, tools: unmarked(self._try(chat, tools, {}, prompting=True)))
+
+    def turn_endings(self) -> Iterator[str]:
+        """What it writes right after an answer, both at the end of a chat and before the next turn."""
+        for chat in (_TRIAL_CHAT[:2], _TRIAL_CHAT):
+            after = unmarked(self._try(chat, None, {}, prompting=False)).partition(_TRIAL_ANSWER)[2].lstrip()
+            spelt_out = re.match(r"<\|\w+\|>", after)
+            if ending := self._controls.at(after, 0) or (spelt_out and spelt_out[0]):
+                yield ending

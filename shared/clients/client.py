@@ -1,0 +1,237 @@
+"""Clients of the job API."""
+
+import asyncio
+import contextlib
+import os
+import threading
+import time
+import uuid
+from collections.abc import AsyncGenerator, Coroutine, Generator
+from typing import Any, Self, TypeVar, Unpack
+
+import msgspec
+import nats
+from nats.aio.msg import Msg
+
+from midspan.shared.clients.connect import connect_caller
+from midspan.shared.clients.response_reader import ABSENT_SECONDS, ANSWER_SECONDS, RETRY_SECONDS, ResponseReader
+from midspan.shared.protocol import jobs
+from midspan.shared.protocol.errors import MidspanError
+from midspan.shared.protocol.jobs import Options, Reply
+from midspan.shared.protocol.parts import PART
+from midspan.shared.tracing.span import Context
+from midspan.shared.transport.connection import Connection
+
+T = TypeVar("T")
+
+TRACEPARENT_BYTES = 96
+RECOVERY_SECONDS = 120.0
+
+
+class AsyncClient:
+    """Connects on first use. `url` defaults to `MIDSPAN_NATS_URL`, then to 127.0.0.1 on `MIDSPAN_NATS_PORT` or 4222.
+
+    `api_key` defaults to `MIDSPAN_API_KEY`.
+    A job that has been sent waits for up to `recovery_timeout` seconds for a broker that has gone.
+    """
+
+    def __init__(
+        self, url: str | None = None, *, api_key: str | None = None, recovery_timeout: float = RECOVERY_SECONDS
+    ) -> None:
+        self._recovery_timeout = recovery_timeout
+        local = f"nats://127.0.0.1:{os.environ.get('MIDSPAN_NATS_PORT') or 4222}"
+        self._url = url or os.environ.get("MIDSPAN_NATS_URL") or local
+        self._api_key = api_key or os.environ.get("MIDSPAN_API_KEY")
+        self._connection = Connection()
+        self._connecting = asyncio.Lock()
+        self._connections, self._connected_at = 0, 0.0
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        """Leaving a `with` block does this too."""
+        if self._connection.is_connected:
+            await self._connection.close()
+
+    async def generate(self, prompt: str | None = None, **options: Unpack[Options]) -> Reply:
+        """The whole answer. Raises MidspanError if the job fails."""
+        (reply,) = [reply async for reply in self._replies({"prompt": prompt, **options})]
+        return reply
+
+    def stream(self, prompt: str | None = None, **options: Unpack[Options]) -> AsyncGenerator[Reply, None]:
+        """The answer in deltas. Closing the generator early cancels the job."""
+        return self._replies({"prompt": prompt, **options, "stream": True})
+
+    async def submit(self, prompt: str | None = None, **options: Unpack[Options]) -> str:
+        """Stores a job, and returns its id. With the same `id` and request, it is safe to call again."""
+        return str((await self._ask(jobs.SUBMIT, {"prompt": prompt, **options}))["id"])
+
+    async def result(self, id: str) -> Reply | None:
+        """A submitted job's answer, or None while it has none. Raises MidspanError if the job failed."""
+        parts: list[bytes] = []
+        count = 1
+        while len(parts) < count:
+            message = await self._request(jobs.RESULT, {"id": id, "part": len(parts) + 1})
+            if message.headers and PART in message.headers:
+                count = int(message.headers[PART].partition("/")[2])
+                parts.append(message.data)
+            else:  # A whole reply, such as the failure for a result that has just expired.
+                parts = [message.data]
+                break
+        reply = msgspec.json.decode(b"".join(parts), type=Reply)
+        if reply.error:
+            raise MidspanError(reply.error.message, reply.error.code)
+        return reply if reply.finished else None
+
+    async def delete(self, id: str) -> bool:
+        """Erases a submitted job and its result, and stops it if it has not ended. False if there is no such job."""
+        return bool((await self._ask(jobs.DELETE, {"id": id}))["deleted"])
+
+    async def cancel(self, id: str) -> bool:
+        """False if there is no such job."""
+        return bool((await self._ask(jobs.CANCEL, {"id": id}))["cancelled"])
+
+    async def status(self) -> dict[str, Any]:
+        """The fields of `Status`."""
+        return await self._ask(jobs.STATUS, {})
+
+    async def _connect(self) -> Connection:
+        async with self._connecting:
+            if not self._connection.is_connected:
+                self._connection = await connect_caller(self._url, self._api_key)
+                self._connections, self._connected_at = self._connections + 1, time.monotonic()
+        return self._connection
+
+    def _just_reconnected(self) -> bool:
+        return self._connections > 1 and time.monotonic() - self._connected_at < ABSENT_SECONDS
+
+    async def _request(self, subject: str, body: dict[str, Any]) -> Msg:
+        connection = await self._connect()
+        try:
+            return await connection.request(subject, _encoded(body, connection.max_payload), timeout=ANSWER_SECONDS)
+        except nats.errors.Error as error:
+            # After a broker's restart, this client may be back before the scheduler is.
+            if isinstance(error, nats.errors.NoRespondersError) and self._just_reconnected():
+                await asyncio.sleep(RETRY_SECONDS)
+                return await self._request(subject, body)
+            raise MidspanError("the scheduler does not answer", "unavailable") from None
+
+    async def _ask(self, subject: str, body: dict[str, Any]) -> dict[str, Any]:
+        message = await self._request(subject, body)
+        answer: dict[str, Any] = msgspec.json.decode(message.data)
+        if "error" in answer:
+            raise MidspanError(answer["error"]["message"], answer["error"]["code"])
+        return answer
+
+    async def _replies(self, request: dict[str, Any]) -> AsyncGenerator[Reply, None]:
+        request["id"] = id = uuid.uuid4().hex if request.get("id") is None else request["id"]
+        parent = Context.parse(request.pop("traceparent", None))
+        connection = await self._connect()
+        payload = _encoded(request | {"ack": True}, connection.max_payload, TRACEPARENT_BYTES if parent else 0)
+        headers = {"traceparent": parent.traceparent} if parent else None
+        inbox = ResponseReader(self._connect, id, payload, headers, self._recovery_timeout, self._just_reconnected)
+        finished = False
+        try:
+            with contextlib.suppress(nats.errors.Error):  # Then the first read sends it again.
+                await inbox.open(connection)
+            while not finished:
+                reply = await inbox.next()
+                finished = reply.finished
+                if reply.error:
+                    raise MidspanError(reply.error.message, reply.error.code)
+                yield reply
+        finally:
+            await inbox.close()
+
+
+def _encoded(request: dict[str, Any], limit: int, header_bytes: int = 0) -> bytes:
+    try:
+        payload = msgspec.json.encode(request)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise MidspanError(f"the request cannot be written as JSON: {error}", "invalid_request") from None
+    if (size := len(payload) + header_bytes) > limit:
+        raise MidspanError(f"the request takes {size} bytes and the broker carries {limit}", "prompt_too_long")
+    return payload
+
+
+class Client:
+    """`AsyncClient` for code without an event loop. Threads may share one."""
+
+    def __init__(
+        self, url: str | None = None, *, api_key: str | None = None, recovery_timeout: float = RECOVERY_SECONDS
+    ) -> None:
+        self._client = AsyncClient(url, api_key=api_key, recovery_timeout=recovery_timeout)
+        # A loop of its own keeps the connection alive between calls.
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
+        self._thread.start()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Leaving a `with` block does this too."""
+        if not self._loop.is_closed():
+            self._wait(self._loop.shutdown_asyncgens())
+            self._wait(self._client.close())
+            self._loop.call_soon_threadsafe(self._loop.stop)
+            self._thread.join()
+            self._loop.close()
+
+    def generate(self, prompt: str | None = None, **options: Unpack[Options]) -> Reply:
+        """The whole answer. Raises MidspanError if the job fails."""
+        return self._wait(self._client.generate(prompt, **options))
+
+    def stream(self, prompt: str | None = None, **options: Unpack[Options]) -> Generator[Reply, None, None]:
+        """The answer in deltas. Closing the generator early cancels the job."""
+        replies = self._client.stream(prompt, **options)
+        reading = asyncio.Lock()
+
+        async def advance() -> Reply | None:
+            async with reading:
+                return await anext(replies, None)
+
+        async def finish() -> None:
+            async with reading:  # An interrupted read unwinds first.
+                await replies.aclose()
+
+        try:
+            while reply := self._wait(advance()):
+                yield reply
+        finally:
+            if self._thread.is_alive():
+                self._wait(finish())
+
+    def submit(self, prompt: str | None = None, **options: Unpack[Options]) -> str:
+        """Stores a job, and returns its id. With the same `id` and request, it is safe to call again."""
+        return self._wait(self._client.submit(prompt, **options))
+
+    def result(self, id: str) -> Reply | None:
+        """A submitted job's answer, or None while it has none. Raises MidspanError if the job failed."""
+        return self._wait(self._client.result(id))
+
+    def delete(self, id: str) -> bool:
+        """Erases a submitted job and its result, and stops it if it has not ended. False if there is no such job."""
+        return self._wait(self._client.delete(id))
+
+    def cancel(self, id: str) -> bool:
+        """False if there is no such job."""
+        return self._wait(self._client.cancel(id))
+
+    def status(self) -> dict[str, Any]:
+        """The fields of `Status`."""
+        return self._wait(self._client.status())
+
+    def _wait(self, call: Coroutine[Any, Any, T]) -> T:
+        future = asyncio.run_coroutine_threadsafe(call, self._loop)
+        try:
+            return future.result()
+        finally:
+            future.cancel()

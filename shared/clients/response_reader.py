@@ -1,0 +1,165 @@
+"""A client's end of one job: joins parts, says how far the caller has read, and asks again for what was lost."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Awaitable, Callable
+
+import msgspec
+import nats
+from nats.aio.client import Client as Connection
+from nats.aio.msg import Msg
+from nats.aio.subscription import Subscription
+
+from midspan.shared.protocol import jobs
+from midspan.shared.protocol.errors import MidspanError
+from midspan.shared.protocol.parts import COUNT, Headers, Joiner
+
+ACK_SECONDS = 1.0
+ACK_BYTES = 512 << 10
+"""Well within the scheduler's window, so that it never runs dry."""
+ANSWER_SECONDS = 5.0
+ABSENT_SECONDS, STALLED_SECONDS = 3.0, 15.0
+"""How long a job waits, on a broker that works, for a scheduler that is not connected, or that does not answer."""
+RETRY_SECONDS = 0.2
+
+_decode_reply = msgspec.json.Decoder(jobs.Reply).decode
+
+
+class _Interrupted(Exception):
+    """Messages were lost, or may have been."""
+
+
+class ResponseReader:
+    def __init__(
+        self,
+        connect: Callable[[], Awaitable[Connection]],
+        id: str,
+        request: bytes,
+        headers: Headers | None,
+        patience: float,
+        just_reconnected: Callable[[], bool],
+    ) -> None:
+        self._connect, self._just_reconnected = connect, just_reconnected
+        self._id, self._request, self._headers = id, request, headers
+        self._patience = patience
+        self._subscription: Subscription | None = None
+        self._joiner = Joiner()
+        self._messages = self._due = self._unacknowledged_bytes = 0
+        self._acknowledged_at = time.monotonic()
+        self._begun = self._finished = False
+        """The scheduler is known to have taken the job; its last reply has come."""
+
+    async def open(self, connection: Connection) -> None:
+        await self._listen(connection, jobs.GENERATE, self._request, self._headers)
+
+    async def _listen(self, connection: Connection, subject: str, body: bytes, headers: Headers | None = None) -> None:
+        """On a new subject each time, so that nothing sent before can be counted twice."""
+        self._connection = connection
+        self._queue: asyncio.Queue[Msg] = asyncio.Queue()
+        await self._unsubscribe()
+        self._subscription = await connection.subscribe(connection.new_inbox(), cb=self._queue.put)
+        await connection.publish(subject, body, reply=self._subscription.subject, headers=headers)
+
+    async def _unsubscribe(self) -> None:
+        subscription, self._subscription = self._subscription, None
+        if subscription:
+            with contextlib.suppress(nats.errors.Error):
+                await subscription.unsubscribe()
+
+    async def close(self) -> None:
+        """Cancels the job if it has not finished."""
+        if self._subscription:
+            with contextlib.suppress(nats.errors.Error):
+                if not self._finished:
+                    await self._connection.publish(jobs.CANCEL, msgspec.json.encode({"id": self._id}))
+                # An error before the job was taken may concern another's id.
+                elif self._begun:
+                    await self._connection.publish(jobs.ACK, self._acknowledgement())
+        await self._unsubscribe()
+
+    async def next(self) -> jobs.Reply:
+        """Only this acknowledges, so a caller that stops reading falls silent."""
+        while True:
+            try:
+                if reply := await self._read():
+                    self._finished = reply.finished
+                    self._begun |= reply.id is not None
+                    return reply
+            except (_Interrupted, nats.errors.Error, OSError) as error:
+                if isinstance(error, _Interrupted) or self._queue.empty():
+                    await self._recover()
+
+    async def _read(self) -> jobs.Reply | None:
+        if self._unacknowledged_bytes > ACK_BYTES or time.monotonic() - self._acknowledged_at > ACK_SECONDS:
+            await self._connection.publish(jobs.ACK, self._acknowledgement())
+        message = await self._wait() if self._queue.empty() else self._queue.get_nowait()
+        if not message.data:  # The broker's word that nobody listens.
+            # After a broker's restart, this client may be back before the scheduler is.
+            if not self._begun and not self._just_reconnected():
+                raise MidspanError("no scheduler is running on this broker", "unavailable")
+            raise _Interrupted
+        if not message.headers:
+            reply: jobs.Reply | None = _decode_reply(message.data)
+            if reply and not reply.error and (self._joiner.is_joining or reply.seq not in (None, self._due)):
+                raise _Interrupted
+        elif message.headers.get(COUNT) == str(self._messages):
+            reply = _decode_reply(payload) if (payload := self._joiner.add(message.data, message.headers)) else None
+        else:
+            raise _Interrupted
+        self._messages += 1
+        self._due += reply is not None
+        self._unacknowledged_bytes += len(message.data)
+        return reply
+
+    def _acknowledgement(self, resume: bool = False) -> bytes:
+        self._unacknowledged_bytes, self._acknowledged_at = 0, time.monotonic()
+        return msgspec.json.encode(jobs.AckRequest(self._id, self._messages, resume))
+
+    async def _ask(self) -> jobs.AckReply:
+        # On a subject of its own, since the broker keeps the route for an answer to `ack` until its subscription ends.
+        answer = await self._connection.request(jobs.ACK, self._acknowledgement(), timeout=ACK_SECONDS, old_style=True)
+        state = msgspec.json.decode(answer.data, type=jobs.AckReply)
+        self._begun |= state.has_job
+        return state
+
+    async def _wait(self) -> Msg:
+        lost = False
+        while True:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(RETRY_SECONDS if lost else ACK_SECONDS / 2):
+                    return await self._queue.get()
+            if not self._queue.empty():
+                continue
+            if lost:
+                raise _Interrupted
+            lost = not (state := await self._ask()).has_job or state.sent > self._messages
+
+    async def _recover(self) -> None:
+        """Waits for the broker and the scheduler, and has what is missing sent again."""
+        broke = reachable = time.monotonic()
+        while True:
+            try:
+                self._connection = await self._connect()
+                await self._connection.flush(timeout=1)
+            except (MidspanError, nats.errors.Error, OSError):
+                if (reachable := time.monotonic()) - broke > self._patience:
+                    message = f"the connection to NATS was lost for more than {self._patience:g} seconds"
+                    raise MidspanError(message, "unavailable") from None
+            else:
+                try:
+                    return await self._resume()
+                except (nats.errors.Error, OSError) as error:
+                    absent = isinstance(error, nats.errors.NoRespondersError)
+                    if time.monotonic() - reachable > (ABSENT_SECONDS if absent else STALLED_SECONDS):
+                        message = "the scheduler has stopped" if absent else "the scheduler does not answer"
+                        raise MidspanError(message, "unavailable") from None
+            await asyncio.sleep(RETRY_SECONDS)
+
+    async def _resume(self) -> None:
+        if (await self._ask()).has_job:
+            await self._listen(self._connection, jobs.ACK, self._acknowledgement(resume=True))
+        elif self._begun or self._messages:
+            raise MidspanError("the scheduler restarted and lost the job, or ended it while no one read", "unavailable")
+        else:
+            await self.open(self._connection)

@@ -1,0 +1,1 @@
+"""Settings, read once from flags, environment variables and a TOML file."""

@@ -1,0 +1,65 @@
+"""A worker's fitted costs on disk, so that only its first start pays for the warm-up."""
+
+import contextlib
+import fcntl
+import hashlib
+import logging
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+
+from midspan.kernels.whole_file import write_whole
+from midspan.shared.cost_model.costs import StageCosts
+
+log = logging.getLogger(__name__)
+
+VERSION = 1
+PATIENCE_SECONDS = 120
+
+
+class _Stored(msgspec.Struct):
+    version: int
+    stages: list[StageCosts]
+    digest: str
+
+
+def _digest(content: object) -> str:
+    return hashlib.sha256(msgspec.json.encode(content)).hexdigest()[:32]
+
+
+class CostFile:
+    """Named for all that the costs depend on."""
+
+    def __init__(self, folder: Path, *conditions: object) -> None:
+        self.path = folder / f"{_digest(conditions)}.json"
+
+    def read(self) -> list[StageCosts] | None:
+        """None if the file is missing, damaged or of another version."""
+        try:
+            stored = msgspec.json.decode(self.path.read_bytes(), type=_Stored)
+        except (OSError, ValueError):
+            return None
+        return stored.stages if (stored.version, stored.digest) == (VERSION, _digest(stored.stages)) else None
+
+    def write(self, stages: list[StageCosts]) -> None:
+        try:
+            write_whole(self.path, msgspec.json.encode(_Stored(VERSION, stages, _digest(stages))))
+        except OSError as error:
+            log.warning("cannot cache the cost model in %s: %s", self.path.parent, error.strerror)
+
+
+@contextlib.contextmanager
+def turn(folder: Path, alone: bool) -> Iterator[None]:
+    """Workers on one machine load together and are timed alone. Failing that, they go ahead anyway."""
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):
+            folder.mkdir(parents=True, exist_ok=True)
+            lock, deadline = stack.enter_context((folder / "lock").open("a")), time.monotonic() + PATIENCE_SECONDS
+            while time.monotonic() < deadline:
+                with contextlib.suppress(BlockingIOError):
+                    fcntl.flock(lock, (fcntl.LOCK_EX if alone else fcntl.LOCK_SH) | fcntl.LOCK_NB)
+                    break
+                time.sleep(0.02)
+        yield

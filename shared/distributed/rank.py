@@ -1,0 +1,166 @@
+"""What every rank does, the leader too: loads its shard, and carries out decisions."""
+
+import gc
+import os
+import signal
+import socket
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import NoReturn
+
+import torch
+from msgspec import Struct
+
+from midspan.kernels.ops import Taps
+from midspan.shared.distributed.decisions import Allocate, Decision, Install, Moves, OpenTier, Run
+from midspan.shared.distributed.mesh import Mesh
+from midspan.shared.distributed.rank_batch import RankBatch
+from midspan.shared.distributed.rank_kv_cache import RankKVCache
+from midspan.shared.distributed.rank_program import RankProgram
+from midspan.shared.host.machine import usable_cores
+from midspan.shared.protocol.errors import MidspanError
+from midspan.shared.protocol.messages import PROTOCOL, Role
+from midspan.shared.runner.backends import free_bytes, loading, open_backend
+from midspan.shared.split.deployment import Deployment
+from midspan.shared.split.parallel_layout import DECODE_POOL, PREFILL_POOL
+from midspan.shared.split.stages import Stages, name_stages
+
+
+class Terms(Struct):
+    """What the ranks must agree on."""
+
+    values: dict[str, str]
+
+
+class StageReport(Struct):
+    layers: int
+    narrows: bool
+    weight_bytes: int
+    step_bytes: int
+    block_bytes: int
+
+
+class Report(Struct):
+    """A rank's, once it has loaded."""
+
+    host: str
+    pid: int
+    free_bytes: int
+    """Its share, where ranks draw on the same memory."""
+    stages: list[StageReport]
+
+
+class Rank:
+    def __init__(self, deployment: Deployment, mesh: Mesh, stages: Stages) -> None:
+        self._mesh, self._settings = mesh, (settings := deployment.settings)
+        self.threads = settings.threads or max(1, usable_cores() // mesh.place.local_ranks)
+        with loading(settings):
+            dtype, own = getattr(torch, deployment.dtype), settings.model_copy(update={"threads": self.threads})
+            self.backend = backend = open_backend(own, dtype, card=mesh.place.local_rank)
+            self._agree(deployment, stages.files)
+            mesh.form_teams(backend.device, settings.shared_memory)
+            first_layer = mesh.layout.layers(range(len(deployment.middle)), mesh.seat.pp).start
+            self._programs: list[RankProgram] = []
+            reports: list[StageReport] = []
+            for ops in stages.ops.values():
+                self._programs.append(program := RankProgram(mesh, backend, ops, first_layer))
+                weights, local = backend.weight_bytes - sum(one.weight_bytes for one in reports), program.local
+                reports.append(StageReport(local.layers, program.narrows, weights, local.step_bytes, local.block_bytes))
+        self.kv_cache = RankKVCache(mesh, [program.local for program in self._programs])
+        mesh.compare("loaded", True)
+        free = free_bytes(backend.device) // (mesh.place.local_ranks if backend.device.type == "cpu" else 1)
+        self.reports = mesh.compare("report", Report(socket.gethostname(), os.getpid(), free, reports))
+
+    def _agree(self, deployment: Deployment, files: Mapping[str, str]) -> None:
+        settings, identity = self._settings, deployment.identity()
+        values = {
+            "protocol": PROTOCOL,
+            "model config": identity.config,
+            "split": identity.split,
+            "dtype": identity.dtype,
+        }
+        values |= {"layout": asdict(self._mesh.layout), "kind of back end": self.backend.name.split()[0]}
+        values |= {"--device": self.backend.device.type, "--quantize": settings.quantize}
+        values |= {"--kv-cache-dtype": settings.kv_cache_dtype, **{f"copy of {name}": files[name] for name in files}}
+        own = {name: str(value) for name, value in values.items()}
+        for rank, terms in enumerate(self._mesh.compare("terms", Terms(own))):
+            for name in (name for name in own if terms.values.get(name, own[name]) != own[name]):
+                raise MidspanError(
+                    f"rank {self._mesh.rank}'s {name} is {own[name]}, but rank {rank}'s is {terms.values[name]}"
+                )
+
+    def obey(self, decision: Decision) -> None:
+        match decision:
+            case Run():
+                self.run(decision)
+            case Moves():
+                self.kv_cache.move(decision.moves)
+            case Install() if self._mesh.seat.pool == DECODE_POOL:
+                self.kv_cache.install()
+            case Allocate():
+                self.kv_cache.allocate(decision.stage, decision.blocks)
+            case OpenTier():
+                self.kv_cache.open_tier(decision.slots, self._settings.kv_spill_dir)
+                self._mesh.compare("ready", True)
+
+    def run(self, order: Run, inputs: torch.Tensor | None = None, taps: Taps | None = None) -> torch.Tensor | None:
+        """The leader has the inputs. Unless it is in the last pipeline stage, its result comes by courier."""
+        mesh, layout, kv_cache = self._mesh, self._mesh.layout, self.kv_cache
+        if order.pool != mesh.seat.pool:
+            if inputs is not None:
+                mesh.rows.send(inputs.clone(), layout.size // 2)
+            if order.pool == PREFILL_POOL:
+                kv_cache.ship(order.fetched)
+                kv_cache.expect(order.shipped)
+            return None
+        if order.fetched:
+            kv_cache.expect(order.fetched)
+            kv_cache.install()
+        program, rank_batch = (
+            self._programs[order.stage],
+            RankBatch(mesh, [rows.chunk() for rows in order.batch], order.rows),
+        )
+        layers = order.layers and range(*order.layers)
+        hidden = program.run(rank_batch, self._take(order, program, rank_batch, inputs), layers, taps)
+        if is_last := mesh.seat.pp == layout.pp - 1:
+            hidden = rank_batch.collect(hidden)
+            if mesh.rank and not mesh.stage.index:
+                mesh.answers.send(hidden, 0)
+        else:
+            mesh.rows.send(hidden, mesh.rank + layout.stage_size)
+        if order.shipped:
+            kv_cache.ship(order.shipped)
+        return hidden if is_last else None
+
+    def _take(
+        self, order: Run, program: RankProgram, rank_batch: RankBatch, inputs: torch.Tensor | None
+    ) -> torch.Tensor:
+        mesh, device = self._mesh, self.backend.device
+        if mesh.seat.pp:
+            return mesh.rows.receive(self.room(rank_batch.rows, program.width), mesh.rank - mesh.layout.stage_size)
+        embeds = program.embeds and not (order.layers and order.layers[0])
+        if inputs is None:
+            inputs = (
+                torch.empty(order.rows, dtype=torch.int32, device=device)
+                if embeds
+                else self.room(order.rows, program.width)
+            )
+            if not mesh.stage.index:
+                mesh.rows.receive(inputs, 0)
+        mesh.stage.broadcast(inputs)
+        return rank_batch.own(program.embed(inputs) if embeds else inputs)
+
+    def room(self, rows: int, width: int) -> torch.Tensor:
+        return torch.empty(rows, width, dtype=self.backend.carry_dtype, device=self.backend.device)
+
+
+def follow(deployment: Deployment, role: Role, mesh: Mesh) -> NoReturn:
+    """A follower's whole life. Told to stop, it asks the leader, which first finishes what it has."""
+    with mesh.watchdog.shared():
+        rank = Rank(deployment, mesh, name_stages(deployment, role, mesh.seat.pp))
+        signal.signal(signal.SIGTERM, lambda *_: setattr(mesh.watchdog, "leaving", True))
+        gc.freeze()
+        gc.enable()
+        while True:
+            rank.obey(mesh.decisions.next())
+    raise AssertionError("a failure ends the process")

@@ -1,0 +1,1 @@
+"""Reads callers' JSON Schemas, and validates answers against them."""

@@ -1,0 +1,1 @@
+"""Reads checkpoints: their files, their quantised formats, and lazy views of their weights."""

@@ -1,0 +1,50 @@
+"""A checkpoint's weights by name, whichever files hold them and however they are stored."""
+
+from collections.abc import Collection, Iterable, Iterator
+
+from midspan.kernels.ops import Op, Weight, linears, vectors
+from midspan.shared.loader.checkpoint import Checkpoint, Entry
+from midspan.shared.loader.dequantise import comes_quantised, dequantised
+from midspan.shared.loader.quantisation import read_schemes, scheme_for
+from midspan.shared.loader.safetensors_file import FLOATS, SafetensorsFile
+from midspan.shared.loader.views import Widened
+from midspan.shared.protocol.errors import MidspanError
+
+
+class Weights:
+    """Downloads a shard when one of its tensors is first named."""
+
+    def __init__(self, checkpoint: Checkpoint, prefix: str = "") -> None:
+        self._prefix = prefix
+        self._checkpoint = checkpoint
+        self._schemes = read_schemes(checkpoint)
+        self.shards: dict[str, SafetensorsFile] = {}
+
+    def __call__(self, name: str, *shape: int) -> Weight:
+        module = name.removesuffix(".weight")
+        if len(shape) == 2 and comes_quantised(self, module):
+            if not (scheme := scheme_for(self._schemes, module)):
+                model = self._checkpoint.model
+                raise MidspanError(f"{module} of {model} is quantised, but no quantization_config says how")
+            return dequantised(self, scheme, module, self._prefix + name, *shape)
+        weight = self.stored(name, *shape)
+        # The kernels want an op's matrices in one dtype, so those left unquantised are widened like their neighbours.
+        return Widened(weight) if self._schemes and len(shape) == 2 and name.startswith("model.layers.") else weight
+
+    def entry(self, name: str) -> Entry | None:
+        return self._shard_of(name).tensors.get(name) if self._checkpoint.may_have(name) else None
+
+    def stored(self, name: str, *shape: int, dtypes: Collection[str] = FLOATS) -> Weight:
+        return self._shard_of(name).weight(name, *shape, dtypes=dtypes)
+
+    def _shard_of(self, name: str) -> SafetensorsFile:
+        shard = self._checkpoint.shard_of(name)
+        if shard not in self.shards:
+            self.shards[shard] = SafetensorsFile(self._checkpoint, shard, self._prefix)
+        return self.shards[shard]
+
+
+def weights_of(ops: Iterable[Op]) -> Iterator[Weight]:
+    for op in ops:
+        yield from vectors(op)
+        yield from (linear.weight for linear in linears(op))

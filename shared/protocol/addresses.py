@@ -1,0 +1,45 @@
+"""A broker's URL. Midspan's own processes add to its query how they log in: `api_key`, or the path of a `login`."""
+
+from urllib.parse import SplitResult, parse_qsl, urlencode, urlsplit
+
+from midspan.shared.protocol.errors import MidspanError
+
+
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def _split(url: str) -> SplitResult:
+    try:
+        parts = urlsplit(url if "://" in url else f"nats://{url}")
+        if parts.hostname and parts.scheme in ("nats", "tls") and parts.port != 0:
+            return parts
+    except ValueError:
+        pass
+    raise MidspanError("the broker's address must look like nats://HOST:PORT")
+
+
+def broker_address(url: str) -> tuple[str, int]:
+    """The host and port, without any password."""
+    parts = _split(url)
+    return parts.hostname or "", parts.port or 4222
+
+
+def names_user(url: str) -> bool:
+    """Whether it has a user or a token before the host."""
+    return bool(_split(url).username)
+
+
+def with_user(url: str, user: str, password: str) -> str:
+    return f"{_split(url).scheme}://{user}:{password}@{join_address(*broker_address(url))}"
+
+
+def split_parameters(url: str) -> tuple[str, dict[str, str]]:
+    """The URL as any NATS client takes it, and its query."""
+    parts = _split(url)
+    return f"{parts.scheme}://{parts.netloc}", dict(parse_qsl(parts.query))
+
+
+def with_parameter(url: str, name: str, value: str) -> str:
+    plain, parameters = split_parameters(url)
+    return f"{plain}?{urlencode(parameters | {name: value})}"

@@ -1,0 +1,395 @@
+"""What the services say to each other: msgpack, private to one protocol version.
+
+The cloud receives only `ToCloud`, `LinkKey` and `Hello`. Those types have no field for text, token ids or
+sampling settings, and a test keeps it so.
+"""
+
+from dataclasses import dataclass
+from typing import Annotated, Literal, TypeAlias
+
+from msgspec import Meta, Struct
+
+from midspan.shared.protocol.jobs import PipelineStatus, WorkerStatus
+
+PROTOCOL = 2
+DECODE, PREFILL = CHANNELS = (0, 1)
+FRAMES_IN_FLIGHT = 32
+"""The most that a channel carries before the first is answered."""
+HEARTBEAT_SECONDS = 0.5
+QUIET_SECONDS = 1.2
+"""A peer that has been silent for this long has missed two heartbeats."""
+MAX_RANKS = 256
+PRIORITY_SECONDS = 10.0
+"""A level of priority is worth this much waiting, so that no request waits for ever."""
+TRIAL = -1
+"""The handle of rows that belong to no sequence. They stand alone, in the spare blocks."""
+
+Role: TypeAlias = Literal["edge", "cloud"]
+Ending: TypeAlias = Literal["stop", "length", "broken", "refused"]
+Count = Annotated[int, Meta(ge=0, lt=2**31)]
+Epoch = Annotated[int, Meta(ge=0, lt=2**62)]
+
+
+@dataclass(frozen=True)
+class Subjects:
+    """One site's subjects. Only those under `up` go to the cloud, and only those under `down` come from it."""
+
+    site: str = "default"
+
+    @property
+    def up(self) -> str:
+        return f"midspan.span.{self.site}.up"
+
+    @property
+    def down(self) -> str:
+        return f"midspan.span.{self.site}.down"
+
+    def to(self, role: Role) -> str:
+        return f"{self.up}.control" if role == "cloud" else f"midspan.site.{self.site}.plan"
+
+    def heartbeats(self, role: Role) -> str:
+        return f"{self.down}.heartbeat" if role == "cloud" else f"midspan.site.{self.site}.heartbeat"
+
+    def link_keys(self, receiver: Role) -> str:
+        return f"{self.up if receiver == 'cloud' else self.down}.link"
+
+    @property
+    def results(self) -> str:
+        return f"midspan.site.{self.site}.result"
+
+    @property
+    def cloud_times(self) -> str:
+        return f"{self.down}.times"
+
+
+class Identity(Struct, frozen=True):
+    """What all the services of a cluster must agree on."""
+
+    model: str
+    revision: str
+    """The hub's commit; empty for a folder."""
+    config: str
+    split: str
+    dtype: str
+    step_tokens: int
+    shards: dict[str, str] = {}
+    """A digest for each weights file that the sender holds."""
+    link: str = "collective"
+
+
+class Greeting(Struct):
+    """The fields that every protocol version's heartbeat has, so that a stranger can be told why it is refused."""
+
+    protocol: int
+    instance: int
+
+
+class Heartbeat(Greeting):
+    identity: Identity
+    worker: WorkerStatus | None = None
+    """None while the weights load."""
+    kv_blocks: Count = 0
+    spill_blocks: Count = 0
+    banks: Annotated[int, Meta(ge=1, le=MAX_RANKS)] = 1
+    """Block or slot n is in bank n % banks, and a sequence keeps to one bank."""
+    epoch: Epoch = 0
+    linked: bool = False
+    fault: str | None = None
+    pipeline: PipelineStatus | None = None
+    """From an edge that is linked."""
+    hears_cloud: bool = False
+    """From an edge whose link carries the cloud's own signs of life."""
+    address: Annotated[str, Meta(max_length=300)] | None = None
+    """From a cloud that waits to be dialled."""
+    losses: Count = 0
+    """How often messages to this worker may have been lost."""
+    leaving: bool = False
+    """It has been told to stop, and finishes what it has."""
+
+
+class Refusal(Struct, tag=True):
+    """Keeps its shape in every protocol version."""
+
+    instance: int
+    reason: str
+
+
+class Connect(Struct, tag=True):
+    """These workers drop all that is in flight and build a link. Any others stand by."""
+
+    epoch: Epoch
+    instances: list[int]
+    keep: bool = False
+    """They are the same as before, so what their KV blocks hold still counts."""
+    address: str | None = None
+
+
+class Hello(Struct):
+    """Opens each connection of a TLS link, and so gives the cloud its order with no broker in the way."""
+
+    protocol: int
+    site: str
+    channel: Annotated[int, Meta(ge=0, lt=len(CHANNELS))]
+    order: Connect
+
+
+class LinkKey(Struct, tag=True):
+    """An address or the like, which one end of a link needs from the other."""
+
+    epoch: int
+    key: str
+    value: bytes
+
+
+class Statistics(Struct, tag=True):
+    """The codecs for the two directions."""
+
+    epoch: int
+    up: bytes
+    down: bytes
+
+
+class Penalties(Struct, frozen=True):
+    """What changes a row of logits before the draw."""
+
+    presence: float = 0.0
+    frequency: float = 0.0
+    repetition: float = 1.0
+    bias: dict[int, float] = {}
+    min_tokens: int = 0
+
+
+class Sampling(Struct, frozen=True):
+    temperature: float
+    top_k: int
+    top_p: float
+    seed: int
+    choice: int = 0
+    min_p: float = 0.0
+    penalties: Penalties | None = None
+
+
+class OutputSpec(Struct, frozen=True):
+    """What to read from a row of logits, besides its token's logprob."""
+
+    top: int = 0
+    logits: bool = False
+    selected: list[int] | None = None
+    probs: bool = False
+    states: bool = False
+    candidates: int = 0
+
+
+class Candidate(Struct, array_like=True, gc=False):
+    token: int
+    logprob: float
+    score: float
+    """The logprob with the penalties applied to it."""
+
+
+class Logprobs(Struct, omit_defaults=True, gc=False):
+    """The bytes are float32."""
+
+    logprob: float
+    top: list[tuple[int, float]] = []
+    logits: bytes = b""
+    probs: bytes = b""
+    states: bytes = b""
+    candidates: list[Candidate] = []
+
+
+class Grammar(Struct, frozen=True):
+    source: str
+    eos: list[int]
+    jumps: bool
+    is_json: bool = False
+    """The answer is JSON, or calls with JSON arguments, so jump-forward may repeat its layout."""
+    specials: list[int] | None = None
+    """For a caller's own grammar, whose negations would match any token: the special tokens that it may write."""
+    padding: str = ""
+    """Whitespace that the model may write before the answer. The scheduler leaves it out of the text."""
+    checked: bool = False
+    """The schema says more than the grammar holds, so the scheduler validates the finished answer."""
+
+
+class Admission(Struct):
+    known: int
+    """How many tokens the plans will bring before the first is sampled."""
+    max_length: int
+    stop_token_ids: list[int]
+    sampling: Sampling
+    cached: int = 0
+    """How many of them its blocks already hold."""
+    priority: int = 0
+    bulk: bool = False
+    """It is one of several that its caller has running."""
+    prompt: int = 0
+    """How many of its tokens are the prompt."""
+    output_spec: OutputSpec | None = None
+    unscored: int = 0
+    """How many of the prompt's last tokens need a reading, with `prompt_top` alternatives each."""
+    prompt_top: int = 0
+    traced: bool = False
+    grammar: Grammar | None = None
+    prediction: list[int] = []
+    speculates: bool = True
+    held: int = 0
+    unread: int = 0
+    seam: bool = False
+    """All three as in its latest edit."""
+
+
+class Move(Struct, array_like=True):
+    """A block to a slot of the second tier, back, or to another block. Both sites do so, in order, before its use."""
+
+    way: Literal["spill", "restore", "copy"]
+    source: Count
+    target: Count
+    number: Annotated[int, Meta(ge=0)] = 0
+    """From 0 for as long as the blocks count. After a fault, moves are sent again, and each is still made once."""
+
+
+class Plan(Struct, tag=True):
+    """Room for one sequence: it may compute up to `limit` tokens, in the blocks that it has been given.
+
+    A plan stands until it is used up, and the next is sent before then, so the edge never waits for one.
+    """
+
+    epoch: int
+    handle: int
+    limit: int
+    blocks: list[int]
+    tokens: list[int] = []
+    admission: Admission | None = None
+    moves: list[Move] = []
+    serial: int = 0
+
+
+class Clean(Struct, tag=True):
+    """Forget a sequence. The scheduler tells the edge, which tells the cloud once nothing of it is in flight."""
+
+    epoch: int
+    handle: int
+
+
+class Extent(Struct, array_like=True, gc=False):
+    """One sequence's rows in a frame. `blocks` extends its table."""
+
+    handle: int
+    start: Count
+    rows: Count
+    sampled: Count
+    blocks: list[Count]
+    branch: bool = False
+
+
+class Announcement(Struct, tag=True):
+    """The shape of the next frame on a channel."""
+
+    epoch: int
+    channel: Annotated[int, Meta(ge=0, lt=len(CHANNELS))]
+    number: int
+    extents: list[Extent]
+    slices: Annotated[int, Meta(ge=1)] = 1
+    moves: list[Move] = []
+    timed: bool = False
+    serial: int = 0
+    """Its number over both channels."""
+    bits: Literal[0, 4, 8] = 0
+    """The encoding of the frame and of its answer. 0 is lossless."""
+
+
+class Void(Struct, tag=True):
+    """These decode frames rest on a wrong guess. The cloud answers them, and need not compute them."""
+
+    epoch: int
+    numbers: Annotated[list[int], Meta(max_length=FRAMES_IN_FLIGHT)]
+
+
+class SliceTimes(Struct, array_like=True):
+    began: int
+    ended: int
+    laps: list[int]
+
+
+class CloudTimes(Struct):
+    """A timed frame's slices, in ns since the cloud received it. Its clock may say anything, so that is never sent."""
+
+    epoch: int
+    channel: int
+    number: int
+    slices: list[SliceTimes]
+
+
+class Edit(Struct, array_like=True, gc=False):
+    """Keep this many of a sequence's tokens, and append these. Every layer has the KV of the first `written`."""
+
+    handle: int
+    written: int
+    keep: int
+    tokens: list[int]
+    end: Ending | None = None
+    readings: list[Logprobs] | None = None
+    """One for each of `tokens`."""
+    scores: list[Logprobs] | None = None
+    """Of the prompt's next tokens."""
+    problem: str | None = None
+    """Why its grammar was refused."""
+    held: list[int] | None = None
+    """Tokens after those, which a grammar may yet have respelt. They go in the log, and not to the reader."""
+    seam: bool = False
+    forced: int = 0
+    guessed: int = 0
+    accepted: int = 0
+    unread: int = 0
+    """How many of the `held` tokens are final, and wait only for their readings."""
+
+
+class Timing(Struct, array_like=True, gc=False):
+    """One step. `began` is on the edge's wall clock, and the marks that follow it are ns from then."""
+
+    rows: int
+    cloud_busy: int
+    began: int
+    sent: int
+    received: int
+    answered: int
+    returned: int
+    resumed: int
+    computed: int
+    sampled: int
+    verified: int
+
+    @property
+    def cloud_began(self) -> int:
+        """The cloud's work is taken to end with its answer, though other steps may have come between its slices."""
+        return max(self.received, self.answered - self.cloud_busy)
+
+
+class Laps(Struct):
+    """The edge's part of a timed step, and the sequences whose traces it goes in."""
+
+    channel: int
+    number: int
+    handles: list[int]
+    head: list[int]
+    tail: list[int]
+
+
+class Result(Struct):
+    """One step's edits and times, and the sequences whose blocks neither site will write again."""
+
+    epoch: int
+    number: int
+    edits: list[Edit] = []
+    released: list[int] = []
+    timing: Timing | None = None
+    laps: Laps | None = None
+    moved: int = 0
+    """How many moves both sites are known to have made."""
+
+
+ToEdge: TypeAlias = Refusal | Connect | Plan | Clean
+Notice: TypeAlias = Announcement | Void | Clean | Statistics
+"""From the edge to the cloud, in order: over NATS beside the collectives, or within a TLS link."""
+ToCloud: TypeAlias = Refusal | Connect | Notice

@@ -1,1 +1,0 @@
-"""One worker as many processes: a leader decides, and every rank runs its share."""

@@ -1,0 +1,1 @@
+"""Runs a worker's stages on one device, with their KV cache."""

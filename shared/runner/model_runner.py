@@ -1,0 +1,93 @@
+"""A worker's stages, loaded in its own process, with their KV cache and its second tier."""
+
+import sys
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from midspan.kernels.batch import BLOCK_TOKENS, MAX_BRANCHES, blocks_for
+from midspan.kernels.ops import LocalProgram, Op, Program
+from midspan.shared.host.machine import free_memory, usable_cores
+from midspan.shared.protocol.errors import MidspanError
+from midspan.shared.protocol.jobs import RankStatus
+from midspan.shared.protocol.messages import Move
+from midspan.shared.runner.backends import free_bytes, loading, open_backend
+from midspan.shared.runner.kv_offload import KVOffload
+from midspan.shared.split.deployment import Deployment
+from midspan.shared.split.parallel_layout import ParallelLayout
+
+# Of what is left once the weights are in. On a CPU the other worker may be sizing its cache from the same memory.
+KV_SHARE_OF_HOST, KV_SHARE_OF_DEVICE = 0.4, 0.9
+
+
+class Room(NamedTuple):
+    """For KV, on one rank."""
+
+    free_bytes: int
+    block_bytes: int
+
+
+class ModelRunner:
+    layout = ParallelLayout()
+
+    def __init__(self, deployment: Deployment, stages: Sequence[Sequence[Op]]) -> None:
+        self.deployment, self.ops, settings = deployment, stages, deployment.settings
+        self.threads = settings.threads or usable_cores()
+        self._programs: list[LocalProgram] = []
+        self.stages: Sequence[Program] = self._programs
+        self.weight_bytes: list[int] = []
+        """For each stage. A tied table counts with the first that uses it."""
+        self.kv_blocks = 0
+        with loading(settings):
+            self.backend = open_backend(settings, getattr(torch, deployment.dtype))
+            for ops in stages:
+                self._programs.append(self.backend.compile(ops))
+                self.weight_bytes.append(self.backend.weight_bytes - sum(self.weight_bytes))
+
+    @property
+    def device_name(self) -> str:
+        device = self.backend.device
+        return "" if device.type == "cpu" else str(getattr(torch, device.type).get_device_name(device))
+
+    def rooms(self) -> list[Room]:
+        return [Room(free_bytes(self.backend.device), sum(stage.block_bytes for stage in self.stages))]
+
+    def ranks(self) -> list[RankStatus]:
+        return []
+
+    def least_free_memory(self) -> int:
+        """Of its hosts. Safe to call from any thread."""
+        return free_memory()
+
+    def allocate(self, kept_back: int = 0, sites: int = 1, most_bytes: int = sys.maxsize) -> None:
+        """`most_bytes` bounds a rank's KV cache, unless the settings give its size."""
+        shards = self.layout.shards
+        self.kv_blocks = shards * min(self._kv_blocks(room, kept_back, most_bytes) for room in self.rooms())
+        for stage in self.stages:
+            stage.allocate(self.kv_blocks + sites * MAX_BRANCHES * shards)
+
+    def _kv_blocks(self, room: Room, kept_back: int, most_bytes: int) -> int:
+        settings, shards, (free, block_bytes) = self.deployment.settings, self.layout.shards, room
+        if settings.kv_cache_tokens:
+            blocks = -(-blocks_for(settings.kv_cache_tokens) // shards)
+        else:
+            longest = blocks_for(self.deployment.config.max_position_embeddings)
+            useful = -(-settings.max_running // self.layout.dp) * -(-longest // self.layout.cp)
+            share = KV_SHARE_OF_HOST if self.backend.device.type == "cpu" else KV_SHARE_OF_DEVICE
+            size = min(int((free - kept_back) * share), most_bytes)
+            blocks = max(1, min(useful, size // block_bytes)) if block_bytes else useful
+        if blocks * block_bytes > free:
+            raise MidspanError(
+                f"a KV cache of {blocks * shards * BLOCK_TOKENS} tokens takes {blocks * block_bytes / 2**30:.1f} GiB"
+                f"{' a rank' * (self.layout.size > 1)}, and {free / 2**30:.1f} GiB are free; lower --kv-cache-tokens"
+            )
+        return blocks
+
+    def open_tier(self, slots: int) -> float:
+        """Returns the seconds that a block takes to come back from it."""
+        self._spill = KVOffload(self._programs, slots, self.deployment.settings.kv_spill_dir)
+        return self._spill.time_restore()
+
+    def move(self, moves: Sequence[Move]) -> None:
+        self._spill.apply(moves)

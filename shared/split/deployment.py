@@ -1,0 +1,108 @@
+"""The model and its split, as every service works them out from the same settings."""
+
+from collections.abc import Mapping, Sized
+from functools import cached_property
+from typing import Any
+
+from midspan.shared.config.settings import Settings
+from midspan.shared.loader.checkpoint import Checkpoint
+from midspan.shared.models.config import read_config
+from midspan.shared.protocol.errors import MidspanError
+from midspan.shared.protocol.messages import Identity, Role
+from midspan.shared.split.parallel_layout import ParallelLayout
+
+
+class Deployment:
+    def __init__(self, settings: Settings) -> None:
+        self.checkpoint = Checkpoint(settings.model, settings.revision)
+        self.config = read_config(self.checkpoint)
+        if self.config.schemes and settings.quantize == "none" and _holds_int8(settings):
+            settings = settings.model_copy(update={"quantize": "int8"})
+        self.settings = settings
+        self.dtype = self.config.dtype if settings.dtype == "auto" else settings.dtype
+        layers = self.config.num_hidden_layers
+        first, last = (layers, 0) if settings.unsplit else settings.edge_layers
+        if not settings.unsplit and first + last >= layers:
+            raise MidspanError(
+                f"--edge-layers {first},{last} leaves the cloud none of the model's {layers} layers; "
+                "keep fewer on the edge, or use --unsplit"
+            )
+        self.head, self.middle, self.tail = range(first), range(first, layers - last), range(layers - last, layers)
+
+    def layout(self, role: Role) -> ParallelLayout:
+        """Refuses one that cannot run this model."""
+        layout = ParallelLayout.of(self.settings, role)
+        if role == "cloud" and not self.middle and layout != ParallelLayout():
+            raise MidspanError("--unsplit has no cloud to divide among ranks; the edge has --edge-tp")
+        for model in filter(None, (self, self.draft if role == "edge" else None)):
+            layout.check(model.config, len(self.middle), "--edge-tp" if role == "edge" else "--tp")
+        return layout
+
+    @cached_property
+    def draft(self) -> "Deployment | None":
+        """The edge's draft model, if it is to use one."""
+        settings = self.settings
+        if settings.speculate == "mtp" and not self.config.num_nextn_predict_layers:
+            raise MidspanError(f"--speculate mtp needs a multi-token-prediction layer, and {settings.model} has none")
+        if settings.speculate == "mtp" and self.middle and not self.tail:
+            raise MidspanError("--speculate mtp needs the model's last layer on the edge; see --edge-layers")
+        if settings.speculate == "draft" and not settings.draft_model:
+            raise MidspanError("--speculate draft needs --draft-model")
+        if settings.speculate not in ("auto", "draft") or not settings.draft_model:
+            return None
+        own = {"model": settings.draft_model, "revision": "main", "unsplit": True}
+        draft = Deployment(settings.model_copy(update=own | {"speculate": "off", "draft_model": None}))
+        tokenizers = draft.checkpoint.json("tokenizer.json"), self.checkpoint.json("tokenizer.json")
+        if not all(tokenizers) and draft.config.vocab_size != self.config.vocab_size:
+            raise MidspanError(f"--draft-model {settings.draft_model} and the model each need their tokenizer.json")
+        if difference := _difference(*tokenizers):
+            raise MidspanError(
+                f"--draft-model {settings.draft_model} has another vocabulary than the model: {difference}"
+            )
+        return draft
+
+    @property
+    def draft_vocab_size(self) -> int:
+        """The rows of the token table that guesses come from."""
+        return (self.draft or self).config.vocab_size
+
+    @property
+    def row_bytes(self) -> int:
+        """Of one token's hidden state on the link."""
+        return self.config.hidden_size * (4 if self.dtype == "float32" else 2)
+
+    def identity(self, files: Mapping[str, str] = {}) -> Identity:
+        return Identity(
+            model=self.checkpoint.model,
+            revision=self.checkpoint.revision,
+            config=self.config.digest(),
+            split=f"{len(self.head)},{len(self.tail)}" if self.middle else "unsplit",
+            dtype=self.dtype,
+            step_tokens=self.settings.step_tokens,
+            shards=dict(files),
+            link=self.settings.link,
+        )
+
+
+def _holds_int8(settings: Settings) -> bool:
+    """Whether a checkpoint that comes quantised is kept small. The exact mode and the reference widen it instead."""
+    return settings.dtype != "float32" and settings.kernels != "reference"
+
+
+def _difference(draft: dict[str, Any], served: dict[str, Any]) -> str | None:
+    """Between two tokenizer.json files, in what an id stands for. The tables may be padded to different sizes.
+
+    A fine-tune may add control tokens past the vocabulary, which only makes the guesses of those few wrong.
+    """
+    ours, theirs = _vocabulary(draft), _vocabulary(served)
+    if ours == theirs:
+        return None
+    if len(ours) != len(theirs):
+        return f"it has {len(ours)} tokens, not {len(theirs)}"
+    return "the same ids stand for other text"
+
+
+def _vocabulary(tokenizer: dict[str, Any]) -> Sized:
+    model = tokenizer.get("model")
+    vocabulary = model.get("vocab") if isinstance(model, dict) else None
+    return vocabulary if isinstance(vocabulary, dict | list) else ()

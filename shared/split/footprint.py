@@ -1,0 +1,120 @@
+"""About how much memory a service needs, from the config alone. It needs no torch, whose import may be what fails."""
+
+import math
+from typing import NamedTuple
+
+import psutil
+
+from midspan.shared.config.settings import Settings
+from midspan.shared.host.machine import free_memory, process_limits, usable_cores
+from midspan.shared.models.config import ModelConfig
+from midspan.shared.protocol.errors import MidspanError
+from midspan.shared.protocol.messages import Role
+from midspan.shared.split.deployment import Deployment
+
+MIB = 1 << 20
+RESIDENT = "free memory"
+RUNTIME_BYTES = {
+    "worker": {RESIDENT: 170 * MIB, "ulimit -d": 360 * MIB, "ulimit -v": 1160 * MIB},
+    "scheduler": {RESIDENT: 60 * MIB, "ulimit -d": 100 * MIB, "ulimit -v": 240 * MIB},
+    "gateway": {RESIDENT: 40 * MIB, "ulimit -d": 50 * MIB, "ulimit -v": 80 * MIB},
+}
+"""Python, the libraries and their threads, as each kind of limit counts them. A worker's is with torch's CPU build."""
+STACK_BYTES = 8 * MIB
+MIN_KV_BYTES = 128 * MIB
+"""With a step's buffers, where the KV cache is sized from what is left."""
+_WEIGHT_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "int8": 8.5 / 8, "int4": 4.5 / 8}
+
+
+class Limit(NamedTuple):
+    name: str
+    allowed: int
+    needed: int
+
+
+class Footprint:
+    """Of one process: a worker's rank, or another service."""
+
+    def __init__(self, service: str, settings: Settings) -> None:
+        self._service = service
+        self._settings = settings
+        self.weights = 0
+        """0 until the model is known."""
+        self.on_host = False
+        """The weights are known to go into the host's memory, and not a card's."""
+        # Once, before this process has taken much: what is free later is short of what it holds itself.
+        self._free = free_memory() + psutil.swap_memory().free + psutil.Process().memory_info().rss
+
+    def check(self) -> None:
+        """Ahead of time, since a library that runs short may abort, and the kernel kills without a word."""
+        limit = self._tightest(self.weights if self.on_host else 0)
+        if limit.needed > limit.allowed:
+            raise MidspanError(self.describe("has too little memory"))
+
+    def describe(self, what: str) -> str:
+        limit = self._tightest(self.weights)
+        line = f"the {self._service} {what}: it needs about {math.ceil(limit.needed / MIB):,} MiB"
+        if self.weights:
+            line += f", {math.ceil(self.weights / MIB):,} of them for its weights"
+        if limit.name != RESIDENT:
+            line += f", and `{limit.name}` allows {limit.allowed // MIB:,} MiB"
+        elif limit.allowed < limit.needed:
+            line += f", and {limit.allowed // MIB:,} MiB are free"
+        if self.weights:
+            line += "; give it more, or use --quantize, other --edge-layers or more ranks"
+        return line
+
+    def _tightest(self, weights: int) -> Limit:
+        settings = self._settings
+        runtime = RUNTIME_BYTES.get(self._service, RUNTIME_BYTES["worker"])
+        limits = [Limit(RESIDENT, self._free, runtime[RESIDENT] + weights)]
+        # A process's own limits also count what it has mapped and never touched.
+        untouched = 0
+        if self._service not in RUNTIME_BYTES:
+            untouched = STACK_BYTES * (settings.threads or usable_cores())
+            if not settings.kv_cache_tokens:
+                untouched += settings.memory_reserve_mb * MIB + MIN_KV_BYTES
+        for name, allowed in process_limits().items():
+            limits.append(Limit(name, allowed, runtime[name] + weights + untouched))
+        return min(limits, key=lambda limit: limit.allowed - limit.needed)
+
+
+def weight_bytes(deployment: Deployment, role: Role) -> int:
+    """Of one of its ranks, were they all to hold the same."""
+    config, settings = deployment.config, deployment.settings
+    layers = deployment.middle if role == "cloud" else [*deployment.head, *deployment.tail]
+    held_as: str = settings.quantize
+    if held_as == "none":
+        held_as = deployment.dtype if config.schemes or settings.kernels == "reference" else config.dtype
+    size = _WEIGHT_BYTES[held_as] * sum(layer_parameters(config, layer) for layer in layers)
+    if role == "edge":
+        size += _WEIGHT_BYTES["int8" if held_as == "int4" else held_as] * table_parameters(config)
+    layout = deployment.layout(role)
+    size /= layout.pp * max(layout.tp, layout.ep)
+    if role == "edge" and deployment.draft:
+        size += weight_bytes(deployment.draft, role)
+    return round(size)
+
+
+def table_parameters(config: ModelConfig) -> int:
+    return config.vocab_size * config.hidden_size * (1 if config.tie_word_embeddings else 2)
+
+
+def layer_parameters(config: ModelConfig, layer: int) -> int:
+    """Of its matrices."""
+    width, heads = config.hidden_size, config.num_attention_heads
+    if config.kv_lora_rank:
+        queries = heads * (config.qk_nope_head_dim + config.qk_rope_head_dim)
+        attention = (width + queries) * config.q_lora_rank or width * queries
+        attention += width * (config.kv_lora_rank + config.qk_rope_head_dim)
+        attention += config.kv_lora_rank * heads * (config.qk_nope_head_dim + config.v_head_dim)
+        attention += heads * config.v_head_dim * width
+    else:
+        attention = 2 * width * config.head_size * (heads + config.kv_heads)
+
+    is_skipped = layer in config.mlp_only_layers or (layer + 1) % config.decoder_sparse_step
+    if not config.num_experts or layer < config.first_k_dense_replace or is_skipped:
+        return attention + 3 * width * config.intermediate_size
+    experts = config.num_experts + config.n_shared_experts
+    inner = experts * (config.moe_intermediate_size or config.intermediate_size)
+    return attention + width * (3 * (inner + config.shared_expert_intermediate_size) + config.num_experts)

@@ -1,0 +1,1 @@
+"""The control plane: connections to NATS, logins and listening sockets."""

@@ -1,0 +1,52 @@
+"""This machine's addresses and listening sockets, with a failure that says which flag to change."""
+
+import contextlib
+import ipaddress
+import os
+import secrets
+import socket
+
+from midspan.shared.config.settings import Settings
+from midspan.shared.protocol.errors import MidspanError
+
+
+def listen(host: str, port: int, flag: str) -> socket.socket:
+    try:
+        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except (OSError, TypeError, ValueError) as error:
+        number = getattr(error, "errno", None) or 0
+        reason = os.strerror(number).lower() if number > 0 else "it has no such address"
+        raise MidspanError(f"cannot use {host} port {port}: {reason}; choose another {flag}") from None
+
+
+def listen_for_http(settings: Settings) -> socket.socket:
+    listener = listen(settings.http_host, settings.http_port, "--http-port")
+    guarded = settings.api_key or settings.allows_unauthenticated("gateway")
+    if not guarded and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
+        listener.close()
+        raise MidspanError(
+            f"on {settings.http_host}, whoever reaches the gateway could use the model; "
+            "give --api-key, or --allow-unauthenticated gateway"
+        )
+    return listener
+
+
+def free_port() -> int:
+    """From below those that the system gives out, so that no connection takes it before its user, or between two."""
+    for _ in range(1000):
+        with (
+            contextlib.suppress(OSError),
+            socket.create_server(("127.0.0.1", 10_000 + secrets.randbelow(22_000))) as one,
+        ):
+            return int(one.getsockname()[1])
+    raise MidspanError("no port on 127.0.0.1 is free")
+
+
+def route_to(host: str) -> str:
+    """This machine's address on the route to `host`. Connecting a UDP socket sends nothing."""
+    candidates = socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM)
+    # Both ends must pick the same family, and nearly every host has IPv4.
+    family, kind, _, _, address = min(candidates, key=lambda candidate: candidate[0] != socket.AF_INET)
+    with socket.socket(family, kind) as probe:
+        probe.connect(address)
+        return str(probe.getsockname()[0])

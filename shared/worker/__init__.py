@@ -1,0 +1,1 @@
+"""What the edge and the cloud both run: loading, warm-up, heartbeats and the connection to each site."""

@@ -1,0 +1,129 @@
+"""What the edge and the cloud do alike: load, send heartbeats, run stages, and finish their work before they stop.
+
+Stages run on the event loop's own thread, because every hop between threads would be paid for each token.
+Heartbeats therefore have a thread and a connection to themselves.
+"""
+
+import asyncio
+import logging
+import secrets
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any, Generic
+
+import torch
+
+from midspan.shared.distributed.mesh import Mesh
+from midspan.shared.host.background import in_background
+from midspan.shared.link.builder import LinkHandle
+from midspan.shared.link.credentials import Credentials
+from midspan.shared.protocol.errors import MidspanError, brief, is_out_of_memory
+from midspan.shared.protocol.messages import HEARTBEAT_SECONDS, PROTOCOL, Heartbeat, LinkKey, Role
+from midspan.shared.split.deployment import Deployment
+from midspan.shared.split.stages import Stages, name_stages
+from midspan.shared.transport.bus import Bus
+from midspan.shared.worker.resources import Resources
+from midspan.shared.worker.site_connection import S, SiteConnection
+
+log = logging.getLogger(__name__)
+
+SETTLED_SECONDS = 0.3
+"""A worker that is leaving must be idle this long: a plan may be on its way."""
+
+
+class Worker(ABC, Generic[S]):
+    role: Role
+    inbox: Any
+    """The union of the messages that this worker accepts."""
+
+    def __init__(self, deployment: Deployment, quotas: Mapping[str, int | None], mesh: Mesh | None) -> None:
+        self._mesh = mesh
+        self.deployment, self.quotas, settings = deployment, quotas, deployment.settings
+        tls = settings.link == "tls" and bool(deployment.middle)
+        self.is_dialled = tls and self.role == "cloud"
+        self.credentials = Credentials(settings.certificates, self.is_dialled) if tls else None
+        self.instance = secrets.randbits(63)
+        self.connections: dict[str, SiteConnection[S]] = {}
+
+    @abstractmethod
+    def open_session(self, connection: SiteConnection[S], link_handle: LinkHandle, epoch: int) -> S: ...
+
+    @abstractmethod
+    async def work(self) -> bool:
+        """Run one stage. False if none was ready."""
+
+    def open_up(self) -> str | None:
+        """Called once the weights are in. Returns the address at which it can be dialled, if any."""
+        return None
+
+    async def serve(self) -> None:
+        self._stirred = asyncio.Event()
+        stages = await in_background(lambda: name_stages(self.deployment, self.role))
+        state = Heartbeat(PROTOCOL, self.instance, self.deployment.identity(stages.files))
+        self.bus = Bus(self._lose_messages)
+        await self.bus.connect(self.deployment.settings.broker_url)
+        self.connections = {site: SiteConnection(self, site, state) for site in self.quotas}
+        for connection in self.connections.values():
+            await self.bus.subscribe(connection.subjects.to(self.role), self.inbox, connection.receive)
+            await self.bus.subscribe(connection.subjects.link_keys(self.role), LinkKey, connection.learn_key)
+        await self.bus.settle()
+        # Heartbeats start first, so that a mismatch is refused before a long load.
+        await asyncio.gather(self.bus.watch(), in_background(lambda: asyncio.run(self._beat())), self._work(stages))
+
+    async def drain(self) -> None:
+        """Returns once it holds no sequence. Its schedulers admit no more, or move to a standby."""
+        for connection in self.connections.values():
+            connection.report(leaving=True)
+        settled = time.monotonic() + SETTLED_SECONDS
+        while time.monotonic() < settled and (
+            sessions := [one.session for one in self.connections.values() if one.session]
+        ):
+            if any(session.busy for session in sessions):
+                settled = time.monotonic() + SETTLED_SECONDS
+            await asyncio.sleep(0.02)
+
+    async def _beat(self) -> None:
+        bus = Bus()
+        await bus.connect(self.deployment.settings.broker_url)
+        while True:
+            if bus.connection.is_connected:
+                for connection in self.connections.values():
+                    bus.send(connection.subjects.heartbeats(self.role), connection.reading())
+                await bus.flush()
+            await asyncio.sleep(HEARTBEAT_SECONDS if bus.connection.is_connected else 0.05)
+
+    def stir(self) -> None:
+        """A stage may have become ready, or a message be waiting to go."""
+        self._stirred.set()
+
+    def _lose_messages(self, reason: str) -> None:
+        """A cloud that is dialled gets all that matters over its links."""
+        for connection in () if self.is_dialled else self.connections.values():
+            connection.fault(reason)
+            if self.bus.connection.is_connected:
+                connection.report(losses=connection.state.losses + 1)
+
+    async def _work(self, stages: Stages) -> None:
+        try:
+            self.resources = await in_background(lambda: Resources(self.deployment, stages, self.quotas, self._mesh))
+        except Exception as error:
+            if isinstance(error, MidspanError) or not is_out_of_memory(error):
+                raise
+            raise MidspanError(brief(error)) from error  # Starting again would meet the same.
+        runner = self.resources.runner
+        # A thread has its own current device, and the weights were loaded on another.
+        if (device := runner.backend.device).type != "cpu":
+            getattr(torch, device.type).set_device(device)
+        status, address = self.resources.status(), self.open_up()
+        log.info("loaded %.0f MB of weights on %s", status.weight_bytes / 1e6, status.backend)
+        for site, connection in self.connections.items():
+            connection.partition = own = self.resources.partitions[site]
+            connection.report(
+                worker=status, kv_blocks=own.blocks, spill_blocks=own.slots, banks=runner.layout.dp, address=address
+            )
+        while True:
+            self._stirred.clear()
+            worked = await self.work()
+            await self.bus.flush()
+            await (asyncio.sleep(0) if worked else self._stirred.wait())

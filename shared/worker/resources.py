@@ -1,0 +1,100 @@
+"""A worker's resources from one epoch to the next: its stages, their costs, its KV cache and its second tier."""
+
+import logging
+import os
+from collections.abc import Mapping
+
+import psutil
+
+from midspan.kernels.batch import BLOCK_TOKENS, blocks_for
+from midspan.shared.cost_model.cost_cache import CostFile, turn
+from midspan.shared.cost_model.costs import Processors, SiteCosts, StageCosts
+from midspan.shared.distributed.leader import Leader
+from midspan.shared.distributed.mesh import Mesh
+from midspan.shared.host.machine import allowed_cores, cpu_name, machine_id
+from midspan.shared.protocol.jobs import StageStatus, WorkerStatus
+from midspan.shared.runner.backends import total_bytes
+from midspan.shared.runner.model_runner import KV_SHARE_OF_DEVICE, ModelRunner
+from midspan.shared.split.card_sharing import kv_bytes_of, runs_both_workers
+from midspan.shared.split.deployment import Deployment
+from midspan.shared.split.stages import Stages
+from midspan.shared.worker.card_warm_up import warm_up_card
+from midspan.shared.worker.kv_partition import allot
+from midspan.shared.worker.warm_up import fit
+
+log = logging.getLogger(__name__)
+
+
+class Resources:
+    def __init__(
+        self, deployment: Deployment, stages: Stages, quotas: Mapping[str, int | None], mesh: Mesh | None = None
+    ) -> None:
+        self._settings = settings = deployment.settings
+        self._names = list(stages.ops)
+        with turn(settings.cache_dir / "costs", alone=False):
+            runner = Leader(deployment, mesh, stages) if mesh else ModelRunner(deployment, list(stages.ops.values()))
+        self.runner = runner
+        fitted = self._fitted(deployment)
+        self._working_bytes = sum(stage.working_bytes for stage in fitted)
+        self._allocate(deployment, len(quotas))
+        if runner.backend.device.type == "cuda" and not mesh:
+            warm_up_card(runner)
+        slots = blocks_for(settings.kv_spill_tokens)
+        self.partitions = allot(quotas, runner.kv_blocks, slots, runner.layout.shards)
+        kind = runner.backend.device.type
+        cores, threads = (allowed_cores(), runner.threads) if kind == "cpu" else ({0}, 1)
+        processors = Processors(f"{machine_id()} {kind}", frozenset(cores), threads)
+        self.costs = SiteCosts(fitted, processors, runner.open_tier(slots), runner.layout.pp, runner.layout.dp)
+
+    @property
+    def _reserve(self) -> int:
+        return self._settings.memory_reserve_mb << 20
+
+    def _allocate(self, deployment: Deployment, sites: int) -> None:
+        runner, kept_back = self.runner, self._working_bytes + self._reserve
+        device = runner.backend.device
+        if device.type == "cpu" or not runs_both_workers(deployment):
+            return runner.allocate(kept_back, sites)
+        usable = int(KV_SHARE_OF_DEVICE * total_bytes(device))
+        own = kv_bytes_of(deployment, "cloud" if "middle" in self._names else "edge", usable)
+        # The other worker's weights go in first, in case some other program holds part of the card.
+        with turn(self._settings.cache_dir / "costs", alone=True):
+            return runner.allocate(kept_back, sites, own)
+
+    def _fitted(self, deployment: Deployment) -> list[StageCosts]:
+        runner, settings = self.runner, self._settings
+        file = CostFile(
+            settings.cache_dir / "costs",
+            *(self._names, deployment.config.digest(), deployment.identity().split, deployment.dtype),
+            *(settings.quantize, settings.kv_cache_dtype, settings.step_tokens, settings.max_running),
+            *([deployment.draft.config.digest()] if "draft" in self._names and deployment.draft else []),
+            *(cpu_name(), runner.device_name, runner.backend.name, runner.threads),
+            *([runner.layout] if runner.layout.size > 1 else []),
+        )
+        if not (stages := file.read()):
+            with turn(file.path.parent, alone=True):
+                log.info("timing the stages, once")
+                file.write(stages := [fit(runner, index) for index in range(len(self._names))])
+        return stages
+
+    def status(self) -> WorkerStatus:
+        """The memory watcher's reading, taken for each heartbeat. Safe to call from any thread."""
+        runner, free = self.runner, self.runner.least_free_memory()
+        return WorkerStatus(
+            backend=runner.backend.name,
+            pid=os.getpid(),
+            quantize=self._settings.quantize,
+            weight_bytes=sum(runner.weight_bytes),
+            step_bytes=sum(stage.step_bytes for stage in runner.stages),
+            kv_bytes_per_token=sum(stage.block_bytes for stage in runner.stages) // BLOCK_TOKENS,
+            resident_bytes=psutil.Process().memory_info().rss,
+            free_bytes=free,
+            short_of_memory=free < self._working_bytes + self._reserve,
+            stages={
+                name: StageStatus(weights, stage.block_bytes // BLOCK_TOKENS, costs.working_bytes)
+                for name, weights, stage, costs in zip(
+                    self._names, runner.weight_bytes, runner.stages, self.costs.stages, strict=True
+                )
+            },
+            ranks=runner.ranks(),
+        )

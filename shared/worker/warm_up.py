@@ -1,0 +1,105 @@
+"""Fits a worker's part of the cost model by running its stages, the largest shapes included."""
+
+import itertools
+import statistics
+import time
+from array import array
+
+import psutil
+import torch
+
+from midspan.kernels.batch import BLOCK_TOKENS, Chunk, blocks_for
+from midspan.kernels.ops import Embed, Logits
+from midspan.kernels.sampling import SamplingParams
+from midspan.shared.cost_model.costs import Curve, Load, StageCosts, along, doublings
+from midspan.shared.runner.model_runner import ModelRunner
+
+FAR_CONTEXT, FAR_ROWS = 2048, 64
+ENOUGH_SECONDS = 0.1
+"""A shape is run five times, or until it has had this long."""
+
+
+def fit(runner: ModelRunner, index: int) -> StageCosts:
+    """Leaves the stage with a KV cache of one block."""
+    settings, stage = runner.deployment.settings, runner.stages[index]
+    stage.allocate(1)
+    before, trial = _memory(runner), _Trial(runner, index)
+    rows = _tidied([(count, trial.seconds(count)) for count in doublings(settings.step_tokens)])
+    sampled = []
+    if trial.samples:
+        counts = doublings(min(settings.step_tokens, settings.max_running))
+        sampled = _tidied([(count, trial.seconds(count, count) - along(rows, count)) for count in counts])
+    read = pair = 0.0
+    if stage.layers:
+        count = min(FAR_ROWS, settings.step_tokens)
+        extra = trial.seconds(count, start=FAR_CONTEXT) - along(rows, count)
+        pair = max(0.0, extra) / Load.chunk(count, FAR_CONTEXT).pairs
+        # KV is read as fast as weights are.
+        read = (along(rows, 1) + along(sampled, 1)) / stage.step_bytes * stage.block_bytes / BLOCK_TOKENS
+    return StageCosts(stage.layers, rows, sampled, read, pair, max(0, _memory(runner) - before))
+
+
+def _tidied(curve: Curve) -> Curve:
+    """More rows never take less time, nor more time each: what says so is noise."""
+    tidy = [(1, max(curve[0][1], 0.0))]
+    for count, seconds in curve[1:]:
+        fewer, quicker = tidy[-1]
+        tidy.append((count, min(max(seconds, quicker), quicker * count / fewer) if quicker else max(seconds, 0.0)))
+    return tidy
+
+
+def _memory(runner: ModelRunner) -> int:
+    device = runner.backend.device
+    if device.type == "cpu":
+        return int(psutil.Process().memory_info().rss)
+    return int(getattr(torch, device.type).memory_reserved(device))
+
+
+class _Trial:
+    """Runs one stage on made-up rows. Every position maps to block 0, so that no KV memory is taken."""
+
+    def __init__(self, runner: ModelRunner, index: int) -> None:
+        self._backend = backend = runner.backend
+        self._stage = runner.stages[index]
+        self._embeds = isinstance(runner.ops[index][0], Embed)
+        self.samples = isinstance(runner.ops[index][-1], Logits)
+        config, rows = runner.deployment.config, runner.deployment.settings.step_tokens
+        self._hidden = torch.ones(rows, config.hidden_size, dtype=backend.dtype, device=backend.device)
+        self._carry = torch.empty(rows, config.hidden_size, dtype=backend.carry_dtype, device=backend.device)
+        self._out = torch.empty_like(self._hidden)
+        if isinstance(last := runner.ops[index][-1], Logits):
+            self._out = torch.empty(rows, last.table.weight.shape[0], device=backend.device)
+        self._turns = itertools.count()
+
+    def seconds(self, rows: int, sampled: int = 0, start: int = 0) -> float:
+        times: list[float] = []
+        while len(times) < 5 and sum(times[1:]) < ENOUGH_SECONDS:
+            times.append(self._run(rows, sampled, start))
+        return statistics.median_low(times) * max(1, self._stage.layers) / max(1, self._width(rows))
+
+    def _width(self, rows: int) -> int:
+        """Layers are alike, so a few stand for all where there are many rows."""
+        layers = self._stage.layers
+        # A card is quick, and only a whole stage is replayed from a graph.
+        if self.samples or layers <= 2 or self._backend.device.type == "cuda":
+            return layers
+        return max(1, min(layers, layers * 4 // rows))
+
+    def _run(self, rows: int, sampled: int, start: int) -> float:
+        stage, width = self._stage, self._width(rows)
+        if not stage.layers and self.samples and not sampled:
+            return 0.0
+        # Other layers each time, so that their weights are not in the processor's cache. The model's last layer
+        # skips most of its work, so it is no fair sample.
+        first = next(self._turns) * width % (stage.layers - width) if width < stage.layers else 0
+        layers = range(first, first + width) if width < stage.layers else None
+        if first:
+            self._carry[:rows] = 1
+        inputs = self._carry[:rows] if first else [0] * rows if self._embeds else self._hidden[:rows]
+        batch = [Chunk(start, rows, sampled, array("i", [0]) * blocks_for(start + rows))]
+        began = time.perf_counter()
+        stage.run(batch, inputs, self._carry if layers else self._out, layers)
+        if sampled:
+            self._backend.sample(self._out, [SamplingParams()] * sampled)
+        self._backend.wait()
+        return time.perf_counter() - began
