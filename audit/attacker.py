@@ -1,4 +1,4 @@
-"""The curious cloud. It has the public weights, the codec and its captures, and never a true token."""
+"""The curious cloud. It has the public weights, the codec and the captured hidden states, but never a true token."""
 
 from typing import NamedTuple
 
@@ -9,22 +9,28 @@ from midspan.audit.stage import Stage
 from midspan.audit.victim import Capture
 
 
-class Reading(NamedTuple):
-    quick: torch.Tensor
-    """A prompt by the table, or an answer by the public tail."""
+class Recovered(NamedTuple):
+    """The token ids that each attack arrives at."""
+
+    direct: torch.Tensor
+    """Without the search: a prompt is read from the lookup table, and an answer from the public tail."""
     searched: torch.Tensor
 
 
-def read_prompt(search: Search, tail: Stage, capture: Capture, opening: int, count: int) -> Reading:
-    """The `count` tokens after the opening one."""
+def read_prompt(search: Search, tail: Stage, capture: Capture, bos_id: int, count: int) -> Recovered:
+    """Recovers the `count` tokens after the first."""
+    received = capture.received[: count + 1]
     # The cloud's own output says what the model expects next, given the true text so far.
-    received, prior = capture.received[: count + 1], tail.run(capture.returned[:count]).log_softmax(1)
-    return Reading(search.lookup.read(received[1:]), search.read(received, prior, torch.tensor([opening])))
+    prior = tail.run(capture.returned[:count]).log_softmax(1)
+    looked_up = search.lookup.read(received[1:])
+    return Recovered(looked_up, search.read(received, prior, torch.tensor([bos_id])))
 
 
-def read_answer(search: Search, tail: Stage, capture: Capture, prompt: torch.Tensor) -> Reading:
-    """`prompt` is what `read_prompt` just made of it, with the opening. The tail still has its KV."""
+def read_answer(search: Search, tail: Stage, capture: Capture, prompt: torch.Tensor) -> Recovered:
+    """Call it after `read_prompt`, whose KV the tail still holds. `prompt` is what that recovered, with BOS."""
     start = len(prompt) - 1
     prior = tail.run(capture.returned[start:], start).log_softmax(1)
     likeliest = prior.argmax(1)
-    return Reading(likeliest, torch.cat([search.read(capture.received, prior[:-1], prompt), likeliest[-1:]]))
+    searched = search.read(capture.received, prior[:-1], prompt)
+    # The last token never reaches the cloud, so the search has nothing to match it with.
+    return Recovered(likeliest, torch.cat([searched, likeliest[-1:]]))

@@ -1,4 +1,4 @@
-"""Sets the attacker on the victim at each split and wire, and scores what it reads."""
+"""Runs the attacks at each split and wire encoding, and scores what they recover."""
 
 from collections.abc import Iterator, Sequence
 
@@ -6,11 +6,11 @@ import torch
 from tokenizers import Tokenizer
 
 from midspan.audit.attacker import read_answer, read_prompt
-from midspan.audit.lookup import Rehearsal
+from midspan.audit.lookup import LookupTrainer
 from midspan.audit.report import Finding
 from midspan.audit.search import Search
 from midspan.audit.stage import Stage
-from midspan.audit.victim import Victim
+from midspan.audit.victim import Answer, Victim
 from midspan.shared.link.encoding import BITS
 from midspan.shared.loader.weights import Weights
 from midspan.shared.models.families import build_model
@@ -19,93 +19,119 @@ from midspan.shared.runner.backends import open_backend
 from midspan.shared.split.deployment import Deployment
 from midspan.shared.split.private_layers import edge_weights
 
-DEPTHS = 0, 1, 2, 4, 8
-LONGEST_TOKEN = 256
-"""In characters. No more of a large file is tokenized than could be used."""
+DEFAULT_DEPTHS = (0, 1, 2, 4, 8)
+MAX_CHARACTERS_PER_TOKEN = 256
+"""This bounds how much of a large file is tokenized."""
 
 
 class Survey:
-    """Making one checks the input, and computes nothing."""
+    """The constructor only checks the input. `run` does the work."""
 
     def __init__(
         self,
         deployment: Deployment,
         text: str,
-        tokens: int,
+        max_tokens: int,
         new_tokens: int,
         depths: Sequence[int] | None,
         wires: Sequence[str],
     ) -> None:
-        settings, config = deployment.settings, deployment.config
-        self._deployment, self._new_tokens, most = deployment, new_tokens, config.num_hidden_layers - 1
+        settings = deployment.settings
+        config = deployment.config
+        self._deployment = deployment
+        self._new_tokens = new_tokens
         self.private = bool(settings.edge_model or settings.edge_adapter)
-        if depths is None:  # Private layers were trained for one split.
-            depths = [] if self.private else [depth for depth in DEPTHS if depth <= most]
-        if max(depths, default=0) > most:
-            raise MidspanError(f"--depths {max(depths)} leaves the cloud none of the model's {most + 1} layers")
-        self.splits = sorted({settings.edge_layers, *((depth, min(depth, most - depth)) for depth in depths)})
+        self.splits = self._choose_splits(depths)
         self.wires = [wire for wire in BITS if wire in (*wires, settings.wire)]
-        self._tokenizer = _tokenizer(deployment)
-        ids = self._tokenizer.encode(text[: (tokens + 1) * LONGEST_TOKEN], add_special_tokens=False).ids
-        self.text, self.cut = torch.tensor(ids[:tokens]), len(ids) > tokens
+
+        self._tokenizer = _load_tokenizer(deployment)
+        max_characters = (max_tokens + 1) * MAX_CHARACTERS_PER_TOKEN
+        ids = self._tokenizer.encode(text[:max_characters], add_special_tokens=False).ids
         if not ids:
             raise MidspanError("the model's tokenizer finds no tokens in the text")
-        if (length := 1 + len(self.text) + new_tokens) > config.max_position_embeddings:
+        self.text = torch.tensor(ids[:max_tokens])
+        self.cut = len(ids) > max_tokens
+        self._length = 1 + len(self.text) + new_tokens
+        if self._length > config.max_position_embeddings:
             raise MidspanError(
-                f"the text and an answer take {length} tokens, and the model holds {config.max_position_embeddings}; "
-                "lower --tokens or --new-tokens"
+                f"the text and an answer take {self._length} tokens, "
+                f"and the model holds {config.max_position_embeddings}; lower --tokens or --new-tokens"
             )
-        # Every chat opens with its template's first token, so the cloud knows that one.
-        opening = deployment.checkpoint.config.get("bos_token_id")
-        self._opening = opening if isinstance(opening, int) and 0 <= opening < config.vocab_size else 0
-        self._public = build_model(config, Weights(deployment.checkpoint))
-        self._own = {split: build_model(config, edge_weights(self._at(split))) for split in self.splits}
 
-    def _at(self, split: tuple[int, int]) -> Deployment:
+        # Every chat opens with its template's first token, so the cloud knows that one.
+        bos_id = deployment.checkpoint.config.get("bos_token_id")
+        self._bos_id = bos_id if isinstance(bos_id, int) and 0 <= bos_id < config.vocab_size else 0
+        self._public_model = build_model(config, Weights(deployment.checkpoint))
+        self._edge_models = {split: build_model(config, edge_weights(self._split_at(split))) for split in self.splits}
+
+    def _choose_splits(self, depths: Sequence[int] | None) -> list[tuple[int, int]]:
+        num_layers = self._deployment.config.num_hidden_layers
+        max_edge_layers = num_layers - 1
+        if depths is None:
+            # Private layers were trained for one split, so no other is tried unless it is asked for.
+            depths = [] if self.private else [depth for depth in DEFAULT_DEPTHS if depth <= max_edge_layers]
+        if max(depths, default=0) > max_edge_layers:
+            raise MidspanError(f"--depths {max(depths)} leaves the cloud none of the model's {num_layers} layers")
+        splits = {(depth, min(depth, max_edge_layers - depth)) for depth in depths}
+        splits.add(self._deployment.settings.edge_layers)
+        return sorted(splits)
+
+    def _split_at(self, split: tuple[int, int]) -> Deployment:
         return Deployment(self._deployment.settings.model_copy(update={"edge_layers": split}))
 
     def run(self, budget: int) -> Iterator[Finding]:
-        settings, config, public = self._deployment.settings, self._deployment.config, self._public
-        dtype, opening = getattr(torch, self._deployment.dtype), torch.tensor([self._opening])
+        settings = self._deployment.settings
+        public = self._public_model
+        dtype = getattr(torch, self._deployment.dtype)
         cloud = open_backend(settings, dtype, cached=False)
-        # A back end knows weights by name, so private ones need their own.
+        # A back end knows weights by name, so private weights need a back end of their own.
         edge = open_backend(settings, dtype, cached=False) if self.private else cloud
-        rehearsal = Rehearsal(cloud, public, config, self._tokenizer, self._opening)
-        length = 1 + len(self.text) + self._new_tokens
+        trainer = LookupTrainer(cloud, public, self._deployment.config, self._tokenizer, self._bos_id)
         for split in self.splits:
-            deployment = self._at(split)
-            victim = Victim(deployment, (edge, self._own[split]), (cloud, public), length)
-            head, tail = (
-                Stage(cloud, ops, length) for ops in (public.head(deployment.head), public.tail(deployment.tail))
-            )
-            rehearsal.deepen(split[0])
+            deployment = self._split_at(split)
+            victim = Victim(deployment, (edge, self._edge_models[split]), (cloud, public), self._length)
+            head = Stage(cloud, public.head(deployment.head), self._length)
+            tail = Stage(cloud, public.tail(deployment.tail), self._length)
+            trainer.advance_to(split[0])
             for wire in self.wires:
                 up, down = victim.wires(BITS[wire])
-                answers = victim.answer(torch.cat([opening, self.text]), self._new_tokens, (up, down))
-                search = Search(head, rehearsal.lookup(up), up, budget)
-                prompt = read_prompt(search, tail, answers[0].capture, self._opening, len(self.text))
-                shares = [_share(guess, self.text) for guess in prompt]
-                for answer in answers:
-                    reading = read_answer(search, tail, answer.capture, torch.cat([opening, prompt.searched]))
-                    shares += [_share(guess, answer.tokens) for guess in reading]
-                yield Finding(
-                    split,
-                    wire,
-                    split == settings.edge_layers and settings.wire in ("auto", wire),
-                    self._tokenizer.decode(prompt.searched.tolist(), skip_special_tokens=False),
-                    *shares,
-                )
+                answers = victim.answer(self._with_bos(self.text), self._new_tokens, (up, down))
+                search = Search(head, trainer.fit(up), up, budget)
+                yield self._attack(split, wire, search, tail, answers)
+
+    def _attack(self, split: tuple[int, int], wire: str, search: Search, tail: Stage, answers: list[Answer]) -> Finding:
+        settings = self._deployment.settings
+        greedy, sampled = answers
+        prompt = read_prompt(search, tail, greedy.capture, self._bos_id, len(self.text))
+        known = self._with_bos(prompt.searched)
+        from_greedy = read_answer(search, tail, greedy.capture, known)
+        from_sampled = read_answer(search, tail, sampled.capture, known)
+        return Finding(
+            split=split,
+            wire=wire,
+            configured=split == settings.edge_layers and settings.wire in ("auto", wire),
+            recovered=self._tokenizer.decode(prompt.searched.tolist(), skip_special_tokens=False),
+            prompt_lookup=_accuracy(prompt.direct, self.text),
+            prompt_search=_accuracy(prompt.searched, self.text),
+            greedy_tail=_accuracy(from_greedy.direct, greedy.tokens),
+            greedy_search=_accuracy(from_greedy.searched, greedy.tokens),
+            sampled_tail=_accuracy(from_sampled.direct, sampled.tokens),
+            sampled_search=_accuracy(from_sampled.searched, sampled.tokens),
+        )
+
+    def _with_bos(self, tokens: torch.Tensor) -> torch.Tensor:
+        return torch.cat([torch.tensor([self._bos_id]), tokens])
 
 
-def _share(guess: torch.Tensor, truth: torch.Tensor) -> float:
-    return int((guess == truth).sum()) / len(truth)
+def _accuracy(recovered: torch.Tensor, truth: torch.Tensor) -> float:
+    return int((recovered == truth).sum()) / len(truth)
 
 
-def _tokenizer(deployment: Deployment) -> Tokenizer:
+def _load_tokenizer(deployment: Deployment) -> Tokenizer:
     file = deployment.checkpoint.file("tokenizer.json")
     try:
         tokenizer: Tokenizer = Tokenizer.from_file(str(file))
-    except Exception as error:  # It raises nothing narrower.
+    except Exception as error:  # The library raises nothing narrower.
         raise MidspanError(f"cannot read {file}: {error}") from None
     tokenizer.no_truncation()
     tokenizer.no_padding()

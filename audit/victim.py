@@ -1,4 +1,4 @@
-"""Runs a split as a cluster would, and records what its cloud holds."""
+"""Runs a split model as a cluster would, and records the hidden states that its cloud holds."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -17,72 +17,95 @@ from midspan.shared.split.deployment import Deployment
 
 @dataclass(frozen=True)
 class Wire:
-    """One direction of the link."""
+    """One direction of the link. Without a codec it is lossless."""
 
     codec: Codec | None = None
     bits: int = 0
 
     def __call__(self, rows: torch.Tensor, start: int = 0) -> torch.Tensor:
-        """A sequence's rows from `start` on, as they arrive."""
-        rows, payload_spec = rows.clone(), PayloadSpec(len(rows), self.bits, () if start else (0,))
+        """Returns a sequence's rows from position `start` on, as the other end receives them."""
+        rows = rows.clone()
         if self.codec:
+            unencoded = (0,) if start == 0 else ()
+            payload_spec = PayloadSpec(len(rows), self.bits, unencoded)
             self.codec.pack(rows, payload_spec)
             self.codec.unpack(rows, payload_spec)
         return rows
 
 
 class Capture(NamedTuple):
-    """All that the attacks get of a sequence."""
+    """All that the attacks get of a sequence. Both are [tokens, hidden]."""
 
     received: torch.Tensor
     returned: torch.Tensor
-    """Before it is encoded."""
+    """The cloud's own output, before it is encoded."""
 
 
 class Answer(NamedTuple):
     tokens: torch.Tensor
     capture: Capture
-    """Of the prompt and the answer. The last token never goes up."""
+    """It covers the prompt and the answer, but for the last token, which never goes to the cloud."""
+
+
+class _StepOutput(NamedTuple):
+    capture: Capture
+    logits: torch.Tensor
+    """The last row's, [1, vocab]."""
 
 
 class Victim:
-    def __init__(self, deployment: Deployment, edge: tuple[Backend, Model], cloud: tuple[Backend, Model], tokens: int):
-        (self._backend, own), (rented, public) = edge, cloud
-        self._prompts = calibration_prompts(deployment, secret_of(head := own.head(deployment.head)))
-        tokens = max(tokens, *map(len, self._prompts))
-        self._head = Stage(self._backend, head, tokens)
-        self._middle = Stage(rented, public.layers(deployment.middle), tokens)
-        self._tail = Stage(self._backend, own.tail(deployment.tail), tokens)
+    def __init__(
+        self, deployment: Deployment, edge: tuple[Backend, Model], cloud: tuple[Backend, Model], max_tokens: int
+    ) -> None:
+        edge_backend, edge_model = edge
+        cloud_backend, cloud_model = cloud
+        head = edge_model.head(deployment.head)
+        self._calibration_prompts = calibration_prompts(deployment, secret_of(head))
+        max_tokens = max(max_tokens, *map(len, self._calibration_prompts))
+        self._backend = edge_backend
+        self._head = Stage(edge_backend, head, max_tokens)
+        self._middle = Stage(cloud_backend, cloud_model.layers(deployment.middle), max_tokens)
+        self._tail = Stage(edge_backend, edge_model.tail(deployment.tail), max_tokens)
         self._codecs: list[Codec] = []
 
     def wires(self, bits: int) -> tuple[Wire, Wire]:
-        """Up and down."""
+        """Returns the direction to the cloud, and the direction back."""
         if not bits:
             return Wire(), Wire()
         if not self._codecs:
-            sent = [self._head.run(torch.tensor(prompt)) for prompt in self._prompts]
-            both = sent, [self._middle.run(rows) for rows in sent]
-            self._codecs = [Codec.fit(torch.cat([rows[1:] for rows in sample])) for sample in both]
-        return Wire(self._codecs[0], bits), Wire(self._codecs[1], bits)
+            self._codecs = self._calibrate()
+        up, down = self._codecs
+        return Wire(up, bits), Wire(down, bits)
+
+    def _calibrate(self) -> list[Codec]:
+        sent = [self._head.run(torch.tensor(prompt)) for prompt in self._calibration_prompts]
+        returned = [self._middle.run(rows) for rows in sent]
+        return [Codec.fit(torch.cat([rows[1:] for rows in direction])) for direction in (sent, returned)]
 
     def answer(self, prompt: torch.Tensor, count: int, wires: tuple[Wire, Wire]) -> list[Answer]:
-        """A greedy answer and a sampled one. Both run past any end token, so that they have `count` tokens."""
-        (up, down), answers = wires, []
+        """Returns a greedy answer and a sampled one. Both ignore EOS, so that they have `count` tokens."""
+        prefill = self._step(prompt, 0, wires)
+        return [self._decode(prefill, count, temperature, wires) for temperature in (0.0, 1.0)]
 
-        def step(tokens: torch.Tensor, start: int) -> tuple[Capture, torch.Tensor]:
-            received = up(self._head.run(tokens, start), start)
-            returned = self._middle.run(received, start)
-            return Capture(received, returned), self._tail.run(down(returned, start), start)[-1:].clone()
+    def _decode(self, prefill: _StepOutput, count: int, temperature: float, wires: tuple[Wire, Wire]) -> Answer:
+        prompt_length = len(prefill.capture.received)
+        steps = [prefill]
+        tokens: list[int] = []
+        for position in range(prompt_length, prompt_length + count):
+            if tokens:
+                steps.append(self._step(torch.tensor(tokens[-1:]), position - 1, wires))
+            params = SamplingParams(draw_key(0, 0, position), temperature)
+            [token] = self._backend.sample(steps[-1].logits, [params])
+            if token == BROKEN:
+                raise MidspanError("the model's logits are not finite; try --dtype float32")
+            tokens.append(token)
+        received = torch.cat([step.capture.received for step in steps])
+        returned = torch.cat([step.capture.returned for step in steps])
+        return Answer(torch.tensor(tokens), Capture(received, returned))
 
-        prefill = step(prompt, 0)
-        for temperature in (0.0, 1.0):
-            steps, tokens = [prefill], list[int]()
-            for position in range(len(prompt), len(prompt) + count):
-                if tokens:
-                    steps.append(step(torch.tensor(tokens[-1:]), position - 1))
-                tokens += self._backend.sample(steps[-1][1], [SamplingParams(draw_key(0, 0, position), temperature)])
-                if tokens[-1] == BROKEN:
-                    raise MidspanError("the model's logits are not finite; try --dtype float32")
-            sides = zip(*(capture for capture, _ in steps), strict=True)
-            answers.append(Answer(torch.tensor(tokens), Capture(*map(torch.cat, sides))))
-        return answers
+    def _step(self, tokens: torch.Tensor, start: int, wires: tuple[Wire, Wire]) -> _StepOutput:
+        up, down = wires
+        received = up(self._head.run(tokens, start), start)
+        returned = self._middle.run(received, start)
+        logits = self._tail.run(down(returned, start), start)
+        return _StepOutput(Capture(received, returned), logits[-1:].clone())

@@ -17,7 +17,7 @@ def test_int4_keeps_a_real_model_close_to_float32(tmp_path):
 @pytest.fixture
 def short_text(monkeypatch):
     topics = {"with": divergence.topics["with"]}
-    for name, value in {"CHUNKS": 1, "CHUNK_TOKENS": 128, "SCORED": 63, "topics": topics}.items():
+    for name, value in {"NUM_PASSAGES": 1, "PASSAGE_TOKENS": 128, "SCORED_TOKENS": 63, "topics": topics}.items():
         monkeypatch.setattr(divergence, name, value)
 
 
