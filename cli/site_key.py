@@ -11,10 +11,10 @@ import secrets
 
 from midspan.kernels.whole_file import write_whole
 from midspan.shared.config.settings import SETTINGS_FILE, Settings, read_settings_file
+from midspan.shared.host.folders import data_home
 from midspan.shared.host.text import decode_text
 from midspan.shared.link.credentials import AUTHORITY
 from midspan.shared.protocol.errors import MidspanError
-from midspan.shared.transport.logins import data_home
 
 FIRST_EDITION = "0"
 """Of a file with no stamp."""

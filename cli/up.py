@@ -14,9 +14,10 @@ from midspan.launcher.cluster import RESTART_SECONDS, Cluster
 from midspan.launcher.interrupts import interrupt_once
 from midspan.launcher.processes import end
 from midspan.shared.config.settings import Settings
+from midspan.shared.host.folders import data_home
 from midspan.shared.protocol.addresses import broker_address
 from midspan.shared.protocol.errors import MidspanError
-from midspan.shared.transport.logins import data_home, is_loopback
+from midspan.shared.transport.logins import is_loopback
 from midspan.shared.transport.ports import free_port
 
 log = logging.getLogger(__name__)

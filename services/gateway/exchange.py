@@ -19,7 +19,8 @@ from midspan.services.gateway.metrics import Metrics
 from midspan.shared.clients.client import AsyncClient
 from midspan.shared.protocol.errors import MidspanError
 from midspan.shared.protocol.jobs import Reply
-from midspan.shared.tracing.span import Attributes, Context, Span
+from midspan.shared.tracing.propagation import parse_traceparent
+from midspan.shared.tracing.span import Attributes, Span
 from midspan.shared.tracing.tracer import Tracer
 
 HUNG_UP = 499
@@ -44,7 +45,7 @@ class Exchange:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request, events, began = Request(scope, receive), EventStream(send), time.time_ns()
-        parent = Context.parse(request.headers.get("traceparent"))
+        parent = parse_traceparent(request.headers.get("traceparent"))
         context, status, code = self.tracer.begin(parent), HUNG_UP, None
         try:
             self.guard.admit(request)

@@ -28,6 +28,7 @@ from midspan.shared.protocol import jobs
 from midspan.shared.protocol.errors import MidspanError
 from midspan.shared.protocol.parts import Headers
 from midspan.shared.split.deployment import Deployment
+from midspan.shared.tracing.propagation import parse_traceparent
 from midspan.shared.tracing.span import Context
 from midspan.shared.tracing.tracer import Tracer
 from midspan.shared.transport.bus import Bus
@@ -150,7 +151,7 @@ class SchedulerService:
         headers = {name.lower(): value for name, value in (message.headers or {}).items()}
         response = ResponseStream(self._bus, message.reply, bool(request.ack))
         self._readers.add(id, response)
-        job = self._accept(id, request, caller, response, Context.parse(headers.get("traceparent")))
+        job = self._accept(id, request, caller, response, parse_traceparent(headers.get("traceparent")))
         if not request.ack and not request.timeout_ms:
             self._watch_progress(job)
         self._start(job, caller, len(message.data))

@@ -8,6 +8,7 @@ import time
 import uuid
 from collections.abc import AsyncGenerator, Coroutine, Generator
 from typing import Any, Self, TypeVar, Unpack
+from urllib.parse import quote
 
 import msgspec
 import nats
@@ -19,12 +20,12 @@ from midspan.shared.protocol import jobs
 from midspan.shared.protocol.errors import MidspanError
 from midspan.shared.protocol.jobs import Options, Reply
 from midspan.shared.protocol.parts import PART
-from midspan.shared.tracing.span import Context
 from midspan.shared.transport.connection import Connection
 
 T = TypeVar("T")
 
-TRACEPARENT_BYTES = 96
+HEADER_BYTES = 41
+"""Enough for the name and the framing of the `traceparent` header."""
 RECOVERY_SECONDS = 120.0
 
 
@@ -129,10 +130,12 @@ class AsyncClient:
 
     async def _replies(self, request: dict[str, Any]) -> AsyncGenerator[Reply, None]:
         request["id"] = id = uuid.uuid4().hex if request.get("id") is None else request["id"]
-        parent = Context.parse(request.pop("traceparent", None))
+        # The scheduler parses it. Quoting leaves a valid one as it is, and makes any other fit for a header.
+        traceparent = quote(str(request.pop("traceparent", None) or "").strip(), errors="replace")
         connection = await self._connect()
-        payload = _encoded(request | {"ack": True}, connection.max_payload, TRACEPARENT_BYTES if parent else 0)
-        headers = {"traceparent": parent.traceparent} if parent else None
+        headers = {"traceparent": traceparent} if traceparent else None
+        header_bytes = HEADER_BYTES + len(traceparent) if headers else 0
+        payload = _encoded(request | {"ack": True}, connection.max_payload, header_bytes)
         inbox = ResponseReader(self._connect, id, payload, headers, self._recovery_timeout, self._just_reconnected)
         finished = False
         try:

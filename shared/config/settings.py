@@ -1,7 +1,6 @@
 """Every setting, read once from flags, MIDSPAN_* variables and a TOML file, in that order of precedence."""
 
 import difflib
-import os
 import re
 import tomllib
 from collections.abc import Iterable, Mapping
@@ -12,6 +11,7 @@ from urllib.parse import urlsplit
 from pydantic import Field, NonNegativeInt, ValidationError, ValidationInfo, field_validator
 from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, SettingsConfigDict
 
+from midspan.shared.host.folders import cache_home
 from midspan.shared.host.text import decode_text
 from midspan.shared.protocol.addresses import join_address as join_address
 from midspan.shared.protocol.addresses import with_parameter
@@ -47,10 +47,6 @@ def _quotas(sites: str) -> dict[str, int | None]:
     ):
         raise ValueError("must be up to 64 different lower-case names, each as NAME or NAME=TOKENS, from 32 tokens")
     return quotas
-
-
-def _default_cache() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "midspan"
 
 
 class Settings(BaseSettings):
@@ -163,7 +159,7 @@ class Settings(BaseSettings):
     )
     jaeger_url: str = Field("http://127.0.0.1:16686", description="where the web page's links to traces lead")
     cache_dir: Path = Field(
-        default_factory=_default_cache,
+        default_factory=cache_home,
         description="for nats-server, converted weights and the cost model (~/.cache/midspan)",
     )
 

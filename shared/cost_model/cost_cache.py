@@ -1,14 +1,14 @@
 """A worker's fitted costs on disk, so that only its first start pays for the warm-up."""
 
 import contextlib
-import fcntl
 import hashlib
 import logging
-import time
+import sqlite3
 from collections.abc import Iterator
 from pathlib import Path
 
 import msgspec
+from filelock import ReadWriteLock
 
 from midspan.kernels.whole_file import write_whole
 from midspan.shared.cost_model.costs import StageCosts
@@ -52,14 +52,10 @@ class CostFile:
 
 @contextlib.contextmanager
 def turn(folder: Path, alone: bool) -> Iterator[None]:
-    """Workers on one machine load together and are timed alone. Failing that, they go ahead anyway."""
+    """Workers on one machine load together and are timed alone. One that cannot get the lock goes ahead without it."""
     with contextlib.ExitStack() as stack:
-        with contextlib.suppress(OSError):
-            folder.mkdir(parents=True, exist_ok=True)
-            lock, deadline = stack.enter_context((folder / "lock").open("a")), time.monotonic() + PATIENCE_SECONDS
-            while time.monotonic() < deadline:
-                with contextlib.suppress(BlockingIOError):
-                    fcntl.flock(lock, (fcntl.LOCK_EX if alone else fcntl.LOCK_SH) | fcntl.LOCK_NB)
-                    break
-                time.sleep(0.02)
+        with contextlib.suppress(OSError, sqlite3.Error):
+            lock = ReadWriteLock(folder / "lock", PATIENCE_SECONDS, is_singleton=False)
+            stack.callback(lock.close)
+            stack.enter_context(lock.write_lock() if alone else lock.read_lock())
         yield

@@ -1,12 +1,10 @@
 """A span, and the W3C trace context that names it."""
 
 import random
-import re
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple, Self, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 Attributes: TypeAlias = Mapping[str, int | float | str | Sequence[str]]
-_TRACEPARENT = re.compile(r"(?!ff)[0-9a-f]{2}-([0-9a-f]{32})-([0-9a-f]{16})-([0-9a-f]{2})(-.*)?")
 
 
 class Context(NamedTuple):
@@ -15,14 +13,6 @@ class Context(NamedTuple):
     trace_id: int
     span_id: int
     sampled: bool = True
-
-    @classmethod
-    def parse(cls, traceparent: object) -> Self | None:
-        """A header that is not valid starts a new trace, as the W3C asks."""
-        if not (found := _TRACEPARENT.fullmatch(str(traceparent).strip())):
-            return None
-        trace_id, span_id, flags = (int(part, 16) for part in found.groups()[:3])
-        return cls(trace_id, span_id, bool(flags & 1)) if trace_id and span_id else None
 
     @property
     def traceparent(self) -> str:
@@ -39,8 +29,9 @@ class Span(NamedTuple):
     parent: Context | None
     began: int
     ended: int
+    """Like `began`, in nanoseconds of Unix time."""
     attributes: Attributes | None = None
     links: Sequence[Context] = ()
     error: str | None = None
     serves: bool = False
-    """It stands for a whole request to its service."""
+    """Whether it stands for a whole request to its service."""

@@ -1,12 +1,12 @@
 """The services' passwords for a broker that Midspan starts. Each is a private file, FOLDER/SERVICE/login.json."""
 
 import ipaddress
-import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import msgspec
 
+from midspan.shared.host.folders import data_home
 from midspan.shared.protocol.addresses import broker_address, names_user, split_parameters, with_parameter
 from midspan.shared.protocol.errors import MidspanError
 
@@ -20,10 +20,6 @@ class Login(msgspec.Struct, frozen=True):
     version: int
     user: str
     password: str
-
-
-def data_home() -> Path:
-    return Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share") / "midspan"
 
 
 def default_folder(port: int) -> Path:

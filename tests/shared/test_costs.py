@@ -1,10 +1,11 @@
 import json
+import threading
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from midspan.shared.cost_model.cost_cache import CostFile
+from midspan.shared.cost_model.cost_cache import CostFile, turn
 from midspan.shared.cost_model.costs import Processors, StageCosts, along, doublings
 
 STAGES = [StageCosts(2, [(1, 0.5), (2, 0.75)], [(1, 0.25)], 1e-6, 1e-7, 4096)]
@@ -49,3 +50,27 @@ def test_a_folder_that_cannot_be_written_costs_only_a_warning(tmp_path, caplog):
     (tmp_path / "file").touch()
     CostFile(tmp_path / "file" / "costs").write(STAGES)
     assert "cannot cache the cost model" in caplog.text
+
+
+@pytest.mark.parametrize("second_alone", [False, True])
+@pytest.mark.parametrize("first_alone", [False, True])
+def test_workers_load_together_and_are_timed_alone(tmp_path, first_alone, second_alone):
+    entered = threading.Event()
+
+    def second():
+        with turn(tmp_path / "costs", second_alone):
+            entered.set()
+
+    must_wait = first_alone or second_alone
+    with turn(tmp_path / "costs", first_alone):
+        threading.Thread(target=second).start()
+        assert entered.wait(0.3 if must_wait else 30) != must_wait
+    assert entered.wait(30)
+
+
+@pytest.mark.parametrize("obstacle", ["costs", "costs/lock"])
+def test_a_worker_goes_ahead_without_a_lock_that_it_cannot_open(tmp_path, obstacle):
+    (tmp_path / obstacle).parent.mkdir(exist_ok=True)
+    (tmp_path / obstacle).write_text("no database" * 100)
+    with pytest.raises(LookupError), turn(tmp_path / "costs", alone=True):
+        raise LookupError("the work ran")
