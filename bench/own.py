@@ -11,7 +11,8 @@ from midspan.bench import texts
 from midspan.bench.cases import Case, Sample, latencies_ms
 from midspan.launcher.cluster import Cluster
 from midspan.shared.clients.client import AsyncClient
-from midspan.shared.config.settings import SERVICES, Settings
+from midspan.shared.config.settings import Settings
+from midspan.shared.config.sites import SERVICES
 from midspan.shared.link.encoding import BITS
 from midspan.shared.link.frames import FrameShape
 from midspan.shared.protocol.errors import MidspanError

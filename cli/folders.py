@@ -16,8 +16,8 @@ from midspan.cli.holders import AGREED, Holder, Kind, inheritance
 from midspan.cli.site_key import stamped
 from midspan.launcher import broker_config
 from midspan.launcher.authority import Authority, broker_user, certificate_in, write_private
-from midspan.shared.config.settings import FILE_VERSION, SETTINGS_FILE, split_address
-from midspan.shared.protocol.addresses import join_address
+from midspan.shared.config.sources import FILE_VERSION, SETTINGS_FILE
+from midspan.shared.protocol.addresses import join_address, split_address
 from midspan.shared.protocol.errors import MidspanError
 
 BROKER_FILE = "nats.conf"

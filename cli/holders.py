@@ -7,7 +7,8 @@ from typing import Any, Literal, Self, TypeAlias
 
 import tomlkit
 
-from midspan.shared.config.settings import SETTINGS_FILE, Settings, checked_settings, read_settings_file
+from midspan.shared.config.settings import Settings
+from midspan.shared.config.sources import SETTINGS_FILE, checked_settings, read_settings_file
 from midspan.shared.host.text import decode_text
 from midspan.shared.protocol.errors import MidspanError
 

@@ -17,26 +17,18 @@ if TYPE_CHECKING:
 DEFAULT_DAYS = 730
 
 
-class _NoteGiven(argparse.Action):
-    """Tells a flag that is given its default from one that is left out."""
-
-    def __call__(self, _: object, namespace: argparse.Namespace, value: object, __: object = None) -> None:
-        setattr(namespace, self.dest, value)
-        setattr(namespace, f"{self.dest}_given", True)
-
-
 def add_init_flags(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
     add("folder", type=Path, nargs="?", default=Path("deployment"), help="where it all goes (%(default)s)")
     add("--cloud", default="", metavar="HOST[:PORT],...", help="where the edges reach the cloud, and any standby")
     add("--revoke", default="", metavar="FOLDER,...", help="whose certificates to revoke, such as site-default")
     days = "for which a new certificate is valid (%(default)s)"
-    add("--days", type=int, default=DEFAULT_DAYS, action=_NoteGiven, metavar="N", help=days)
+    add("--days", type=int, default=DEFAULT_DAYS, metavar="N", help=days)
 
 
 def init(settings: "Settings", flags: dict[str, Any]) -> None:
     from midspan.launcher.authority import AUTHORITY_DAYS
-    from midspan.shared.config.settings import SETTINGS_FILE
+    from midspan.shared.config.sources import SETTINGS_FILE
 
     root = flags["folder"]
     if not 1 <= flags["days"] <= AUTHORITY_DAYS:
@@ -76,13 +68,13 @@ def _planned(settings: "Settings", flags: dict[str, Any]) -> "Folders":
     is_narrowed = names_sites or any(holder.before is None for holder in named)
     folders.apply(given, named if is_narrowed else [])
     folders.set_quotas(quotas)
-    if flags.get("days_given") and not folders.to_certify:
+    if "days" in flags["typed"] and not folders.to_certify:
         raise MidspanError("--days has no effect, since no certificate is issued; to renew one, give --revoke too")
     return folders
 
 
 def _clouds(settings: "Settings", flags: Mapping[str, Any]) -> list[tuple[str, int]]:
-    from midspan.shared.config.settings import split_address
+    from midspan.shared.protocol.addresses import split_address
 
     try:
         clouds = [split_address(one, settings.link_port) for one in flags["cloud"].split(",") if one]
@@ -120,7 +112,7 @@ def _contents(folders: "Folders") -> dict[Path, bytes]:
 
 
 def _report(root: Path, folders: "Folders", changed: list[Path]) -> Iterator[str]:
-    from midspan.shared.config.settings import SETTINGS_FILE
+    from midspan.shared.config.sources import SETTINGS_FILE
 
     for folder in folders.to_revoke:
         yield f"{folder.name}: its certificate is revoked"

@@ -7,41 +7,64 @@ import logging
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from midspan.shared.config.settings import SERVICES, Settings
+from midspan.shared.config.access import AccessSettings
+from midspan.shared.config.backend import BackendSettings
+from midspan.shared.config.broker import BrokerSettings
+from midspan.shared.config.cache import CacheSettings
+from midspan.shared.config.debugging import DebuggingSettings
+from midspan.shared.config.group import Group, flag_of
+from midspan.shared.config.http import HttpSettings
+from midspan.shared.config.link import EmulationSettings
+from midspan.shared.config.model import ModelSettings
+from midspan.shared.config.parallel import ParallelSettings
+from midspan.shared.config.scheduling import SchedulingSettings
+from midspan.shared.config.settings import Settings
+from midspan.shared.config.sites import SERVICES
+from midspan.shared.config.speculation import SpeculationSettings
+from midspan.shared.config.tracing import TracingSettings
 from midspan.shared.protocol.addresses import names_user
 from midspan.shared.protocol.errors import MidspanError
 
 log = logging.getLogger(__name__)
 
-_MODEL = {"model", "revision", "edge_layers", "unsplit", "dtype", "step_tokens"}
-_BACK_END = {"quantize", "kv_cache_dtype", "device", "kernels", "threads"}
+
+def _names(*groups: type[Group]) -> set[str]:
+    return {name for group in groups for name in group.model_fields}
+
+
+_EVERY = set(Settings.model_fields)
+_BACK_END = _names(BackendSettings)
+_EMULATED_LINK = _names(EmulationSettings)
+_PIPELINE = _names(DebuggingSettings) | {"wire"}
+_HTTP = _names(HttpSettings) | {"jaeger_url"}
+_PRIVATE_LAYERS = {"edge_model", "edge_adapter"}
+_MODEL = _names(ModelSettings) - _PRIVATE_LAYERS | {"step_tokens"}
 _CLOUD_RANKS = {"tp", "pp", "dp", "cp", "ep", "disaggregate"}
 _HOSTS = {"hosts", "host_index", "leader"}
-_PIPELINE = {"wire", "overlap", "chunk_tokens", "cloud_slices", "prefill_batches", "decode_batches"}
-_PRIVATE_LAYERS = {"edge_model", "edge_adapter"}
-_EMULATED_LINK = {"rtt_ms", "jitter_ms", "bandwidth_mbit"}
 _TLS = {"certificates", "link_port", "link_address"}
-_HTTP = {"http_port", "http_host", "max_body_mb", "served_model_name", "jaeger_url"}
-_JOBS = {"max_waiting", "prefix_cache", "request_timeout", "reader_timeout", "job_retention_hours"}
-_KV = {"kv_cache_tokens", "kv_spill_tokens", "kv_spill_dir", "memory_reserve_mb", "max_running"}
-_ADDRESS = {"nats_url", "nats_port"}
-_BROKER = {"nats_config", "data_dir", "api_key", "cache_dir", "site", "allow_unauthenticated"}
 
-_SERVICE = {*_ADDRESS, "nats_credentials", "drain_timeout"}
-_LINK = {"link", "certificates", "link_host", "link_timeout", "allow_unauthenticated"}
-_WORKER = {*_SERVICE, *_MODEL, *_BACK_END, *_KV, *_LINK, "site", "shared_memory", "cache_dir"}
-_PROCESSES = {
-    "gateway": {*_SERVICE, *_HTTP, "api_key", "allow_unauthenticated", "recovery_timeout", "otlp_endpoint"},
-    "scheduler": {*_SERVICE, *_MODEL, *_JOBS, "link", "site", "max_running", "recovery_timeout", "otlp_endpoint"},
-    "edge": {*_WORKER, *_PIPELINE, *_PRIVATE_LAYERS, "edge_tp", "speculate", "draft_model"},
-    "cloud": {*_WORKER, *_CLOUD_RANKS, *_HOSTS, *_TLS, "sites"},
-    "broker": {*_ADDRESS, *_BROKER, "nats_credentials"},
+_SERVICE = {"nats_url", "nats_port", "nats_credentials", "drain_timeout"}
+_WORKER = {
+    *_SERVICE,
+    *_MODEL,
+    *_BACK_END,
+    *_names(CacheSettings) - {"prefix_cache"},
+    *("link", "certificates", "link_host", "link_timeout", "allow_unauthenticated"),
+    *("site", "shared_memory", "max_running"),
 }
-_LAUNCHER = {*_EMULATED_LINK, "services"}
-_EVERY = set(Settings.model_fields)
-_OWN_CLUSTER = {*_ADDRESS, *_HOSTS, "nats_config", "nats_credentials", "data_dir", "api_key", "services"}
-_OWN_CLUSTER |= {"http_port", "http_host", "certificates", "link_address", "sites"}
-"""What the benchmark chooses for the clusters that it starts."""
+_PROCESSES = {
+    "gateway": _SERVICE | _names(HttpSettings, AccessSettings, TracingSettings) | {"recovery_timeout"},
+    "scheduler": _SERVICE | _MODEL | _names(SchedulingSettings) | {"prefix_cache", "link", "site", "otlp_endpoint"},
+    "edge": _WORKER | _names(ModelSettings, SpeculationSettings) | _PIPELINE | {"edge_tp"},
+    "cloud": _WORKER | _names(ParallelSettings) - {"edge_tp"} | _TLS | {"sites"},
+    "broker": _names(BrokerSettings, AccessSettings) | {"cache_dir", "site"},
+}
+_LAUNCHER = _EMULATED_LINK | {"services"}
+_CHOSEN_BY_BENCH = {
+    *_names(BrokerSettings),
+    *_HOSTS,
+    *("api_key", "services", "http_port", "http_host", "certificates", "link_address", "sites"),
+}
 
 CLIENTS = "generate", "chat", "status"
 CLIENT_SETTINGS = "nats_url", "nats_port", "api_key"
@@ -53,35 +76,36 @@ ACTING: dict[str, set[str]] = {
     "init": _EVERY,  # It refuses by itself what it cannot write.
     "doctor": _EVERY,  # It checks what `up` would run.
     "demo": _EVERY - _HTTP - {"api_key"},
-    "bench": _EVERY - _OWN_CLUSTER - {"served_model_name", "jaeger_url", "job_retention_hours"},
-    "audit": {*_MODEL, *_BACK_END, *_PRIVATE_LAYERS, "wire"},
-    "plan": {*_MODEL, *_BACK_END, *_CLOUD_RANKS, *_PIPELINE, *_EMULATED_LINK}
-    | {"edge_tp", "kv_cache_tokens", "max_running", "speculate", "link"},
+    "bench": _EVERY - _CHOSEN_BY_BENCH - {"served_model_name", "jaeger_url", "job_retention_hours"},
+    "audit": _MODEL | _BACK_END | _PRIVATE_LAYERS | {"wire"},
+    "plan": {
+        *(_MODEL | _BACK_END | _CLOUD_RANKS | _PIPELINE | _EMULATED_LINK),
+        *("edge_tp", "kv_cache_tokens", "max_running", "speculate", "link"),
+    },
 }
 
-_CLUSTER_WIDE = {*_MODEL, *_BACK_END, "link", "site", "speculate", "max_running", "kv_cache_tokens", "cache_dir"}
-_CLUSTER_WIDE |= {"otlp_endpoint", "allow_unauthenticated"}
-"""Scripts give these to every service of a cluster alike. One that does not read them says so, and starts."""
-_PLACES = {"http_port", "data_dir"}
-"""Likewise, to the `up` of every site."""
-
-
-def flag_of(setting: str) -> str:
-    return f"--{setting.replace('_', '-')}"
+CLUSTER_WIDE = {
+    *(_MODEL | _BACK_END),
+    *("link", "site", "speculate", "max_running", "kv_cache_tokens", "cache_dir"),
+    *("otlp_endpoint", "allow_unauthenticated"),
+}
+"""Scripts give these to every service of a cluster alike. A service that does not read one warns, and starts."""
+_SITE_WIDE = {"http_port", "data_dir"}
+"""Likewise, scripts give these to the `up` of every site."""
 
 
 def check_flags(command: str, settings: Settings, typed: Collection[str]) -> None:
     """`typed` names the settings that came as flags."""
     acting = ACTING[command]
-    shared = _CLUSTER_WIDE if command in SERVICES else set()
+    tolerated = CLUSTER_WIDE if command in SERVICES else set()
     subject = f"`midspan {command}`"
     if command == "up":
         started = _started_by_up(settings)
         acting = _read_by(started) | (_EVERY - _read_by(_PROCESSES)) | _LAUNCHER | {"unsplit"}
-        shared = _CLUSTER_WIDE | _PLACES
+        tolerated = CLUSTER_WIDE | _SITE_WIDE
         subject = f"this `midspan up`, which starts only the {' and the '.join(started)}"
 
-    for name, reason in _cancelled(command, settings):
+    for name, reason in _overridden(command, settings):
         if name not in ACTING[command] or getattr(settings, name) == Settings.model_fields[name].default:
             continue
         if name in typed:
@@ -89,9 +113,9 @@ def check_flags(command: str, settings: Settings, typed: Collection[str]) -> Non
         if command not in _PROCESSES:  # Those get every setting from `up`, which has said it once.
             log.warning("the setting %s has no effect %s", name, reason)
 
-    for name in sorted(set(typed) - acting, key=lambda name: (name in shared, name)):
+    for name in sorted(set(typed) - acting, key=lambda name: (name in tolerated, name)):
         complaint = f"{flag_of(name)} has no effect on {subject}; it is for {_readers(name)}"
-        if name not in shared:
+        if name not in tolerated:
             raise MidspanError(complaint)
         log.warning("%s", complaint)
 
@@ -116,7 +140,7 @@ def _started_by_up(settings: Settings) -> list[str]:
     return started
 
 
-def _cancelled(command: str, settings: Settings) -> Iterator[tuple[str, str]]:
+def _overridden(command: str, settings: Settings) -> Iterator[tuple[str, str]]:
     """The settings that the others leave nothing to act on, each with the end of a sentence that says why."""
     if command == "init":  # The deployment's own files may hold the rest.
         return

@@ -10,7 +10,8 @@ import re
 import secrets
 
 from midspan.kernels.whole_file import write_whole
-from midspan.shared.config.settings import SETTINGS_FILE, Settings, read_settings_file
+from midspan.shared.config.settings import Settings
+from midspan.shared.config.sources import SETTINGS_FILE, read_settings_file
 from midspan.shared.host.folders import data_home
 from midspan.shared.host.text import decode_text
 from midspan.shared.link.credentials import AUTHORITY

@@ -15,8 +15,8 @@ from nats.aio.client import Client as Connection
 
 from midspan.doctor.finding import Finding, cause_of
 from midspan.shared.clients.client import Client
-from midspan.shared.config.settings import Settings, join_address
-from midspan.shared.protocol.addresses import broker_address
+from midspan.shared.config.settings import Settings
+from midspan.shared.protocol.addresses import broker_address, join_address
 from midspan.shared.protocol.errors import MidspanError
 from midspan.shared.transport.logins import caller_options, service_url
 from midspan.shared.transport.ports import free_port

@@ -12,9 +12,10 @@ from cryptography.exceptions import InvalidSignature
 
 from midspan.doctor.broker import silence_of
 from midspan.doctor.finding import Finding, cause_of
-from midspan.shared.config.settings import Settings, join_address, split_address
+from midspan.shared.config.settings import Settings
 from midspan.shared.link.credentials import AUTHORITY, CERTIFICATE, REVOKED, Credentials
 from midspan.shared.link.dialling import Refused, dial
+from midspan.shared.protocol.addresses import join_address, split_address
 from midspan.shared.protocol.messages import Connect, Heartbeat, Role
 from midspan.shared.split.deployment import Deployment
 

@@ -20,9 +20,9 @@ from midspan.shared.link.frames import Arrival, FrameShape
 from midspan.shared.link.groups import Groups
 from midspan.shared.link.probe import Probe
 from midspan.shared.link.rendezvous import MEETING_SECONDS, Rendezvous
+from midspan.shared.protocol.addresses import broker_address
 from midspan.shared.protocol.errors import MidspanError
 from midspan.shared.runner.backends import open_backend
-from midspan.shared.transport.bus import broker_address
 from midspan.shared.transport.ports import route_to
 
 SHAPE = FrameShape(256, 2048, torch.bfloat16)

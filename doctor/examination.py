@@ -7,7 +7,8 @@ from pathlib import Path
 from midspan.doctor.broker import check_broker, check_cluster
 from midspan.doctor.finding import Finding
 from midspan.doctor.isolation import isolated
-from midspan.shared.config.settings import SERVICES, Settings
+from midspan.shared.config.settings import Settings
+from midspan.shared.config.sites import SERVICES
 from midspan.shared.protocol.messages import Role
 from midspan.shared.split.deployment import Deployment
 

@@ -23,7 +23,8 @@ from midspan.launcher.broker_accounts import LOCAL, PREMISES, USERS, accounts
 from midspan.launcher.nats_server import find_nats_server
 from midspan.launcher.own_config import OwnConfig
 from midspan.launcher.processes import spawn
-from midspan.shared.config.settings import SERVICES, Settings
+from midspan.shared.config.settings import Settings
+from midspan.shared.config.sites import SERVICES
 from midspan.shared.protocol.addresses import broker_address, with_user
 from midspan.shared.protocol.errors import MidspanError
 from midspan.shared.transport import logins

@@ -7,7 +7,7 @@ cloud has its streams, and the gateway and each caller have the job API.
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
-from midspan.shared.config.settings import SERVICES
+from midspan.shared.config.sites import SERVICES
 from midspan.shared.protocol import jobs
 from midspan.shared.protocol.messages import Subjects
 

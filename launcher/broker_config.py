@@ -3,8 +3,8 @@
 import json
 from collections.abc import Iterable, Mapping
 
-from midspan.shared.config.settings import join_address
 from midspan.shared.link.credentials import AUTHORITY, CERTIFICATE, KEY
+from midspan.shared.protocol.addresses import join_address
 from midspan.shared.protocol.messages import Subjects
 
 HEADING = "# `midspan init` rewrites this file. Paths are from its own folder."

@@ -16,7 +16,8 @@ from midspan.launcher.broker import Broker
 from midspan.launcher.processes import MIDSPAN, end, spawn
 from midspan.launcher.relay import NO_WIRE, Wire
 from midspan.shared.clients.client import Client
-from midspan.shared.config.settings import SERVICES, Settings
+from midspan.shared.config.settings import Settings
+from midspan.shared.config.sites import SERVICES
 from midspan.shared.protocol.addresses import broker_address
 from midspan.shared.protocol.errors import MidspanError
 from midspan.shared.split.deployment import Deployment

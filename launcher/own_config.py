@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from midspan.launcher.broker_config import premises_accounts
-from midspan.shared.config.settings import SITE_NAME
+from midspan.shared.config.sites import SITE_NAME
 from midspan.shared.protocol.errors import MidspanError
 
 ACCESS_OPTIONS = {"accounts", "authorization", "no_auth_user", "operator", "operators", "cluster", "gateway"}

@@ -12,9 +12,11 @@ from typing import TYPE_CHECKING, NamedTuple, Self
 
 from midspan.launcher.nats_server import find_nats_server
 from midspan.launcher.processes import MIDSPAN, RANK_VARIABLES, spawn
-from midspan.shared.config.settings import LEADER_PORT, Settings, join_address, split_address
+from midspan.shared.config.parallel import LEADER_PORT
+from midspan.shared.config.settings import Settings
 from midspan.shared.distributed.control_channel import ControlChannel, RankBroker
 from midspan.shared.distributed.watchdog import Watchdog
+from midspan.shared.protocol.addresses import join_address, split_address
 from midspan.shared.protocol.errors import MidspanError
 from midspan.shared.protocol.messages import Role
 from midspan.shared.split.deployment import Deployment

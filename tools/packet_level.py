@@ -14,7 +14,7 @@ from itertools import pairwise
 
 from midspan import Client, MidspanError
 from midspan.launcher.nats_server import find_nats_server
-from midspan.shared.config.settings import read_settings
+from midspan.shared.config.sources import read_settings
 
 ADDRESSES = {"edge": "10.77.0.1", "cloud": "10.77.0.2"}
 RUNS, IDLE_SECONDS = 5, 3

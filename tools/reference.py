@@ -18,11 +18,14 @@ import surface
 from msgspec import inspect as types
 
 import midspan
-from midspan.cli.scope import CLIENT_SETTINGS, CLIENTS, flag_of
+from midspan.cli.scope import CLIENT_SETTINGS, CLIENTS
 from midspan.kernels.cuda import verdicts
 from midspan.kernels.native import weight_cache
 from midspan.services.scheduler.store import job_store
-from midspan.shared.config.settings import FILE_VERSION, Settings
+from midspan.shared.config.debugging import DebuggingSettings
+from midspan.shared.config.group import flag_of
+from midspan.shared.config.settings import GROUPS, Settings
+from midspan.shared.config.sources import FILE_VERSION
 from midspan.shared.cost_model import cost_cache
 from midspan.shared.protocol import jobs
 from midspan.shared.transport import logins
@@ -32,7 +35,8 @@ OPENING = """<!-- tools/reference.py writes this page from the code. -->
 
 This is the whole public surface: what is listed here works in every later release, and what is
 [stored](#stored-formats) keeps opening. Replies and JSON outputs may gain fields. All else is private and may change,
-such as any other name under `midspan.*`, other subjects and routes, and the wording of tables, logs and messages."""
+such as the [debugging settings](#debugging), any other name under `midspan.*`, other subjects and routes, and the
+wording of tables, logs and messages."""
 PAGES = {
     "running.md#commands": "up demo chat status",
     "running.md#services-on-their-own": "scheduler edge cloud gateway",
@@ -166,19 +170,29 @@ def _outline(kind: types.Type, seen: set[type] | None = None) -> str:
 def settings() -> Iterator[str]:
     yield "## Settings"
     yield "Each is [a flag, a variable and a TOML key](running.md#settings). A switch's flag also has a `--no-` form."
-    rows = []
-    for name, schema in surface.settings().items():
-        value = schema.get("default")
-        meaning, default = split_help(Settings.model_fields[name].description or "", value is None or value is True)
-        if isinstance(value, bool):
-            default = "on" if value else "off"
-        elif isinstance(value, int | float):
-            default = number(value).replace(",", "")
-        elif value is not None:
-            default = f"`{value if isinstance(value, str) else ','.join(map(str, value))}`"
-        limits = span(*(schema.get(key) for key in ("minimum", "exclusiveMinimum", "maximum")))
-        rows.append((linked(flag_of(name)), meaning, default or "none", ticked(schema.get("enum", ())) or limits))
-    yield table(("Flag", "Meaning", "Default", "Range"), rows)
+    schemas = surface.settings()
+    for group in GROUPS:
+        yield f"### {group.heading}"
+        if group is DebuggingSettings:
+            yield "These override what the edge otherwise measures. They may change or go in any release."
+        rows = [_setting(name, schemas[name]) for name in group.model_fields]
+        yield table(("Flag", "Meaning", "Default", "Range"), rows)
+
+
+def _setting(name: str, schema: surface.Facts) -> tuple[str, str, str, str]:
+    value = schema.get("default")
+    meaning, default = split_help(Settings.model_fields[name].description or "", value is None or value is True)
+    if isinstance(value, bool):
+        default = "on" if value else "off"
+    elif isinstance(value, int | float):
+        default = number(value).replace(",", "")
+    elif isinstance(value, str):
+        default = f"`{value}`"
+    elif value is not None:
+        default = f"`{','.join(map(str, value))}`"
+    choices = ticked(schema.get("enum", ()))
+    limits = span(schema.get("minimum"), schema.get("exclusiveMinimum"), schema.get("maximum"))
+    return linked(flag_of(name)), meaning, default or "none", choices or limits
 
 
 def structs_in(kind: types.Type) -> Iterator[types.StructType]:

@@ -13,7 +13,7 @@ from docker_engine import run
 from set_up import ROOT, TORCH, TORCH_INDEX, requirements
 
 from midspan.launcher.nats_server import find_nats_server
-from midspan.shared.config.settings import read_settings
+from midspan.shared.config.sources import read_settings
 
 BASE = "stand-in-debian"
 # By the real image's name, less its tag. Alpine, under the real nats and Jaeger, has BusyBox's wget too.

@@ -23,13 +23,17 @@ import midspan
 from midspan.audit.report import Report as AuditReport
 from midspan.bench.cases import FORMS, PEERS
 from midspan.bench.report import Report as BenchReport
-from midspan.cli.main import _parser
+from midspan.cli.arguments import Parser, build_parsers
+from midspan.cli.scope import ACTING, CLUSTER_WIDE
 from midspan.doctor.finding import Report as DoctorReport
 from midspan.services.gateway.dialect import STATUSES
 from midspan.services.gateway.metrics import Metrics
 from midspan.services.gateway.openai.chat import Chat
 from midspan.services.gateway.service import DIALECTS, Gateway
+from midspan.shared.config.debugging import DebuggingSettings
+from midspan.shared.config.group import flag_of
 from midspan.shared.config.settings import Settings
+from midspan.shared.config.sites import SERVICES
 from midspan.shared.protocol import jobs
 from midspan.shared.tracing.tracer import Tracer
 from midspan.simulator.forecast import Forecast
@@ -50,6 +54,7 @@ SUBJECTS: dict[str, tuple[type, type]] = {
 OUTPUTS = {"doctor": DoctorReport, "audit": AuditReport, "bench": BenchReport, "plan": Forecast}
 """What each prints with --json."""
 PRIVATE_ROUTES = "/page/"
+DEBUGGING = set(DebuggingSettings.model_fields)
 SCALARS = {
     types.AnyType: "any",
     types.NoneType: "null",
@@ -60,14 +65,25 @@ SCALARS = {
 }
 
 
-def commands() -> dict[str, argparse.ArgumentParser]:
-    (group,) = (action for action in _parser()._actions if isinstance(action, argparse._SubParsersAction))
-    return dict(group.choices)
+def commands() -> dict[str, Parser]:
+    _, parsers = build_parsers()
+    return parsers
 
 
-def own_flags(command: argparse.ArgumentParser) -> list[argparse.Action]:
+def own_flags(command: Parser) -> list[argparse.Action]:
     """With its positional arguments, and without the settings."""
-    return [action for action in command._actions if action.dest not in (*Settings.model_fields, "help")]
+    return [action for action in command.own_flags if action.dest != "help"]
+
+
+def flags_of(name: str, command: Parser) -> list[str]:
+    """Those that the command accepts, less the debugging ones. A flag that it refuses by name is no promise."""
+    flags = [flag for action in command.own_flags for flag in action.option_strings]
+    accepted = ACTING[name] | CLUSTER_WIDE if name in SERVICES else ACTING[name]
+    for setting in sorted(accepted - DEBUGGING):
+        flags.append(flag_of(setting))
+        if Settings.model_fields[setting].annotation is bool:
+            flags.append(flag_of(f"no_{setting}"))
+    return flags
 
 
 def settings() -> dict[str, Facts]:
@@ -146,9 +162,10 @@ def _json(path: str, kind: types.Type, verb: str, within: tuple[type, ...] = (),
 
 
 def _command_line() -> Entries:
-    yield "command", {"takes": [flag for action in _parser()._actions for flag in action.option_strings]}
-    for name, command in commands().items():
-        yield f"command {name}", {"takes": [flag for action in command._actions for flag in action.option_strings]}
+    main, parsers = build_parsers()
+    yield "command", {"takes": [flag for action in main.own_flags for flag in action.option_strings]}
+    for name, command in parsers.items():
+        yield f"command {name}", {"takes": flags_of(name, command)}
         places = [action for action in own_flags(command) if not action.option_strings]
         for action in own_flags(command):
             label = f"argument{places.index(action)}" if action in places else action.option_strings[0]
@@ -159,7 +176,9 @@ def _command_line() -> Entries:
     yield "command bench.cases", {"takes": FORMS.split(", ")}
     yield "command bench.peers", {"takes": list(PEERS)}
     names = {"minimum": "least", "exclusiveMinimum": "above", "maximum": "most", "default": "default"}
-    for name, schema in settings().items():
+    for name, schema in sorted(settings().items()):
+        if name in DEBUGGING:
+            continue
         facts = {fact: schema[key] for key, fact in names.items() if schema.get(key) is not None}
         yield f"setting {name}", {"takes": [*map(repr, schema.get("enum", []))] or [schema["type"]], **facts}
 

@@ -30,7 +30,7 @@ from set_up import ROOT
 from stand_in_hub import download, hub
 from try_installs import require
 
-from midspan.shared.config.settings import read_settings
+from midspan.shared.config.sources import read_settings
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LAYERS = 30

@@ -14,11 +14,11 @@ from midspan.kernels.ops import Taps
 from midspan.services.cloud.fair_queue import FairQueue
 from midspan.services.cloud.flights import Flight, Flights
 from midspan.services.cloud.tenant import Parts, Tenant
-from midspan.shared.config.settings import join_address
 from midspan.shared.distributed.leader import Leader
 from midspan.shared.distributed.mesh import Mesh
 from midspan.shared.link.builder import LinkHandle
 from midspan.shared.link.dialling import Listener
+from midspan.shared.protocol.addresses import join_address
 from midspan.shared.protocol.errors import MidspanError, brief
 from midspan.shared.protocol.messages import DECODE, ToCloud
 from midspan.shared.split.deployment import Deployment

@@ -1,1 +1,1 @@
-"""Settings, read once from flags, environment variables and a TOML file."""
+"""Settings: one file for each group, `settings.py` to compose them, and `sources.py` to read them."""

@@ -16,9 +16,9 @@ from midspan.shared.link.groups import Groups
 from midspan.shared.link.probe import Probe
 from midspan.shared.link.rendezvous import Rendezvous
 from midspan.shared.link.tls import TlsLink
+from midspan.shared.protocol.addresses import broker_address
 from midspan.shared.protocol.messages import Connect, LinkKey, Notice, Role
 from midspan.shared.split.deployment import Deployment
-from midspan.shared.transport.bus import broker_address
 
 
 class LinkHandle(NamedTuple):

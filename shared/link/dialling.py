@@ -14,10 +14,10 @@ from typing import Any
 
 import msgspec
 
-from midspan.shared.config.settings import split_address
 from midspan.shared.link.congestion import keep_window_open
 from midspan.shared.link.credentials import Credentials, explain
 from midspan.shared.link.parser import Parser, record_of
+from midspan.shared.protocol.addresses import split_address
 from midspan.shared.protocol.messages import CHANNELS, PROTOCOL, Connect, Heartbeat, Hello
 
 log = logging.getLogger(__name__)

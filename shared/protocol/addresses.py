@@ -1,12 +1,32 @@
-"""A broker's URL. Midspan's own processes add to its query how they log in: `api_key`, or the path of a `login`."""
+"""Network addresses, and a broker's URL.
 
+Midspan's own processes say in that URL's query how they log in: with an `api_key`, or the path of a `login`.
+"""
+
+import re
 from urllib.parse import SplitResult, parse_qsl, urlencode, urlsplit
 
 from midspan.shared.protocol.errors import MidspanError
 
+_ADDRESS = re.compile(r"(?:\[(?P<ipv6>[0-9A-Fa-f:.]+)\]|(?P<name>\w[\w.-]*))(?::(?P<port>\d{1,5}))?", re.ASCII)
+
 
 def join_address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def split_address(address: str, default_port: int | None = None) -> tuple[str, int]:
+    """Raises ValueError unless it is HOST:PORT, or a host alone where there is a default."""
+    if found := _ADDRESS.fullmatch(address):
+        port = int(found["port"] or default_port or 0)
+        if 0 < port < 65536:
+            return found["ipv6"] or found["name"], port
+    raise ValueError("must look like HOST:PORT")
+
+
+def reachable_host(listening_host: str) -> str:
+    """A server that listens on every address is reached from its own machine on loopback."""
+    return {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(listening_host, listening_host)
 
 
 def _split(url: str) -> SplitResult:

@@ -11,7 +11,7 @@ import msgspec
 import nats
 from nats.aio.msg import Msg
 
-from midspan.shared.protocol.addresses import broker_address as broker_address
+from midspan.shared.protocol.addresses import broker_address
 from midspan.shared.protocol.parts import Headers, Joiner, cut
 from midspan.shared.transport.connection import Connection
 from midspan.shared.transport.logins import service_options

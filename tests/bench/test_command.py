@@ -16,6 +16,7 @@ from midspan.bench.cases import Sample
 from midspan.bench.report import Figure, Report, as_table
 from midspan.bench.rounds import Series
 from midspan.cli import main
+from midspan.cli.arguments import parse_arguments
 
 pytestmark = pytest.mark.slow
 
@@ -25,7 +26,7 @@ CASES = "decode", "decode:100", "prefill:70", "streams:3", "start"
 def bench(*flags):
     """The command, but in this process, where its many clusters start quickly."""
     with mock.patch.object(main, "interrupt_once"), contextlib.redirect_stdout(io.StringIO()) as output:
-        main._run(main._parse(["bench", "--json", *map(str, flags)]))
+        main.run_command(parse_arguments(["bench", "--json", *map(str, flags)]))
     return json.loads(output.getvalue())
 
 

@@ -6,17 +6,19 @@ from pathlib import Path
 import pytest
 from processes import midspan
 
-from midspan.cli.main import _parser, _run
+from midspan.cli.arguments import parse_arguments
+from midspan.cli.main import run_command
 from midspan.cli.site_key import check_key
 from midspan.launcher.authority import Authority, certificate_in
 from midspan.launcher.nats_server import find_nats_server
-from midspan.shared.config.settings import Settings, read_settings_file
+from midspan.shared.config.settings import Settings
+from midspan.shared.config.sources import read_settings_file
 from midspan.shared.protocol.errors import MidspanError
 from midspan.shared.transport.ports import free_port
 
 
 def init(*arguments):
-    _run(vars(_parser().parse_args(["init", *map(str, arguments)])))
+    run_command(parse_arguments(["init", *map(str, arguments)]))
 
 
 def settings(root, name):

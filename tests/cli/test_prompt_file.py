@@ -7,7 +7,8 @@ import pytest
 
 from midspan import MidspanError
 from midspan.cli import prompt_file
-from midspan.cli.main import _parse, _parser, _run
+from midspan.cli.arguments import build_parsers, parse_arguments
+from midspan.cli.main import run_command
 from midspan.shared.protocol.jobs import Reply
 
 
@@ -49,7 +50,7 @@ def run(asked, tmp_path, capsys):
     def run(text, *flags):
         (file := tmp_path / "requests.json").write_text(text, newline="")
         with pytest.raises(SystemExit):
-            _run(_parse(["generate", "--file", str(file), "--no-stdin", *flags]))
+            run_command(parse_arguments(["generate", "--file", str(file), "--no-stdin", *flags]))
         return [json.loads(line) for line in capsys.readouterr().out.splitlines()]
 
     return run
@@ -80,7 +81,7 @@ def test_every_layout_gives_the_same_requests(run, asked, text, labels):
 
 @pytest.mark.parametrize("text", [json.dumps(ENTRIES, indent=2), json.dumps(ENTRIES[1], indent=2)])
 def test_no_line_of_a_cut_off_or_broken_document_goes_out_as_a_prompt(run, asked, text, monkeypatch):
-    monkeypatch.setattr("midspan.cli.main._parser", functools.cache(_parser))
+    monkeypatch.setattr("midspan.cli.arguments.build_parsers", functools.cache(build_parsers))
     for broken in [*(text[:end] for end in range(2, len(text))), text.replace(",", "", 1), f"Title\n{text}"]:
         with pytest.raises(MidspanError, match=r"not valid JSON: .* line \d+"):
             run(broken)

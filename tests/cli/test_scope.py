@@ -12,14 +12,16 @@ from torch_npu_stand_in import VERSION
 
 from midspan import MidspanError
 from midspan.cli import scope
-from midspan.cli.main import COMMANDS, _parse, _settings_of
-from midspan.shared.config.settings import SERVICES, Settings
+from midspan.cli.arguments import COMMANDS, parse_arguments
+from midspan.cli.main import settings_from
+from midspan.shared.config.settings import Settings
+from midspan.shared.config.sites import SERVICES
 
 ROOT = Path(__file__).parents[2]
 
 
 def settings_of(words):
-    return _settings_of(_parse(words.split()))
+    return settings_from(parse_arguments(words.split()))
 
 
 @pytest.mark.parametrize(
@@ -73,11 +75,12 @@ def test_a_file_and_the_environment_may_hold_other_commands_settings(tmp_path, m
     assert caplog.messages == ["the setting draft_model has no effect with --speculate off"]
 
 
-def test_help_lists_only_what_acts(capsys):
+def test_help_lists_only_what_acts_in_its_groups(capsys):
     with pytest.raises(SystemExit):
-        _parse(["cloud", "--help"])
+        parse_arguments(["cloud", "--help"])
     text = capsys.readouterr().out
-    assert "--tp" in text and "--draft-model" not in text
+    assert "--tp" in text.partition("\nParallelism:\n")[2].partition("\n\n")[0]
+    assert "--draft-model" not in text and "Speculative decoding" not in text
 
 
 def test_every_setting_has_a_reader_and_every_command_a_scope():
@@ -97,7 +100,7 @@ def test_a_service_takes_every_setting_that_its_code_reads(service):
 )
 def test_a_second_value_does_not_silently_replace_the_first(words, capsys):
     with pytest.raises(SystemExit):
-        _parse(words.split())
+        parse_arguments(words.split())
     assert f"{words.split()[1]} is given twice" in capsys.readouterr().err
 
 

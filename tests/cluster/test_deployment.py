@@ -17,7 +17,8 @@ from processes import MIDSPAN, Services, eventually, free_ports, holder, midspan
 
 from midspan import Client, MidspanError
 from midspan.launcher.nats_server import find_nats_server
-from midspan.shared.config.settings import Settings, read_settings_file
+from midspan.shared.config.settings import Settings
+from midspan.shared.config.sources import read_settings_file
 from midspan.shared.transport.ports import free_port
 
 pytestmark = pytest.mark.slow

@@ -14,7 +14,7 @@ import pytest
 from processes import cluster, eventually, running_first
 
 from midspan import AsyncClient, Client, MidspanError
-from midspan.shared.config.settings import SERVICES
+from midspan.shared.config.sites import SERVICES
 
 pytestmark = pytest.mark.slow
 

@@ -17,8 +17,8 @@ from checkpoints import edit_json, save_tiny
 from processes import Services, eventually, free_ports, holder, midspan
 
 from midspan import Client
+from midspan.cli.arguments import parse_arguments
 from midspan.cli.init import init
-from midspan.cli.main import _parser
 from midspan.doctor import memory
 from midspan.doctor.broker import check_broker, check_cluster
 from midspan.doctor.certificates import check_tls
@@ -28,7 +28,8 @@ from midspan.doctor.finding import Finding
 from midspan.doctor.isolation import isolated
 from midspan.launcher.authority import Authority, certificate_in
 from midspan.launcher.nats_server import find_nats_server
-from midspan.shared.config.settings import Settings, read_settings_file
+from midspan.shared.config.settings import Settings
+from midspan.shared.config.sources import read_settings_file
 from midspan.shared.link import collective
 from midspan.shared.runner.model_runner import ModelRunner
 from midspan.shared.split.deployment import Deployment
@@ -183,7 +184,7 @@ def test_a_certificate_is_judged(tmp_path, days, change, status, words):
 
 def test_a_site_shakes_hands_with_its_cloud_and_disturbs_nothing(tiny, tmp_path, program):
     address = f"127.0.0.1:{free_ports(3)}"
-    flags = vars(_parser().parse_args(["init", str(tmp_path), "--cloud", address]))
+    flags = parse_arguments(["init", str(tmp_path), "--cloud", address])
     init(Settings(model=str(tiny), nats_port=free_port(), step_tokens=16, max_running=2), flags)
     site = read_settings_file(tmp_path / "site-default/midspan.toml")
 

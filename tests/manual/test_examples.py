@@ -26,9 +26,12 @@ from safetensors.torch import load_file, save_file
 
 from midspan import Client, Reply
 from midspan.bench.cases import PEERS, parse_cases
-from midspan.cli.main import CLIENTS, _parse, _run
+from midspan.cli.arguments import parse_arguments
+from midspan.cli.main import run_command
+from midspan.cli.scope import CLIENTS
 from midspan.launcher.nats_server import find_nats_server
-from midspan.shared.config.settings import Settings, read_settings, read_settings_file
+from midspan.shared.config.settings import Settings
+from midspan.shared.config.sources import read_settings, read_settings_file
 
 ROOT = Path(__file__).parents[2]
 GATEWAY = "http://127.0.0.1:8000"
@@ -85,7 +88,7 @@ def served(tmp_path_factory, tokenizer):
 def folder(tmp_path_factory):
     """Where the commands run. It has the files that they name."""
     root = tmp_path_factory.mktemp("manual")
-    _run(_parse(["init", str(root), "--cloud", "127.0.0.1"]))
+    run_command(parse_arguments(["init", str(root), "--cloud", "127.0.0.1"]))
     (root / "requests.jsonl").write_text("".join(block.text for block in BLOCKS if block.language == "jsonl"))
     return root
 
@@ -166,7 +169,7 @@ def test_each_command_runs_or_would_be_accepted(block, served, tmp_path, capsys)
 
 
 def own_command(words, scene):
-    flags = _parse(words or ["demo"])
+    flags = parse_arguments(words or ["demo"])
     given = {name: value for name, value in flags.items() if name in Settings.model_fields}
     assert read_settings(given, flags.get("config")).model_fields_set >= given.keys()
     match flags["command"]:
@@ -176,10 +179,10 @@ def own_command(words, scene):
             assert (scene.served.model if name == "status" else WORD) in done.stdout
         case "init":
             with contextlib.chdir(scene.scratch):
-                _run(flags)
+                run_command(flags)
             assert "midspan up --config cloud/midspan.toml" in scene.output.readouterr().out
         case "plan":
-            _run(flags | stand_ins(flags, scene.scratch))
+            run_command(flags | stand_ins(flags, scene.scratch))
             assert "tokens/s a stream" in scene.output.readouterr().out
         case "audit":
             assert (ROOT / flags["file"]).is_file()

@@ -27,7 +27,8 @@ from midspan.kernels.reference import ReferenceBackend
 from midspan.launcher.authority import Authority, broker_user, certificate_in
 from midspan.launcher.nats_server import find_nats_server
 from midspan.services.scheduler.store import job_store
-from midspan.shared.config.settings import Settings, read_settings_file
+from midspan.shared.config.settings import Settings
+from midspan.shared.config.sources import read_settings_file
 from midspan.shared.cost_model import cost_cache
 from midspan.shared.cost_model.costs import StageCosts
 from midspan.shared.protocol import jobs

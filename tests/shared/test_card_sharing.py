@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from midspan.shared.config.settings import Settings, read_settings
+from midspan.shared.config.settings import Settings
+from midspan.shared.config.sources import read_settings
 from midspan.shared.split.card_sharing import kv_bytes_of, runs_both_workers
 from midspan.shared.split.deployment import Deployment
 

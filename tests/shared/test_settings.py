@@ -1,8 +1,9 @@
 import pytest
 
 from midspan import MidspanError
-from midspan.cli.main import _parse
-from midspan.shared.config.settings import Settings, misspelt_variables, read_settings
+from midspan.cli.arguments import parse_arguments
+from midspan.shared.config.settings import GROUPS, Settings
+from midspan.shared.config.sources import check_variables, read_settings, read_settings_file
 from midspan.shared.host.machine import free_memory, usable_cores
 
 
@@ -38,6 +39,13 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path, encoding):
         ('edge_layers = "-1,1"', "--edge-layers cannot be '-1'"),
         ('dtype = "int8"', "--dtype cannot be 'int8'"),
         ('otlp_endpoint = "jaeger:4318"', "http://"),
+        ("step_tokens = 8\nchunk_tokens = 16", "--chunk-tokens cannot be 16: must not exceed --step-tokens, 8"),
+        ("hosts = 2\nhost_index = 2", "must be less than --hosts, 2"),
+        ('sites = "a,a"', "different lower-case names"),
+        ('sites = "a=31"', "from 32 tokens"),
+        ('data_dir = "~no-such-user/jobs"', "no such home folder"),
+        ("max_running = 1\nmax-running = 1", "'max_running' twice"),
+        ("[cache]\nkv_cache_tokens = 64", "a table, 'cache'; write every setting at the top level"),
         ("threads =", "cannot read the settings"),
     ],
 )
@@ -63,16 +71,36 @@ def test_a_wrong_setting_is_named(tmp_path, monkeypatch, text, cause):
 )
 def test_a_misspelt_or_shortened_flag_is_refused_with_the_commands_nearest(capsys, words, ending):
     with pytest.raises(SystemExit, match="2"):
-        _parse(words.split())
+        parse_arguments(words.split())
     assert capsys.readouterr().err.endswith(f"{ending}\n")
 
 
-def test_only_a_near_miss_of_a_setting_is_taken_for_a_misspelt_variable():
-    fine = ["MIDSPAN_MODEL", "midspan_threads", "MIDSPAN_CONFIG", "MIDSPAN_VERSION", "MIDSPAN_HOME", "QUANTISE"]
-    assert misspelt_variables([*fine, "MIDSPAN_MODLE", "MIDSPAN_CONFG"]) == {
-        "MIDSPAN_MODLE": "MIDSPAN_MODEL",
-        "MIDSPAN_CONFG": "MIDSPAN_CONFIG",
-    }
+def test_only_a_near_miss_of_a_setting_is_taken_for_a_misspelt_variable(monkeypatch):
+    for name in ["MIDSPAN_MODEL", "midspan_threads", "MIDSPAN_CONFIG", "MIDSPAN_VERSION", "MIDSPAN_HOME", "QUANTISE"]:
+        monkeypatch.setenv(name, "1")
+    check_variables()
+    for wrong, meant in [("MIDSPAN_MODLE", "MIDSPAN_MODEL"), ("MIDSPAN_CONFG", "MIDSPAN_CONFIG")]:
+        monkeypatch.setenv(wrong, "1")
+        with pytest.raises(MidspanError, match=f"{wrong} is not a setting; did you mean {meant}"):
+            check_variables()
+
+
+def test_every_setting_is_in_one_group():
+    assert sorted(name for group in GROUPS for name in group.model_fields) == sorted(Settings.model_fields)
+
+
+def test_a_files_paths_are_relative_to_it_or_to_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", "/home/someone")
+    (file := tmp_path / "midspan.toml").write_text('certificates = "."\ndata-dir = "~/jobs"\ncache_dir = "/cache"')
+    settings = read_settings({}, file)
+    assert settings.certificates == tmp_path
+    assert (str(settings.data_dir), str(settings.cache_dir)) == ("/home/someone/jobs", "/cache")
+
+
+def test_another_machines_file_is_read_without_this_ones_variables(tmp_path, monkeypatch):
+    monkeypatch.setenv("MIDSPAN_API_KEY", "mine")
+    (file := tmp_path / "midspan.toml").write_text("tp = 2")
+    assert read_settings_file(file).model_dump(exclude_unset=True) == {"tp": 2}
 
 
 @pytest.mark.parametrize(

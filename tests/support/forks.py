@@ -22,7 +22,7 @@ from unittest import mock
 
 from midspan.cli.main import main
 from midspan.launcher import processes
-from midspan.shared.config.settings import SERVICES
+from midspan.shared.config.sites import SERVICES
 
 LOADED = [
     "torch",

@@ -21,7 +21,8 @@ from midspan import AsyncClient, MidspanError
 from midspan.launcher.cluster import Cluster
 from midspan.launcher.nats_server import find_nats_server
 from midspan.launcher.processes import spawn
-from midspan.shared.config.settings import Settings, read_settings_file
+from midspan.shared.config.settings import Settings
+from midspan.shared.config.sources import read_settings_file
 from midspan.shared.transport.ports import free_port
 
 MIDSPAN = [sys.executable, "-P", "-m", "midspan"]
