@@ -43,7 +43,7 @@ def test_each_service_downloads_only_its_own_files_and_then_starts_offline(tmp_p
         with Services() as services, Client(services.url) as client:
             services.broker()
             for name in ("scheduler", "edge", "cloud"):
-                services.start(name, "org/tiny", HF_ENDPOINT=f"{endpoint}/{name}", HF_HUB_CACHE=str(tmp_path / name))
+                services.start(name, "org/tiny", HF_ENDPOINT=f"{endpoint}/{name}", HF_HOME=str(tmp_path / name))
             eventually(lambda: client.status()["ready"])
             assert client.status()["revision"] == COMMIT
             return client.generate("Hello", max_tokens=5, temperature=0).text
@@ -78,7 +78,7 @@ def test_each_side_converts_only_its_own_layers_once_and_maps_them(tiny, tmp_pat
 
 def test_a_model_that_the_hub_lacks_is_named(tmp_path):
     with hub(tmp_path, {}) as endpoint:
-        done = midspan("demo", "--model", "org/absent", HF_ENDPOINT=f"{endpoint}/demo", HF_HUB_CACHE=str(tmp_path))
+        done = midspan("demo", "--model", "org/absent", HF_ENDPOINT=f"{endpoint}/demo", HF_HOME=str(tmp_path))
     assert done.returncode == 2 and "org/absent" in done.stderr and "Traceback" not in done.stderr
 
 

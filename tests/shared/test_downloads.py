@@ -61,3 +61,19 @@ def test_a_cut_off_download_or_a_full_disk_is_named_and_the_next_try_gets_the_wh
         hub.cut_at = None
         assert fetch().stdout == FILES["model.safetensors"]
         hub.shutdown()
+
+
+def test_a_file_that_a_mirror_lacks_is_not_asked_for_again(tmp_path):
+    program = FETCH.replace('.file("model.safetensors").read_bytes()', '.find("absent/file.json") or b"missing"')
+
+    def find():
+        own = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(tmp_path), "NO_PROXY": "*"}
+        environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")} | own
+        return subprocess.check_output([sys.executable, "-P", "-c", program], env=environment, timeout=120)
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        hub.cut_at = None
+        assert find() == b"missing"
+        hub.shutdown()
+    assert find() == b"missing"

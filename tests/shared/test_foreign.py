@@ -2,9 +2,10 @@
 
 import hashlib
 import json
+from functools import partial
 
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import cached_assets_path, constants
 from published import PUBLISHED
 from servers import http_server
 
@@ -98,6 +99,7 @@ def test_so_is_a_repository_without_its_weights_being_fetched(hub, tmp_path, mon
     monkeypatch.setattr(constants, "ENDPOINT", endpoint)
     monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", endpoint + "/{repo_id}/resolve/{revision}/{filename}")
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.cached_assets_path", partial(cached_assets_path, assets_dir=tmp_path))
     for _ in ("from the hub", "from the cache"):
         with pytest.raises(MidspanError, match=CONTENTS[number][1]):
             load(f"org/{number}")
