@@ -10,8 +10,6 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import NoReturn, Protocol
 
-import uvloop
-
 from midspan.cli.failure import fail
 from midspan.launcher.ranks import join
 from midspan.shared.config.settings import Settings
@@ -21,6 +19,7 @@ from midspan.shared.protocol.messages import Role
 from midspan.shared.split.deployment import Deployment
 from midspan.shared.split.footprint import Footprint, weight_bytes
 from midspan.shared.tracing.tracer import Tracer
+from midspan.shared.transport import event_loop
 from midspan.shared.transport.logins import service_url
 
 Report = Callable[[Exception, bool], Awaitable[int]]
@@ -90,7 +89,7 @@ def serve(name: str, settings: Settings) -> NoReturn:
         _exit(asyncio.run(report(error, False)))
     gc.freeze()
     gc.enable()
-    uvloop.run(_run(service, tracer, settings.drain_timeout, watchdog, report))
+    event_loop.run(_run(service, tracer, settings.drain_timeout, watchdog, report))
     raise AssertionError("the process ends inside the event loop")
 
 

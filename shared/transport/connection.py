@@ -1,40 +1,28 @@
-"""nats-py's client, mended for a socket that dies under a write."""
+"""nats-py's client, for a caller on any event loop, whose socket may die under a write."""
 
 import contextlib
-from collections.abc import Callable
 from typing import Any
 
 from nats.aio.client import Client
+from nats.errors import ConnectionClosedError
 
 
 class Connection(Client):
-    """Such a write is dropped, as on asyncio's own loop, and the loss of the connection is reported as any other.
+    """On a plain uvloop such a write raises RuntimeError, where callers expect one of nats-py's own errors."""
 
-    uvloop raises RuntimeError there. That ends nats-py's writing or reconnecting task, and reaches whoever publishes.
-    """
+    async def publish(self, *arguments: Any, **options: Any) -> None:
+        try:
+            await super().publish(*arguments, **options)
+        except RuntimeError as error:
+            raise ConnectionClosedError from error
 
-    @property
-    def _transport(self) -> Any:
-        return self._mended
+    async def flush(self, *arguments: Any, **options: Any) -> None:
+        try:
+            await super().flush(*arguments, **options)
+        except RuntimeError as error:
+            raise ConnectionClosedError from error
 
-    @_transport.setter
-    def _transport(self, transport: Any) -> None:
-        self._mended = transport
-        if transport is None:
-            return
-
-        async def drain(original: Callable[[], Any] = transport.drain) -> None:
-            """A client that is closing must get to the end of that."""
-            with contextlib.suppress(*[OSError] * self.is_closed):
-                await original()
-
-        transport.write, transport.writelines = _forgiving(transport.write), _forgiving(transport.writelines)
-        transport.drain = drain
-
-
-def _forgiving(write: Callable[[Any], None]) -> Callable[[Any], None]:
-    def attempt(data: Any) -> None:
-        with contextlib.suppress(RuntimeError):
-            write(data)
-
-    return attempt
+    async def close(self) -> None:
+        """What is still unsent is lost with a socket that has died, which is no reason to fail."""
+        with contextlib.suppress(OSError, RuntimeError):
+            await super().close()
