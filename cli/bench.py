@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from midspan.bench.cases import DEFAULT_CASES, FORMS, PEERS, parse_cases
+from midspan.launcher.interrupts import interrupts_postponed
 from midspan.shared.protocol.errors import MidspanError
 
 if TYPE_CHECKING:
@@ -35,9 +36,10 @@ def print_bench(settings: "Settings", flags: dict[str, Any]) -> None:
     if flags["draft_gguf"] and "llama-remote-draft" not in peers:
         raise MidspanError("--draft-gguf has no effect without --peers llama-remote-draft")
 
-    from midspan.bench.report import as_table
-    from midspan.bench.suite import Suite
-    from midspan.shared.split.deployment import Deployment
+    with interrupts_postponed():
+        from midspan.bench.report import as_table
+        from midspan.bench.suite import Suite
+        from midspan.shared.split.deployment import Deployment
 
     # Random prompts give repetitive answers, which both would make look fast. A lossy wire must be asked for.
     plain = {

@@ -16,7 +16,7 @@ from midspan.cli.plan import print_plan
 from midspan.cli.scope import check_flags
 from midspan.cli.status import print_status
 from midspan.cli.stderr import log_to_stderr
-from midspan.launcher.interrupts import die_of_interrupt, interrupt_once
+from midspan.launcher.interrupts import die_of_interrupt, interruptible
 from midspan.shared.config.settings import Settings
 from midspan.shared.config.sources import check_variables, read_settings
 from midspan.shared.host.text import printable
@@ -69,13 +69,13 @@ def run_command(arguments: dict[str, Any]) -> None:
 
             run_broker(settings)
         case "bench":
-            interrupt_once()
-            print_bench(settings, arguments)
+            with interruptible():
+                print_bench(settings, arguments)
         case "init":
             init(settings, arguments)
         case "doctor":
-            interrupt_once()
-            sys.exit(print_doctor(settings, arguments["json"]))
+            with interruptible():
+                sys.exit(print_doctor(settings, arguments["json"]))
         case "audit":
             die_of_interrupt()
             print_audit(settings, arguments)

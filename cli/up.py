@@ -11,7 +11,7 @@ from midspan.cli.answer import print_answer
 from midspan.cli.site_key import check_key
 from midspan.launcher.broker import Broker
 from midspan.launcher.cluster import RESTART_SECONDS, Cluster
-from midspan.launcher.interrupts import interrupt_once
+from midspan.launcher.interrupts import Interrupt, interruptible
 from midspan.launcher.processes import end
 from midspan.shared.config.settings import Settings
 from midspan.shared.host.folders import data_home
@@ -22,6 +22,7 @@ from midspan.shared.transport.ports import free_port
 
 log = logging.getLogger(__name__)
 
+POLL_SECONDS = 0.2
 DEMO_QUESTION = "Why is the sky blue? Answer in a short paragraph."
 
 
@@ -32,47 +33,60 @@ def _with_store(settings: Settings) -> Settings:
 
 
 def up(settings: Settings) -> None:
-    interrupt_once()
     check_key(settings)
-    host, port = broker_address(settings.broker_url)
     try:
-        with Cluster(_with_store(settings), gateway=True) as cluster:
-            http = f"{settings.http_url} and " if "gateway" in cluster.services else ""
-            where = f"as host {settings.host_index}" if settings.host_index else f"on {http}NATS {host}:{port}"
-            log.info("%s %s; Ctrl-C stops it", "ready" if cluster.is_whole else "started", where)
-            try:
-                while True:
-                    time.sleep(0.2)
-                    cluster.restart_dead()
-            except KeyboardInterrupt as interrupt:
-                for again in (signal.SIGINT, signal.SIGTERM):
-                    signal.signal(again, lambda *_: cluster.cut_drain_short())
-                cluster.stop(drain=interrupt.args == (signal.SIGTERM,))
-                raise
+        with interruptible(), Cluster(_with_store(settings), gateway=True) as cluster:
+            log.info("%s %s; Ctrl-C stops it", "ready" if cluster.is_whole else "started", _whereabouts(cluster))
+            _supervise(cluster)
     except KeyboardInterrupt:
         log.info("stopped")
 
 
-def run_broker(settings: Settings) -> None:
-    interrupt_once()
+def _whereabouts(cluster: Cluster) -> str:
+    settings = cluster.settings
+    if settings.host_index:
+        return f"as host {settings.host_index}"
     host, port = broker_address(settings.broker_url)
-    with tempfile.TemporaryDirectory(prefix="midspan-") as scratch:
-        broker = Broker(_with_store(settings), Path(scratch), stores_jobs=True)
-        guarded = settings.api_key or settings.allows_unauthenticated("broker") or not broker.has_accounts
-        if not guarded and not is_loopback(host):
-            raise MidspanError(
-                f"on {host}, whoever reaches the broker could use the model; "
-                "give --api-key, or --allow-unauthenticated broker"
-            )
-        try:
-            with contextlib.closing(broker):
-                broker.open()
-                while True:
-                    status = _run_until_it_stops(broker, f"{host}:{port}")
-                    log.warning("nats-server stopped with status %d: starting it again", status)
-                    time.sleep(RESTART_SECONDS)
-        except KeyboardInterrupt:
-            log.info("stopped")
+    http = f"{settings.http_url} and " if "gateway" in cluster.services else ""
+    return f"on {http}NATS {host}:{port}"
+
+
+def _supervise(cluster: Cluster) -> None:
+    """Restarts what dies, until a signal comes. SIGTERM lets running jobs finish, unless another signal follows."""
+    try:
+        while True:
+            time.sleep(POLL_SECONDS)
+            cluster.restart_dead()
+    except Interrupt as interrupt:
+        for second_signal in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(second_signal, lambda *_: cluster.cut_drain_short())
+        cluster.stop(drain=interrupt.signal == signal.SIGTERM)
+        raise
+
+
+def run_broker(settings: Settings) -> None:
+    try:
+        with interruptible(), tempfile.TemporaryDirectory(prefix="midspan-") as scratch:
+            _supervise_broker(settings, Path(scratch))
+    except KeyboardInterrupt:
+        log.info("stopped")
+
+
+def _supervise_broker(settings: Settings, scratch: Path) -> None:
+    host, port = broker_address(settings.broker_url)
+    broker = Broker(_with_store(settings), scratch, stores_jobs=True)
+    guarded = settings.api_key or settings.allows_unauthenticated("broker") or not broker.has_accounts
+    if not guarded and not is_loopback(host):
+        raise MidspanError(
+            f"on {host}, whoever reaches the broker could use the model; "
+            "give --api-key, or --allow-unauthenticated broker"
+        )
+    with contextlib.closing(broker):
+        broker.open()
+        while True:
+            status = _run_until_it_stops(broker, f"{host}:{port}")
+            log.warning("nats-server stopped with status %d: starting it again", status)
+            time.sleep(RESTART_SECONDS)
 
 
 def _run_until_it_stops(broker: Broker, address: str) -> int:
@@ -86,10 +100,9 @@ def _run_until_it_stops(broker: Broker, address: str) -> int:
 
 
 def demo(settings: Settings) -> None:
-    interrupt_once()
     if "nats_port" not in settings.model_fields_set:
         settings = settings.model_copy(update={"nats_port": free_port()})
-    with Cluster(settings):
+    with interruptible(), Cluster(settings):
         print(f"\n> {DEMO_QUESTION}\n", flush=True)
         messages = [{"role": "user", "content": DEMO_QUESTION}]
         print_answer(settings.client_url, None, messages=messages, max_tokens=160, temperature=0)

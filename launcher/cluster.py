@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Self
 
 from midspan.launcher.broker import Broker
+from midspan.launcher.interrupts import interrupts_postponed
 from midspan.launcher.processes import MIDSPAN, end, spawn
 from midspan.launcher.relay import NO_WIRE, Wire
 from midspan.shared.clients.client import Client
@@ -122,7 +123,8 @@ class Cluster:
             for name in model.checkpoint.shards():
                 model.checkpoint.file(name)
         if self.settings.edge_model or self.settings.edge_adapter:
-            from midspan.shared.split.private_layers import edge_weights
+            with interrupts_postponed():
+                from midspan.shared.split.private_layers import edge_weights
 
             edge_weights(deployment)
 

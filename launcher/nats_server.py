@@ -26,7 +26,7 @@ UNSAFE_VERSION = 2, 11, 0
 NEEDED = "nats-server {}.{}.{} or later".format(*MIN_VERSION)
 MAX_SILENCE_SECONDS = 5
 """Of the release's host. It is short because a firewall that drops packets gives no other sign."""
-SYSTEM_FOLDERS = ("/usr/sbin", "/usr/local/sbin", "/opt/homebrew/bin")
+SYSTEM_FOLDERS = ("/usr/sbin", "/usr/local/sbin")
 VERSION = "2.14.5"
 RELEASES = "https://github.com/nats-io/nats-server/releases/download"
 CHECKSUMS = {

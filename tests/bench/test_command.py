@@ -25,7 +25,10 @@ CASES = "decode", "decode:100", "prefill:70", "streams:3", "start"
 
 def bench(*flags):
     """The command, but in this process, where its many clusters start quickly."""
-    with mock.patch.object(main, "interrupt_once"), contextlib.redirect_stdout(io.StringIO()) as output:
+    with (
+        mock.patch.object(main, "interruptible", contextlib.nullcontext),
+        contextlib.redirect_stdout(io.StringIO()) as output,
+    ):
         main.run_command(parse_arguments(["bench", "--json", *map(str, flags)]))
     return json.loads(output.getvalue())
 

@@ -73,3 +73,39 @@ def test_a_service_that_is_stopped_in_its_first_imports_ends_quietly(tiny, capfd
         assert service.wait(60) == -signal.SIGINT and capfd.readouterr().err == ""
     finally:
         service.kill()
+
+
+SWALLOWING = """
+import signal, time
+from midspan.launcher.interrupts import Interrupt, interruptible
+
+class Finalized:
+    def __del__(self):
+        signal.raise_signal(signal.SIGTERM)
+
+def in_a_library():
+    try:
+        signal.raise_signal(signal.SIGTERM)
+    except BaseException:
+        pass
+
+try:
+    with interruptible():
+        try:
+            {swallower}()
+            time.sleep(30)
+        finally:
+            signal.raise_signal(signal.SIGINT)
+            time.sleep(0.1)
+            print("cleaned up")
+except Interrupt as interrupt:
+    print(signal.Signals(interrupt.signal).name)
+time.sleep(0.1)
+"""
+
+
+@pytest.mark.parametrize("swallower", ["Finalized", "in_a_library"])
+def test_a_swallowed_interrupt_comes_again_and_a_second_signal_spares_the_clean_up(swallower):
+    command = [sys.executable, "-P", "-c", SWALLOWING.format(swallower=swallower)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert (done.returncode, done.stdout, done.stderr) == (0, "cleaned up\nSIGTERM\n", "")
