@@ -14,7 +14,7 @@ from tqdm import tqdm
 
 from midspan.audit.plot import as_svg
 from midspan.audit.report import Report, as_table
-from midspan.shared.host.text import decode_text
+from midspan.cli.text_file import name_of, read_text_file
 from midspan.shared.protocol.errors import MidspanError
 
 if TYPE_CHECKING:
@@ -76,18 +76,10 @@ def print_audit(settings: "Settings", flags: dict[str, Any]) -> None:
 
 
 def _read(path: Path) -> str:
-    name = "standard input" if str(path) == "-" else path
-    try:
-        text = decode_text(sys.stdin.buffer.read() if str(path) == "-" else path.read_bytes())
-    except OSError as error:
-        raise MidspanError(f"cannot read {name}: {error.strerror}") from None
-    except ValueError:
-        text = "\0"
-    if "\0" in text:
-        raise MidspanError(f"{name} is not text in UTF-8, or in UTF-16 with a byte order mark")
-    if not text.strip():
-        raise MidspanError(f"{name} has no text")
-    return re.sub("\r\n?", "\n", text).strip()
+    text = read_text_file(path).strip()
+    if not text:
+        raise MidspanError(f"{name_of(path)} has no text")
+    return text
 
 
 def _check_plot(path: Path) -> None:

@@ -44,8 +44,11 @@ def chat(url: str, flags: dict[str, Any]) -> None:
 
 def _next_line() -> str:
     try:
-        return input("\n> " if sys.stdin.isatty() else "").removeprefix("\ufeff").strip()
+        line = input("\n> " if sys.stdin.isatty() else "")
     except EOFError:
         return "/exit"
     except UnicodeDecodeError:
-        raise MidspanError("the input is not in the terminal's encoding") from None
+        raise MidspanError("the input is not in the terminal's encoding; UTF-16 never is") from None
+    if "\0" in line:
+        raise MidspanError("the input has NUL bytes, so it is UTF-16 or is not text")
+    return line.removeprefix("\ufeff").strip()

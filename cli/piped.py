@@ -4,7 +4,6 @@ import contextlib
 import fcntl
 import logging
 import os
-import re
 import select
 import stat
 import sys
@@ -12,7 +11,7 @@ import termios
 from array import array
 from pathlib import Path
 
-from midspan.shared.host.text import decode_text
+from midspan.shared.host.text import decode_text, with_unix_newlines
 from midspan.shared.protocol.errors import MidspanError
 
 log = logging.getLogger(__name__)
@@ -78,10 +77,9 @@ def read_piped() -> str:
     data = sys.stdin.buffer.read(MAX_BYTES + 1) if sys.stdin else b""
     if len(data) > MAX_BYTES:
         raise MidspanError(f"standard input has more than {MAX_BYTES >> 20} MiB")
+    if data.startswith(b"%PDF-"):
+        raise MidspanError("standard input is a PDF, and not text; pipe it through `pdftotext - -` first")
     try:
-        text = decode_text(data)
-    except ValueError:
-        text = "\0"
-    if "\0" in text or text.startswith("%PDF-"):
-        raise MidspanError("standard input is not text in UTF-8, or in UTF-16 with a byte order mark")
-    return re.sub("\r\n?", "\n", text)
+        return with_unix_newlines(decode_text(data))
+    except ValueError as error:
+        raise MidspanError(f"cannot read standard input: {error}") from None

@@ -2,12 +2,11 @@
 
 import json
 import re
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from midspan.shared.host.text import decode_text
+from midspan.cli.text_file import read_text_file
 from midspan.shared.protocol.errors import MidspanError
 
 # Files that were joined keep their byte order marks.
@@ -26,7 +25,7 @@ class Entry(NamedTuple):
 
 
 def read_entries(path: Path) -> list[Entry]:
-    text = _read(path)
+    text = read_text_file(path)
     start = _skip(_BETWEEN_VALUES, text, 0)
     try:
         entries = list(_values(text, start, _BETWEEN_VALUES))
@@ -42,17 +41,6 @@ def read_entries(path: Path) -> list[Entry]:
     if not entries:
         raise MidspanError(f"{path} has no requests")
     return entries
-
-
-def _read(path: Path) -> str:
-    try:
-        text = decode_text(sys.stdin.buffer.read() if str(path) == "-" else path.read_bytes())
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise MidspanError(f"cannot read {path}: line {line} is not UTF-8") from None
-    except OSError as error:
-        raise MidspanError(f"cannot read {path}: {error.strerror}") from None
-    return re.sub("\r\n?", "\n", text)
 
 
 def _skip(filler: re.Pattern[str], text: str, position: int) -> int:

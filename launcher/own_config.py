@@ -6,6 +6,7 @@ from pathlib import Path
 
 from midspan.launcher.broker_config import premises_accounts
 from midspan.shared.config.sites import SITE_NAME
+from midspan.shared.host.text import decode_text
 from midspan.shared.protocol.errors import MidspanError
 
 ACCESS_OPTIONS = {"accounts", "authorization", "no_auth_user", "operator", "operators", "cluster", "gateway"}
@@ -25,9 +26,11 @@ def _read(file: Path, includes: int = 0) -> list[str]:
     if includes > MAX_INCLUDE_DEPTH:
         raise MidspanError(f"the includes of --nats-config go more than {MAX_INCLUDE_DEPTH} deep, at {file}")
     try:
-        own = _tokens(file.read_text("utf-8", "replace"))
+        own = _tokens(decode_text(file.read_bytes(), errors="replace"))
     except OSError as error:
         raise MidspanError(f"cannot read {file}, for --nats-config: {error.strerror}") from None
+    except ValueError as error:
+        raise MidspanError(f"cannot read {file}, for --nats-config: {error}") from None
     if own[:1] == ["{"]:  # The whole file is a JSON object.
         own = own[1:-1]
     tokens: list[str] = []

@@ -59,7 +59,7 @@ def test_the_default_depths_stop_at_the_model_and_private_layers_keep_their_spli
 
 
 def test_a_windows_file_is_read_from_standard_input_and_a_cut_is_told(audit, monkeypatch):
-    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(TEXT.replace("\n", "\r\n").encode("utf-16"))))
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(TEXT.replace("\n", "\r\n").encode("utf-8-sig"))))
     table = audit("-", "--depths", "", "--wires", "full", "--tokens", "26")
     assert "the first 26 tokens" in table and "    Pay 615 € by 2 April.\\nTr\n" in table and "lower bounds" in table
 
@@ -69,8 +69,8 @@ def test_a_windows_file_is_read_from_standard_input_and_a_cut_is_told(audit, mon
     [
         (None, [], "cannot read input: No such file"),
         (b" \r\n", [], "input has no text"),
-        (b"\x89PNG\r\n", [], "not text in UTF-8"),
-        ("text".encode("utf-16-le"), [], "byte order mark"),
+        (b"\x89PNG\r\n", [], "line 1 is not UTF-8"),
+        ("text".encode("utf-16-le"), [], "UTF-16"),
         (b"a", ["--depths", "4"], "--depths 4 leaves the cloud none of the model's 4 layers"),
         (b"a", ["--depths", "1,-2"], "--depths cannot be"),
         (b"a", ["--wires", "int2"], "--wires cannot be"),

@@ -94,7 +94,7 @@ def made(tmp_path, capsys):
 
 def test_a_setting_reaches_every_folder_that_reads_it_and_the_changes_are_listed(made, capsys):
     file = made / "site-a" / "midspan.toml"
-    file.write_bytes((file.read_text().replace("api_key", "api-key") + "# mine\n").encode("utf-16"))
+    file.write_bytes((file.read_text().replace("api_key", "api-key") + "# mine\n").encode("utf-8-sig"))
     init(made, "--api-key", "new-key", "--model", "other/model", "--pp", 3)
     assert [settings(made, name).api_key for name in ("site-a", "site-b", "cloud")] == ["new-key", "new-key", None]
     assert [settings(made, name).pp for name in ("site-a", "cloud")] == [1, 3]

@@ -24,7 +24,7 @@ def test_settings_reach_a_child_process_unchanged(monkeypatch):
     assert read_settings({}).model_dump() == settings.model_dump()
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_a_file_saved_on_windows_reads_the_same(tmp_path, encoding):
     (file := tmp_path / "midspan.toml").write_bytes('model = "modèle"\r\n'.encode(encoding))
     assert read_settings({}, file).model == "modèle"
