@@ -14,7 +14,8 @@ from midspan.services.edge.core.batch_policy import BatchPolicy
 from midspan.services.edge.core.pipeline import Pipeline
 from midspan.services.edge.core.step import EdgeStep
 from midspan.services.scheduler.core.kv_cache_manager import KVCacheManager
-from midspan.services.scheduler.core.scheduler import Orders, ScheduledSequence, Scheduler
+from midspan.services.scheduler.core.scheduler import Orders, Scheduler
+from midspan.services.scheduler.core.sequence import ScheduledSequence
 from midspan.services.scheduler.jobs.job import Job
 from midspan.services.scheduler.jobs.request_stats import RequestStats
 from midspan.services.scheduler.jobs.request_tracker import RequestTracker

@@ -43,12 +43,14 @@ class _Oracle:
         runner = ModelRunner(deployment, [whole_model(deployment)])
         runner.allocate()
         self._model = DraftModel(runner.backend, runner.stages[0], vocabulary, deployment.config.vocab_size)
+        self._groups = len(deployment.cache_groups)
         self._computed: list[int] = []
         self._known: dict[tuple[int, ...], Drafted] = {}
 
     def after(self, sequence: Sequence, tokens: list[int]) -> Drafted:
         if (key := tuple(tokens)) not in self._known:
-            start, blocks = shared_length(self._computed, tokens[:-1]), array("i", range(blocks_for(len(tokens))))
+            start = shared_length(self._computed, tokens[:-1])
+            blocks = array("i", range(self._groups * blocks_for(len(tokens))))
             so_far = Sequence(0, sequence.admission, 0, tokens, guide=sequence.guide)
             (self._known[key],) = self._model.run([so_far], [Chunk(start, len(tokens) - start, 1, blocks)])
             self._computed = tokens

@@ -8,7 +8,7 @@ from msgspec import Struct
 from midspan.kernels.batch import BLOCK_TOKENS, blocks_for
 from midspan.kernels.ops import Op
 from midspan.services.scheduler.core.kv_cache_manager import KVCacheManager
-from midspan.services.scheduler.core.scheduler import ScheduledSequence
+from midspan.services.scheduler.core.sequence import ScheduledSequence
 from midspan.shared.config.settings import Settings
 from midspan.shared.cost_model.costs import LinkCosts, Route
 from midspan.shared.link.frames import FrameShape, wire_of
@@ -67,11 +67,16 @@ def forecast(deployment: Deployment, workload: Workload, edge: Hardware, cloud: 
     settings, config, (streams, prompt_tokens, new_tokens) = deployment.settings, deployment.config, workload
     running, length = min(streams, settings.max_running), prompt_tokens + new_tokens
     near, far = deployment.layout("edge"), deployment.layout("cloud")
-    blocks = -(-running // far.dp) * far.dp * blocks_for(length)
-    pool = KVCacheManager(blocks_for(settings.kv_cache_tokens) if settings.kv_cache_tokens else blocks, banks=far.dp)
+    groups = deployment.cache_groups
+    sequences = -(-running // far.dp) * far.dp
+    logical_blocks = (
+        blocks_for(settings.kv_cache_tokens) if settings.kv_cache_tokens else sequences * blocks_for(length)
+    )
+    kv_cache = KVCacheManager(len(groups) * logical_blocks, banks=far.dp, cache_groups=groups)
+    needed_blocks = kv_cache.capacity if settings.kv_cache_tokens else sequences * kv_cache.peak_blocks(length)
     for limit, name in (
         (config.max_position_embeddings, "the model's context"),
-        (pool.longest * BLOCK_TOKENS, "the KV cache"),
+        (kv_cache.max_tokens, "the KV cache"),
     ):
         if length > limit:
             raise MidspanError(f"a prompt and its answer have {length} tokens, and {name} holds {limit}")
@@ -85,7 +90,9 @@ def forecast(deployment: Deployment, workload: Workload, edge: Hardware, cloud: 
         *(shared, far.pp, far.dp),
     )
     # How often guesses are right depends on the text, so the forecast is without them.
-    world = World(settings.model_copy(update={"speculate": "off"}), route, pool, Model(), wire=wire, pools=far.pools)
+    world = World(
+        settings.model_copy(update={"speculate": "off"}), route, kv_cache, Model(), wire=wire, pools=far.pools
+    )
     for _ in range(streams):
         world.submit([ScheduledSequence([0] * prompt_tokens, length, [], Sampling(0, 0, 1, 0))])
     while world.advance():
@@ -94,7 +101,7 @@ def forecast(deployment: Deployment, workload: Workload, edge: Hardware, cloud: 
     def size_up(
         ops: list[Op], roofline: Roofline, layout: ParallelLayout, hardware: Hardware, logits: int
     ) -> SiteForecast:
-        tokens = -(-pool.capacity // layout.shards) * BLOCK_TOKENS
+        tokens = -(-needed_blocks // layout.shards) * BLOCK_TOKENS // len(groups)
         weights, kv = roofline.weight_bytes(ops), roofline.kv_bytes_per_token(ops) * tokens
         numbers = settings.step_tokens * (4 * config.hidden_size + config.intermediate_size)
         memory = RUNTIME_BYTES + weights + kv + 4 * (numbers + logits * config.vocab_size)

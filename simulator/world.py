@@ -14,7 +14,8 @@ from midspan.services.edge.core.sequence import Guide
 from midspan.services.edge.core.speculation import Drafted
 from midspan.services.edge.core.step import Drafting, EdgeStep
 from midspan.services.scheduler.core.kv_cache_manager import KVCacheManager
-from midspan.services.scheduler.core.scheduler import ScheduledSequence, Scheduler
+from midspan.services.scheduler.core.scheduler import Scheduler
+from midspan.services.scheduler.core.sequence import ScheduledSequence
 from midspan.shared.config.settings import Settings
 from midspan.shared.cost_model.costs import Load, Route, StageCosts, Trip
 from midspan.shared.protocol.messages import CHANNELS, DECODE, Admission, Announcement, Clean, Edit, Move, Plan, Role
@@ -68,7 +69,7 @@ class World:
         self,
         settings: Settings,
         route: Route,
-        pool: KVCacheManager,
+        kv_cache: KVCacheManager,
         model: Model,
         seed: int = 0,
         chaos: float = 0.0,
@@ -78,11 +79,14 @@ class World:
     ) -> None:
         self._pools = pools
         self.now = 0.0
-        self.scheduler = Scheduler(1, pool, settings.max_running)
+        self.scheduler = Scheduler(1, kv_cache, settings.max_running)
         self.policy = BatchPolicy(route, settings, draft=draft, wire=wire)
         self._draft = draft or StageCosts()
         self._settings = settings
-        self._partitions = {site: KVPartition(pool.capacity, pool.slots) for site in ("edge", "cloud")}
+        groups = len(kv_cache.cache_groups)
+        self._partitions = {
+            site: KVPartition(kv_cache.capacity, kv_cache.slots, groups=groups) for site in ("edge", "cloud")
+        }
         self._wiped = False
         self.token_times: dict[ScheduledSequence, list[float]] = {}
         self._route, self._model, self._jitter = route, model, settings.jitter_ms / 1000
@@ -93,10 +97,12 @@ class World:
         self._link_up()
 
     def _link_up(self) -> None:
-        capacity = self.scheduler.pool.capacity
+        capacity = self.scheduler.kv_cache.capacity
         self.pipeline = Pipeline(self.scheduler.epoch, self._settings, self.policy, capacity)
         layers, sliced = self._route.middle.layers, self._route.depth * self._pools == 1
-        self.backlog = Backlog(self._settings.step_tokens, self._partitions["cloud"], layers, sliced)
+        self.backlog = Backlog(
+            self._settings.step_tokens, self._partitions["cloud"], layers, sliced, self.scheduler.kv_cache.max_tokens
+        )
         self._edge, self._cloud = _Worker(self._edge_stage), _Worker(self._cloud_stage)
         self._cut: set[str] = set()
         self._frames: list[deque[EdgeStep]] = [deque() for _ in CHANNELS]
@@ -134,9 +140,9 @@ class World:
         self.scheduler.pause()
 
     def resume(self) -> None:
-        pool, wiped, self._wiped = self.scheduler.pool, self._wiped, False
+        old, wiped, self._wiped = self.scheduler.kv_cache, self._wiped, False
         self._edge.alive = self._cloud.alive = False
-        fresh = KVCacheManager(pool.capacity, pool.slots, len(pool.banks))
+        fresh = KVCacheManager(old.capacity, old.slots, len(old.banks), old.cache_groups)
         self.scheduler.resume(self.scheduler.epoch + 1, fresh if wiped else None)
         for partition in self._partitions.values() if wiped else ():
             partition.moved = 0
@@ -205,7 +211,7 @@ class World:
     def _hear_result(self, edits: list[Edit], released: list[int], moved: int) -> None:
         if self.scheduler.paused:
             return
-        self.scheduler.pool.confirm_moves(moved)
+        self.scheduler.kv_cache.moves.confirm(moved)
         for edit in edits:
             if sequence := self.scheduler.edit(edit):
                 self.token_times.setdefault(sequence, []).extend([self.now] * len(edit.tokens))

@@ -40,7 +40,11 @@ class Slice(NamedTuple):
 
 
 class Backlog:
-    def __init__(self, step_tokens: int, partition: KVPartition, layers: int, sliced: bool = True) -> None:
+    def __init__(
+        self, step_tokens: int, partition: KVPartition, layers: int, sliced: bool = True, windowed_context: int = 0
+    ) -> None:
+        """`windowed_context` is the context of a model with windowed layers, whose tables may outgrow the cache."""
+        self._max_table = partition.groups * blocks_for(windowed_context) or partition.blocks
         self._sliced = sliced
         self._step_tokens = step_tokens
         self._partition = partition
@@ -70,13 +74,17 @@ class Backlog:
     def _span(self, extent: Extent, spares: list[int]) -> Chunk:
         partition = self._partition
         if extent.handle == TRIAL:
-            table = array("i", partition.spares)
+            table = partition.trial_table()
         else:
             table = self.tables.setdefault(extent.handle, array("i"))
-            if max(len(table) + len(extent.blocks), len(self.tables)) > partition.blocks:
-                raise ValueError("more blocks were announced than the KV cache has")
+            if len(self.tables) > partition.blocks:
+                raise ValueError("more sequences were announced than the KV cache has blocks")
+            if len(table) + len(extent.blocks) > self._max_table:
+                raise ValueError("more blocks were announced than a sequence can have")
             table.extend(map(partition.block, extent.blocks))
-        if not extent.sampled <= extent.rows > 0 or blocks_for(extent.start + extent.rows) > len(table):
+        if not extent.sampled <= extent.rows > 0 or partition.groups * blocks_for(extent.start + extent.rows) > len(
+            table
+        ):
             raise ValueError("rows were announced that do not fit their sequence's blocks")
         if not extent.branch:
             return Chunk(extent.start, extent.rows, extent.sampled, table)

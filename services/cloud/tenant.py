@@ -32,7 +32,9 @@ class Tenant:
         self._decode_arrived = decode_arrived
         self._link, self._shape, backend = link_handle.link, link_handle.shape, cloud.resources.runner.backend
         sliced = not cloud.resources.runner.layout.pipelined
-        self.backlog = Backlog(self._shape.rows, connection.partition, len(cloud.deployment.middle), sliced)
+        deployment = cloud.deployment
+        windowed_context = deployment.config.max_position_embeddings if any(deployment.cache_groups) else 0
+        self.backlog = Backlog(self._shape.rows, connection.partition, len(deployment.middle), sliced, windowed_context)
         self._arrivals: dict[Task, Arrival] = {}
         self._carry = torch.empty(self._shape.rows, self._shape.width, dtype=backend.carry_dtype, device=backend.device)
         self._codecs: list[Codec] = []

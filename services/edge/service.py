@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-from array import array
 from collections import deque
 from functools import cached_property
 from itertools import count
@@ -218,7 +217,7 @@ class EdgeSession:
             )
             self._connection.tell(self._pipeline.trial(payload_spec.rows))
             self._head.run(
-                [Chunk(0, payload_spec.rows, payload_spec.rows, array("i", self._connection.partition.spares))],
+                [Chunk(0, payload_spec.rows, payload_spec.rows, self._connection.partition.trial_table())],
                 tokens,
                 outbox,
             )

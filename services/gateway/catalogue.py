@@ -45,5 +45,5 @@ class Catalogue:
         return name or names[0]
 
     def describe(self, name: str) -> Json:
-        room = min(self._status["context_tokens"], self._status["kv_cache_tokens"] or self._status["context_tokens"])
+        room = self._status["max_sequence_tokens"] or self._status["context_tokens"]
         return {"id": name, "object": "model", "created": self._started, "owned_by": "midspan", "max_model_len": room}

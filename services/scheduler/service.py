@@ -14,10 +14,9 @@ import msgspec
 import nats
 from nats.aio.msg import Msg
 
-from midspan.kernels.batch import BLOCK_TOKENS
 from midspan.services.scheduler.cluster.worker_monitor import WorkerMonitor
 from midspan.services.scheduler.core.callers import STORED, RoundRobin, caller_of
-from midspan.services.scheduler.core.scheduler import ScheduledSequence
+from midspan.services.scheduler.core.sequence import ScheduledSequence
 from midspan.services.scheduler.jobs.durable import DurableJobs
 from midspan.services.scheduler.jobs.job import Job
 from midspan.services.scheduler.jobs.readers import Readers
@@ -213,7 +212,7 @@ class SchedulerService:
 
     def _tokenize(self, job: Job) -> ScheduledSequence | MidspanError:
         try:
-            return self._first_sequence(job.request, self._tracker.scheduler.pool.longest * BLOCK_TOKENS)
+            return self._first_sequence(job.request, self._tracker.scheduler.kv_cache.max_tokens)
         except MidspanError as error:
             return error
 
@@ -272,7 +271,8 @@ class SchedulerService:
 
     def _status(self, _: jobs.StatusRequest, __: Msg) -> jobs.Status:
         deployment, membership, scheduler = self._deployment, self._monitor.membership, self._tracker.scheduler
-        pool, problem = scheduler.pool, STOPPING if self._draining else membership.problem
+        usage = scheduler.kv_cache.usage()
+        problem = STOPPING if self._draining else membership.problem
         return jobs.Status(
             ready=not problem,
             problem=problem or membership.shortage,
@@ -281,12 +281,13 @@ class SchedulerService:
             dtype=deployment.dtype,
             edge_layers=None if self._settings.unsplit else self._settings.edge_layers,
             context_tokens=deployment.config.max_position_embeddings,
-            kv_cache_tokens=pool.capacity * BLOCK_TOKENS,
-            kv_free_tokens=pool.free * BLOCK_TOKENS,
-            kv_cached_tokens=sum(len(bank.idle) for bank in pool.banks) * BLOCK_TOKENS,
-            kv_touched_tokens=sum(bank.touched for bank in pool.banks) * BLOCK_TOKENS,
-            kv_spilled_tokens=sum(len(bank.spilled) for bank in pool.banks) * BLOCK_TOKENS,
-            restored_tokens=sum(bank.restored for bank in pool.banks) * BLOCK_TOKENS,
+            kv_cache_tokens=usage.capacity,
+            max_sequence_tokens=min(deployment.config.max_position_embeddings, scheduler.kv_cache.max_tokens),
+            kv_free_tokens=usage.free,
+            kv_cached_tokens=usage.idle,
+            kv_touched_tokens=usage.touched,
+            kv_spilled_tokens=usage.offloaded,
+            restored_tokens=usage.restored,
             preemptions=scheduler.preemptions,
             recoveries=self._monitor.recoveries,
             running=len(scheduler.running),

@@ -514,8 +514,10 @@ class Status(Struct, kw_only=True):
     """The model's context."""
     kv_cache_tokens: int
     """The KV capacity of the tighter side."""
+    max_sequence_tokens: int
+    """The longest prompt and answer that fit the context and the KV cache. 0 before the workers have loaded."""
     kv_free_tokens: int
-    """What is free of it."""
+    """What is free of the KV capacity."""
     kv_cached_tokens: int
     """The free part that holds prefixes."""
     kv_touched_tokens: int

@@ -11,7 +11,7 @@ from msgspec import Meta, Struct
 
 from midspan.shared.protocol.jobs import PipelineStatus, WorkerStatus
 
-PROTOCOL = 2
+PROTOCOL = 3
 DECODE, PREFILL = CHANNELS = (0, 1)
 FRAMES_IN_FLIGHT = 32
 """The most that a channel carries before the first is answered."""
@@ -26,6 +26,7 @@ TRIAL = -1
 
 Role: TypeAlias = Literal["edge", "cloud"]
 Ending: TypeAlias = Literal["stop", "length", "broken", "refused"]
+MoveKind: TypeAlias = Literal["spill", "restore", "copy"]
 Count = Annotated[int, Meta(ge=0, lt=2**31)]
 Epoch = Annotated[int, Meta(ge=0, lt=2**62)]
 
@@ -78,7 +79,7 @@ class Identity(Struct, frozen=True):
 
 
 class Greeting(Struct):
-    """The fields that every protocol version's heartbeat has, so that a stranger can be told why it is refused."""
+    """The fields that every protocol version's heartbeat has, so that any worker can be told why it is refused."""
 
     protocol: int
     instance: int
@@ -150,7 +151,7 @@ class Statistics(Struct, tag=True):
 
 
 class Penalties(Struct, frozen=True):
-    """What changes a row of logits before the draw."""
+    """What changes a row of logits before sampling."""
 
     presence: float = 0.0
     frequency: float = 0.0
@@ -170,7 +171,7 @@ class Sampling(Struct, frozen=True):
 
 
 class OutputSpec(Struct, frozen=True):
-    """What to read from a row of logits, besides its token's logprob."""
+    """What to report from a row of logits, besides its token's logprob."""
 
     top: int = 0
     logits: bool = False
@@ -212,7 +213,22 @@ class Grammar(Struct, frozen=True):
     """The schema says more than the grammar holds, so the scheduler validates the finished answer."""
 
 
+class HeldTokens(Struct, frozen=True, array_like=True, gc=False):
+    """A sequence's last tokens, which the reader has not been sent because a grammar may still retokenize them."""
+
+    tokens: list[int] = []
+    final: int = 0
+    """How many of them can no longer change, and wait only for their logprobs."""
+    after_forced: bool = False
+    """They end in text that the grammar forced, so the next token may merge with their end."""
+
+
+NOTHING_HELD = HeldTokens()
+
+
 class Admission(Struct):
+    """What the edge needs to start a sequence."""
+
     known: int
     """How many tokens the plans will bring before the first is sampled."""
     max_length: int
@@ -227,22 +243,20 @@ class Admission(Struct):
     """How many of its tokens are the prompt."""
     output_spec: OutputSpec | None = None
     unscored: int = 0
-    """How many of the prompt's last tokens need a reading, with `prompt_top` alternatives each."""
+    """How many of the prompt's last tokens need logprobs, with `prompt_top` alternatives each."""
     prompt_top: int = 0
     traced: bool = False
     grammar: Grammar | None = None
     prediction: list[int] = []
     speculates: bool = True
-    held: int = 0
-    unread: int = 0
-    seam: bool = False
-    """All three as in its latest edit."""
+    held: HeldTokens = NOTHING_HELD
+    """As in its latest edit."""
 
 
 class Move(Struct, array_like=True):
-    """A block to a slot of the second tier, back, or to another block. Both sites do so, in order, before its use."""
+    """Copies a block to an offload slot, back, or to another block. Both sites do so, in order, before its use."""
 
-    way: Literal["spill", "restore", "copy"]
+    way: MoveKind
     source: Count
     target: Count
     number: Annotated[int, Meta(ge=0)] = 0
@@ -252,7 +266,8 @@ class Move(Struct, array_like=True):
 class Plan(Struct, tag=True):
     """Room for one sequence: it may compute up to `limit` tokens, in the blocks that it has been given.
 
-    A plan stands until it is used up, and the next is sent before then, so the edge never waits for one.
+    The next plan is sent before this one is used up, so the edge does not wait for it. `blocks` extends the sequence's
+    block table, which is interleaved by cache group. A block that a window has left is freed without a message.
     """
 
     epoch: int
@@ -300,7 +315,7 @@ class Announcement(Struct, tag=True):
 
 
 class Void(Struct, tag=True):
-    """These decode frames rest on a wrong guess. The cloud answers them, and need not compute them."""
+    """These decode frames rest on a rejected draft token. The cloud answers them, and need not compute them."""
 
     epoch: int
     numbers: Annotated[list[int], Meta(max_length=FRAMES_IN_FLIGHT)]
@@ -329,20 +344,18 @@ class Edit(Struct, array_like=True, gc=False):
     keep: int
     tokens: list[int]
     end: Ending | None = None
-    readings: list[Logprobs] | None = None
+    logprobs: list[Logprobs] | None = None
     """One for each of `tokens`."""
-    scores: list[Logprobs] | None = None
+    prompt_logprobs: list[Logprobs] | None = None
     """Of the prompt's next tokens."""
     problem: str | None = None
     """Why its grammar was refused."""
-    held: list[int] | None = None
-    """Tokens after those, which a grammar may yet have respelt. They go in the log, and not to the reader."""
-    seam: bool = False
+    held: HeldTokens | None = None
+    """The tokens that follow `tokens`. The scheduler keeps them for a recompute."""
     forced: int = 0
-    guessed: int = 0
+    drafted: int = 0
+    """How many draft tokens have been verified since the last edit."""
     accepted: int = 0
-    unread: int = 0
-    """How many of the `held` tokens are final, and wait only for their readings."""
 
 
 class Timing(Struct, array_like=True, gc=False):

@@ -9,6 +9,7 @@ from midspan.shared.loader.checkpoint import Checkpoint
 from midspan.shared.models.config import read_config
 from midspan.shared.protocol.errors import MidspanError
 from midspan.shared.protocol.messages import Identity, Role
+from midspan.shared.split.cache_groups import FULL_ATTENTION, CacheGroups, group_layers
 from midspan.shared.split.parallel_layout import ParallelLayout
 
 
@@ -60,6 +61,11 @@ class Deployment:
                 f"--draft-model {settings.draft_model} has another vocabulary than the model: {difference}"
             )
         return draft
+
+    @cached_property
+    def cache_groups(self) -> CacheGroups:
+        groups = group_layers(map(self.config.window, range(self.config.num_hidden_layers)))
+        return groups if len(groups) == 1 else FULL_ATTENTION  # TEMPORARY: until the kernels take several groups.
 
     @property
     def draft_vocab_size(self) -> int:

@@ -1,5 +1,6 @@
-"""A site's part of a worker's KV cache and second tier. A site numbers its own from 0, and can name no other's."""
+"""A site's part of a worker's KV cache and offload slots. A site numbers its own from 0, and can name no other's."""
 
+from array import array
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
@@ -17,11 +18,18 @@ class KVPartition:
     moved: int = 0
     """The number of the next move to make."""
     shards: int = 1
-    """Ranks hold the blocks by turns, so a spare takes a whole turn: it may be needed on any of them."""
+    """Ranks hold the blocks round-robin, and a spare may be needed on any of them, so each takes this many numbers."""
+    groups: int = 1
+    """How many cache groups a block table interleaves."""
 
     @property
     def spares(self) -> range:
-        return range(end := self.first_block + self.blocks, end + MAX_BRANCHES * self.shards, self.shards)
+        first = self.first_block + self.blocks
+        return range(first, first + MAX_BRANCHES * self.shards, self.shards)
+
+    def trial_table(self) -> "array[int]":
+        """For rows that belong to no sequence. No later step reads them, so all groups may write the same block."""
+        return array("i", (spare for spare in self.spares for _ in range(self.groups)))
 
     def block(self, number: int) -> int:
         if not 0 <= number < self.blocks:
@@ -30,33 +38,52 @@ class KVPartition:
 
     def _slot(self, number: int) -> int:
         if not 0 <= number < self.slots:
-            raise ValueError(f"slot {number} of the second tier was named, and this site has {self.slots}")
+            raise ValueError(f"offload slot {number} was named, and this site has {self.slots}")
         return self.first_slot + number
 
     def place(self, moves: Iterable[Move]) -> list[Move]:
         """Those that have not been made yet, in the worker's own numbers."""
         placed: list[Move] = []
         for move in moves:
-            if move.number > (due := self.moved + len(placed)):
+            due = self.moved + len(placed)
+            if move.number > due:
                 raise ValueError(f"move {move.number} came in place of {due}")
             if move.number == due:
-                source = (self._slot if move.way == "restore" else self.block)(move.source)
-                placed.append(Move(move.way, source, (self._slot if move.way == "spill" else self.block)(move.target)))
+                source = self._slot(move.source) if move.way == "restore" else self.block(move.source)
+                target = self._slot(move.target) if move.way == "spill" else self.block(move.target)
+                placed.append(Move(move.way, source, target))
         self.moved += len(placed)
         return placed
 
 
-def allot(quotas: Mapping[str, int | None], kv_blocks: int, slots: int, shards: int = 1) -> dict[str, KVPartition]:
-    """The second tier is shared in the same proportions. Each site's spare blocks follow its own."""
-    fixed = {site: -(-blocks_for(tokens) // shards) * shards for site, tokens in quotas.items() if tokens}
-    rest, sharers = kv_blocks - sum(fixed.values()), len(quotas) - len(fixed)
-    if rest < sharers * shards:
-        wanted, held = (kv_blocks - rest + sharers * shards) * BLOCK_TOKENS, kv_blocks * BLOCK_TOKENS
-        raise MidspanError(f"--sites needs {wanted} tokens of KV, and the cache holds {held}; see --kv-cache-tokens")
-    partitions, first_block, first_slot = {}, 0, 0
+def allot(
+    quotas: Mapping[str, int | None], kv_blocks: int, slots: int, shards: int = 1, groups: int = 1
+) -> dict[str, KVPartition]:
+    """Meets the quotas, which are in tokens, and shares the rest equally among the sites that have none.
+
+    The offload slots are shared in the same proportions. Each site's spare blocks follow its own.
+    """
+
+    def blocks_of(tokens: int) -> int:
+        return -(-groups * blocks_for(tokens) // shards) * shards
+
+    fixed = {site: blocks_of(tokens) for site, tokens in quotas.items() if tokens}
+    sharers = len(quotas) - len(fixed)
+    needed = sum(fixed.values()) + sharers * blocks_of(1)
+    if needed > kv_blocks:
+        needed_tokens = needed * BLOCK_TOKENS // groups
+        held_tokens = kv_blocks * BLOCK_TOKENS // groups
+        raise MidspanError(
+            f"--sites needs {needed_tokens} tokens of KV, and the cache holds {held_tokens}; see --kv-cache-tokens"
+        )
+    rest = kv_blocks - sum(fixed.values())
+    partitions = {}
+    first_block = 0
+    first_slot = 0
     for site in quotas:
         blocks = fixed.get(site) or rest // sharers // shards * shards
         own_slots = slots * blocks // kv_blocks // shards * shards
-        partitions[site] = own = KVPartition(blocks, own_slots, first_block, first_slot, shards=shards)
-        first_block, first_slot = own.spares.stop, first_slot + own.slots
+        partitions[site] = KVPartition(blocks, own_slots, first_block, first_slot, shards=shards, groups=groups)
+        first_block = partitions[site].spares.stop
+        first_slot += own_slots
     return partitions

@@ -30,6 +30,7 @@ class Resources:
         self, deployment: Deployment, stages: Stages, quotas: Mapping[str, int | None], mesh: Mesh | None = None
     ) -> None:
         self._settings = settings = deployment.settings
+        self._groups = len(deployment.cache_groups)
         self._names = list(stages.ops)
         with turn(settings.cache_dir / "costs", alone=False):
             runner = Leader(deployment, mesh, stages) if mesh else ModelRunner(deployment, list(stages.ops.values()))
@@ -39,12 +40,13 @@ class Resources:
         self._allocate(deployment, len(quotas))
         if runner.backend.device.type == "cuda" and not mesh:
             warm_up_card(runner)
-        slots = blocks_for(settings.kv_spill_tokens)
-        self.partitions = allot(quotas, runner.kv_blocks, slots, runner.layout.shards)
+        slots = self._groups * blocks_for(settings.kv_spill_tokens)
+        self.partitions = allot(quotas, runner.kv_blocks, slots, runner.layout.shards, self._groups)
         kind = runner.backend.device.type
         cores, threads = (allowed_cores(), runner.threads) if kind == "cpu" else ({0}, 1)
         processors = Processors(f"{machine_id()} {kind}", frozenset(cores), threads)
-        self.costs = SiteCosts(fitted, processors, runner.open_tier(slots), runner.layout.pp, runner.layout.dp)
+        restore_seconds = self._groups * runner.open_tier(slots)
+        self.costs = SiteCosts(fitted, processors, restore_seconds, runner.layout.pp, runner.layout.dp)
 
     @property
     def _reserve(self) -> int:
@@ -77,6 +79,9 @@ class Resources:
                 file.write(stages := [fit(runner, index) for index in range(len(self._names))])
         return stages
 
+    def _bytes_per_token(self, block_bytes: int) -> int:
+        return self._groups * block_bytes // BLOCK_TOKENS
+
     def status(self) -> WorkerStatus:
         """The memory watcher's reading, taken for each heartbeat. Safe to call from any thread."""
         runner, free = self.runner, self.runner.least_free_memory()
@@ -86,12 +91,12 @@ class Resources:
             quantize=self._settings.quantize,
             weight_bytes=sum(runner.weight_bytes),
             step_bytes=sum(stage.step_bytes for stage in runner.stages),
-            kv_bytes_per_token=sum(stage.block_bytes for stage in runner.stages) // BLOCK_TOKENS,
+            kv_bytes_per_token=self._bytes_per_token(sum(stage.block_bytes for stage in runner.stages)),
             resident_bytes=psutil.Process().memory_info().rss,
             free_bytes=free,
             short_of_memory=free < self._working_bytes + self._reserve,
             stages={
-                name: StageStatus(weights, stage.block_bytes // BLOCK_TOKENS, costs.working_bytes)
+                name: StageStatus(weights, self._bytes_per_token(stage.block_bytes), costs.working_bytes)
                 for name, weights, stage, costs in zip(
                     self._names, runner.weight_bytes, runner.stages, self.costs.stages, strict=True
                 )

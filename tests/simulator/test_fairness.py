@@ -9,7 +9,7 @@ from trials import DEFAULTS, route
 from midspan.services.edge.core.batch_policy import BatchPolicy
 from midspan.services.edge.core.pipeline import Pipeline
 from midspan.services.scheduler.core.kv_cache_manager import KVCacheManager
-from midspan.services.scheduler.core.scheduler import ScheduledSequence
+from midspan.services.scheduler.core.sequence import ScheduledSequence
 from midspan.shared.cost_model.costs import LinkCosts, Load, Route, StageCosts
 from midspan.shared.protocol.messages import Admission, Plan, Sampling
 from midspan.simulator.world import Model, World
@@ -67,7 +67,9 @@ def first_token_times(way, hogs, prompt, blocks=8192):
         world.at(chats[chat], partial(world.submit, [chat]))
     while not all(world.token_times.get(chat) for chat in chats):
         assert world.advance()
-    assert not hogs or world.scheduler.running.keys() - {chat.handle for chat in chats}, "the hogs ended too soon"
+    assert not hogs or {run.sequence for run in world.scheduler.running.values()} - set(chats), (
+        "the hogs ended too soon"
+    )
     return [world.token_times[chat][0] - moment for chat, moment in chats.items()]
 
 
@@ -94,7 +96,7 @@ def places(*arrivals, max_running=8):
         world.at(moment, partial(world.submit, choices))
     while world.now < arrivals[-1][0] + 1 and world.advance():
         pass
-    return Counter(sequence.ticket.caller for sequence in world.scheduler.running.values()), world.scheduler.preemptions
+    return Counter(run.sequence.ticket.caller for run in world.scheduler.running.values()), world.scheduler.preemptions
 
 
 def test_callers_of_one_priority_share_the_places_equally():

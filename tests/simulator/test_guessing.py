@@ -4,7 +4,7 @@ import pytest
 from trials import DEFAULTS, Remembering, route
 
 from midspan.services.scheduler.core.kv_cache_manager import KVCacheManager
-from midspan.services.scheduler.core.scheduler import ScheduledSequence
+from midspan.services.scheduler.core.sequence import ScheduledSequence
 from midspan.shared.protocol.messages import Sampling
 from midspan.simulator.world import World
 

@@ -8,7 +8,7 @@ import pytest
 from trials import DEFAULTS, Remembering, route
 
 from midspan.services.scheduler.core.kv_cache_manager import KVCacheManager
-from midspan.services.scheduler.core.scheduler import ScheduledSequence
+from midspan.services.scheduler.core.sequence import ScheduledSequence
 from midspan.shared.cost_model.costs import Load
 from midspan.shared.protocol.messages import DECODE, PREFILL, Sampling
 from midspan.simulator.world import Model, World

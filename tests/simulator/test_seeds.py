@@ -6,25 +6,33 @@ from trials import trial
 from midspan.services.cloud.backlog import Backlog
 from midspan.services.edge.core.pipeline import Pipeline
 from midspan.services.edge.core.sequence import Sequence
-from midspan.services.scheduler.core import scheduler
+from midspan.services.scheduler.core import block_hashes, scheduler
 from midspan.services.scheduler.core.block_pool import BlockPool
-from midspan.services.scheduler.core.kv_cache_manager import KVCacheManager
+from midspan.services.scheduler.core.cache_specs import SlidingWindow
+from midspan.services.scheduler.core.move_log import MoveLog
 from midspan.shared.worker.kv_partition import KVPartition
+
+FAULTS = [(), ("cut",), ("cut", "kill", "freeze")]
+WINDOWS = [(37,), (0, 32, 32), (5,), (0, 64), (64,), (0, 0, 20), (0, 40, 40, 40, 40, 40)]
 
 
 @pytest.fixture(autouse=True)
 def short_plans(monkeypatch):
-    monkeypatch.setattr(scheduler, "PLAN_TOKENS", 40)
+    monkeypatch.setattr(scheduler, "MAX_PLAN_TOKENS", 40)
 
 
 def pytest_generate_tests(metafunc):
-    if metafunc.function is test_seed:
+    if metafunc.function in (test_seed, test_seed_with_windows):
         seeds = range(metafunc.config.getoption("seeds"))
         metafunc.parametrize("seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= 30)) for seed in seeds])
 
 
 def test_seed(seed):
-    trial(seed, [(), ("cut",), ("cut", "kill", "freeze")][seed % 3])
+    trial(seed, FAULTS[seed % 3])
+
+
+def test_seed_with_windows(seed):
+    trial(seed, FAULTS[seed % 3], WINDOWS[seed // 3 % len(WINDOWS)])
 
 
 @pytest.mark.slow
@@ -36,7 +44,7 @@ def test_only_a_lost_worker_costs_a_recompute():
         plain = [
             one for _, sequences in runs for one in sequences if not (one.output_spec and one.output_spec.candidates)
         ]
-        return sum(one.recomputed for one in plain if not one.preemptions)
+        return sum(one.stats.recomputed for one in plain if not one.stats.preemptions)
 
     assert recomputed(("cut", "freeze")) == 0 < recomputed(("kill",))
 
@@ -47,11 +55,11 @@ def test_a_seed_replays_exactly():
 
 
 @pytest.mark.slow
-def test_the_seeds_reach_preemption_prefix_hits_and_the_second_tier():
+def test_the_seeds_reach_preemption_prefix_hits_and_kv_offload():
     runs = [trial(seed) for seed in range(40)]
     assert sum(world.scheduler.preemptions > 0 for world, _ in runs) >= 3
-    assert sum(world.scheduler.pool.banks[0].restored > 0 for world, _ in runs) >= 3
-    assert sum(any(sequence.cached_tokens for sequence in sequences) for _, sequences in runs) >= 20
+    assert sum(world.scheduler.kv_cache.banks[0].restored > 0 for world, _ in runs) >= 3
+    assert sum(any(sequence.stats.cached_tokens for sequence in sequences) for _, sequences in runs) >= 20
 
 
 @pytest.mark.slow
@@ -74,10 +82,9 @@ def keep_voided_kv(self, keep, tokens, roll_back=Sequence._roll_back):
     self.computed = min(computed, self.confirmed - 1)
 
 
-def reuse_at_once(self, sequence, retire=scheduler.Scheduler._retire):
-    handle = sequence.handle
-    retire(self, sequence)
-    self.release(handle)
+def reuse_at_once(self, run, stop=scheduler.Scheduler._stop):
+    stop(self, run)
+    self.release(run.handle)
 
 
 def forget_the_moves(self, channel, open=Pipeline._open):
@@ -85,25 +92,26 @@ def forget_the_moves(self, channel, open=Pipeline._open):
     return open(self, channel)
 
 
-def publish_early(self, sequence, blocks, publish=scheduler.Scheduler._publish):
-    publish(self, sequence, max(blocks, sequence.shareable_blocks))
+def cache_early(self, run, bulk, first_plans=scheduler.Scheduler._first_plans):
+    self.kv_cache.advance(run.table, len(run.sequence.tokens) - 1, run.sequence.hashes.full)
+    return first_plans(self, run, bulk)
 
 
 @pytest.mark.parametrize(
     ("owner", "name", "fault"),
     [
-        (scheduler.Scheduler, "_retire", reuse_at_once),
-        (scheduler.Scheduler, "_publish", publish_early),
+        (scheduler.Scheduler, "_stop", reuse_at_once),
+        (scheduler.Scheduler, "_first_plans", cache_early),
         (Pipeline, "_open", forget_the_moves),
         (Sequence, "confirm", accept_any_guess),
         (Sequence, "_roll_back", keep_voided_kv),
         (BlockPool, "copy", lambda self, name, target: True),
         (BlockPool, "release", lambda self, blocks, release=BlockPool.release: release(self, blocks[1:])),
-        (scheduler, "chained", lambda _, tokens, chained=scheduler.chained: chained(b"", tokens)),
+        (block_hashes, "hash_block", lambda _, tokens, hash_block=block_hashes.hash_block: hash_block(b"", tokens)),
     ],
     ids=[
         "early-reuse",
-        "early-publishing",
+        "early-caching",
         "lost-moves",
         "lax-acceptance",
         "stale-kv",
@@ -119,6 +127,36 @@ def test_a_planted_fault_is_found(monkeypatch, owner, name, fault):
             trial(seed)
 
 
+def free_early(self, written, first_held=SlidingWindow.first_held):
+    return first_held(self, written + 2)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "fault"),
+    [
+        (SlidingWindow, "first_held", free_early),
+        (SlidingWindow, "longest_hit", lambda self, is_cached, limit: limit),
+        (SlidingWindow, "peak", lambda self, length: min(length, 2)),
+    ],
+    ids=["freed-early", "hit-without-its-window", "peak-too-low"],
+)
+def test_a_planted_fault_in_windows_is_found(monkeypatch, owner, name, fault):
+    monkeypatch.setattr(owner, name, fault)
+    with pytest.raises((AssertionError, KeyError)):
+        for seed in range(100):
+            trial(seed, (), (0, 40, 40))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("cache_groups", [(37,), (0, 32, 32)], ids=str)
+def test_the_seeds_with_windows_reach_preemption_hits_offload_and_branches(cache_groups):
+    runs = [trial(seed, (), cache_groups) for seed in range(30)]
+    assert sum(world.scheduler.preemptions > 0 for world, _ in runs) >= 3
+    assert sum(world.scheduler.kv_cache.usage().restored > 0 for world, _ in runs) >= 2
+    assert sum(world._model.branches > 0 for world, _ in runs) >= 3
+    assert sum(any((one.stats.cached_tokens or 0) > 96 for one in sequences) for _, sequences in runs) >= 8
+
+
 def move_twice(self, moves, place=KVPartition.place):
     self.moved = moves[0].number if moves else self.moved
     return place(self, moves)
@@ -128,7 +166,7 @@ def move_twice(self, moves, place=KVPartition.place):
 @pytest.mark.parametrize(
     ("owner", "name", "fault"),
     [
-        (KVCacheManager, "repeat_moves", lambda self: None),
+        (MoveLog, "repeat", lambda self: None),
         (KVPartition, "place", move_twice),
         (
             scheduler.Scheduler,

@@ -9,11 +9,11 @@ import zlib
 from collections import Counter
 from functools import partial
 
-from midspan.kernels.batch import BLOCK_TOKENS
+from midspan.kernels.batch import BLOCK_TOKENS, blocks_for
 from midspan.services.edge.core.sequence import Jump
 from midspan.services.edge.core.speculation import Drafted
 from midspan.services.scheduler.core.kv_cache_manager import KVCacheManager
-from midspan.services.scheduler.core.scheduler import ScheduledSequence
+from midspan.services.scheduler.core.sequence import ScheduledSequence
 from midspan.shared.config.settings import Settings
 from midspan.shared.cost_model.costs import LinkCosts, Route, StageCosts
 from midspan.shared.protocol.messages import FRAMES_IN_FLIGHT, Grammar, OutputSpec, Sampling
@@ -67,7 +67,8 @@ def route(row=0.001, rtt=0.0, bytes_per_second=1e9, shared=False, split=True, la
 
 
 class Remembering(Model):
-    def __init__(self, seed=0, skill=0.75):
+    def __init__(self, seed=0, skill=0.75, cache_groups=(0,)):
+        self.cache_groups = cache_groups
         self.chance, self.skill = random.Random(seed), skill
         self.contexts, self.branches = {}, 0
         self.blocks = {layer: {} for layer in ("head", "tail", *range(LAYERS))}
@@ -89,24 +90,35 @@ class Remembering(Model):
             self.slots[layer].clear()
 
     def run(self, layer, step, batch):
-        """A voided span writes what it has, and may find anything."""
-        blocks, draws = self.blocks[layer], []
-        for index, (span, tokens) in enumerate(zip(batch, self.contexts[id(step)], strict=True)):
+        """A voided chunk writes what it has, and may find anything."""
+        draws, groups = [], len(self.cache_groups)
+        for index, (chunk, tokens) in enumerate(zip(batch, self.contexts[id(step)], strict=True)):
+            sampling, end = step.sequences[index].admission.sampling, chunk.start + chunk.rows
+            if not chunk.is_branch:
+                table = chunk.blocks
             # The seed stands for the salt, so that a block of another salt is never right.
-            admission, end = step.sequences[index].admission, span.start + span.rows
-            salt = admission.sampling.seed
-            if span.source is not None:
-                blocks[span.blocks[-1]] = blocks.get(span.source)
-            for first in range(0, end, BLOCK_TOKENS):
-                block, own = span.blocks[first // BLOCK_TOKENS], tokens[first : first + BLOCK_TOKENS]
-                old = min(max(span.start - first, 0), BLOCK_TOKENS)
-                if old and step.live(index):
-                    held_salt, before, held = blocks[block]
-                    assert (held_salt, before, held[:old]) == (salt, tokens[:first], own[:old])
-                if old < len(own):
-                    blocks[block] = salt, tokens[:first], own
-            draws += [(tokens[:at], admission.sampling.choice) for at in range(end + 1 - span.sampled, end + 1)]
+            for group in range(groups):
+                self.attend(layer, group, table[group::groups], chunk, tokens, sampling.seed, step.live(index))
+            draws += [(tokens[:at], sampling.choice) for at in range(end + 1 - chunk.sampled, end + 1)]
         return draws
+
+    def attend(self, layer, group, table, chunk, tokens, salt, live):
+        """A branch reads the table of the chunk before it, and leaves no KV."""
+        blocks, window = self.blocks[layer], self.cache_groups[group]
+        oldest = max(0, chunk.start - window + 1) if window else 0
+        for first in range(oldest - oldest % BLOCK_TOKENS, chunk.start + chunk.rows - chunk.is_branch, BLOCK_TOKENS):
+            block, own = table[first // BLOCK_TOKENS], tokens[first : first + BLOCK_TOKENS]
+            old = min(max(chunk.start - first, 0), BLOCK_TOKENS)
+            if live:
+                assert self.is_allocated(block), "a freed block was used"
+            if old and live:
+                held_name, before, held = blocks[block]
+                assert (held_name, before, held[:old]) == ((salt, group), tokens[:first], own[:old])
+            if old < len(own) and not chunk.is_branch:
+                blocks[block] = (salt, group), tokens[:first], own
+
+    def is_allocated(self, block):
+        return True
 
     def head(self, step):
         rows = iter(step.tokens)
@@ -124,7 +136,7 @@ class Remembering(Model):
 
     def tail(self, step):
         for index, (span, tokens) in enumerate(zip(step.batch, self.contexts[id(step)], strict=True)):
-            if step.live(index) and span.source is None:
+            if step.live(index) and not span.is_branch:
                 own = self.predictions.setdefault(step.sequences[index], {})
                 own |= {at: tokens[:at] for at in range(len(tokens) + 1 - span.sampled, len(tokens) + 1)}
         return [next_token(*draw) for draw in self.run("tail", step, step.batch)]
@@ -142,24 +154,34 @@ class Remembering(Model):
 
 
 def settled(sequence):
-    return sequence.tokens[: len(sequence.tokens) - sequence.held]
+    return sequence.tokens[: len(sequence.tokens) - len(sequence.held.tokens)]
+
+
+def is_allocated(world, block):
+    banks = world.scheduler.kv_cache.banks
+    return block in banks[block % len(banks)].ref_counts
 
 
 def check(world, expected):
-    scheduler, pool = world.scheduler, world.scheduler.pool
-    tables = [sequence.blocks for sequence in scheduler.running.values()] + list(scheduler.draining.values())
-    for bank in pool.banks:
-        assert Counter(block for table in tables if pool.bank_of(table) is bank for block in table) == bank.users
-        assert sorted([*bank.users, *bank.idle, *bank.blank]) == list(bank.blocks[: bank.touched])
-        assert len(scheduler.running) <= world._settings.max_running
-        assert len(set(bank.spilled.values())) == len(bank.spilled) and bank.uses == sum(bank.users.values())
-    for sequence in scheduler.running.values():
+    scheduler, kv_cache = world.scheduler, world.scheduler.kv_cache
+    tables = [run.table for run in scheduler.running.values()] + list(scheduler.draining.values())
+    assert len(scheduler.running) <= world._settings.max_running
+    for bank in kv_cache.banks:
+        own = [table for table in tables if table.bank is bank]
+        assert Counter(block for table in own for block in kv_cache.held_blocks(table)) == bank.ref_counts
+        assert all(block in bank.blocks for table in own for block in table.blocks)
+        assert sorted([*bank.ref_counts, *bank.idle, *bank.blank]) == list(bank.blocks[: bank.touched])
+        assert len(set(bank.offloaded.values())) == len(bank.offloaded)
+        assert bank.references == sum(bank.ref_counts.values()) == sum(table.held for table in own)
+        assert bank.reserved == sum(table.reserved for table in own) and bank.free >= 0
+    for sequence in (run.sequence for run in scheduler.running.values()):
         assert settled(sequence) == expected[sequence][: len(settled(sequence))]
+    groups, banks = len(kv_cache.cache_groups), kv_cache.banks
     for steps in world.pipeline.in_flight:
         assert len(steps) <= FRAMES_IN_FLIGHT
-        for span in (span for step in steps for span in step.batch if span.source is None):
-            written = span.blocks[span.start // BLOCK_TOKENS : (span.start + span.rows - 1) // BLOCK_TOKENS + 1]
-            assert all(pool.bank_of([block]).users.get(block) == 1 for block in written), (
+        for chunk in (chunk for step in steps for chunk in step.batch if not chunk.is_branch):
+            written = chunk.blocks[chunk.start // BLOCK_TOKENS * groups : blocks_for(chunk.start + chunk.rows) * groups]
+            assert all(banks[block % len(banks)].ref_counts.get(block) == 1 for block in written), (
                 "a block in flight is free or shared"
             )
 
@@ -170,7 +192,7 @@ def branch_beams(scheduler, expected, chance):
 
     def edit_and_branch(message):
         if (beam := edit(message)) and message.end and beam.output_spec and beam.output_spec.candidates:
-            room = len(beam.tokens) < scheduler.pool.longest * BLOCK_TOKENS
+            room = len(beam.tokens) < scheduler.kv_cache.max_tokens
             tokens = chance.sample(range(1, 150), min(budget[0], chance.choice([0, 1, 1, 2, 2])) if room else 0)
             children = [beam.branch(token) for token in tokens]
             budget[0] -= len(children)
@@ -208,7 +230,7 @@ def plant_faults(world, chance, kinds):
     world.advance = advance_with_faults
 
 
-def trial(seed, faults=()):
+def trial(seed, faults=(), cache_groups=(0,)):
     """Returns the world once it has come to rest, and the sequences."""
     chance = random.Random(seed)
     pick = chance.choice
@@ -217,19 +239,24 @@ def trial(seed, faults=()):
     changes["speculate"] = pick(["off", "auto", "auto", "ngram", "draft"])
     settings = DEFAULTS.model_copy(update=changes | {"chunk_tokens": pick([None, None, 3]), "jitter_ms": pick([0, 20])})
     banks, depth = (2 + seed % 2, 1 + seed % 3) if seed % 5 == 4 else (1, 1)
-    pool = KVCacheManager(banks * pick([4, 5, 8, 40]), pick([0, 1, 3, 20]), banks)
+    # With windows, prompts are several times as long, so that many of them could not hold their full KV.
+    groups, stretch = len(cache_groups), 3 if any(cache_groups) else 1
+    blocks = pick([4, 5, 8, 40]) * groups + cache_groups.count(0) * 4 * (stretch - 1)
+    pool = KVCacheManager(banks * blocks, pick([0, 1, 3, 20]) * groups, banks, cache_groups)
     way = route(
         pick([1e-5, 1e-3]), pick([0, 0.002, 0.08]), pick([1e5, 1e9]), pick([True, False]), chance.random() > 0.1
     )._replace(depth=depth, banks=banks)
-    world = World(
-        settings, way, pool, Remembering(seed, pick([0.3, 0.8, 0.97])), seed, pick([0, 1, 20]), route(1e-5).head
-    )
-    stems = [[chance.randrange(150) for _ in range(100)] for _ in range(2)]
+    model = Remembering(seed, pick([0.3, 0.8, 0.97]), cache_groups)
+    world = World(settings, way, pool, model, seed, pick([0, 1, 20]), route(1e-5).head)
+    model.is_allocated = partial(is_allocated, world)
+    stems = [[chance.randrange(150) for _ in range(100 * stretch)] for _ in range(2)]
     expected, cancelled, moment = {}, set(), 0.0
     for _ in range(9):
-        prompt = pick(stems)[: pick([0, 31, 32, 64, 65, 100])] + [chance.randrange(150) for _ in range(pick([0, 1, 9]))]
+        prompt = pick(stems)[: stretch * pick([0, 31, 32, 64, 65, 100])] + [
+            chance.randrange(150) for _ in range(pick([0, 1, 9]))
+        ]
         prompt, salt = prompt or [7], pick([0, 0, 0, 1, None])
-        length = min(len(prompt) + pick([1, 5, 70]), pool.longest * BLOCK_TOKENS)
+        length = min(len(prompt) + pick([1, 5, 70]), pool.max_tokens)
         first = ScheduledSequence(
             prompt, length, [EOS], Sampling(0, 0, 1, salt), None if salt is None else bytes([salt])
         )
@@ -255,7 +282,7 @@ def trial(seed, faults=()):
     branch_beams(world.scheduler, expected, chance)
     for frugal in (True, False) if chance.random() < 0.2 else ():
         moment = moment * chance.random() if frugal else moment + 3
-        world.at(moment, lambda frugal=frugal: (world.scheduler.be_frugal(frugal), world.schedule()))
+        world.at(moment, lambda frugal=frugal: (world.scheduler.set_short_of_memory(frugal), world.schedule()))
     if faults:
         plant_faults(world, chance, faults)
     events = 0
@@ -264,11 +291,13 @@ def trial(seed, faults=()):
         events += 1
         assert events < 300_000, "the cluster never came to rest"
     for sequence, tokens in expected.items():
-        assert settled(sequence) == (tokens[: len(settled(sequence))] if sequence in cancelled else tokens)
+        assert settled(sequence) == (tokens[: len(settled(sequence))] if sequence in cancelled else tokens), seed
     for sequence, contexts in world._model.predictions.items():
         admission = sequence.admission
-        for at in range(admission.known - admission.held, sequence.reported) if admission.output_spec else ():
+        for at in (
+            range(admission.known - len(admission.held.tokens), sequence.reported) if admission.output_spec else ()
+        ):
             assert contexts[at] == sequence.tokens[:at], "a token was reported without its own logits"
-    assert world.scheduler.pool.free == pool.capacity
+    assert world.scheduler.kv_cache.free == pool.capacity
     assert not (world.scheduler.waiting or world.pipeline.sequences or world.backlog.tables)
     return world, list(expected)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 from midspan.kernels.batch import Chunk
 from midspan.kernels.sampling import BROKEN
-from midspan.shared.protocol.messages import Admission, Edit, Ending
+from midspan.shared.protocol.messages import Admission, Edit, Ending, HeldTokens
 
 SEAM_TOKENS = 2
 """Where a grammar forces text, this many tokens are held back from the reader, since they may yet be respelt."""
@@ -87,9 +87,9 @@ class Sequence:
 
     def __post_init__(self) -> None:
         admission = self.admission
-        self.confirmed, self.written, self.seam = admission.known, self.computed, admission.seam
-        self.predicted = self.reported = admission.known - admission.held
-        self.settled = self.reported + admission.unread
+        self.confirmed, self.written, self.seam = admission.known, self.computed, admission.held.after_forced
+        self.predicted = self.reported = admission.known - len(admission.held.tokens)
+        self.settled = self.reported + admission.held.final
 
     @property
     def pending(self) -> int:
@@ -138,7 +138,7 @@ class Sequence:
             self.tokens += forced[: self.admission.max_length - 1 - self.confirmed]
             self.forced, self.confirmed, self.seam = len(self.tokens) - self.confirmed, len(self.tokens), jump.seam
             self.settled = max(self.settled, self.confirmed - SEAM_TOKENS)
-        if admission.unread:
+        if admission.held.final:
             self._notice_end()
 
     def verify(self, span: Chunk, drawn: list[int]) -> None:
@@ -233,11 +233,9 @@ class Sequence:
         if self.guide and self.guide.problem:
             edit.end, edit.problem = "refused", self.guide.problem
         if self.jumps:
-            edit.held = self.tokens[final : self.confirmed]
-            edit.unread = self.settled - final
-            edit.seam = self.seam
+            edit.held = HeldTokens(self.tokens[final : self.confirmed], self.settled - final, self.seam)
         if self.forced or self.verdicts:
-            edit.forced, edit.guessed = self.forced, len(self.verdicts)
+            edit.forced, edit.drafted = self.forced, len(self.verdicts)
             edit.accepted = sum(right for _, right in self.verdicts)
             self.forced, self.verdicts = 0, []
         self.reported = final

@@ -67,14 +67,14 @@ class Sampler:
                 continue
             admission = sequence.admission
             if scored := sequence.tokens[positions.start : min(positions.stop, admission.prompt)]:
-                edit.scores = _read(logits[rows.start :], scored, admission.prompt_top)
+                edit.prompt_logprobs = _read(logits[rows.start :], scored, admission.prompt_top)
             if output_spec := admission.output_spec:
                 own = slice(rows.start + len(scored), rows.stop)
                 states = taps.states[own] if output_spec.states and taps and taps.states is not None else None
                 if sequence.reads_late:
                     _read_late(sequence, edit, output_spec, positions[len(scored) :], logits[own], states)
                 elif edit.tokens:
-                    edit.readings = _read_answer(sequence, edit.tokens, output_spec, logits[own], states)
+                    edit.logprobs = _read_answer(sequence, edit.tokens, output_spec, logits[own], states)
 
 
 def _rows(step: EdgeStep) -> Iterator[tuple[Sequence, range, range]]:
@@ -112,9 +112,9 @@ def _read_late(
     for row, position in enumerate(positions):
         if edit.keep <= position < sequence.predicted:
             kept[position] = logits[row : row + 1].clone(), None if states is None else states[row : row + 1].clone()
-    edit.readings = []
+    edit.logprobs = []
     for position, token in enumerate(edit.tokens, edit.keep):
-        edit.readings += _read_answer(sequence, [token], output_spec, *kept.pop(position))
+        edit.logprobs += _read_answer(sequence, [token], output_spec, *kept.pop(position))
 
 
 def _read(logits: torch.Tensor, tokens: list[int], top: int) -> list[Logprobs]:

@@ -7,7 +7,6 @@ from functools import partial
 import msgspec
 from nats.aio.msg import Msg
 
-from midspan.kernels.batch import BLOCK_TOKENS
 from midspan.services.scheduler.cluster.membership import Membership
 from midspan.services.scheduler.core.kv_cache_manager import KVCacheManager
 from midspan.services.scheduler.core.scheduler import Scheduler
@@ -35,6 +34,7 @@ log = logging.getLogger(__name__)
 class WorkerMonitor:
     def __init__(self, deployment: Deployment, tracer: Tracer) -> None:
         self._settings = settings = deployment.settings
+        self._cache_groups = deployment.cache_groups
         self._subjects = Subjects(settings.site)
         self._spans = StepSpans(tracer, deployment)
         self.bus = Bus(self._fault)
@@ -110,9 +110,9 @@ class WorkerMonitor:
                 self.bus.send(self._subjects.to(role), connect)
         if membership.ready and scheduler.paused:
             self._resume()
-        if bool(shortage := membership.shortage) != scheduler.pool.frugal:
+        if bool(shortage := membership.shortage) != scheduler.kv_cache.short_of_memory:
             log.warning("%s", f"admitting nothing: {shortage}" if shortage else "there is memory again")
-            scheduler.be_frugal(bool(shortage))
+            scheduler.set_short_of_memory(bool(shortage))
         scheduler.closed = membership.leaving is not None
         self.tracker.plan()
 
@@ -123,6 +123,8 @@ class WorkerMonitor:
             log.info("serving again, with the KV cache as it was")
             self.tracker.resume(membership.epoch, None)
         else:
-            pool = KVCacheManager(membership.kv_blocks, membership.spill_blocks, membership.banks)
-            log.info("serving %s with room for %d tokens", self._settings.model, pool.capacity * BLOCK_TOKENS)
-            self.tracker.resume(membership.epoch, pool)
+            kv_cache = KVCacheManager(
+                membership.kv_blocks, membership.spill_blocks, membership.banks, self._cache_groups
+            )
+            log.info("serving %s with room for %d tokens", self._settings.model, kv_cache.usage().capacity)
+            self.tracker.resume(membership.epoch, kv_cache)

@@ -1,133 +1,144 @@
-"""A bank of KV blocks: who uses them, which hold a known prefix, and which have moved to the second tier."""
+"""One bank of KV blocks: who uses them, which the prefix cache holds, and which are offloaded."""
 
-import hashlib
-from array import array
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from itertools import takewhile
-from typing import Literal, TypeAlias
 
-Way: TypeAlias = Literal["spill", "restore", "copy"]
+from midspan.shared.protocol.messages import MoveKind
 
-HEADROOM_BLOCKS = 8
-
-
-def chained(parent: bytes, tokens: Sequence[int]) -> bytes:
-    """Names a block by its tokens and all that came before. Hashes never leave the scheduler."""
-    return hashlib.blake2b(parent + array("i", tokens).tobytes(), digest_size=32).digest()
+MAX_HEADROOM_BLOCKS = 8
+"""For each cache group."""
 
 
 class BlockPool:
-    def __init__(self, blocks: range, slots: range, move: Callable[[Way, int, int], None]) -> None:
-        self.blocks, self._slots, self._move = blocks, slots, move
+    """Each block that has ever been used is in exactly one of `ref_counts`, `idle` and `blank`."""
+
+    def __init__(self, blocks: range, slots: range, move: Callable[[MoveKind, int, int], None], groups: int) -> None:
+        self.blocks = blocks
         self.capacity = len(blocks)
-        self.headroom = min(HEADROOM_BLOCKS, self.capacity // 16)
-        """Bulk sequences leave so many free, so that a short prompt need not wait for a preemption."""
+        self.headroom = min(MAX_HEADROOM_BLOCKS * groups, self.capacity // 16)
+        """Bulk sequences leave this many free, so that a short prompt need not wait for a preemption."""
         self.touched = 0
-        """The blocks after so many have never been used, so they take no memory."""
-        self.uses = 0
-        """The sum of `users`, and so what attention reads in a step."""
-        self.frugal = False
-        """Memory is short: evict before touching a new block, and admit nothing that needs one."""
-        self.users: dict[int, int] = {}
-        self.blank: list[int] = []
+        """Only the first this many blocks have ever been used, so the rest take no memory."""
+        self.reserved = 0
+        """How many unused blocks are promised to running sequences."""
+        self.references = 0
+        """The sum of `ref_counts`, which is what attention reads in a step."""
+        self.short_of_memory = False
+        """Then it evicts before it touches a new block, and admits nothing that needs one."""
+        self.ref_counts: dict[int, int] = {}
         self.idle: OrderedDict[int, None] = OrderedDict()
-        """Blocks with a hash and no user, the least recently used first."""
-        self.spilled: OrderedDict[bytes, int] = OrderedDict()
+        """Cached blocks that no sequence uses, the least recently used first."""
+        self.blank: list[int] = []
+        self.offloaded: OrderedDict[bytes, int] = OrderedDict()
+        """The offload slot for each key, the oldest first."""
         self.restored = 0
-        self._by_hash: dict[bytes, int] = {}
-        self._hashes: dict[int, bytes] = {}
+        self._by_key: dict[bytes, int] = {}
+        self._keys: dict[int, bytes] = {}
+        self._move = move
+        self._slots = slots
         self._touched_slots = 0
         self._blank_slots: list[int] = []
 
     @property
     def free(self) -> int:
-        return self.capacity - len(self.users)
+        return self.capacity - len(self.ref_counts) - self.reserved
 
     def free_for(self, bulk: bool) -> int:
         return max(0, self.free - self.headroom) if bulk else self.free
 
-    def holds(self, name: bytes) -> bool:
-        return name in self._by_hash
+    def free_for_admission(self, bulk: bool) -> int:
+        untouchable = self.capacity - self.touched if self.short_of_memory else 0
+        return self.free_for(bulk) - untouchable
 
-    def known(self, hashes: Sequence[bytes]) -> list[bytes]:
-        return list(takewhile(lambda name: name in self._by_hash or name in self.spilled, hashes))
+    def is_resident(self, key: bytes) -> bool:
+        return key in self._by_key
 
-    def claim(self, hashes: Sequence[bytes], wanted: int, bulk: bool = False) -> tuple[list[int], int] | None:
-        """`wanted` blocks and how many at their front hold the prefix `hashes`, or None if there is no room."""
-        known = self.known(hashes)
-        held = [self._by_hash[name] for name in known if name in self._by_hash]
-        room = self.free_for(bulk) - (self.capacity - self.touched if self.frugal else 0)
-        if wanted - sum(block in self.users for block in held) > room:
-            return None
-        # All that was found is made safe before anything is evicted for the rest.
-        self.uses += len(held)
-        for block in held:
-            self.idle.pop(block, None)
-            self.users[block] = self.users.get(block, 0) + 1
-        for name, slot in [(name, self.spilled.pop(name)) for name in known if name in self.spilled]:
-            self._move("restore", slot, block := self._take())
+    def is_cached(self, key: bytes) -> bool:
+        return key in self._by_key or key in self.offloaded
+
+    def is_in_use(self, key: bytes) -> bool:
+        return self._by_key.get(key) in self.ref_counts
+
+    def share(self, keys: Sequence[bytes]) -> list[int]:
+        """Takes a reference to each of these cached blocks, and restores those that are offloaded."""
+        # Every hit is made safe before anything is evicted to make room for a restore.
+        for key in keys:
+            if (block := self._by_key.get(key)) is not None:
+                self.idle.pop(block, None)
+                self.ref_counts[block] = self.ref_counts.get(block, 0) + 1
+                self.references += 1
+        slots = {key: self.offloaded.pop(key) for key in keys if key in self.offloaded}
+        for key, slot in slots.items():
+            block = self._take()
+            self._move("restore", slot, block)
             self._blank_slots.append(slot)
-            self.publish(block, name)
+            self.cache(block, key)
             self.restored += 1
-        return [self._by_hash[name] for name in known] + self.take(wanted - len(known)), len(known)
+        return [self._by_key[key] for key in keys]
 
-    def take(self, wanted: int) -> list[int]:
-        return [self._take() for _ in range(wanted)]
+    def take(self, count: int) -> list[int]:
+        return [self._take() for _ in range(count)]
 
-    def publish(self, block: int, name: bytes) -> None:
+    def cache(self, block: int, key: bytes) -> None:
         """Both sites have written the block, and nothing will write it again."""
-        if name not in self._by_hash:
-            self._by_hash[name], self._hashes[block] = block, name
-            if name in self.spilled:
-                self._blank_slots.append(self.spilled.pop(name))
+        if key in self._by_key:
+            return
+        self._by_key[key] = block
+        self._keys[block] = key
+        if key in self.offloaded:
+            self._blank_slots.append(self.offloaded.pop(key))
 
-    def copy(self, name: bytes, target: int) -> bool:
-        """Fills a block from the one of this name, if that is still here."""
-        if name in self._by_hash:
-            self._move("copy", self._by_hash[name], target)
-        return name in self._by_hash
+    def copy(self, key: bytes, target: int) -> None:
+        self._move("copy", self._by_key[key], target)
 
-    def forget(self, name: bytes) -> None:
-        if (block := self._by_hash.pop(name, None)) is not None:
-            del self._hashes[block]
-            if block in self.idle:
-                del self.idle[block]
-                self.blank.append(block)
+    def forget(self, key: bytes) -> None:
+        if key in self.offloaded:
+            self._blank_slots.append(self.offloaded.pop(key))
+        block = self._by_key.pop(key, None)
+        if block is None:
+            return
+        del self._keys[block]
+        if block in self.idle:
+            del self.idle[block]
+            self.blank.append(block)
 
     def release(self, blocks: Sequence[int]) -> None:
+        self.references -= len(blocks)
         # The end of a prefix is evicted first, since it is useless without its beginning.
-        self.uses -= len(blocks)
         for block in reversed(blocks):
-            self.users[block] -= 1
-            if not self.users[block]:
-                del self.users[block]
-                if block in self._hashes:
-                    self.idle[block] = None
-                else:
-                    self.blank.append(block)
+            self.ref_counts[block] -= 1
+            if self.ref_counts[block]:
+                continue
+            del self.ref_counts[block]
+            if block in self._keys:
+                self.idle[block] = None
+            else:
+                self.blank.append(block)
 
     def _take(self) -> int:
         if self.blank:
             block = self.blank.pop()
-        elif self.touched < self.capacity and not (self.frugal and self.idle):
-            block, self.touched = self.blocks[self.touched], self.touched + 1
+        elif self.touched < self.capacity and not (self.short_of_memory and self.idle):
+            block = self.blocks[self.touched]
+            self.touched += 1
         else:
             block, _ = self.idle.popitem(last=False)
             self._evict(block)
-        self.users[block] = 1
-        self.uses += 1
+        self.ref_counts[block] = 1
+        self.references += 1
         return block
 
     def _evict(self, block: int) -> None:
-        del self._by_hash[name := self._hashes.pop(block)]
+        key = self._keys.pop(block)
+        del self._by_key[key]
         if self._blank_slots:
             slot = self._blank_slots.pop()
-        elif self._touched_slots < len(self._slots) and not self.frugal:
-            slot, self._touched_slots = self._slots[self._touched_slots], self._touched_slots + 1
-        elif self.spilled:
-            _, slot = self.spilled.popitem(last=False)
+        elif self._touched_slots < len(self._slots) and not self.short_of_memory:
+            slot = self._slots[self._touched_slots]
+            self._touched_slots += 1
+        elif self.offloaded:
+            _, slot = self.offloaded.popitem(last=False)
         else:
             return
-        self.spilled[name] = slot
+        self.offloaded[key] = slot
         self._move("spill", block, slot)

@@ -115,7 +115,7 @@ class RequestQueue(Generic[T]):
             return self._placeless[0]
         return min((own[0] for own in self._waiting.values()), key=self.rank)
 
-    def fellows(self, ticket: Ticket[T]) -> list[Ticket[T]]:
+    def siblings(self, ticket: Ticket[T]) -> list[Ticket[T]]:
         """The other running tickets of its caller."""
         return [other for other in self._running.get(ticket.caller, ()) if other is not ticket]
 

@@ -1,314 +1,276 @@
-"""The scheduler's core: the queue, and the plans that give sequences room. A state machine with no I/O and no text."""
+"""The scheduler's core: admission, preemption, and the plans that give sequences room. No I/O and no text."""
 
-from collections.abc import Hashable
-from dataclasses import dataclass, field
 from itertools import count
 from typing import TypeAlias
 
-from msgspec.structs import replace
+from midspan.kernels.batch import BLOCK_TOKENS
+from midspan.services.scheduler.core.block_pool import BlockPool
+from midspan.services.scheduler.core.cache_specs import LOOKAHEAD_TOKENS
+from midspan.services.scheduler.core.kv_cache_manager import BlockTable, KVCacheManager
+from midspan.services.scheduler.core.request_queue import RequestQueue
+from midspan.services.scheduler.core.sequence import Run, ScheduledSequence
+from midspan.shared.protocol.messages import Clean, Edit, Plan
 
-from midspan.kernels.batch import BLOCK_TOKENS, blocks_for
-from midspan.services.scheduler.core.block_pool import chained
-from midspan.services.scheduler.core.kv_cache_manager import KVCacheManager
-from midspan.services.scheduler.core.request_queue import RequestQueue, Ticket
-from midspan.shared.protocol.messages import Admission, Clean, Edit, Grammar, OutputSpec, Plan, Sampling
-
-LOOKAHEAD_TOKENS = 16
-"""A sequence gets its next block this many tokens early, so that the plan is there before the edge needs it."""
-GUESSING_TOKENS = 80
-"""And this many while the edge guesses ahead, as long as blocks are plenty."""
-PLAN_TOKENS = 32768
-"""A longer prompt is shared over several plans, to stay under the broker's payload limit."""
-BULKY_TOKENS = 2
-"""A sequence whose every token brings a whole row of numbers gets only this far ahead of the scheduler."""
-
-
-@dataclass(eq=False, slots=True)
-class ScheduledSequence:
-    """`tokens` is the truth: everything that the edge and the cloud hold can be rebuilt from it."""
-
-    tokens: list[int]
-    max_length: int
-    stop_token_ids: list[int]
-    sampling: Sampling
-    salt: bytes | None = None
-    """Only sequences with the same salt share blocks. None shares with none."""
-    priority: int = 0
-    output_spec: OutputSpec | None = None
-    prompt: int = 0
-    """How many of its tokens are the prompt."""
-    unscored: int = 0
-    """How many of the prompt's last tokens still need a reading, which takes their logits, and so no cached KV."""
-    prompt_top: int = 0
-    traced: bool = False
-    grammar: Grammar | None = None
-    prediction: list[int] = field(default_factory=list)
-    held: int = 0
-    """How many of its last tokens have not gone to the reader, since a grammar may still respell them."""
-    unread: int = 0
-    """How many of those are final, and wait only for their readings."""
-    seam: bool = False
-    lookahead: int = LOOKAHEAD_TOKENS
-    caller: Hashable = None
-    """Sequences of one caller have one share of the places. None stands for its request alone."""
-    ticket: "Ticket[ScheduledSequence]" = field(init=False)
-    handle: int | None = None
-    """Set while it runs. Each admission has a new one, so word of an earlier run is never mistaken for this one."""
-    blocks: list[int] = field(default_factory=list)
-    hashes: list[bytes] = field(default_factory=list)
-    published: int = 0
-    cached_tokens: int | None = None
-    """What the prefix cache held at its first admission."""
-    followers: list["ScheduledSequence"] = field(default_factory=list)
-    """Other choices for the same prompt, which wait until its blocks are there to share."""
-    stem: bytes | None = None
-    """Of a beam: names the part-filled block that its parent left."""
-    stub: bytes | None = None
-    """Of a beam that has run: names the part-filled block that it left."""
-    written: int = 0
-    """The most tokens that it has had in KV."""
-    kept: int = 0
-    """How many its present blocks hold, on both sites."""
-    recomputed: int = 0
-    preemptions: int = 0
-    ended: bool = False
-
-    def fork(self, choice: int) -> "ScheduledSequence":
-        return self._like(list(self.tokens), self.max_length, replace(self.sampling, choice=choice))
-
-    def branch(self, token: int) -> "ScheduledSequence":
-        """A beam runs for one token. This gives the next, with `token` in place of the one that was drawn."""
-        child = self._like([*self.tokens[: self.written], token], self.written + 2, self.sampling)
-        child.ticket = self.ticket
-        child.hashes = list(self.hashes)
-        child.stem = self.stub
-        child.written = self.written
-        return child
-
-    def _like(self, tokens: list[int], max_length: int, sampling: Sampling) -> "ScheduledSequence":
-        like = ScheduledSequence(
-            tokens, max_length, self.stop_token_ids, sampling, self.salt, self.priority, self.output_spec
-        )
-        like.prompt, like.grammar, like.prediction = self.prompt, self.grammar, self.prediction
-        return like
-
-    @property
-    def is_beam(self) -> bool:
-        return self.output_spec is not None and self.output_spec.candidates > 0
-
-    @property
-    def bulky(self) -> bool:
-        output_spec = self.output_spec
-        return output_spec is not None and (output_spec.probs or (output_spec.logits and not output_spec.selected))
-
-    @property
-    def room(self) -> int:
-        return len(self.blocks) * BLOCK_TOKENS
-
-    @property
-    def limit(self) -> int:
-        return min(self.room, len(self.tokens) - self.unread + BULKY_TOKENS - 1) if self.bulky else self.room
-
-    @property
-    def wanted_blocks(self) -> int:
-        # The last token is sampled and never computed.
-        return blocks_for(min(len(self.tokens) + self.lookahead, self.max_length - 1)) - len(self.blocks)
-
-    @property
-    def shareable_blocks(self) -> int:
-        """The last token is always computed, for its logits, and so is the rest of its block."""
-        if self.salt is None:
-            return 0
-        first_sampled = self.prompt - self.unscored if self.unscored else len(self.tokens) - self.held
-        return (first_sampled - 1) // BLOCK_TOKENS
-
-    def hash_up_to(self, blocks: int) -> None:
-        for first in range(len(self.hashes) * BLOCK_TOKENS, blocks * BLOCK_TOKENS, BLOCK_TOKENS):
-            self.hashes.append(self.next_hash(first + BLOCK_TOKENS))
-
-    def next_hash(self, end: int) -> bytes:
-        parent = self.hashes[-1] if self.hashes else self.salt or b""
-        return chained(parent, self.tokens[len(self.hashes) * BLOCK_TOKENS : end])
-
+SPECULATIVE_LOOKAHEAD_TOKENS = 80
+"""In place of LOOKAHEAD_TOKENS while the edge sends draft tokens, as long as blocks are plenty."""
+MAX_PLAN_TOKENS = 32768
+"""A longer prompt is sent in several plans, to stay under the broker's payload limit."""
 
 Plans: TypeAlias = list[tuple[ScheduledSequence, Plan]]
 Orders: TypeAlias = list[tuple[ScheduledSequence, Plan | Clean]]
 
 
 class Scheduler:
-    def __init__(self, epoch: int, pool: KVCacheManager, max_running: int) -> None:
+    def __init__(self, epoch: int, kv_cache: KVCacheManager, max_running: int) -> None:
         self.epoch = epoch
-        self.pool = pool
+        self.kv_cache = kv_cache
         self.waiting: RequestQueue[ScheduledSequence] = RequestQueue()
-        self.running: dict[int, ScheduledSequence] = {}
-        self.draining: dict[int, list[int]] = {}
+        self.running: dict[int, Run] = {}
+        self.draining: dict[int, BlockTable] = {}
+        """The tables of runs that have stopped, until the edge says that no frame in flight can write them."""
         self.preemptions = 0
-        self._max_running = max_running
-        self._handles = count()
-        self._hungry: set[ScheduledSequence] = set()
-        self._may_admit = False
-        """Something has changed since the queue's first was last found not to fit."""
-        self._cleans: Orders = []
-        self._again: Plans = []
-        self._plan_numbers = count()
         self.paused = False
         self.closed = False
         """A worker is leaving, so only what has begun is admitted."""
+        self._max_running = max_running
+        self._handles = count()
+        self._plan_numbers = count()
+        self._growing: set[Run] = set()
+        """The runs that need more blocks. Ordinary admissions wait until they have them."""
+        self._may_admit = False
+        """Something has changed since the first in the queue was last found not to fit."""
+        self._cleans: Orders = []
+        self._resumed: Plans = []
+
+    # Events.
 
     def pause(self) -> None:
-        """The epoch has ended. What the edge had not reported will be drawn again."""
+        """The epoch has ended. What the edge had not reported will be sampled again."""
         self.paused = True
 
-    def resume(self, epoch: int, pool: KVCacheManager | None) -> None:
-        """With a new `pool`, every sequence is computed again. With none, each goes on in the blocks that it has."""
-        self.epoch, self.paused, self._plan_numbers = epoch, False, count()
-        running = list(self.running.items())
-        for _, sequence in running if pool else ():
-            self._retire(sequence)
-            self._queue(sequence)
+    def resume(self, epoch: int, kv_cache: KVCacheManager | None) -> None:
+        """With a new `kv_cache`, every sequence is computed again. With none, each goes on in its own blocks."""
+        self.epoch = epoch
+        self.paused = False
+        self._plan_numbers = count()
+        self._cleans = []
+        self._resumed = []
+        self._may_admit = True
+        if kv_cache:
+            for run in list(self.running.values()):
+                self._stop(run)
+                self._queue(run.sequence)
+            self.draining.clear()
+            self.kv_cache = kv_cache
         for handle in list(self.draining):
             self.release(handle)
-        self.pool, self._cleans, self._again = pool or self.pool, [], []
-        self.pool.repeat_moves()
-        for handle, sequence in () if pool else running:
-            self._again += self._introduce(sequence, handle, sequence.kept, self._has_fellows(sequence))
+        self.kv_cache.moves.repeat()
+        for run in self.running.values():
+            self._resumed += self._first_plans(run, self._is_bulk(run.sequence))
 
     def submit(self, choices: list[ScheduledSequence], now: float) -> None:
         """One request's sequences, which have the same prompt."""
         leader = choices[0]
-        assert len(leader.tokens) < leader.max_length <= self.pool.longest * BLOCK_TOKENS + 1
+        assert len(leader.tokens) < leader.max_length <= self.kv_cache.max_tokens + 1
         caller = leader if leader.caller is None else leader.caller
         for sequence in choices:
             sequence.ticket = self.waiting.issue(sequence, caller, sequence.priority, sequence is not leader, now)
         leader.followers = choices[1:]
         self._queue(leader)
         if not choices[-1].shareable_blocks:
-            self._call_followers(leader)
+            self._queue_followers(leader)
 
     def branch(self, beams: list[ScheduledSequence], spent: list[ScheduledSequence]) -> None:
         """Queues the next beams of a search, and lets go of what the `spent` ones left for their children."""
         for beam in spent:
-            if beam.stub:
-                self.pool.forget(beam.stub)
+            if beam.hashes.partial:
+                self.kv_cache.forget(beam.hashes.partial)
         for beam in beams:
             beam.ticket = self.waiting.copy(beam.ticket, beam)
             self._queue(beam)
 
     def remove(self, sequence: ScheduledSequence) -> None:
-        sequence.ended = self._may_admit = True
-        self._call_followers(sequence)
-        if sequence.handle is not None:
-            self._clean(sequence)
+        sequence.ended = True
+        self._may_admit = True
+        self._queue_followers(sequence)
+        if sequence.run:
+            self._interrupt(sequence.run)
         else:
             self.waiting.discard(sequence.ticket)
 
     def edit(self, edit: Edit) -> ScheduledSequence | None:
         """Returns the sequence, or None for an edit that was overtaken by a cancel or a preemption."""
-        if not (sequence := self.running.get(edit.handle)):
+        run = self.running.get(edit.handle)
+        if run is None:
             return None
+        sequence = run.sequence
         sequence.tokens[edit.keep :] = edit.tokens
         if edit.held is not None:
-            sequence.tokens += edit.held
-            sequence.held = len(edit.held)
-            sequence.unread = edit.unread
-            sequence.seam = edit.seam
-        sequence.kept = edit.written
-        if edit.written > sequence.written:
-            sequence.written = edit.written
-        if edit.guessed or sequence.lookahead > LOOKAHEAD_TOKENS:
-            plenty = 2 * self.pool.bank_of(sequence.blocks).free > self.pool.longest and not self.waiting
-            sequence.lookahead = GUESSING_TOKENS if plenty else LOOKAHEAD_TOKENS
-        if edit.scores:
-            sequence.unscored -= len(edit.scores)
-        if edit.end == "broken":
-            # Any of its blocks may hold the NaN.
-            for name in sequence.hashes:
-                self.pool.forget(name)
-        elif edit.written // BLOCK_TOKENS > sequence.published and sequence.salt is not None:
-            self._publish(sequence, edit.written // BLOCK_TOKENS)
+            sequence.tokens += edit.held.tokens
+            sequence.held = edit.held
+        if edit.prompt_logprobs:
+            sequence.unscored -= len(edit.prompt_logprobs)
+        run.written = edit.written
+        if edit.written > sequence.stats.written:
+            sequence.stats.written = edit.written
+        if edit.drafted or run.lookahead > LOOKAHEAD_TOKENS:
+            bank = run.table.bank
+            plenty = 2 * bank.free > bank.capacity and not self.waiting
+            run.lookahead = SPECULATIVE_LOOKAHEAD_TOKENS if plenty else LOOKAHEAD_TOKENS
+        if edit.written >= run.table.next_due and edit.end != "broken":
+            self._advance(run)
         if edit.end:
-            if sequence.is_beam and edit.end != "broken" and sequence.salt and edit.written % BLOCK_TOKENS:
-                sequence.stub = sequence.next_hash(edit.written)
-                self.pool.bank_of(sequence.blocks).publish(sequence.blocks[edit.written // BLOCK_TOKENS], sequence.stub)
-            sequence.ended = True
-            self._retire(sequence)
-        elif len(sequence.tokens) + sequence.lookahead > len(sequence.blocks) * BLOCK_TOKENS or sequence.bulky:
-            self._hungry.add(sequence)
+            self._finish(run, broken=edit.end == "broken")
+        elif len(sequence.tokens) + run.lookahead > run.table.room or sequence.is_throttled:
+            self._growing.add(run)
         return sequence
 
     def release(self, handle: int) -> None:
-        if blocks := self.draining.pop(handle, None):
-            self.pool.bank_of(blocks).release(blocks)
+        if table := self.draining.pop(handle, None):
+            self.kv_cache.release(table)
         self._may_admit = True
 
-    def be_frugal(self, frugal: bool) -> None:
-        self._may_admit |= frugal != self.pool.frugal
-        for bank in self.pool.banks:
-            bank.frugal = frugal
+    def set_short_of_memory(self, short: bool) -> None:
+        self._may_admit |= short != self.kv_cache.short_of_memory
+        for bank in self.kv_cache.banks:
+            bank.short_of_memory = short
 
     def schedule(self) -> Orders:
         """What to tell the edge now."""
         if self.paused:
             return []
-        plans, self._again = self._again, []
-        if self._hungry:
+        plans = self._resumed
+        self._resumed = []
+        if self._growing:
             # A newcomer that may displace others comes before their next blocks.
             plans += self._admit_waiting()
-        for sequence in sorted(self._hungry, key=self._rank):
-            if sequence.handle is not None:
-                plans += self._feed(sequence, sequence.handle)
+        for run in sorted(self._growing, key=self._rank):
+            if run in self._growing:
+                plans += self._grow(run)
         plans += self._admit_waiting()
         for _, plan in plans:
             plan.serial = next(self._plan_numbers)
-        cleans, self._cleans = self._cleans, []
-        return [*plans, *cleans]
+        orders = [*plans, *self._cleans]
+        self._cleans = []
+        return orders
 
-    def _rank(self, sequence: ScheduledSequence) -> tuple[object, ...]:
-        return self.waiting.rank(sequence.ticket)
+    # Running sequences.
 
-    def _has_fellows(self, sequence: ScheduledSequence) -> bool:
+    def _rank(self, run: Run) -> tuple[object, ...]:
+        return self.waiting.rank(run.sequence.ticket)
+
+    def _is_bulk(self, sequence: ScheduledSequence) -> bool:
         """Whether its caller has another sequence running."""
         return self.waiting.standing(sequence.ticket).has_place
 
-    def _feed(self, sequence: ScheduledSequence, handle: int) -> Plans:
-        bank = (bank_of := self.pool.bank_of)(sequence.blocks)
-        blocks = bank.take(min(sequence.wanted_blocks, bank.free_for(self._has_fellows(sequence))))
-        sequence.blocks += blocks
-        limit = sequence.limit
-        if sequence.wanted_blocks <= 0:
-            self._hungry.remove(sequence)
-        elif len(sequence.tokens) > sequence.room and bank not in map(bank_of, self.draining.values()):
-            neighbours = (one for one in self.running.values() if bank_of(one.blocks) is bank)
-            self._preempt(max(neighbours, key=self._rank))
-        if blocks or sequence.bulky:
-            return [(sequence, Plan(self.epoch, handle, limit, blocks, moves=self.pool.take_moves()))]
+    def _advance(self, run: Run) -> None:
+        sequence = run.sequence
+        full_blocks = run.written // BLOCK_TOKENS
+        if self.kv_cache.advance(run.table, run.written, sequence.block_hashes(full_blocks)):
+            # It has the first claim to the blocks that its windows have left.
+            self._growing.add(run)
+        self._may_admit |= len(self.running) < self._max_running
+        if sequence.followers and full_blocks >= sequence.followers[0].shareable_blocks:
+            self._queue_followers(sequence)
+
+    def _grow(self, run: Run) -> Plans:
+        sequence = run.sequence
+        wanted = sequence.wanted_tokens(run.lookahead)
+        blocks = self.kv_cache.grow(run.table, wanted, self._is_bulk(sequence))
+        limit = run.limit
+        if self.kv_cache.can_reach(run.table, wanted):
+            self._growing.remove(run)
+        elif len(sequence.tokens) > run.table.room and not self._blocks_are_coming(run):
+            self._preempt(max(self._runs_in(run.table.bank), key=self._rank))
+        if blocks or sequence.is_throttled:
+            return [(sequence, Plan(self.epoch, run.handle, limit, blocks, moves=self.kv_cache.moves.take()))]
         return []
+
+    def _blocks_are_coming(self, run: Run) -> bool:
+        """Whether its bank will get blocks back without a preemption."""
+        bank = run.table.bank
+        return (
+            any(table.bank is bank for table in self.draining.values())
+            or self.kv_cache.will_free(run.table)
+            or any(self.kv_cache.has_borrowed(other.table) for other in self._runs_in(bank))
+        )
+
+    def _runs_in(self, bank: BlockPool) -> list[Run]:
+        return [run for run in self.running.values() if run.table.bank is bank]
+
+    def _finish(self, run: Run, broken: bool) -> None:
+        sequence = run.sequence
+        if broken:
+            # Any of its blocks may hold the NaN.
+            for block_hash in sequence.hashes.full:
+                self.kv_cache.forget(block_hash)
+        elif sequence.is_beam and sequence.salt and run.written % BLOCK_TOKENS:
+            sequence.hashes.partial = sequence.hashes.hash_next(sequence.salt, sequence.tokens, run.written)
+            self.kv_cache.cache(run.table, run.written // BLOCK_TOKENS, sequence.hashes.partial)
+        sequence.ended = True
+        self._stop(run)
+
+    def _displace(self, victim: ScheduledSequence) -> None:
+        assert victim.run
+        self.waiting.charge(victim.ticket)
+        self._preempt(victim.run)
+
+    def _preempt(self, victim: Run) -> None:
+        self._interrupt(victim)
+        self._queue(victim.sequence)
+        self.preemptions += 1
+        victim.sequence.stats.preemptions += 1
+
+    def _interrupt(self, run: Run) -> None:
+        self._cleans.append((run.sequence, Clean(self.epoch, run.handle)))
+        self._stop(run)
+
+    def _stop(self, run: Run) -> None:
+        del self.running[run.handle]
+        self.waiting.stop(run.sequence.ticket)
+        self.kv_cache.stop(run.table)
+        self.draining[run.handle] = run.table
+        self._growing.discard(run)
+        run.sequence.run = None
+        self._may_admit = True
+
+    # Admission.
+
+    def _queue(self, sequence: ScheduledSequence) -> None:
+        self.waiting.add(sequence.ticket)
+        self._may_admit = True
+
+    def _queue_followers(self, leader: ScheduledSequence) -> None:
+        for follower in leader.followers:
+            if not follower.ended:
+                self._queue(follower)
+        leader.followers = []
 
     def _admit_waiting(self) -> Plans:
         plans: Plans = []
         while self._may_admit and self.waiting:
-            admission = self._admit_first()
-            if not admission:
-                self._may_admit = bool(self._hungry)
+            first_plans = self._admit_first()
+            if not first_plans:
+                self._may_admit = bool(self._growing)
                 break
-            plans += admission
+            plans += first_plans
         return plans
 
     def _admit_first(self) -> Plans:
         ticket = self.waiting.first()
         sequence = ticket.holder
-        if self.closed and not sequence.written:
+        if self.closed and not sequence.stats.written:
             return []
         has_place = len(self.running) < self._max_running
-        if has_place and not self._hungry and (plans := self._admit(sequence)):
+        if has_place and not self._growing and (plans := self._admit(sequence)):
             return plans
         # Two sequences could take memory from each other for ever, so only one that never lost any may take it.
-        may_take_blocks = not sequence.preemptions
-        if self.closed or (not may_take_blocks and (has_place or self._hungry)):
+        may_take_blocks = not sequence.stats.preemptions
+        if self.closed or (not may_take_blocks and (has_place or self._growing)):
             return []
         victim = self.waiting.victim_for(ticket)
-        # A search gives its places up after each token, and would displace as many again.
-        if not victim or (sequence.is_beam and self._has_fellows(sequence)):
+        # A beam search gives its places up after each token, and would displace as many again.
+        if not victim or (sequence.is_beam and self._is_bulk(sequence)):
             return []
         if not has_place:
             self._displace(victim.holder)
@@ -319,104 +281,53 @@ class Scheduler:
         return []
 
     def _free_blocks_for(self, sequence: ScheduledSequence) -> None:
-        """From worse priorities, and from callers that would still hold more than it needs."""
-        wanted = sequence.wanted_blocks
-        coming = self.pool.free + sum(map(len, self.draining.values()))
-        while (coming < wanted or not self.draining) and (victim := self.waiting.victim_for(sequence.ticket)):
-            left = sum(len(fellow.holder.blocks) for fellow in self.waiting.fellows(victim))
+        """Takes them from worse priorities, and from callers that would still hold more than it needs."""
+        wanted = self.kv_cache.peak_blocks(sequence.wanted_tokens())
+        coming = self.kv_cache.free + sum(table.held for table in self.draining.values())
+        while coming < wanted or not self.draining:
+            victim = self.waiting.victim_for(sequence.ticket)
+            if not victim:
+                return
+            left = sum(_blocks_of(sibling.holder) for sibling in self.waiting.siblings(victim))
             if left < wanted and victim.priority <= sequence.priority:
                 return
-            coming += len(victim.holder.blocks)
+            coming += _blocks_of(victim.holder)
             self._displace(victim.holder)
-
-    def _displace(self, victim: ScheduledSequence) -> None:
-        self.waiting.charge(victim.ticket)
-        self._preempt(victim)
-
-    def _preempt(self, victim: ScheduledSequence) -> None:
-        self._clean(victim)
-        self._queue(victim)
-        self.preemptions += 1
-        victim.preemptions += 1
 
     def _admit(self, sequence: ScheduledSequence, overtaking: bool = False) -> Plans:
         """One that is `overtaking` its caller's other sequences does not count as bulk with them."""
-        sequence.hash_up_to(shareable := sequence.shareable_blocks)
-        bulk = self._has_fellows(sequence) and not overtaking
-        if not (claim := self.pool.claim(sequence.hashes[:shareable], sequence.wanted_blocks, sequence.stem, bulk)):
+        shareable = sequence.shareable_blocks
+        hashes = sequence.block_hashes(shareable)[:shareable]
+        inherited = sequence.hashes.inherited
+        bulk = self._is_bulk(sequence) and not overtaking
+        allocation = self.kv_cache.allocate(hashes, sequence.wanted_tokens(), bulk, inherited)
+        if not allocation:
             return []
+        table, cached = allocation
+        if inherited and cached == shareable * BLOCK_TOKENS and self.kv_cache.copy_partial(table, inherited):
+            cached = len(sequence.tokens) - 1
+        run = Run(next(self._handles), sequence, table, cached)
+        sequence.run = run
+        self.running[run.handle] = run
         self.waiting.start(sequence.ticket)
-        sequence.blocks, sequence.published = claim
-        sequence.handle = handle = next(self._handles)
-        self.running[handle] = sequence
-        tokens, cached = sequence.tokens, sequence.published * BLOCK_TOKENS
-        bank = self.pool.bank_of(sequence.blocks)
-        if sequence.stem and sequence.published == shareable and bank.copy(sequence.stem, claim[0][shareable]):
-            cached = len(tokens) - 1
-        if sequence.cached_tokens is None:
-            sequence.cached_tokens = cached
-        self._publish(sequence, sequence.published)
-        return self._introduce(sequence, handle, cached, bulk)
+        if sequence.followers and table.cached >= sequence.followers[0].shareable_blocks:
+            self._queue_followers(sequence)
+        return self._first_plans(run, bulk)
 
-    def _introduce(self, sequence: ScheduledSequence, handle: int, cached: int, bulk: bool) -> Plans:
-        tokens, sequence.kept = sequence.tokens, cached
-        sequence.recomputed += max(0, sequence.written - cached)
+    def _first_plans(self, run: Run, bulk: bool) -> Plans:
+        """They bring the edge all that it needs to start the run."""
+        sequence = run.sequence
+        sequence.stats.note_start(run.written)
         plans = [
-            Plan(self.epoch, handle, sequence.limit, [], tokens[first : first + PLAN_TOKENS])
-            for first in range(0, len(tokens), PLAN_TOKENS)
+            Plan(self.epoch, run.handle, run.limit, [], sequence.tokens[first : first + MAX_PLAN_TOKENS])
+            for first in range(0, len(sequence.tokens), MAX_PLAN_TOKENS)
         ]
-        plans[0].blocks, plans[0].moves = list(sequence.blocks), self.pool.take_moves()
-        plans[0].admission = Admission(
-            known=len(tokens),
-            max_length=sequence.max_length,
-            stop_token_ids=sequence.stop_token_ids,
-            sampling=sequence.sampling,
-            cached=cached,
-            priority=sequence.priority,
-            bulk=bulk or sequence.ticket.extra,
-            prompt=sequence.prompt,
-            output_spec=sequence.output_spec,
-            unscored=sequence.unscored,
-            prompt_top=sequence.prompt_top,
-            traced=sequence.traced,
-            grammar=sequence.grammar,
-            prediction=sequence.prediction,
-            speculates=not sequence.bulky,
-            held=sequence.held,
-            unread=sequence.unread,
-            seam=sequence.seam,
-        )
+        plans[0].blocks = list(run.table.blocks)
+        plans[0].moves = self.kv_cache.moves.take()
+        plans[0].admission = sequence.admission(run.written, bulk)
         return [(sequence, plan) for plan in plans]
 
-    def _publish(self, sequence: ScheduledSequence, blocks: int) -> None:
-        sequence.hash_up_to(blocks)
-        for index in range(sequence.published, blocks):
-            self.pool.bank_of(sequence.blocks).publish(sequence.blocks[index], sequence.hashes[index])
-        sequence.published = blocks
-        self._may_admit |= len(self.running) < self._max_running
-        if sequence.followers and blocks >= sequence.followers[0].shareable_blocks:
-            self._call_followers(sequence)
 
-    def _call_followers(self, leader: ScheduledSequence) -> None:
-        for follower in leader.followers:
-            if not follower.ended:
-                self._queue(follower)
-        leader.followers = []
-
-    def _queue(self, sequence: ScheduledSequence) -> None:
-        self.waiting.add(sequence.ticket)
-        self._may_admit = True
-
-    def _clean(self, sequence: ScheduledSequence) -> None:
-        assert sequence.handle is not None
-        self._cleans.append((sequence, Clean(self.epoch, sequence.handle)))
-        self._retire(sequence)
-
-    def _retire(self, sequence: ScheduledSequence) -> None:
-        """Its blocks stay out of use until the edge says that no frame in flight can write them."""
-        assert sequence.handle is not None
-        del self.running[sequence.handle]
-        self.waiting.stop(sequence.ticket)
-        self.draining[sequence.handle] = sequence.blocks
-        self._hungry.discard(sequence)
-        sequence.handle, sequence.blocks, sequence.lookahead, self._may_admit = None, [], LOOKAHEAD_TOKENS, True
+def _blocks_of(sequence: ScheduledSequence) -> int:
+    assert sequence.run
+    return sequence.run.table.held + sequence.run.table.reserved

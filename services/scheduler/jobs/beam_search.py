@@ -10,7 +10,7 @@ from operator import itemgetter
 
 from msgspec.structs import replace
 
-from midspan.services.scheduler.core.scheduler import ScheduledSequence
+from midspan.services.scheduler.core.sequence import ScheduledSequence
 from midspan.services.scheduler.text.output_processor import OutputProcessor
 from midspan.shared.protocol.jobs import FinishReason
 from midspan.shared.protocol.messages import Logprobs

@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Awaitable, Callable
 from itertools import count
 
-from midspan.services.scheduler.core.scheduler import ScheduledSequence
+from midspan.services.scheduler.core.sequence import ScheduledSequence
 from midspan.services.scheduler.jobs.answer import Answer, encoded
 from midspan.services.scheduler.jobs.beam_search import BeamSearch
 from midspan.services.scheduler.jobs.request_stats import RequestStats
@@ -88,14 +88,14 @@ class Job:
             raise MidspanError("the model's hidden states or logits are not finite; try --dtype float32", "not_finite")
         if edit.end == "refused":
             raise MidspanError(f"the grammar cannot be used: {edit.problem}", "invalid_request")
-        for reading in edit.scores or ():
+        for reading in edit.prompt_logprobs or ():
             self._score(reading)
         if not edit.tokens:
             return None
         if answer := self.sequences[sequence]:
             for index, token in enumerate(edit.tokens):
                 stops = edit.end == "stop" and index + 1 == len(edit.tokens)
-                answer.push(token, edit.readings[index] if edit.readings else None, stops)
+                answer.push(token, edit.logprobs[index] if edit.logprobs else None, stops)
             self._fresh[answer] = None
             if edit.end or answer.transcript.stopped:
                 del self.sequences[sequence]
@@ -106,8 +106,8 @@ class Job:
                 else:
                     answer.close(edit.end or "stop")
             return None
-        assert self._search and edit.readings
-        beams, spent = self._search.report(sequence, edit.readings[0])
+        assert self._search and edit.logprobs
+        beams, spent = self._search.report(sequence, edit.logprobs[0])
         del self.sequences[sequence]
         self.sequences |= dict.fromkeys(beams)
         return beams, spent

@@ -2,7 +2,7 @@
 
 import time
 
-from midspan.services.scheduler.core.scheduler import ScheduledSequence
+from midspan.services.scheduler.core.sequence import ScheduledSequence
 from midspan.services.scheduler.jobs.wall_time import WallTime
 from midspan.shared.protocol.jobs import Reply, Request, Stats, Step, Usage
 from midspan.shared.protocol.messages import Edit, Logprobs, Result
@@ -55,18 +55,18 @@ class RequestStats:
 
     def planned(self, sequence: ScheduledSequence) -> None:
         if not self.has_started:
-            self._stats.wait_ms, self.usage.cached_tokens = self._elapsed_ms(), sequence.cached_tokens or 0
+            self._stats.wait_ms, self.usage.cached_tokens = self._elapsed_ms(), sequence.stats.cached_tokens or 0
             self.record("queue", self._queued)
 
     def rode(self, result: Result, edit: Edit) -> None:
         stats, step = self._stats, result.timing
         stats.forced_tokens += edit.forced
-        stats.guessed_tokens += edit.guessed
+        stats.guessed_tokens += edit.drafted
         stats.accepted_tokens += edit.accepted
-        if edit.scores:
-            self.gathered_bytes += sum(map(_json_bytes, edit.scores))
-        if edit.readings and not self._request.stream:
-            self.gathered_bytes += sum(map(_json_bytes, edit.readings))
+        if edit.prompt_logprobs:
+            self.gathered_bytes += sum(map(_json_bytes, edit.prompt_logprobs))
+        if edit.logprobs and not self._request.stream:
+            self.gathered_bytes += sum(map(_json_bytes, edit.logprobs))
         if edit.tokens and not stats.first_token_ms:
             stats.first_token_ms = self._elapsed_ms()
         if not step or result.number == self._last_step:
@@ -88,8 +88,8 @@ class RequestStats:
             self._steps.append(Step(step.rows, *pairs))
 
     def retired(self, sequence: ScheduledSequence) -> None:
-        self._stats.recomputed_tokens += sequence.recomputed
-        self._stats.preemptions += sequence.preemptions
+        self._stats.recomputed_tokens += sequence.stats.recomputed
+        self._stats.preemptions += sequence.stats.preemptions
 
     def take_steps(self) -> list[Step] | None:
         steps = self._steps

@@ -6,10 +6,10 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from functools import partial
 
-from midspan.kernels.batch import BLOCK_TOKENS
 from midspan.services.scheduler.core.callers import STORED
 from midspan.services.scheduler.core.kv_cache_manager import KVCacheManager
-from midspan.services.scheduler.core.scheduler import ScheduledSequence, Scheduler
+from midspan.services.scheduler.core.scheduler import Scheduler
+from midspan.services.scheduler.core.sequence import ScheduledSequence
 from midspan.services.scheduler.jobs.job import Job
 from midspan.services.scheduler.jobs.step_spans import StepSpans
 from midspan.shared.protocol.errors import MidspanError
@@ -61,7 +61,7 @@ class RequestTracker:
         raise MidspanError(f"the queue is full, at {max_waiting} requests", "overloaded")
 
     def _waiting_of(self, job: Job) -> int:
-        return self._untokenized.get(job, 0) + sum(sequence.handle is None for sequence in job.sequences)
+        return self._untokenized.get(job, 0) + sum(sequence.run is None for sequence in job.sequences)
 
     def _unstarted_worse_than(self, priority: int) -> list[Job]:
         """The worst and newest first. A stored job would only come back."""
@@ -79,7 +79,7 @@ class RequestTracker:
         job.wake = partial(self._wake, job)
 
     def submit(self, job: Job, first: ScheduledSequence) -> None:
-        if not self._fit(job, [first], self.scheduler.pool):
+        if not self._fit(job, [first], self.scheduler.kv_cache):
             return
         del self._untokenized[job]
         first.caller = self._callers[job]
@@ -90,12 +90,12 @@ class RequestTracker:
 
     def apply(self, result: Result) -> None:
         self.results += 1
-        self.scheduler.pool.confirm_moves(result.moved)
+        self.scheduler.kv_cache.moves.confirm(result.moved)
         began = time.time_ns()
         now = time.monotonic()
         riders: dict[int, Job] = {}
         for edit in result.edits:
-            written = known.written if (known := self.scheduler.running.get(edit.handle)) else 0
+            written = run.sequence.stats.written if (run := self.scheduler.running.get(edit.handle)) else 0
             if sequence := self.scheduler.edit(edit):
                 riders[edit.handle] = job = self._by_sequence[sequence]
                 job.account.rode(result, edit)
@@ -152,19 +152,19 @@ class RequestTracker:
             if job.stalled > patience:
                 self.fail(job, error)
 
-    def resume(self, epoch: int, pool: KVCacheManager | None) -> None:
+    def resume(self, epoch: int, kv_cache: KVCacheManager | None) -> None:
         for job in list(self.by_id.values()):
-            if not any(sequence.handle is not None or sequence.written for sequence in job.sequences):
+            if not any(sequence.run or sequence.stats.written for sequence in job.sequences):
                 job.stalled = 0.0  # It only waits its turn.
-            if pool:
-                self._fit(job, list(job.sequences), pool)
+            if kv_cache:
+                self._fit(job, list(job.sequences), kv_cache)
         self.results = 0
-        self.scheduler.resume(epoch, pool)
+        self.scheduler.resume(epoch, kv_cache)
         self.plan()
 
-    def _fit(self, job: Job, sequences: list[ScheduledSequence], pool: KVCacheManager) -> bool:
+    def _fit(self, job: Job, sequences: list[ScheduledSequence], kv_cache: KVCacheManager) -> bool:
         """Other workers may have a smaller cache than the job was checked against."""
-        room = pool.longest * BLOCK_TOKENS
+        room = kv_cache.max_tokens
         if any(len(sequence.tokens) >= room for sequence in sequences) or job.longest_beam > room:
             self.fail(job, MidspanError(f"the workers that took over hold only {room} tokens", "worker_lost"))
             return False

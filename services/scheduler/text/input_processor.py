@@ -5,7 +5,7 @@ import secrets
 
 import msgspec
 
-from midspan.services.scheduler.core.scheduler import ScheduledSequence
+from midspan.services.scheduler.core.sequence import ScheduledSequence
 from midspan.services.scheduler.text.call_form import PLAIN, CallForm
 from midspan.services.scheduler.text.control_tokens import unmarked
 from midspan.services.scheduler.text.grammar import constraint_of

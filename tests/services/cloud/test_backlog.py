@@ -19,7 +19,7 @@ from midspan.shared.worker.kv_partition import KVPartition, allot
         ({}, Extent(0, 32, 1, 0, [0]), "do not fit"),
         ({}, Extent(0, 0, 1, 2, [0]), "do not fit"),
         ({}, Extent(0, 0, 2, 1, [0], branch=True), "a branch"),
-        ({"moves": [Move("spill", 0, 0)]}, Extent(0, 0, 1, 0, [0]), "slot 0 of the second tier"),
+        ({"moves": [Move("spill", 0, 0)]}, Extent(0, 0, 1, 0, [0]), "offload slot 0"),
         ({"moves": [Move("copy", 0, 1, 1)]}, Extent(0, 0, 1, 0, [0]), "move 1 came in place of 0"),
     ],
 )
@@ -86,3 +86,19 @@ def test_quotas_are_met_first_and_the_rest_is_shared():
     ]
     with pytest.raises(MidspanError, match="--sites needs 160 tokens of KV, and the cache holds 128"):
         allot({"a": None, "b": 128}, 4, 0)
+
+
+def test_a_quota_has_a_block_for_each_cache_group():
+    assert [own.blocks for own in allot({"a": None, "b": 100}, 30, 0, groups=3).values()] == [18, 12]
+
+
+def test_with_windows_a_table_may_outgrow_the_cache_but_not_the_context():
+    def announce(start, blocks):
+        backlog = Backlog(8, KVPartition(4, groups=2), 4, windowed_context=160)
+        backlog.announce(Announcement(1, DECODE, 0, [Extent(0, start, 1, 1, [1] * blocks)]))
+
+    announce(159, 10)
+    with pytest.raises(ValueError, match="more blocks"):
+        announce(159, 12)
+    with pytest.raises(ValueError, match="do not fit"):
+        announce(159, 9)
