@@ -19,7 +19,7 @@ from midspan.shared.link.encoding import PayloadSpec
 from midspan.shared.link.frames import Arrival, FrameShape
 from midspan.shared.link.groups import Groups
 from midspan.shared.link.probe import Probe
-from midspan.shared.link.rendezvous import MEETING_SECONDS, Rendezvous
+from midspan.shared.link.rendezvous import RENDEZVOUS_SECONDS, Rendezvous
 from midspan.shared.protocol.addresses import broker_address
 from midspan.shared.protocol.errors import MidspanError
 from midspan.shared.runner.backends import open_backend
@@ -68,7 +68,7 @@ class _Relay(CollectiveLink):
         store = Rendezvous(lambda key, value: pipe.send_bytes(msgspec.msgpack.encode((key, value))))
         threading.Thread(target=_listen, args=(pipe, store), daemon=True).start()
         groups = Groups(store, rank, _device(settings, rank), "127.0.0.1", "127.0.0.1")
-        super().__init__(groups, SHAPE, MEETING_SECONDS)
+        super().__init__(groups, SHAPE, RENDEZVOUS_SECONDS)
         self.collectives, self.rows = groups.collectives, rows.to(groups.device, copy=True)
         self.probe = Probe(self, store)
         self._tell_probe, self.on_arrival, self.on_fault = self.on_arrival, self._arrive, self.probe.fail

@@ -1,4 +1,4 @@
-"""A worker's fitted costs on disk, so that only its first start pays for the warm-up."""
+"""Keeps a worker's fitted costs on disk, so that only its first start pays for measuring them."""
 
 import contextlib
 import hashlib
@@ -16,7 +16,7 @@ from midspan.shared.cost_model.costs import StageCosts
 log = logging.getLogger(__name__)
 
 VERSION = 1
-PATIENCE_SECONDS = 120
+LOCK_TIMEOUT_SECONDS = 120
 
 
 class _Stored(msgspec.Struct):
@@ -30,18 +30,20 @@ def _digest(content: object) -> str:
 
 
 class CostFile:
-    """Named for all that the costs depend on."""
+    """The file's name is a digest of the `conditions`, which are all that the costs depend on."""
 
     def __init__(self, folder: Path, *conditions: object) -> None:
         self.path = folder / f"{_digest(conditions)}.json"
 
     def read(self) -> list[StageCosts] | None:
-        """None if the file is missing, damaged or of another version."""
+        """Returns None if the file is missing, damaged or of another version."""
         try:
             stored = msgspec.json.decode(self.path.read_bytes(), type=_Stored)
         except (OSError, ValueError):
             return None
-        return stored.stages if (stored.version, stored.digest) == (VERSION, _digest(stored.stages)) else None
+        if stored.version != VERSION or stored.digest != _digest(stored.stages):
+            return None
+        return stored.stages
 
     def write(self, stages: list[StageCosts]) -> None:
         try:
@@ -55,7 +57,7 @@ def turn(folder: Path, alone: bool) -> Iterator[None]:
     """Workers on one machine load together and are timed alone. One that cannot get the lock goes ahead without it."""
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError, sqlite3.Error):
-            lock = ReadWriteLock(folder / "lock", PATIENCE_SECONDS, is_singleton=False)
+            lock = ReadWriteLock(folder / "lock", LOCK_TIMEOUT_SECONDS, is_singleton=False)
             stack.callback(lock.close)
             stack.enter_context(lock.write_lock() if alone else lock.read_lock())
         yield

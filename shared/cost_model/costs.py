@@ -8,30 +8,34 @@ from msgspec import Meta, Struct
 from midspan.kernels.batch import Batch
 
 Curve: TypeAlias = list[tuple[int, float]]
-"""Seconds at some counts, in rising order from 1."""
+"""Points of (count, seconds), with the counts rising from 1."""
 
 
 def along(curve: Curve, count: int) -> float:
-    """Straight between the curve's points, and in proportion past the last."""
+    """Interpolates linearly between the curve's points, and scales in proportion beyond them."""
     if not count or not curve:
         return 0.0
-    at = bisect_left(curve, (count,))
-    if at in (0, len(curve)):
-        known, seconds = curve[max(at - 1, 0)]
-        return seconds * count / known
-    (low, quick), (high, slow) = curve[at - 1], curve[at]
-    return quick + (slow - quick) * (count - low) / (high - low)
+    index = bisect_left(curve, (count,))
+    if index in (0, len(curve)):
+        nearest_count, seconds = curve[max(index - 1, 0)]
+        return seconds * count / nearest_count
+    low_count, low_seconds = curve[index - 1]
+    high_count, high_seconds = curve[index]
+    return low_seconds + (high_seconds - low_seconds) * (count - low_count) / (high_count - low_count)
 
 
-def doublings(most: int) -> list[int]:
-    return [*(1 << power for power in range((most - 1).bit_length())), most]
+def doublings(limit: int) -> list[int]:
+    """The powers of two below `limit`, and then `limit` itself."""
+    powers = [1 << exponent for exponent in range((limit - 1).bit_length())]
+    return [*powers, limit]
 
 
 class Load(NamedTuple):
-    """What a step asks of a stage."""
+    """The amount of work in a step."""
 
     rows: int
     sampled: int
+    """Rows that need logits."""
     reads: int
     """Tokens of KV that attention reads."""
     pairs: int
@@ -40,11 +44,11 @@ class Load(NamedTuple):
     @classmethod
     def of(cls, batch: Batch) -> Self:
         rows = sampled = reads = pairs = 0
-        for span in batch:
-            rows += span.rows
-            sampled += span.sampled
-            reads += span.start + span.rows
-            pairs += span.rows * (span.start + span.rows // 2)
+        for chunk in batch:
+            rows += chunk.rows
+            sampled += chunk.sampled
+            reads += chunk.start + chunk.rows
+            pairs += chunk.rows * (chunk.start + chunk.rows // 2)
         return cls(rows, sampled, reads, pairs)
 
     @classmethod
@@ -57,12 +61,17 @@ class Load(NamedTuple):
 
 
 class StageCosts(Struct, frozen=True):
+    """A stage's fitted times. The cost cache stores these fields by name."""
+
     layers: int = 0
     rows: Curve = []
+    """The time of the layers without attention, by the number of rows."""
     sampled: Curve = []
-    """What logits and sampling add."""
+    """What logits and sampling add, by the number of sampled rows."""
     read: float = 0.0
+    """Attention's time for each token of KV, when it is bound by memory."""
     pair: float = 0.0
+    """Attention's time for each pair of a row and a token, when it is bound by compute."""
     working_bytes: int = 0
     """What the largest step adds to the memory of the stages before it."""
 
@@ -79,17 +88,21 @@ class Processors(Struct, frozen=True):
     threads: int
 
     def contend(self, other: "Processors") -> bool:
+        """Whether the two workers have to take turns on the same cores."""
         return self.machine == other.machine and self.threads + other.threads > len(self.cores | other.cores)
 
 
 class SiteCosts(Struct, frozen=True):
+    """One worker's costs. The cloud sends its own to the edge when they link."""
+
     stages: list[StageCosts]
     processors: Processors
     restore: float
-    """To bring a block back from the second tier."""
+    """The time to bring an offloaded KV block back."""
     depth: Annotated[int, Meta(ge=1)] = 1
-    """How many steps it works on at once, each in a part of its layers."""
+    """How many steps it works on at once, with pipeline parallelism."""
     banks: Annotated[int, Meta(ge=1)] = 1
+    """How many block pools it has, with data parallelism."""
 
 
 class LinkCosts(NamedTuple):
@@ -98,7 +111,7 @@ class LinkCosts(NamedTuple):
 
 
 class Trip(NamedTuple):
-    """One step's time in each place, apart from the round trip."""
+    """One step's time in each stage and its transfer time in each direction. The link's RTT comes on top."""
 
     head: float
     up: float
@@ -116,20 +129,25 @@ class Route(NamedTuple):
     link: LinkCosts
     row_bytes: int
     shared: bool = False
-    """Edge and cloud take turns on the same cores."""
+    """Whether the edge and the cloud take turns on the same cores."""
     depth: int = 1
     banks: int = 1
-    """Both are the cloud's."""
+    """`depth` and `banks` come from the cloud's `SiteCosts`."""
 
     def trip(self, load: Load) -> Trip:
-        row = self.row_bytes / self.link.bytes_per_second
-        up, down = row * load.rows, row * (load.rows if self.tail.layers else load.sampled)
+        row_seconds = self.row_bytes / self.link.bytes_per_second
+        # A tail with no layers needs only the rows that are sampled.
+        returned_rows = load.rows if self.tail.layers else load.sampled
+        up = row_seconds * load.rows
+        down = row_seconds * returned_rows
         return Trip(self.head.seconds(load), up, self.middle.seconds(load), down, self.tail.seconds(load))
 
     def latency(self, trip: Trip) -> float:
         return sum(trip) + self.link.rtt
 
     def period(self, trip: Trip) -> float:
-        """The time in the busiest place: how often such steps can follow each other."""
-        edge, cloud = trip.head + trip.tail, trip.middle / self.depth
-        return max(edge + cloud if self.shared else max(edge, cloud), trip.up, trip.down, 1e-6)
+        """The interval at which such steps can follow each other, which is the bottleneck's time."""
+        edge = trip.head + trip.tail
+        cloud = trip.middle / self.depth
+        compute = edge + cloud if self.shared else max(edge, cloud)
+        return max(compute, trip.up, trip.down, 1e-6)

@@ -22,33 +22,35 @@ from midspan.shared.split.deployment import Deployment
 
 
 class LinkHandle(NamedTuple):
-    """A link, and what was learnt in building it. Only the edge learns the costs."""
+    """A link, and what was measured in building it. Only the edge gets `costs` and `cloud`."""
 
     link: Link
     shape: FrameShape
     store: Rendezvous
     way: str = ""
+    """The transport and the address, for the log."""
     costs: LinkCosts = LinkCosts()
     cloud: SiteCosts | None = None
 
 
 class Handlers(NamedTuple):
-    """They are called from the link's threads."""
+    """The link's threads call these."""
 
     on_arrival: Callable[[Arrival], None]
     on_fault: Callable[[str], None]
     on_notice: Callable[[Notice, int], None]
-    """With its size in bytes. Only TLS carries them."""
+    """It gets the notice and its size in bytes. Only the TLS link carries notices."""
 
 
 class Builder:
     def __init__(self, deployment: Deployment, role: Role, site: str, credentials: Credentials | None) -> None:
-        self._settings, self._shape = deployment.settings, FrameShape.of(deployment)
+        self._settings = deployment.settings
+        self._shape = FrameShape.of(deployment)
         self._is_cloud = role == "cloud"
         self._site = site
         self._credentials = credentials
-        self._paths: dict[str | None, LinkCosts] = {}
-        """The last one that was measured, by the cloud's address."""
+        self._known_costs: dict[str | None, LinkCosts] = {}
+        """The costs of the last link that was measured, under the cloud's address."""
 
     def build(
         self,
@@ -61,29 +63,30 @@ class Builder:
         """Blocks until the other end has done the same. A cloud that was dialled brings its `connections`."""
         link: RemoteLink
         if self._credentials:
-            connections = connections or dial(self._credentials, self._site, order)
+            if not connections:
+                connections = dial(self._credentials, self._site, order)
             way = f"TLS with {connections[0].getpeername()[0]}"
             link, store = self._over_tls(connections, order.epoch, handlers)
         else:
             link, way = self._over_collectives(store, device)
-        probe, link_handle = Probe(link, store), LinkHandle(link, self._shape, store, way)
+        probe = Probe(link, store)
+        link_handle = LinkHandle(link, self._shape, store, way)
 
-        def broke(reason: str) -> None:
+        def on_fault(reason: str) -> None:
             probe.fail(reason)
             handlers.on_fault(reason)
 
-        link.on_fault = broke
+        link.on_fault = on_fault
         if isinstance(link, TlsLink):
             link.start()
         try:
             if self._is_cloud:
                 probe.echo(self._shape)
             else:
-                costs = probe.measure(self._shape, self._paths.get(order.address))
-                link_handle = link_handle._replace(
-                    costs=costs, cloud=msgpack.decode(store.get("costs"), type=SiteCosts)
-                )
-                self._paths = {order.address: costs}
+                costs = probe.measure(self._shape, self._known_costs.get(order.address))
+                cloud = msgpack.decode(store.get("costs"), type=SiteCosts)
+                link_handle = link_handle._replace(costs=costs, cloud=cloud)
+                self._known_costs = {order.address: costs}
         except BaseException:
             link.close()
             raise
@@ -91,24 +94,27 @@ class Builder:
         return link_handle
 
     def _over_tls(self, connections: list[ssl.SSLSocket], epoch: int, handlers: Handlers) -> tuple[TlsLink, Rendezvous]:
-        """With a store whose keys cross in the link itself, and so need no broker."""
+        """Also returns a store whose keys cross in the link itself, and so need no broker."""
 
-        def hear(message: Notice | LinkKey, size: int) -> None:
+        def on_message(message: Notice | LinkKey, size: int) -> None:
             if isinstance(message, LinkKey):
                 store.learn(message.key, message.value)
             else:
                 handlers.on_notice(message, size)
 
-        expected = Notice | LinkKey if self._is_cloud else LinkKey
-        link = TlsLink(connections, self._shape, self._settings.link_timeout, expected)
+        message_type = Notice | LinkKey if self._is_cloud else LinkKey
+        link = TlsLink(connections, self._shape, self._settings.link_timeout, message_type)
         store = Rendezvous(lambda key, value: link.tell(LinkKey(epoch, key, value)))
-        link.on_message = hear
+        link.on_message = on_message
         return link, store
 
     def _over_collectives(self, store: Rendezvous, device: torch.device) -> tuple[CollectiveLink, str]:
         settings = self._settings
-        broker, exposed = broker_address(settings.broker_url)[0], settings.allows_unauthenticated("link")
+        broker, _ = broker_address(settings.broker_url)
+        exposed = settings.allows_unauthenticated("link")
         groups = Groups(store, int(self._is_cloud), device, broker, settings.link_host, exposed)
         if groups.collectives == "hccl":
-            self._paths = {}  # It connects on first use, which must not be in the middle of a step.
-        return CollectiveLink(groups, self._shape, settings.link_timeout), f"{groups.collectives} from {groups.address}"
+            # HCCL connects on first use. Measuring again makes that happen now, and not in the middle of a step.
+            self._known_costs = {}
+        link = CollectiveLink(groups, self._shape, settings.link_timeout)
+        return link, f"{groups.collectives} from {groups.address}"

@@ -1,6 +1,6 @@
 """Keeps a link's TCP windows open through pauses.
 
-Under Linux's default congestion control, a connection that has been idle for a moment starts slowly again, and
+Under Linux's default congestion control, a connection that has been idle for a moment returns to slow start, and
 a prompt then takes several round trips in each direction. BBR remembers the path's rate.
 """
 
@@ -16,7 +16,7 @@ import psutil
 
 log = logging.getLogger(__name__)
 
-RESTARTS_SLOWLY = Path("/proc/sys/net/ipv4/tcp_slow_start_after_idle")
+SLOW_START_AFTER_IDLE = Path("/proc/sys/net/ipv4/tcp_slow_start_after_idle")
 
 
 def keep_window_open(connection: socket.socket) -> None:
@@ -24,22 +24,24 @@ def keep_window_open(connection: socket.socket) -> None:
         try:
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"bbr")
         except OSError:
-            _advise()
+            _warn_of_slow_start()
 
 
 def keep_windows_open_to(peer: str) -> None:
-    """The collectives do not give their sockets out, so they are found by the peer's address."""
+    """torch.distributed does not expose its sockets, so they are found by the peer's address."""
     if sys.platform != "linux" or ipaddress.ip_address(peer).is_loopback:
         return
     for connection in psutil.Process().net_connections("tcp"):
         if connection.raddr and connection.raddr.ip == peer:
-            # One of an earlier link may be closing.
-            with contextlib.suppress(OSError), socket.fromfd(connection.fd, connection.family, connection.type) as same:
-                keep_window_open(same)
+            # A socket of an earlier link may be closing at this moment.
+            with contextlib.suppress(OSError), socket.fromfd(connection.fd, connection.family, connection.type) as copy:
+                keep_window_open(copy)
 
 
 @functools.cache
-def _advise() -> None:
-    if RESTARTS_SLOWLY.exists() and RESTARTS_SLOWLY.read_text().strip() != "0":
-        log.warning("the link cannot use BBR, so a prompt after a pause will take extra round trips; "
-                    "run `sysctl net.ipv4.tcp_slow_start_after_idle=0` on this machine")  # fmt: skip
+def _warn_of_slow_start() -> None:
+    if SLOW_START_AFTER_IDLE.exists() and SLOW_START_AFTER_IDLE.read_text().strip() != "0":
+        log.warning(
+            "the link cannot use BBR, so a prompt after a pause will take extra round trips; "
+            "run `sysctl net.ipv4.tcp_slow_start_after_idle=0` on this machine"
+        )

@@ -1,15 +1,19 @@
-"""A site's certificates, as TLS contexts, and what is wrong with one in plain words."""
+"""Loads a site's certificates into a TLS context, and explains TLS failures in plain words."""
 
 import ssl
 from pathlib import Path
 
 from midspan.shared.protocol.errors import MidspanError
 
-AUTHORITY, CERTIFICATE, KEY, REVOKED = FILES = "ca.pem", "certificate.pem", "key.pem", "revoked.pem"
+AUTHORITY = "ca.pem"
+CERTIFICATE = "certificate.pem"
+KEY = "key.pem"
+REVOKED = "revoked.pem"
+FILES = (AUTHORITY, CERTIFICATE, KEY, REVOKED)
 
 _FOREIGN = "was not issued by this deployment's authority"
-# By OpenSSL's X509_V_ERR codes, for the end that checks.
-_FOUND = {
+# What is wrong with the peer's certificate, by OpenSSL's X509_V_ERR code.
+_VERIFY_ERRORS = {
     **dict.fromkeys((2, 7, 18, 19, 20, 21), _FOREIGN),
     9: "is not valid yet",
     10: "has expired",
@@ -17,8 +21,8 @@ _FOUND = {
     26: "is meant for the other side of the link",
     **dict.fromkeys((62, 64), "is for another host"),
 }
-# By the alert that the end that checks sends back.
-_TOLD = {
+# What is wrong with our own certificate, by the alert that the peer sends.
+_ALERTS = {
     "UNKNOWN_CA": "was not issued by the authority that it trusts",
     "CERTIFICATE_EXPIRED": "has expired",
     "CERTIFICATE_REVOKED": "has been revoked",
@@ -36,48 +40,67 @@ class Credentials:
             raise MidspanError("--link tls needs --certificates, a folder that `midspan init` wrote")
         self._folder = folder
         self._listens = listens
-        self._stamp: object = None
+        self._contents: list[bytes] = []
         try:
             self.refresh()
         except OSError as error:
             raise MidspanError(str(error)) from None
 
     def refresh(self) -> bool:
-        """Whether they have changed. Raises OSError if they cannot be used, and keeps the last that could."""
+        """Returns whether the files have changed. If they are unusable, it keeps the old context and raises OSError."""
         paths = [self._folder / name for name in FILES]
         for path in paths:
             if not path.is_file():
                 raise OSError(f"{path} is missing")
-        if (stamp := [path.read_bytes() for path in paths]) == self._stamp:
+        contents = [path.read_bytes() for path in paths]
+        if contents == self._contents:
             return False
+        self.context = self._load()
+        self._contents = contents
+        return True
+
+    def _load(self) -> ssl.SSLContext:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if self._listens else ssl.PROTOCOL_TLS_CLIENT)
-        context.minimum_version, context.verify_mode = ssl.TLSVersion.TLSv1_3, ssl.CERT_REQUIRED
+        context.minimum_version = ssl.TLSVersion.TLSv1_3
+        context.verify_mode = ssl.CERT_REQUIRED
         context.verify_flags |= ssl.VERIFY_CRL_CHECK_LEAF | ssl.VERIFY_X509_STRICT
         if self._listens:
             context.num_tickets = 0  # A resumed session would not be checked for revocation.
-        authority, certificate, key, revoked = paths
-        for path in (authority, revoked, certificate):
+        for path in (self._folder / AUTHORITY, self._folder / REVOKED):
             try:
-                context.load_cert_chain(path, key, b"") if path == certificate else context.load_verify_locations(path)
+                context.load_verify_locations(path)
             except ssl.SSLError as error:
-                what = f"{path} with its {KEY}" if path == certificate else path
-                raise OSError(f"cannot use {what}: {_words(error.reason or 'it is not PEM')}") from None
+                raise _unusable(str(path), error) from None
+        certificate = self._folder / CERTIFICATE
+        try:
+            # With an empty password, an encrypted key fails and does not prompt for one.
+            context.load_cert_chain(certificate, self._folder / KEY, password=b"")
+        except ssl.SSLError as error:
+            raise _unusable(f"{certificate} with its {KEY}", error) from None
         if context.cert_store_stats()["crl"] != 1:
-            raise OSError(f"{revoked} holds no list of revoked certificates")
-        self.context, self._stamp = context, stamp
-        return True
+            raise OSError(f"{self._folder / REVOKED} holds no list of revoked certificates")
+        return context
 
 
 def explain(error: BaseException, peer: str) -> str:
-    """Why a connection with the `peer` failed."""
+    """Says why a connection with the `peer` failed."""
     if isinstance(error, ssl.SSLCertVerificationError):
-        return f"the {peer}'s certificate {_FOUND.get(error.verify_code) or f'is refused: {error.verify_message}'}"
-    if isinstance(error, ssl.SSLError) and (reason := getattr(error, "reason", None)):
-        if reason == "PEER_DID_NOT_RETURN_A_CERTIFICATE":
+        problem = _VERIFY_ERRORS.get(error.verify_code, f"is refused: {error.verify_message}")
+        return f"the {peer}'s certificate {problem}"
+    if isinstance(error, ssl.SSLError) and getattr(error, "reason", None):
+        if error.reason == "PEER_DID_NOT_RETURN_A_CERTIFICATE":
             return f"the {peer}'s certificate is missing"
-        told = _TOLD.get(reason.partition("_ALERT_")[2])
-        return f"the {peer} says that our certificate {told}" if told else f"TLS failed: {_words(reason)}"
-    return "it timed out" if isinstance(error, TimeoutError) else str(getattr(error, "strerror", None) or error)
+        alert = error.reason.partition("_ALERT_")[2]
+        if alert in _ALERTS:
+            return f"the {peer} says that our certificate {_ALERTS[alert]}"
+        return f"TLS failed: {_words(error.reason)}"
+    if isinstance(error, TimeoutError):
+        return "it timed out"
+    return str(getattr(error, "strerror", None) or error)
+
+
+def _unusable(what: str, error: ssl.SSLError) -> OSError:
+    return OSError(f"cannot use {what}: {_words(error.reason or 'it is not PEM')}")
 
 
 def _words(reason: str) -> str:

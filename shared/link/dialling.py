@@ -1,4 +1,4 @@
-"""How a TLS link's connections come about: the edge dials, and the cloud listens."""
+"""Opens a TLS link's connections: the edge dials, and the cloud listens."""
 
 import contextlib
 import logging
@@ -25,27 +25,37 @@ log = logging.getLogger(__name__)
 CONNECT_SECONDS = 2.0
 HANDSHAKE_SECONDS = 10.0
 DEAD_PATH_SECONDS = 2.0
-"""And four round trips. TCP backs off for minutes on a dead path, where a new connection is made as soon as it can."""
+"""The edge gives up on unacknowledged data after this long and four round trips.
+
+TCP would back off for minutes on a dead path, whereas a new connection succeeds as soon as the path is back.
+"""
 ABANDONED_SECONDS = 60.0
-MAX_CALLERS, MAX_CALLERS_FROM_A_HOST = 256, 32
-"""Of those that have not yet proved who they are."""
-HELLO_BYTES, WELCOME_BYTES = 1024, 64 << 10
+"""The cloud's limit for the same. It can be long, since it is the edge that reconnects."""
+MAX_HANDSHAKES = 256
+MAX_HANDSHAKES_PER_HOST = 32
+MAX_HELLO_BYTES = 1024
+MAX_WELCOME_BYTES = 64 << 10
+MAX_WARNINGS_PER_MINUTE = 32
 
 
 class Welcome(msgspec.Struct):
+    """The cloud's reply to a `Hello`."""
+
     problem: str | None
     heartbeat: bytes = b""
 
 
 class Refused(OSError):
-    """A cloud that has been started again gives its heartbeat, since the leaf node may be slow to notice."""
+    """A cloud that has been restarted sends its heartbeat along, since the leaf node may be slow to notice."""
 
     def __init__(self, reason: str, heartbeat: bytes) -> None:
         super().__init__(reason)
         self.heartbeat = heartbeat
 
 
-class _Greeter:
+class _HandshakeReader:
+    """Reads one message under one deadline, however slowly its bytes come."""
+
     def __init__(self, connection: ssl.SSLSocket) -> None:
         self._connection = connection
         self._deadline = time.monotonic() + HANDSHAKE_SECONDS
@@ -53,49 +63,58 @@ class _Greeter:
     def fill(self, view: memoryview) -> None:
         while view:
             self._connection.settimeout(max(self._deadline - time.monotonic(), 0.001))
-            if not (count := self._connection.recv_into(view)):
+            count = self._connection.recv_into(view)
+            if not count:
                 raise OSError("the other end hung up")
             view = view[count:]
 
-    def read(self, kind: Any, most_bytes: int) -> Any:
-        parser = Parser(self, kind, most_bytes)
+    def read(self, message_type: Any, max_bytes: int) -> Any:
+        parser = Parser(self, message_type, max_bytes)
         return parser.message(parser.header())
 
 
-def _tune(connection: socket.socket, patience: float) -> None:
+def _set_options(connection: socket.socket, user_timeout: float) -> None:
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     if hasattr(socket, "TCP_USER_TIMEOUT"):
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(1000 * patience))
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(1000 * user_timeout))
     keep_window_open(connection)
     connection.settimeout(HANDSHAKE_SECONDS)
 
 
 def dial(credentials: Credentials, site: str, order: Connect) -> list[ssl.SSLSocket]:
-    """A connection for each channel. Raises OSError with the cause."""
+    """Opens a connection for each channel. Raises OSError with the cause."""
+    opened: list[ssl.SSLSocket] = []
 
     def connect(channel: int) -> ssl.SSLSocket:
-        (host, port), began = split_address(order.address or ""), time.monotonic()
-        with socket.create_connection((host, port), CONNECT_SECONDS) as plain:
-            # Longer than this, it was a lost packet and not the path.
-            _tune(plain, DEAD_PATH_SECONDS + 4 * (taken if (taken := time.monotonic() - began) < 1 else 0.25))
-            connection = credentials.context.wrap_socket(plain, server_hostname=host)
-        connections.append(connection)
+        connection = _connect(credentials, order.address or "")
+        opened.append(connection)
         connection.sendall(record_of(Hello(PROTOCOL, site, channel, order)))
-        if (welcome := _Greeter(connection).read(Welcome, WELCOME_BYTES)).problem:
+        welcome = _HandshakeReader(connection).read(Welcome, MAX_WELCOME_BYTES)
+        if welcome.problem:
             raise Refused(f"dialling {order.address}: the cloud says: {welcome.problem[:200]!r}", welcome.heartbeat)
         return connection
 
-    connections: list[ssl.SSLSocket] = []
     try:
         credentials.refresh()
         with ThreadPoolExecutor(len(CHANNELS)) as threads:
             return list(threads.map(connect, CHANNELS))
     except (OSError, ValueError) as error:
-        for connection in connections:
+        for connection in opened:
             connection.close()
         if isinstance(error, Refused):
             raise
         raise OSError(f"dialling {order.address}: {explain(error, 'cloud')}") from None
+
+
+def _connect(credentials: Credentials, address: str) -> ssl.SSLSocket:
+    host, port = split_address(address)
+    began = time.monotonic()
+    with socket.create_connection((host, port), CONNECT_SECONDS) as plain:
+        rtt = time.monotonic() - began
+        if rtt >= 1:
+            rtt = 0.25  # That long a wait was a retransmitted SYN, and says nothing about the path.
+        _set_options(plain, DEAD_PATH_SECONDS + 4 * rtt)
+        return credentials.context.wrap_socket(plain, server_hostname=host)
 
 
 class Listener:
@@ -111,94 +130,110 @@ class Listener:
         self._credentials = credentials
         self._sites = sites
         self._lock = threading.Lock()
-        self._callers: Counter[str] = Counter()
-        self._halves: dict[str, tuple[int, dict[int, ssl.SSLSocket]]] = {}
-        self._complaints: set[str] = set()
-        self._complained = time.monotonic()
+        self._handshakes: Counter[str] = Counter()
+        """The handshakes in progress, by the peer's host."""
+        self._incomplete: dict[str, tuple[int, dict[int, ssl.SSLSocket]]] = {}
+        """For each site that has not connected all its channels yet: the epoch, and the connections by channel."""
+        self._warnings: set[str] = set()
+        self._warnings_since = time.monotonic()
 
     def run(self) -> None:
         self._server.setblocking(False)
         poll = select.poll()
         poll.register(self._server, select.POLLIN)
         while True:
-            calling = poll.poll(1000)
+            is_pending = bool(poll.poll(1000))
             try:
                 if self._credentials.refresh():
                     self.on_change()
             except OSError as error:
-                self._complain(f"the earlier certificates stay in use: {error}")
+                self._warn(f"the earlier certificates stay in use: {error}")
             try:
-                if calling:
-                    self._admit(*self._server.accept())
+                if is_pending:
+                    self._accept()
             except OSError:
-                time.sleep(0.01)  # The caller has gone, or no file can be opened.
+                time.sleep(0.01)  # The peer has gone, or this process is out of file descriptors.
 
-    def _admit(self, plain: socket.socket, address: tuple[str, int]) -> None:
+    def _accept(self) -> None:
+        plain, address = self._server.accept()
+        host = address[0]
         with self._lock:
-            if self._callers.total() >= MAX_CALLERS or self._callers[address[0]] >= MAX_CALLERS_FROM_A_HOST:
-                return plain.close()
-            self._callers[address[0]] += 1
-        return threading.Thread(target=self._answer, args=(plain, address[0]), daemon=True).start()
+            if self._handshakes.total() >= MAX_HANDSHAKES or self._handshakes[host] >= MAX_HANDSHAKES_PER_HOST:
+                plain.close()
+                return
+            self._handshakes[host] += 1
+        threading.Thread(target=self._handshake, args=(plain, host), daemon=True).start()
 
-    def _answer(self, plain: socket.socket, host: str) -> None:
+    def _handshake(self, plain: socket.socket, host: str) -> None:
         connection = plain
         try:
-            _tune(plain, ABANDONED_SECONDS)
+            _set_options(plain, ABANDONED_SECONDS)
             connection = self._credentials.context.wrap_socket(plain, server_side=True, do_handshake_on_connect=False)
             connection.do_handshake()
-            hello = _Greeter(connection).read(Hello, HELLO_BYTES)
-            problem = self._vet(hello, _name_in(connection))
-            if problem:
-                connection.sendall(record_of(Welcome(problem)))
-                raise ValueError(problem)
-            if (own := self._sites[hello.site]()).instance in hello.order.instances:
-                connection.sendall(record_of(Welcome(None)))
-                self._pair(hello, connection)
-            else:
-                connection.sendall(record_of(Welcome("it has been started again", msgspec.msgpack.encode(own))))
-                _linger(connection)
+            self._answer_hello(connection)
         except (OSError, ValueError) as error:
-            self._complain(f"refused a caller at {host}: {explain(error, 'edge')}")
-            _linger(connection)
+            self._warn(f"refused a caller at {host}: {explain(error, 'edge')}")
+            _close_gently(connection)
         finally:
             with self._lock:
-                self._callers -= Counter([host])
+                self._handshakes -= Counter([host])
 
-    def _vet(self, hello: Hello, name: str) -> str | None:
+    def _answer_hello(self, connection: ssl.SSLSocket) -> None:
+        hello = _HandshakeReader(connection).read(Hello, MAX_HELLO_BYTES)
+        problem = self._problem_with(hello, _common_name(connection))
+        if problem:
+            connection.sendall(record_of(Welcome(problem)))
+            raise ValueError(problem)
+        heartbeat = self._sites[hello.site]()
+        if heartbeat.instance in hello.order.instances:
+            connection.sendall(record_of(Welcome(None)))
+            self._add_channel(hello, connection)
+        else:
+            connection.sendall(record_of(Welcome("it has been started again", msgspec.msgpack.encode(heartbeat))))
+            _close_gently(connection)
+
+    def _problem_with(self, hello: Hello, name: str) -> str | None:
         if hello.protocol != PROTOCOL:
             return f"its protocol version is {hello.protocol}, but the cloud's is {PROTOCOL}"
         if hello.site != name:
             return f"the certificate is for the site {name!r}, not {hello.site[:64]!r}"
-        return None if name in self._sites else f"the site {name!r} is not among its --sites"
+        if name not in self._sites:
+            return f"the site {name!r} is not among its --sites"
+        return None
 
-    def _pair(self, hello: Hello, connection: ssl.SSLSocket) -> None:
-        """A connection that is let go of is closed."""
+    def _add_channel(self, hello: Hello, connection: ssl.SSLSocket) -> None:
+        """Connections of an older epoch are dropped, which closes them."""
         with self._lock:
-            epoch, found = self._halves.get(hello.site, (-1, {}))
+            epoch, connections = self._incomplete.get(hello.site, (-1, {}))
             if hello.order.epoch < epoch:
                 return
-            found = (found if hello.order.epoch == epoch else {}) | {hello.channel: connection}
-            self._halves[hello.site] = hello.order.epoch, found
-            if len(found) < len(CHANNELS):
+            if hello.order.epoch > epoch:
+                connections = {}
+            connections[hello.channel] = connection
+            self._incomplete[hello.site] = hello.order.epoch, connections
+            if len(connections) < len(CHANNELS):
                 return
-            del self._halves[hello.site]
-        self.on_call(hello.site, hello.order, [found[channel] for channel in CHANNELS])
+            del self._incomplete[hello.site]
+        self.on_call(hello.site, hello.order, [connections[channel] for channel in CHANNELS])
 
-    def _complain(self, text: str) -> None:
-        """A caller tries again and again, so each complaint is made once a minute, and few in all."""
-        if (now := time.monotonic()) - self._complained > 60:
-            self._complaints, self._complained = set(), now
-        if text not in self._complaints and len(self._complaints) < 32:
-            self._complaints.add(text)
+    def _warn(self, text: str) -> None:
+        """A refused peer keeps retrying, so each warning is logged once a minute."""
+        now = time.monotonic()
+        if now - self._warnings_since > 60:
+            self._warnings = set()
+            self._warnings_since = now
+        if text not in self._warnings and len(self._warnings) < MAX_WARNINGS_PER_MINUTE:
+            self._warnings.add(text)
             log.warning("%s", text)
 
 
-def _name_in(connection: ssl.SSLSocket) -> str:
+def _common_name(connection: ssl.SSLSocket) -> str:
     certificate: Any = connection.getpeercert()
-    return str(dict(pair for part in certificate["subject"] for pair in part).get("commonName"))
+    subject = dict(pair for part in certificate["subject"] for pair in part)
+    return str(subject.get("commonName"))
 
 
-def _linger(connection: socket.socket) -> None:
+def _close_gently(connection: socket.socket) -> None:
     """Closing with bytes unread would send a reset, which can overtake the alert that names the cause."""
     with connection, contextlib.suppress(OSError):
         connection.settimeout(0.5)

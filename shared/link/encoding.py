@@ -1,10 +1,10 @@
-"""Hidden states in 8 or 4 bits on the link.
+"""Quantises hidden states to 8 or 4 bits for the link.
 
-A few channels are far larger than the rest, so each is standardised by statistics taken beforehand, and then
-quantised in groups. A sequence's first row is like no other, and goes whole.
+A few features of the residual stream are far larger than the rest. So each feature is standardised with calibrated
+statistics, and then quantised in groups. A sequence's first row has massive activations, and is sent unencoded.
 
-A payload is the whole rows, then the other rows' scales, then their codes. With 4 bits, a row's codes are a
-byte for each of its widest channels, and a nibble for each of the rest.
+A payload holds the unencoded rows, then the other rows' scales, then their codes. With 4 bits, a row's codes are a
+byte for each of its widest features, and a nibble for each of the rest.
 """
 
 from functools import cache
@@ -15,15 +15,17 @@ import torch
 from numpy.typing import NDArray
 
 BITS = {"full": 0, "int8": 8, "int4": 4}
-GROUP = 32
+GROUP_SIZE = 32
 WIDE_ONE_IN = 15
-"""With 4 bits, the share of channels that keep 8. It is the most that fits in 30% of bfloat16's bytes."""
+"""With 4 bits, one feature in this many keeps 8. That is the most that fits in 30% of bfloat16's bytes."""
 LEVELS = (4, 29, 50, 68, 84, 97, 110, 122, 133, 145, 158, 171, 187, 205, 226, 251)
 """The 8-bit codes that a nibble stands for. They are closest in the middle, where most values are."""
-MOST = 1e15
-"""Bounds the statistics, so that standardising cannot overflow."""
+MAX_STATISTIC = 1e15
+"""This bounds the mean and the spread, so that standardising cannot overflow."""
+MIN_SCALE = 0x0800
+"""This is 2**-111 as the top half of a float32. It keeps the step between two codes a normal number."""
 
-# Tables for bytes.translate, which is quicker than numpy's indexing at any size.
+# These are tables for bytes.translate, which is quicker than numpy's indexing at any size.
 _TO_LOW = bytes(min(range(16), key=lambda nibble: abs(LEVELS[nibble] - code)) for code in range(256))
 _TO_HIGH = bytes(nibble << 4 for nibble in _TO_LOW)
 _FROM_LOW = bytes(LEVELS[pair & 15] for pair in range(256))
@@ -36,60 +38,73 @@ class PayloadSpec(NamedTuple):
     rows: int
     bits: int = 0
     """0 is lossless."""
-    whole: tuple[int, ...] = ()
-    """The rows that go unencoded, in rising order."""
+    unencoded: tuple[int, ...] = ()
+    """The indices of the rows that are sent as they are, in rising order."""
 
 
-class _Layout(NamedTuple):
-    """Of an encoded row."""
+class _RowLayout(NamedTuple):
+    """The parts of an encoded row."""
 
     groups: int
+    """Each has a scale of two bytes."""
     singles: int
-    """The channels that have a byte each."""
+    """The features that have a byte each."""
     pairs: int
+    """The bytes that hold two features each."""
 
 
 @cache
-def _layout(bits: int, width: int) -> _Layout:
-    pairs = (width - width // (WIDE_ONE_IN * GROUP) * GROUP) // 2 if bits == 4 else 0
-    return _Layout(-(-width // GROUP), width - 2 * pairs, pairs)
+def _row_layout(bits: int, width: int) -> _RowLayout:
+    groups = -(-width // GROUP_SIZE)
+    if bits != 4:
+        return _RowLayout(groups, width, 0)
+    wide = width // (WIDE_ONE_IN * GROUP_SIZE) * GROUP_SIZE
+    pairs = (width - wide) // 2
+    return _RowLayout(groups, width - 2 * pairs, pairs)
 
 
 def packed_bytes(payload_spec: PayloadSpec, width: int, itemsize: int) -> int:
-    groups, singles, pairs = _layout(payload_spec.bits, width)
-    plain, whole = width * itemsize, len(payload_spec.whole)
-    return whole * plain + (payload_spec.rows - whole) * (
-        min(plain, 2 * groups + singles + pairs) if payload_spec.bits else plain
-    )
+    plain_row = width * itemsize
+    if not payload_spec.bits:
+        return payload_spec.rows * plain_row
+    groups, singles, pairs = _row_layout(payload_spec.bits, width)
+    # A very narrow row would grow by being encoded, so it is sent as it is.
+    encoded_row = min(plain_row, 2 * groups + singles + pairs)
+    num_unencoded = len(payload_spec.unencoded)
+    return num_unencoded * plain_row + (payload_spec.rows - num_unencoded) * encoded_row
 
 
 class Codec:
     """Encodes one direction of the link. It computes in numpy, whose calls cost a fraction of torch's."""
 
     def __init__(self, statistics: NDArray[np.float32]) -> None:
+        """`statistics` is [2, width]: each feature's mean, and the spread that it is divided by."""
         self._statistics = statistics
-        # Shaped as one row, so that a decode step skips numpy's broadcasting.
-        self._mean, self._spread = statistics[:1], statistics[1:]
-        self._width = width = statistics.shape[1]
-        # The widest channels come first, in groups of their own. Sorting the rest too would cost accuracy.
-        wide, ranked = _layout(4, width).singles, np.argsort(-statistics[1], kind="stable")
-        self._order = np.concatenate([ranked[:wide], np.sort(ranked[wide:])])
-        self._places = np.argsort(self._order)
-        self._starts = np.arange(0, width, GROUP)
+        self._width = statistics.shape[1]
+        # Both are [1, width], so that a decode step of one row skips numpy's broadcasting.
+        self._mean = statistics[:1]
+        self._spread = statistics[1:]
+        # The widest features come first, in groups of their own. Sorting the rest too would cost accuracy.
+        num_wide = _row_layout(4, self._width).singles
+        widest_first = np.argsort(-statistics[1], kind="stable")
+        self._order = np.concatenate([widest_first[:num_wide], np.sort(widest_first[num_wide:])])
+        self._inverse_order = np.argsort(self._order)
+        self._group_starts = np.arange(0, self._width, GROUP_SIZE)
 
     @classmethod
     def fit(cls, rows: torch.Tensor) -> "Codec":
-        """From a sample, [n, width], that has no sequence's first row."""
+        """Calibrates on a sample, [n, width], that holds no sequence's first row."""
         sample = rows.cpu().double().numpy()
-        sample = sample[np.isfinite(sample).all(1)].clip(-MOST / 2, MOST / 2)
+        sample = sample[np.isfinite(sample).all(1)].clip(-MAX_STATISTIC / 2, MAX_STATISTIC / 2)
         if not len(sample):
             sample = np.zeros((1, rows.shape[1]))
-        # A later row can be as massive as a first one, and would swamp the statistics.
+        # A later row can have massive activations like a first one, and would swamp the statistics.
         distances = np.linalg.norm(sample - np.median(sample, 0), axis=1)
         sample = sample[distances <= 8 * np.median(distances)]
         deviations = sample.std(0)
-        # The power leaves wide channels somewhat wider, and so gives them more of a group's levels.
-        spread = (4 * deviations / max(np.median(deviations), 1 / MOST)).clip(1, 1e4) ** 0.75
+        typical_deviation = max(np.median(deviations), 1 / MAX_STATISTIC)
+        # The power leaves wide features somewhat wider, and so gives them more of a group's levels.
+        spread = (4 * deviations / typical_deviation).clip(1, 1e4) ** 0.75
         return cls(np.stack([sample.mean(0), spread]).astype(np.float32))
 
     def dumps(self) -> bytes:
@@ -100,81 +115,97 @@ class Codec:
         if len(data) != 8 * width:
             raise ValueError(f"a codec of width {width} has {8 * width} bytes, not {len(data)}")
         statistics = np.frombuffer(bytes(data), np.float32).reshape(2, width)
-        if not (np.isfinite(statistics).all() and np.abs(statistics).max() <= MOST and statistics[1].min() >= 1):
+        is_bounded = np.isfinite(statistics).all() and np.abs(statistics).max() <= MAX_STATISTIC
+        if not is_bounded or statistics[1].min() < 1:
             raise ValueError("a codec's statistics are out of range")
         return cls(statistics)
 
     def pack(self, hidden: torch.Tensor, payload_spec: PayloadSpec) -> None:
         """Overwrites the front of `hidden`, a contiguous [rows, width], with its `packed_bytes` of payload."""
-        if (size := packed_bytes(payload_spec, self._width, hidden.itemsize)) == hidden.nbytes:
+        size = packed_bytes(payload_spec, self._width, hidden.itemsize)
+        if size == hidden.nbytes:
             return
         host = hidden.cpu()
-        raw, values, whole = host.view(torch.uint8).numpy(), host.float().numpy(), b""
-        if payload_spec.whole:
-            whole, values = raw[list(payload_spec.whole)].tobytes(), np.delete(values, payload_spec.whole, 0)
+        raw = host.view(torch.uint8).numpy()
+        values = host.float().numpy()
+        unencoded = b""
+        if payload_spec.unencoded:
+            unencoded = raw[list(payload_spec.unencoded)].tobytes()
+            values = np.delete(values, payload_spec.unencoded, 0)
         scales, codes = self._quantise(values)
-        _, singles, pairs = _layout(payload_spec.bits, self._width)
+        _, singles, pairs = _row_layout(payload_spec.bits, self._width)
         if pairs:
-            low, high = codes[:, singles : singles + pairs], codes[:, singles + pairs :]
-            codes = np.concatenate([codes[:, :singles], _translate(low, _TO_LOW) | _translate(high, _TO_HIGH)], 1)
-        raw.reshape(-1).data[:size] = b"".join([whole, scales.tobytes(), codes.tobytes()])
+            low = _translate(codes[:, singles : singles + pairs], _TO_LOW)
+            high = _translate(codes[:, singles + pairs :], _TO_HIGH)
+            codes = np.concatenate([codes[:, :singles], low | high], 1)
+        raw.reshape(-1).data[:size] = b"".join([unencoded, scales.tobytes(), codes.tobytes()])
         if host is not hidden:
             _front(hidden, size).copy_(_front(host, size))
 
     def unpack(self, hidden: torch.Tensor, payload_spec: PayloadSpec) -> None:
         """Replaces the payload at the front of `hidden` with its rows."""
-        if (size := packed_bytes(payload_spec, self._width, hidden.itemsize)) == hidden.nbytes:
+        size = packed_bytes(payload_spec, self._width, hidden.itemsize)
+        if size == hidden.nbytes:
             return
-        groups, singles, pairs = _layout(payload_spec.bits, self._width)
-        payload = (hidden.view(torch.uint8) if hidden.is_cpu else _front(hidden, size).cpu()).numpy().reshape(-1)
-        rows, start = (
-            payload_spec.rows - len(payload_spec.whole),
-            len(payload_spec.whole) * self._width * hidden.itemsize,
-        )
-        scales = payload[start : start + 2 * rows * groups].view(np.uint16).reshape(rows, groups)
-        codes = payload[start + scales.nbytes : size].reshape(rows, -1)
+        groups, singles, pairs = _row_layout(payload_spec.bits, self._width)
+        on_host = hidden.view(torch.uint8) if hidden.is_cpu else _front(hidden, size).cpu()
+        payload = on_host.numpy().reshape(-1)
+        num_unencoded = len(payload_spec.unencoded)
+        num_encoded = payload_spec.rows - num_unencoded
+        scales_start = num_unencoded * self._width * hidden.itemsize
+        codes_start = scales_start + 2 * num_encoded * groups
+        scales = payload[scales_start:codes_start].view(np.uint16).reshape(num_encoded, groups)
+        codes = payload[codes_start:size].reshape(num_encoded, -1)
         if pairs:
-            both = codes[:, singles:]
-            codes = np.concatenate([codes[:, :singles], _translate(both, _FROM_LOW), _translate(both, _FROM_HIGH)], 1)
-        values = torch.from_numpy(self._restore(scales, codes, torch.finfo(hidden.dtype).max))
-        if not payload_spec.whole:
+            low = _translate(codes[:, singles:], _FROM_LOW)
+            high = _translate(codes[:, singles:], _FROM_HIGH)
+            codes = np.concatenate([codes[:, :singles], low, high], 1)
+        values = torch.from_numpy(self._dequantise(scales, codes, torch.finfo(hidden.dtype).max))
+        if not num_unencoded:
             hidden.copy_(values)
             return
-        whole = hidden[: len(payload_spec.whole)].clone()
-        hidden[np.delete(np.arange(payload_spec.rows), payload_spec.whole)] = values.to(hidden)
-        hidden[list(payload_spec.whole)] = whole
+        unencoded = hidden[:num_unencoded].clone()
+        hidden[np.delete(np.arange(payload_spec.rows), payload_spec.unencoded)] = values.to(hidden)
+        hidden[list(payload_spec.unencoded)] = unencoded
 
     def _quantise(self, values: NDArray[np.float32]) -> tuple[NDArray[np.uint16], NDArray[np.uint8]]:
+        """Returns scales [rows, groups] and 8-bit codes [rows, width], with the features in `_order`."""
         with np.errstate(all="ignore"):
             standard = values - self._mean
             standard /= self._spread
             standard = standard.take(self._order, 1, mode="wrap")
-            # As integers, magnitudes keep their order, and NaN is the greatest. The floor, 2**-111, keeps steps normal.
-            peaks = np.maximum.reduceat(np.abs(standard).view(np.uint32), self._starts, 1)
-            scales = np.maximum(peaks.view(np.uint16)[:, 1::2], 0x0800)
+            # Read as integers, magnitudes keep their order, and NaN is the greatest.
+            peaks = np.maximum.reduceat(np.abs(standard).view(np.uint32), self._group_starts, 1)
+            top_halves = peaks.view(np.uint16)[:, 1::2]
+            scales = np.maximum(top_halves, MIN_SCALE)
             standard /= self._steps(scales)
             standard += 128
             return scales, standard.astype(np.uint8)
 
-    def _restore(self, scales: NDArray[np.uint16], codes: NDArray[np.uint8], most: float) -> NDArray[np.float32]:
+    def _dequantise(self, scales: NDArray[np.uint16], codes: NDArray[np.uint8], limit: float) -> NDArray[np.float32]:
         with np.errstate(all="ignore"):
             standard = codes.astype(np.float32)
             standard -= 127.5
             standard *= self._steps(scales)
-            values = standard.take(self._places, 1, mode="wrap")
+            values = standard.take(self._inverse_order, 1, mode="wrap")
             values *= self._spread
             values += self._mean
-            return values.clip(-most, most, out=values)
+            return values.clip(-limit, limit, out=values)
 
     def _steps(self, scales: NDArray[np.uint16]) -> NDArray[np.float32]:
-        return _step_table().take(scales).repeat(GROUP, 1)[:, : self._width]
+        """The distance between neighbouring codes, [rows, width]."""
+        return _step_table().take(scales).repeat(GROUP_SIZE, 1)[:, : self._width]
 
 
 @cache
 def _step_table() -> NDArray[np.float32]:
-    """By scale, which is the top half of a float32. Ones below it round it up, and make infinity NaN."""
+    """The step for each scale.
+
+    A scale is the top half of a float32. Filling the bottom half with ones rounds it up, and turns infinity into NaN.
+    """
     with np.errstate(all="ignore"):
-        return (np.arange(1 << 16, dtype=np.uint32) << 16 | 0xFFFF).view(np.float32) / np.float32(127.99)
+        peaks = (np.arange(1 << 16, dtype=np.uint32) << 16 | 0xFFFF).view(np.float32)
+        return peaks / np.float32(127.99)
 
 
 def _translate(codes: NDArray[np.uint8], table: bytes) -> NDArray[np.uint8]:

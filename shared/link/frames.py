@@ -1,4 +1,4 @@
-"""A frame is a short header and rows of hidden states, in a buffer that is used again and again."""
+"""A frame is a short header and rows of hidden states, in a buffer that is reused."""
 
 import mmap
 import struct
@@ -12,26 +12,31 @@ from midspan.shared.protocol.messages import FRAMES_IN_FLIGHT, Announcement
 from midspan.shared.split.deployment import Deployment
 
 HEADER_BYTES = 64
-KEPT_BYTES = 16 << 10
+MAX_RESIDENT_BYTES = 16 << 10
+"""A free frame that held more than this gives its pages back to the system."""
 RING = FRAMES_IN_FLIGHT + 1
-"""One more than can be in flight, so that a receive is still posted while an arrival is in use."""
-FRAME, MESSAGE, PULSE = range(3)
-"""What a header leads. The collectives carry only frames."""
+"""A channel has one more buffer than frames in flight, so that a receive is posted while an arrival is in use."""
+FRAME, MESSAGE, KEEPALIVE = range(3)
+"""The kinds of record that may follow a header. The collective link carries only frames."""
 _HEADER = struct.Struct("<qqqqqqq8x")
 
 
 def payload_spec_of(announcement: Announcement, sampled_only: bool = False) -> PayloadSpec:
-    """Of the announced frame, or of an answer to it. A sequence's first row goes whole."""
-    rows, whole = 0, []
+    """Describes the announced frame, or the cloud's reply to it. A sequence's first row is sent unencoded."""
+    rows = 0
+    unencoded = []
     for extent in announcement.extents:
         count = extent.sampled if sampled_only else extent.rows
-        if announcement.bits and count and extent.start + extent.rows == count:
-            whole.append(rows)
+        first_position = extent.start + extent.rows - count
+        if announcement.bits and count and first_position == 0:
+            unencoded.append(rows)
         rows += count
-    return PayloadSpec(rows, announcement.bits, tuple(whole))
+    return PayloadSpec(rows, announcement.bits, tuple(unencoded))
 
 
 class FrameShape(NamedTuple):
+    """The largest frame that a link carries."""
+
     rows: int
     width: int
     dtype: torch.dtype
@@ -48,18 +53,14 @@ class FrameShape(NamedTuple):
         """Raises ValueError if no frame can hold it."""
         if payload_spec.rows > self.rows:
             raise ValueError(f"a frame of {payload_spec.rows} rows was announced, and the limit is {self.rows}")
-        return (
-            packed_bytes(payload_spec, self.width, self.dtype.itemsize)
-            if payload_spec.bits
-            else payload_spec.rows * self.row_bytes
-        )
+        return packed_bytes(payload_spec, self.width, self.dtype.itemsize)
 
     def row_bytes_in(self, wire: str) -> int:
         return self.bytes_of(PayloadSpec(1, BITS[wire]))
 
 
 def wire_of(deployment: Deployment) -> str:
-    """The link's encoding. It changes the answers slightly, so it follows from the settings and no measurement."""
+    """The link's encoding. It changes the answers slightly, so it depends on the settings and not on timings."""
     settings = deployment.settings
     if not deployment.middle:
         return "full"
@@ -72,11 +73,11 @@ class Header(NamedTuple):
     number: int
     rows: int
     received: int
-    """How many frames the sender has had on this channel. Their buffers are free."""
+    """How many frames the sender has received on this channel. This acknowledges them, and frees their buffers."""
     held_ns: int
-    """On an answer, how long the cloud had the frame."""
+    """In a reply, how long the cloud held the frame."""
     busy_ns: int
-    """How much of that it spent computing it."""
+    """How much of that time it spent computing the frame."""
     size: int
     """The bytes that follow."""
     kind: int = FRAME
@@ -89,7 +90,7 @@ class Header(NamedTuple):
         return _HEADER.pack(*self)
 
     def check(self, number: int, rows: int, size: int) -> None:
-        """Raises ValueError unless it leads the frame that is due."""
+        """Raises ValueError unless this is the header of the frame that is due."""
         if (self.kind, self.number, self.rows, self.size) != (FRAME, number, rows, size):
             raise ValueError(
                 f"frame {self.number} has {self.rows} rows in {self.size} bytes, "
@@ -100,22 +101,28 @@ class Header(NamedTuple):
 
 
 class Frame:
+    """`buffer` holds the header and the payload. `hidden` is a view of the payload as [rows, width]."""
+
     def __init__(self, shape: FrameShape, device: torch.device) -> None:
         self._row_bytes = shape.row_bytes
         size = HEADER_BYTES + shape.rows * self._row_bytes
-        self._host = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS) if device.type == "cpu" else None
-        if self._host is None:
-            self.buffer = torch.zeros(size, dtype=torch.uint8, device=device)
-        else:
+        self._host: mmap.mmap | None = None
+        if device.type == "cpu":
+            self._host = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
             self.buffer = torch.frombuffer(self._host, dtype=torch.uint8)
+        else:
+            self.buffer = torch.zeros(size, dtype=torch.uint8, device=device)
         self.hidden = self.buffer[HEADER_BYTES:].view(shape.dtype).view(shape.rows, shape.width)
         self._header = self.buffer[: _HEADER.size]
-        self._rows = self._size = -1
+        self._rows = -1
+        self._size = -1
 
     def sized(self, rows: int, size: int) -> tuple[torch.Tensor, torch.Tensor]:
-        """The first rows, and the bytes that carry them. Decoding asks for the same views step after step."""
+        """Views of the first rows, and of the bytes that carry them. Decode steps repeat a size, so they are kept."""
         if rows != self._rows or size != self._size:
-            self._rows, self._size, self._views = rows, size, (self.hidden[:rows], self.buffer[: HEADER_BYTES + size])
+            self._rows = rows
+            self._size = size
+            self._views = self.hidden[:rows], self.buffer[: HEADER_BYTES + size]
         return self._views
 
     @property
@@ -123,9 +130,9 @@ class Frame:
         assert self._host is not None
         return memoryview(self._host)
 
-    def forget(self) -> None:
-        """Gives a large frame's pages back, so that a long ring holds only what is in flight."""
-        if self._host is not None and self._rows * self._row_bytes > KEPT_BYTES:
+    def release_pages(self) -> None:
+        """Gives a large frame's pages back, so that only the frames in flight take memory."""
+        if self._host is not None and self._rows * self._row_bytes > MAX_RESIDENT_BYTES:
             self._host.madvise(mmap.MADV_DONTNEED)
 
     def write_header(self, header: Header) -> None:
@@ -138,8 +145,8 @@ class Frame:
         return Header.read(self._header.cpu().numpy().data if self._host is None else self._host)
 
 
-class Spares:
-    """Frames that are not in use. The last one back goes out first, and more are made when needed."""
+class FramePool:
+    """A stack of free frames, which allocates another when it is empty."""
 
     def __init__(self, shape: FrameShape, device: torch.device) -> None:
         self._shape = shape
@@ -147,7 +154,7 @@ class Spares:
         self._frames: list[Frame] = []
 
     def peek(self) -> Frame:
-        """The frame that `take` will give, if none is given back before."""
+        """The frame that `take` will return, unless `put` is called first."""
         if not self._frames:
             self._frames.append(Frame(self._shape, self._device))
         return self._frames[-1]
@@ -156,15 +163,15 @@ class Spares:
         self.peek()
         return self._frames.pop()
 
-    def give(self, frame: Frame) -> None:
-        frame.forget()
+    def put(self, frame: Frame) -> None:
+        frame.release_pages()
         self._frames.append(frame)
 
 
 class Arrival(NamedTuple):
     channel: int
     hidden: torch.Tensor
-    """Valid until it is released. Encoded rows are still packed at its front."""
+    """It is valid until the link's `release`. Encoded rows are still packed at its front."""
     time_ns: int
     held_ns: int = 0
     busy_ns: int = 0
@@ -179,14 +186,16 @@ class Link(Protocol):
     def send(self, channel: int, payload_spec: PayloadSpec, held_ns: int = 0, busy_ns: int = 0) -> None: ...
 
     def expect(self, channel: int, payload_spec: PayloadSpec) -> None:
-        """Such a frame is due. Raises ValueError if it is over a limit."""
+        """Says that such a frame is due. Raises ValueError if it is over a limit."""
 
     def release(self, channel: int) -> None:
-        """The channel's oldest arrival has been used."""
+        """Frees the buffer of the channel's oldest arrival."""
 
     def close(self) -> None: ...
 
 
 class RemoteLink(Link, Protocol):
+    """A link to another process, which can fail."""
+
     on_arrival: Callable[[Arrival], None]
     on_fault: Callable[[str], None]

@@ -1,6 +1,6 @@
-"""What a TLS connection carries: frames, messages and pulses, each behind a header. It does no I/O of its own.
+"""Parses what a TLS connection carries: frames, messages and keepalives, each behind a header.
 
-Nothing is allocated for a length that the peer gives until that length has been checked.
+It does no I/O of its own, and allocates nothing for a length that the peer gives until it has checked that length.
 """
 
 from collections.abc import Callable
@@ -8,14 +8,15 @@ from typing import Any, Protocol
 
 import msgspec
 
-from midspan.shared.link.frames import FRAME, HEADER_BYTES, MESSAGE, PULSE, Frame, Header
+from midspan.shared.link.frames import FRAME, HEADER_BYTES, KEEPALIVE, MESSAGE, Frame, Header
 
 MAX_MESSAGE_BYTES = 4 << 20
-A_PULSE = memoryview(Header(0, 0, 0, 0, 0, 0, PULSE).packed())
+KEEPALIVE_RECORD = memoryview(Header(0, 0, 0, 0, 0, 0, KEEPALIVE).packed())
 
 
 class Source(Protocol):
-    def fill(self, view: memoryview) -> None: ...
+    def fill(self, view: memoryview) -> None:
+        """Blocks until it has read exactly that many bytes into `view`."""
 
 
 def record_of(message: msgspec.Struct) -> memoryview:
@@ -24,38 +25,42 @@ def record_of(message: msgspec.Struct) -> memoryview:
 
 
 class Parser:
-    def __init__(self, source: Source, messages: Any, most_bytes: int = MAX_MESSAGE_BYTES) -> None:
-        """`messages` is the type of those that may come, or None."""
+    """Call `header`, and then `message` or `frame`. Each raises ValueError if the peer breaks the protocol."""
+
+    def __init__(self, source: Source, message_type: Any, max_bytes: int = MAX_MESSAGE_BYTES) -> None:
+        """With None as the `message_type`, no message is allowed."""
         self._source = source
-        self._decode = messages and msgspec.msgpack.Decoder(messages).decode
-        self._most_bytes = most_bytes
+        self._decoder = msgspec.msgpack.Decoder(message_type) if message_type else None
+        self._max_bytes = max_bytes
         self._header = memoryview(bytearray(HEADER_BYTES))
-        self.frames = 0
+        self._num_frames = 0
 
     def header(self) -> Header:
-        """Of the next frame or message. Every method raises ValueError for what breaks the protocol."""
+        """Reads the header of the next frame or message, and skips keepalives."""
         while True:
             self._source.fill(self._header)
             header = Header.read(self._header)
             if header.kind in (FRAME, MESSAGE):
                 return header
-            if self._header != A_PULSE:
+            if self._header != KEEPALIVE_RECORD:
                 raise ValueError("a header of no known kind came")
 
     def message(self, header: Header) -> Any:
-        if header.kind != MESSAGE or not self._decode:
+        if header.kind != MESSAGE or self._decoder is None:
             raise ValueError("a frame or a message came where there can be none")
-        if not 0 < header.size <= self._most_bytes:
-            raise ValueError(f"a message of {header.size} bytes came, and the limit is {self._most_bytes}")
-        self._source.fill(body := memoryview(bytearray(header.size)))
+        if not 0 < header.size <= self._max_bytes:
+            raise ValueError(f"a message of {header.size} bytes came, and the limit is {self._max_bytes}")
+        body = memoryview(bytearray(header.size))
+        self._source.fill(body)
         try:
-            return self._decode(body)
+            return self._decoder.decode(body)
         except (msgspec.DecodeError, ValueError, RecursionError) as error:
             raise ValueError(f"an unreadable message came: {str(error)[:200]!r}") from None
 
-    def frame(self, header: Header, rows: int, size: int, take: Callable[[], Frame]) -> Frame:
-        """`rows` and `size` are as announced, and within the limits."""
-        header.check(self.frames, rows, size)
-        self._source.fill((frame := take()).memory[HEADER_BYTES : HEADER_BYTES + size])
-        self.frames += 1
+    def frame(self, header: Header, rows: int, size: int, allocate: Callable[[], Frame]) -> Frame:
+        """`rows` and `size` are the announced ones, which the caller has checked against the limits."""
+        header.check(self._num_frames, rows, size)
+        frame = allocate()
+        self._source.fill(frame.memory[HEADER_BYTES : HEADER_BYTES + size])
+        self._num_frames += 1
         return frame

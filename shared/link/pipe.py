@@ -1,4 +1,4 @@
-"""One TLS connection. A write never blocks, and the one thread that reads also sends what is left over."""
+"""One non-blocking TLS connection. What a write cannot send at once is queued, and the reading thread sends it."""
 
 import contextlib
 import select
@@ -10,55 +10,59 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-WAKE_SECONDS = 0.25
+POLL_SECONDS = 0.25
 
 
 class Pipe:
-    """OpenSSL takes one call at a time on a connection, hence the lock, which is never held while waiting."""
+    """OpenSSL takes one call at a time on a connection, hence the lock. It is never held while waiting."""
 
-    def __init__(self, connection: ssl.SSLSocket, most_queued: int, on_wake: Callable[[float], None]) -> None:
+    def __init__(self, connection: ssl.SSLSocket, max_queued_bytes: int, on_wake: Callable[[float], None]) -> None:
+        """The reading thread calls `on_wake` with the time after each poll, so at least every POLL_SECONDS."""
         connection.setblocking(False)
         self._socket = connection
-        self._most_queued = most_queued
+        self._max_queued_bytes = max_queued_bytes
         self._on_wake = on_wake
         self._lock = threading.Lock()
         self._queue: deque[memoryview] = deque()
-        self.queued = 0
+        self.queued_bytes = 0
         self._failure: OSError | None = None
-        self._bell, self._ear = socket.socketpair()
-        self._bell.setblocking(False)
+        self._wake_writer, self._wake_reader = socket.socketpair()
+        self._wake_writer.setblocking(False)
         self._poll = select.poll()
-        self._poll.register(self._ear, select.POLLIN)
-        self.wrote = self.heard = time.monotonic()
+        self._poll.register(self._wake_reader, select.POLLIN)
+        self.last_write = time.monotonic()
+        self.last_read = self.last_write
 
     def write(self, data: memoryview) -> None:
-        """A failure is left for the reader to report. `data` may be used again at once."""
+        """The caller may reuse `data` at once. A failure is left for the reading thread to report."""
         with self._lock:
             if self._failure:
                 return
-            self.wrote = time.monotonic()
+            self.last_write = time.monotonic()
             try:
-                if not (rest := data if self._queue else self._push(data)):
+                unsent = data if self._queue else self._send(data)
+                if not unsent:
                     return
-                if self.queued + len(rest) > self._most_queued:
+                if self.queued_bytes + len(unsent) > self._max_queued_bytes:
                     raise OSError("the other end reads nothing")
-                self._queue.append(memoryview(bytes(rest)))
-                self.queued += len(rest)
+                self._queue.append(memoryview(bytes(unsent)))
+                self.queued_bytes += len(unsent)
             except OSError as error:
                 self._failure = error
-        self.ring()
+        self.wake()
 
-    def _push(self, data: memoryview) -> memoryview:
+    def _send(self, data: memoryview) -> memoryview:
         """Returns what the socket has no room for."""
         try:
             while data:
-                data = data[self._socket.send(data) :]
+                sent = self._socket.send(data)
+                data = data[sent:]
         except (ssl.SSLWantWriteError, ssl.SSLWantReadError):
             pass
         return data
 
     def fill(self, view: memoryview) -> None:
-        """Raises OSError once the connection has ended."""
+        """Reads until `view` is full. Raises OSError once the connection has ended."""
         while view:
             with self._lock:
                 buffered = self._socket.pending()
@@ -71,47 +75,56 @@ class Pipe:
                 continue
             if not count:
                 raise OSError("the other end hung up")
-            view, self.heard = view[count:], time.monotonic()
+            view = view[count:]
+            self.last_read = time.monotonic()
 
     def wait(self, reading: bool = False) -> bool:
-        """Until `ring`, a short while, or when `reading`, bytes to read. Returns whether there are some."""
-        self._poll.register(self._socket, select.POLLIN * reading | select.POLLOUT * bool(self._queue))
-        events = dict(self._poll.poll(1000 * WAKE_SECONDS))
-        if self._ear.fileno() in events:
-            self._ear.recv(4096)
+        """Polls until `wake`, POLL_SECONDS or, if `reading`, incoming bytes. Returns whether a read is worth trying."""
+        wanted = select.POLLIN if reading else 0
+        if self._queue:
+            wanted |= select.POLLOUT
+        self._poll.register(self._socket, wanted)
+        events = dict(self._poll.poll(1000 * POLL_SECONDS))
+        if self._wake_reader.fileno() in events:
+            self._wake_reader.recv(4096)
         if self._failure:
             raise self._failure
-        own = events.get(self._socket.fileno(), 0)
-        if own & (select.POLLHUP | select.POLLERR) and not reading:
+        ready = events.get(self._socket.fileno(), 0)
+        if ready & (select.POLLHUP | select.POLLERR) and not reading:
             raise OSError("the other end hung up")
-        if own & select.POLLOUT:
-            self._drain()
+        if ready & select.POLLOUT:
+            self._flush()
         self._on_wake(time.monotonic())
-        return bool(own & ~select.POLLOUT)
+        return bool(ready & ~select.POLLOUT)
 
-    def _drain(self) -> None:
+    def _flush(self) -> None:
         with self._lock:
             while self._queue:
-                rest = self._push(first := self._queue.popleft())
-                self.queued -= len(first) - len(rest)
-                if rest:
-                    return self._queue.appendleft(rest)
-        return None
+                data = self._queue.popleft()
+                unsent = self._send(data)
+                self.queued_bytes -= len(data) - len(unsent)
+                if unsent:
+                    self._queue.appendleft(unsent)
+                    return
 
-    def ring(self) -> None:
+    def wake(self) -> None:
+        """Ends the reading thread's `wait`."""
         with contextlib.suppress(OSError):
-            self._bell.send(b"\0")
+            self._wake_writer.send(b"\0")
 
     def hang_up(self) -> None:
-        """From any thread."""
-        self._failure = self._failure or OSError("this end hung up")
-        self.ring()
+        """Makes the reading thread fail, so that it closes the connection. Any thread may call this."""
+        if not self._failure:
+            self._failure = OSError("this end hung up")
+        self.wake()
 
     def close(self) -> None:
-        """From the reading thread. What has not been sent is dropped, so that it cannot clog the next link."""
+        """Only the reading thread may call this. Unsent data is dropped, so that it cannot clog the next link."""
         with self._lock:
-            self._failure = self._failure or OSError("this end hung up")
+            if not self._failure:
+                self._failure = OSError("this end hung up")
             with contextlib.suppress(OSError):
                 self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
-            for one in (self._socket, self._bell, self._ear):
-                one.close()
+            self._socket.close()
+            self._wake_writer.close()
+            self._wake_reader.close()

@@ -1,4 +1,4 @@
-"""How the two ends of a link find each other: by messages, so that there is no store's port to open."""
+"""Lets the two ends of a link find each other by messages, so that no port has to be opened for a TCPStore."""
 
 import ipaddress
 import threading
@@ -9,7 +9,7 @@ from torch._C._distributed_c10d import Store
 
 from midspan.shared.transport.ports import route_to
 
-MEETING_SECONDS = 20
+RENDEZVOUS_SECONDS = 20
 MAX_KEYS = 64
 
 
@@ -24,6 +24,7 @@ class Rendezvous(Store):
         self._failure: str | None = None
 
     def learn(self, key: str, value: bytes) -> None:
+        """Records a key, such as one that the other end has published."""
         with self._changed:
             if len(self._values) < MAX_KEYS:
                 self._values[key] = value
@@ -49,11 +50,11 @@ class Rendezvous(Store):
 
     def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
         with self._changed:
-            self._changed.wait_for(lambda: self._failure or self.check(keys), MEETING_SECONDS)
+            self._changed.wait_for(lambda: self._failure or self.check(keys), RENDEZVOUS_SECONDS)
             if not self.check(keys):
-                raise OSError(self._failure or f"the other end did not answer within {MEETING_SECONDS} seconds")
+                raise OSError(self._failure or f"the other end did not answer within {RENDEZVOUS_SECONDS} seconds")
 
 
 def address_for(peer: str, toward_broker: str) -> str:
-    """The address to listen on. A peer that reaches the broker by loopback lives where the broker does."""
+    """The address to listen on. A peer that reaches the broker by loopback is on the broker's host."""
     return toward_broker if ipaddress.ip_address(peer).is_loopback else route_to(peer)

@@ -9,7 +9,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import torch
@@ -21,12 +21,12 @@ from midspan.shared.link.frames import (
     RING,
     Arrival,
     Frame,
+    FramePool,
     FrameShape,
     Header,
-    Spares,
     payload_spec_of,
 )
-from midspan.shared.link.parser import A_PULSE, MAX_MESSAGE_BYTES, Parser, record_of
+from midspan.shared.link.parser import KEEPALIVE_RECORD, MAX_MESSAGE_BYTES, Parser, record_of
 from midspan.shared.link.pipe import Pipe
 from midspan.shared.protocol.messages import DECODE, HEARTBEAT_SECONDS, Announcement
 
@@ -34,26 +34,30 @@ HOST = torch.device("cpu")
 
 
 class TlsLink:
+    """Once it has been started, its own threads call the three handlers."""
+
     on_arrival: Callable[[Arrival], None]
     on_fault: Callable[[str], None]
     on_message: Callable[[Any, int], None]
-    """With its size in bytes. All three are called from the link's threads, once it has been started."""
+    """It gets the message and its size in bytes."""
 
-    def __init__(self, connections: Sequence[ssl.SSLSocket], shape: FrameShape, timeout: float, messages: Any) -> None:
+    def __init__(
+        self, connections: Sequence[ssl.SSLSocket], shape: FrameShape, timeout: float, message_type: Any
+    ) -> None:
         self._shape = shape
         self._channels = [
-            _Channel(number, connection, shape, timeout, messages if number == DECODE else None)
+            _Channel(number, connection, shape, timeout, message_type if number == DECODE else None)
             for number, connection in enumerate(connections)
         ]
 
     def start(self) -> None:
         for channel in self._channels:
-            threading.Thread(target=channel.deliver, args=(self,), daemon=True).start()
+            threading.Thread(target=channel.receive_forever, args=(self,), daemon=True).start()
 
     @property
     def heard(self) -> float:
         """When the other end last showed that it is alive."""
-        return max(channel.pipe.heard for channel in self._channels)
+        return max(channel.pipe.last_read for channel in self._channels)
 
     def tell(self, message: msgspec.Struct) -> None:
         self._channels[DECODE].pipe.write(record_of(message))
@@ -62,75 +66,99 @@ class TlsLink:
         return self._channels[channel].outbox.hidden
 
     def send(self, channel: int, payload_spec: PayloadSpec, held_ns: int = 0, busy_ns: int = 0) -> None:
-        own, size = self._channels[channel], self._shape.bytes_of(payload_spec)
-        own.outbox.write_header(Header(own.sent, payload_spec.rows, 0, held_ns, busy_ns, size))
-        own.pipe.write(own.outbox.memory[: HEADER_BYTES + size])
-        own.sent += 1
+        self._channels[channel].send(payload_spec.rows, self._shape.bytes_of(payload_spec), held_ns, busy_ns)
 
     def expect(self, channel: int, payload_spec: PayloadSpec) -> None:
         self._channels[channel].expect(payload_spec.rows, self._shape.bytes_of(payload_spec))
 
     def release(self, channel: int) -> None:
-        own = self._channels[channel]
-        own.spares.give(own.in_use.popleft())
-        own.released += 1
+        self._channels[channel].release()
 
     def close(self) -> None:
         for channel in self._channels:
             channel.pipe.hang_up()
 
 
+class _DueFrame(NamedTuple):
+    rows: int
+    size: int
+    since: float
+
+
 class _Channel:
     def __init__(
-        self, number: int, connection: ssl.SSLSocket, shape: FrameShape, timeout: float, messages: Any
+        self, number: int, connection: ssl.SSLSocket, shape: FrameShape, timeout: float, message_type: Any
     ) -> None:
         self._number = number
         self._timeout = timeout
-        self.outbox, self.spares = Frame(shape, HOST), Spares(shape, HOST)
-        self.pipe = Pipe(connection, RING * len(self.outbox.buffer) + 2 * MAX_MESSAGE_BYTES, self._keep_time)
-        self._parser = Parser(self.pipe, messages)
-        self._due: deque[tuple[int, int, float]] = deque()
-        self.in_use: deque[Frame] = deque()
-        self.sent = self._expected = self.released = 0
-        self._unannounced: float | None = None
-        """Since when a frame's header has waited for word of what is due."""
+        self.outbox = Frame(shape, HOST)
+        self._pool = FramePool(shape, HOST)
+        max_queued_bytes = RING * len(self.outbox.buffer) + 2 * MAX_MESSAGE_BYTES
+        self.pipe = Pipe(connection, max_queued_bytes, self._on_wake)
+        self._parser = Parser(self.pipe, message_type)
+        self._due: deque[_DueFrame] = deque()
+        self._in_use: deque[Frame] = deque()
+        self._num_sent = 0
+        self._num_expected = 0
+        self._num_released = 0
+        self._unannounced_since: float | None = None
+        """When the header came of a frame that is still waiting for its announcement."""
+
+    def send(self, rows: int, size: int, held_ns: int, busy_ns: int) -> None:
+        self.outbox.write_header(Header(self._num_sent, rows, 0, held_ns, busy_ns, size))
+        self.pipe.write(self.outbox.memory[: HEADER_BYTES + size])
+        self._num_sent += 1
 
     def expect(self, rows: int, size: int) -> None:
-        if self._expected - self.released >= RING:
+        if self._num_expected - self._num_released >= RING:
             raise ValueError("too many frames are in flight")
-        self._expected += 1
-        self._due.append((rows, size, time.monotonic()))
-        if self._unannounced:
-            self.pipe.ring()
+        self._num_expected += 1
+        self._due.append(_DueFrame(rows, size, time.monotonic()))
+        if self._unannounced_since:
+            self.pipe.wake()
 
-    def _keep_time(self, now: float) -> None:
-        """Pulses keep NAT mappings alive, show the other end that this process runs, and find a dead path."""
-        if now - self.pipe.wrote >= HEARTBEAT_SECONDS - 0.1 and not self.pipe.queued:
-            self.pipe.write(A_PULSE)
-        if now - (self._due[0][2] if self._due else self._unannounced or now) > self._timeout:
+    def release(self) -> None:
+        self._pool.put(self._in_use.popleft())
+        self._num_released += 1
+
+    def _on_wake(self, now: float) -> None:
+        # Keepalives hold NAT mappings open, show the other end that this process runs, and find a dead path.
+        if now - self.pipe.last_write >= HEARTBEAT_SECONDS - 0.1 and not self.pipe.queued_bytes:
+            self.pipe.write(KEEPALIVE_RECORD)
+        waiting_since = self._due[0].since if self._due else self._unannounced_since
+        if waiting_since and now - waiting_since > self._timeout:
             raise OSError(f"a frame or its announcement was {self._timeout:g} seconds late")
 
-    def deliver(self, link: TlsLink) -> None:
+    def receive_forever(self, link: TlsLink) -> None:
         try:
             while True:
-                if (header := self._parser.header()).kind == FRAME:
-                    link.on_arrival(self._read_frame(header))
-                else:
-                    link.on_message(message := self._parser.message(header), header.size)
-                    # After its handler, so that the frame cannot be handed over before its announcement.
-                    if isinstance(message, Announcement):
-                        link.expect(message.channel, payload_spec_of(message))
+                self._receive_record(link)
         except (OSError, ValueError, MemoryError) as error:
             link.on_fault(f"the link broke: {getattr(error, 'strerror', None) or error}")
         finally:
             link.close()
             self.pipe.close()
 
+    def _receive_record(self, link: TlsLink) -> None:
+        header = self._parser.header()
+        if header.kind == FRAME:
+            link.on_arrival(self._read_frame(header))
+            return
+        message = self._parser.message(header)
+        link.on_message(message, header.size)
+        # This follows the handler, so that a frame cannot be handed over before its announcement.
+        if isinstance(message, Announcement):
+            link.expect(message.channel, payload_spec_of(message))
+
     def _read_frame(self, header: Header) -> Arrival:
-        self._unannounced = time.monotonic()
+        self._unannounced_since = time.monotonic()
         while not self._due:
             self.pipe.wait()
-        self._unannounced, (rows, size, _) = None, self._due[0]
-        self.in_use.append(frame := self._parser.frame(header, rows, size, self.spares.take))
+        self._unannounced_since = None
+        # The frame stays due until it has been read, so that the timeout covers its payload too.
+        due = self._due[0]
+        frame = self._parser.frame(header, due.rows, due.size, self._pool.take)
+        self._in_use.append(frame)
         self._due.popleft()
-        return Arrival(self._number, frame.sized(rows, size)[0], time.perf_counter_ns(), header.held_ns, header.busy_ns)
+        hidden, _ = frame.sized(due.rows, due.size)
+        return Arrival(self._number, hidden, time.perf_counter_ns(), header.held_ns, header.busy_ns)

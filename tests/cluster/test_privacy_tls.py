@@ -9,7 +9,7 @@ from processes import cluster, running_first
 
 from midspan import Client
 from midspan.shared.link.frames import FRAME, HEADER_BYTES, MESSAGE, FrameShape, Header, payload_spec_of
-from midspan.shared.link.parser import A_PULSE
+from midspan.shared.link.parser import KEEPALIVE_RECORD
 from midspan.shared.protocol.messages import Announcement, Clean, Hello, LinkKey, Notice, Statistics
 
 RECORDING = """
@@ -62,7 +62,7 @@ def records(stream):
         packed, header = stream[:HEADER_BYTES], Header.read(stream)
         body, stream = stream[HEADER_BYTES:][: header.size], stream[HEADER_BYTES + header.size :]
         assert packed == header.packed()
-        if packed != A_PULSE:
+        if packed != KEEPALIVE_RECORD:
             yield header, body
 
 

@@ -149,8 +149,8 @@ def test_collectives_that_change_a_row_in_either_direction_fail(monkeypatch, sen
     send = collective._Sender.send
 
     def spoil(self, *given):
-        if self.pipe.peer != sender:
-            self.pipe.spares.peek().hidden[200, 7] = 99
+        if self.direction.peer != sender:
+            self.direction.pool.peek().hidden[200, 7] = 99
         send(self, *given)
 
     def check():

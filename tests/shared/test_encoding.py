@@ -15,9 +15,9 @@ DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 
 
 def states(rows, width, seed=0):
-    """Like a model's: each channel has its own mean and spread, and a few dwarf the rest."""
-    channels = torch.Generator().manual_seed(width)
-    mean, spread = torch.randn(width, generator=channels), 0.5 + torch.rand(width, generator=channels)
+    """Like a model's: each feature has its own mean and spread, and a few dwarf the rest."""
+    features = torch.Generator().manual_seed(width)
+    mean, spread = torch.randn(width, generator=features), 0.5 + torch.rand(width, generator=features)
     mean[7::100], spread[3::50] = 300, 40
     return mean + spread * torch.randn(rows, width, generator=torch.Generator().manual_seed(seed))
 
@@ -27,9 +27,9 @@ def fitted(width):
     return Codec.fit(states(200, width, seed=-1))
 
 
-def crossed(codec, hidden, bits, whole=()):
+def crossed(codec, hidden, bits, unencoded=()):
     """Only the payload arrives, at a peer that was sent the codec."""
-    payload_spec, width = PayloadSpec(len(hidden), bits, whole), hidden.shape[1]
+    payload_spec, width = PayloadSpec(len(hidden), bits, unencoded), hidden.shape[1]
     codec.pack(sent := hidden.clone(), payload_spec)
     size, received = packed_bytes(payload_spec, width, hidden.itemsize), torch.full_like(hidden, torch.nan)
     assert size <= hidden.nbytes
@@ -47,17 +47,17 @@ def frames(draw):
 
 
 @given(frames())
-def test_a_row_crosses_the_same_in_any_frame_and_a_whole_one_exactly(frame):
-    hidden, bits, whole = frame
+def test_a_row_crosses_the_same_in_any_frame_and_an_unencoded_one_exactly(frame):
+    hidden, bits, unencoded = frame
     codec = fitted(hidden.shape[1])
     for index, (row, received) in enumerate(zip(hidden, crossed(codec, *frame), strict=True)):
-        assert torch.equal(received, row if index in whole else crossed(codec, row[None], bits)[0])
+        assert torch.equal(received, row if index in unencoded else crossed(codec, row[None], bits)[0])
         assert (received - row).float().norm() <= (0.2 if bits == 4 else 0.02) * (row.float().norm() + 3)
-    assert torch.equal(crossed(codec, hidden, 0, whole), hidden)
+    assert torch.equal(crossed(codec, hidden, 0, unencoded), hidden)
 
 
 @pytest.mark.parametrize(("bits", "most"), [(8, 0.006), (4, 0.09)])
-def test_outlier_channels_cost_the_others_little(bits, most):
+def test_outlier_features_cost_the_others_little(bits, most):
     hidden = states(100, 960)
     errors = (crossed(fitted(960), hidden, bits) - hidden).square().mean(0) / hidden.var(0)
     assert errors.mean().sqrt() < most and errors.max().sqrt() < 3 * most
@@ -70,31 +70,31 @@ def test_a_prompt_takes_a_share_of_bfloat16s_bytes(width, bits, share):
 
 
 @given(frames(), st.sampled_from(["nan", "all ones", "inf", "-inf", "max", "min"]), st.integers(0, 999))
-def test_an_extreme_value_stays_what_it_is_and_in_its_row(frame, extreme, channel):
+def test_an_extreme_value_stays_what_it_is_and_in_its_row(frame, extreme, feature):
     hidden, bits, _ = frame
     width, limits = hidden.shape[1], torch.finfo(hidden.dtype)
-    codec, odd, channel = fitted(width), states(1, width).to(hidden.dtype), channel % width
+    codec, odd, feature = fitted(width), states(1, width).to(hidden.dtype), feature % width
     if extreme == "all ones":  # A NaN, as GPUs write it.
-        odd.view(torch.int32 if hidden.itemsize == 4 else torch.int16)[0, channel] = -1
+        odd.view(torch.int32 if hidden.itemsize == 4 else torch.int16)[0, feature] = -1
     else:
-        odd[0, channel] = getattr(limits, extreme, None) or float(extreme)
+        odd[0, feature] = getattr(limits, extreme, None) or float(extreme)
     received = crossed(codec, torch.cat([odd, hidden]), bits)
     assert torch.equal(received[1:], crossed(codec, hidden, bits))
     assert received[0].isfinite().all() == odd.isfinite().all()
     if odd.isfinite().all():
-        assert float(received[0, channel]) == pytest.approx(float(odd[0, channel]), rel=0.05)
+        assert float(received[0, feature]) == pytest.approx(float(odd[0, feature]), rel=0.05)
 
 
 @pytest.mark.filterwarnings("error")
 @given(frames(), st.integers(0, 999))
 def test_garbage_unpacks_quietly(frame, seed):
-    hidden, bits, whole = frame
+    hidden, bits, unencoded = frame
     hidden.view(torch.uint8).random_(generator=torch.Generator().manual_seed(seed))
-    kept = hidden[: len(whole)].view(torch.uint8).clone()
-    payload_spec, width = PayloadSpec(len(hidden), bits, whole), hidden.shape[1]
+    kept = hidden[: len(unencoded)].view(torch.uint8).clone()
+    payload_spec, width = PayloadSpec(len(hidden), bits, unencoded), hidden.shape[1]
     fitted(width).unpack(hidden, payload_spec)
     if packed_bytes(payload_spec, width, hidden.itemsize) < hidden.nbytes:
-        assert torch.equal(hidden[list(whole)].view(torch.uint8), kept)
+        assert torch.equal(hidden[list(unencoded)].view(torch.uint8), kept)
 
 
 @pytest.mark.filterwarnings("error")

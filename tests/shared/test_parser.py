@@ -11,7 +11,7 @@ import torch
 
 from midspan.shared.link.encoding import Codec
 from midspan.shared.link.frames import FRAME, MESSAGE, FrameShape, Header, payload_spec_of
-from midspan.shared.link.parser import A_PULSE, Parser, record_of
+from midspan.shared.link.parser import KEEPALIVE_RECORD, Parser, record_of
 from midspan.shared.protocol.messages import Announcement, Clean, Extent, LinkKey, Move, Notice, Statistics, Void
 
 
@@ -47,7 +47,9 @@ def test_atheris_finds_nothing(tmp_path, pytestconfig):
         size = FrameShape(8, 40, torch.bfloat16).bytes_of(payload_spec_of(announced))
         before = [LinkKey(1, "a", b"b"), *[Statistics(1, statistics, b"")] * bool(bits), announced, Void(1, [0])]
         frame = Header(0, 3, 0, 0, 0, size).packed() + bytes(size)
-        (tmp_path / str(bits)).write_bytes(b"".join([*map(record_of, before), A_PULSE, frame, record_of(Clean(1, 0))]))
+        (tmp_path / str(bits)).write_bytes(
+            b"".join([*map(record_of, before), KEEPALIVE_RECORD, frame, record_of(Clean(1, 0))])
+        )
     runs, script = pytestconfig.getoption("fuzz_runs"), Path(__file__).parent.parent / "support" / "fuzz_parser.py"
     command = [
         sys.executable,
