@@ -15,7 +15,7 @@ from typing import Any
 
 from midspan.bench import texts
 from midspan.bench.cases import SHORT_PROMPT, Case, Sample
-from midspan.launcher.relay import Wire
+from midspan.launcher.relay import EmulatedLink
 from midspan.services.scheduler.text.input_processor import InputProcessor
 from midspan.shared.protocol.errors import MidspanError
 from midspan.shared.transport.ports import free_port
@@ -64,7 +64,7 @@ def _serve(stack: contextlib.ExitStack, probe: Callable[[], Any], program: Path,
     raise MidspanError(f"{program.name} did not start: {log.read().strip()[-500:]}")
 
 
-def _serve_rpc(install: Install, stack: contextlib.ExitStack, wire: Wire | None) -> list[object]:
+def _serve_rpc(install: Install, stack: contextlib.ExitStack, wire: EmulatedLink | None) -> list[object]:
     """The flags that put the layers on a new RPC server on loopback, behind our relay if there is a `wire`."""
     port, program = free_port(), install.program("ggml-rpc-server", "rpc-server")
     flags = "-H", "127.0.0.1", "-p", port, "-t", install.threads
@@ -117,7 +117,7 @@ class LlamaBench:
 class LlamaRpc(LlamaBench):
     """The same, with the layers on an RPC server."""
 
-    def __init__(self, install: Install, stack: contextlib.ExitStack, wire: Wire | None) -> None:
+    def __init__(self, install: Install, stack: contextlib.ExitStack, wire: EmulatedLink | None) -> None:
         super().__init__(install)
         self._flags = _serve_rpc(install, stack, wire)
 
@@ -168,7 +168,7 @@ class LlamaAnswers:
         self,
         install: Install,
         stack: contextlib.ExitStack,
-        wire: Wire | None,
+        wire: EmulatedLink | None,
         input_processor: InputProcessor,
         draft: Path | None,
     ) -> None:

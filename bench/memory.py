@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 
 from midspan.bench.own import ONE_RANK, private_cluster
 from midspan.launcher.cluster import Cluster
-from midspan.launcher.relay import NO_WIRE
+from midspan.launcher.relay import NO_EMULATION
 from midspan.shared.clients.client import Client
 from midspan.shared.loader.weights import Weights
 from midspan.shared.models.families import build_model
@@ -39,7 +39,7 @@ def measure_memory(cluster: Cluster, deployment: Deployment) -> dict[str, Memory
         changes |= {"step_tokens": 1, "chunk_tokens": None, "max_running": 1, "kv_spill_tokens": 0}
         changes |= {"speculate": "off", "edge_model": None, "edge_adapter": None, **ONE_RANK}
         with (
-            private_cluster(cluster.settings, **changes, **NO_WIRE) as bare,
+            private_cluster(cluster.settings, **changes, **NO_EMULATION) as bare,
             Client(bare.settings.client_url) as client,
         ):
             client.generate(prompt_token_ids=[0, 0], max_tokens=2)

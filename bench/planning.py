@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 
 from midspan.bench.cases import Case
 from midspan.bench.own import private_cluster
-from midspan.launcher.relay import NO_WIRE
+from midspan.launcher.relay import NO_EMULATION
 from midspan.services.edge.core.batch_policy import BatchPolicy
 from midspan.services.edge.core.pipeline import Pipeline
 from midspan.services.edge.core.step import EdgeStep
@@ -116,5 +116,5 @@ def planning(case: Case, deployment: Deployment) -> Iterator[Callable[[], dict[s
         return figures | {"detokenize_and_publish_ms": whole - scheduler}
 
     gc.freeze()  # As the services do, once their imports are done.
-    with private_cluster(deployment.settings, **NO_WIRE) as cluster:
+    with private_cluster(deployment.settings, **NO_EMULATION) as cluster:
         yield run

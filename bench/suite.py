@@ -22,7 +22,7 @@ from midspan.bench.scenarios import SCENARIOS
 from midspan.bench.transformers_peer import Transformers
 from midspan.kernels.native import library
 from midspan.launcher.cluster import Cluster
-from midspan.launcher.relay import NO_WIRE, Wire
+from midspan.launcher.relay import NO_EMULATION, EmulatedLink
 from midspan.services.scheduler.text.input_processor import InputProcessor
 from midspan.shared.clients.client import Client
 from midspan.shared.host.machine import cpu_name, usable_cores
@@ -30,7 +30,7 @@ from midspan.shared.protocol.errors import MidspanError
 from midspan.shared.split.deployment import Deployment
 
 OTHERWISE: dict[str, dict[str, Any]] = {
-    "unsplit": {"unsplit": True, **NO_WIRE, **ONE_RANK},
+    "unsplit": {"unsplit": True, **NO_EMULATION, **ONE_RANK},
     "collective": {"link": "collective"},
     "lossless": {"wire": "full"},
     "one-rank": {"threads": None, **ONE_RANK},
@@ -136,7 +136,7 @@ class Suite:
             return Transformers(settings, self._threads)
         if name == "llama-server":
             return LlamaServer(self._install(), stack, self.deployment.config.vocab_size)
-        wire = Wire.of(settings) if settings.emulates_link else None
+        wire = EmulatedLink.of(settings) if settings.emulates_link else None
         if name.startswith("llama-remote"):
             draft = self.draft_gguf if name == "llama-remote-draft" else None
             return LlamaAnswers(self._install(), stack, wire, InputProcessor(self.deployment), draft)

@@ -90,9 +90,9 @@ def _clouds(settings: "Settings", flags: Mapping[str, Any]) -> list[tuple[str, i
 def _given(settings: "Settings", flags: Mapping[str, Any]) -> dict[str, Any]:
     """The settings to write. The environment and --config are shared with other commands, and flags are not."""
     from midspan.cli.holders import CHOSEN_BY_INIT
-    from midspan.launcher.relay import NO_WIRE
+    from midspan.launcher.relay import NO_EMULATION
 
-    for name in ("unsplit", "nats_url", *NO_WIRE):
+    for name in ("unsplit", "nats_url", *NO_EMULATION):
         if getattr(settings, name):
             raise MidspanError(f"--{name.replace('_', '-')} has no place in a deployment of two sites")
     if "link" in flags and settings.link != "tls":
@@ -102,7 +102,7 @@ def _given(settings: "Settings", flags: Mapping[str, Any]) -> dict[str, Any]:
     for name in sorted(flags.keys() & CHOSEN_BY_INIT - {"link", "link_port", "site", "sites"}):
         flag = f"--{name.replace('_', '-')}"
         raise MidspanError(f"{flag} differs from one machine to the next, so `init` does not take it; give it to `up`")
-    written = settings.model_fields_set - CHOSEN_BY_INIT - {"unsplit", *NO_WIRE}
+    written = settings.model_fields_set - CHOSEN_BY_INIT - {"unsplit", *NO_EMULATION}
     return settings.model_dump(mode="json", include=written, exclude_none=True)
 
 

@@ -5,142 +5,38 @@ Permissions alone cannot keep callers apart. Each needs `_INBOX.>`, and may then
 
 import asyncio
 import base64
-import binascii
 import contextlib
 import hmac
 import json
 import secrets
 import threading
-from collections import deque
-from collections.abc import Callable
 from typing import Any
 
 import nats
-from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from nats.aio.msg import Msg
 
-from midspan.launcher.broker_accounts import (
-    CALLER_ACCOUNTS,
-    CALLER_PERMISSIONS,
-    CALLOUT_USER,
-    NO_ROOM,
-    USERS,
-    Passwords,
-)
+from midspan.launcher.account_pool import RETRY_SECONDS, AccountPool, ignore_error, list_connections
+from midspan.launcher.broker_accounts import CALLER_PERMISSIONS, CALLOUT_USER, NO_ROOM, USERS, Passwords
+from midspan.launcher.nkeys import Signer
 from midspan.shared.protocol.addresses import with_user
 from midspan.shared.transport.connection import Connection
 
 CLEANER = "cleaner"
-MAX_CONNECTIONS = 1 << 16
-"""As many as nats-server takes, so that one page lists them all."""
-MAX_CLEANERS = 16
-SETTLE_SECONDS = 0.2
-"""The broker ends a cleaning in the background."""
-RETRY_SECONDS = 0.02
-
-
-class Signer:
-    """An account nkey, and the JWTs that it signs."""
-
-    def __init__(self) -> None:
-        self._key = Ed25519PrivateKey.generate()
-        public = b"\0" + self._key.public_key().public_bytes_raw()
-        checksum = binascii.crc_hqx(public, 0).to_bytes(2, "little")
-        self.issuer = base64.b32encode(public + checksum).decode()
-
-    def sign(self, subject: str, audience: str, kind: str, body: dict[str, Any]) -> str:
-        header = {"typ": "JWT", "alg": "ed25519-nkey"}
-        claims = {"iss": self.issuer, "sub": subject, "aud": audience, "nats": body | {"type": kind, "version": 2}}
-        signed = ".".join(_encode(json.dumps(part).encode()) for part in (header, claims))
-        return f"{signed}.{_encode(self._key.sign(signed.encode()))}"
-
-
-def _encode(data: bytes) -> str:
-    return base64.urlsafe_b64encode(data).rstrip(b"=").decode()
+POLL_SECONDS = 0.1
 
 
 def _matches(offered: str, secret: str) -> bool:
     return hmac.compare_digest(offered.encode(errors="replace"), secret.encode())
 
 
-async def _ignore(_: Exception) -> None:
-    """The broker's own log has the cause of a connection that fails."""
-
-
-async def _census(system: Connection) -> dict[str, Any]:
-    query = json.dumps({"limit": MAX_CONNECTIONS, "auth": True}).encode()
-    answer = await system.request("$SYS.REQ.SERVER.PING.CONNZ", query, timeout=5)
-    census: dict[str, Any] = json.loads(answer.data)["data"]
-    return census
-
-
 async def _turn_away_early_callers(system: Connection) -> None:
     """No one heard their callouts, so they would wait out a timeout where they can try again at once."""
-    census = await _census(system)
-    for one in census["connections"]:
-        if "lang" in one and "account" not in one and one.get("authorized_user") not in USERS:
-            order = json.dumps({"cid": one["cid"]}).encode()
-            await system.request(f"$SYS.REQ.SERVER.{census['server_id']}.KICK", order, timeout=5)
-
-
-class AccountPool:
-    """The callers' accounts in one run of the broker.
-
-    The broker goes on routing a job's replies into an account after its caller has gone. So an account is cleaned of
-    those routes before it is lent again.
-    """
-
-    def __init__(self, system: Callable[[], Connection], cleaner_url: str) -> None:
-        self._system = system
-        self._cleaner_url = cleaner_url
-        self._free = deque(CALLER_ACCOUNTS)
-        self._lent: dict[str, int] = {}
-        """The id of the connection that has each."""
-        self._reclaiming: asyncio.Task[None] | None = None
-
-    async def lend(self, connection_id: int) -> str | None:
-        if len(self._free) < len(CALLER_ACCOUNTS) // 2:
-            self._start_reclaiming()
-        # A pass that was under way may have begun before the last callers left.
-        for _ in range(2):
-            if not self._free:
-                reclaiming = self._start_reclaiming()
-                while not self._free and not reclaiming.done():
-                    await asyncio.sleep(RETRY_SECONDS)
-        if not self._free:
-            return None
-        account = self._free.popleft()
-        self._lent[account] = connection_id
-        return account
-
-    def _start_reclaiming(self) -> asyncio.Task[None]:
-        if not self._reclaiming or self._reclaiming.done():
-            self._reclaiming = asyncio.create_task(self._reclaim())
-        return self._reclaiming
-
-    async def _reclaim(self) -> None:
-        lent = dict(self._lent)
-        with contextlib.suppress(nats.errors.Error, OSError):
-            connected = {one["cid"] for one in (await _census(self._system()))["connections"]}
-            left = [account for account, connection_id in lent.items() if connection_id not in connected]
-            for start in range(0, len(left), MAX_CLEANERS):
-                # One that fails stays lent, for the next pass.
-                await asyncio.gather(*map(self._clean, left[start : start + MAX_CLEANERS]), return_exceptions=True)
-        await asyncio.sleep(SETTLE_SECONDS)
-
-    async def _clean(self, account: str) -> None:
-        """The broker drops a route when the last subscription that matches its reply subject ends."""
-        cleaner = Connection()
-        await cleaner.connect(self._cleaner_url, name=account, allow_reconnect=False, error_cb=_ignore)
-        try:
-            everything = await cleaner.subscribe(">")
-            await everything.unsubscribe()
-            await cleaner.flush()
-            await cleaner.flush()  # nats-py's first ping overtakes what it has not written yet.
-        finally:
-            await cleaner.close()
-        del self._lent[account]
-        asyncio.get_running_loop().call_later(SETTLE_SECONDS, self._free.append, account)
+    listing = await list_connections(system)
+    for connection in listing["connections"]:
+        awaits_an_account = "lang" in connection and "account" not in connection
+        if awaits_an_account and connection.get("authorized_user") not in USERS:
+            order = json.dumps({"cid": connection["cid"]}).encode()
+            await system.request(f"$SYS.REQ.SERVER.{listing['server_id']}.KICK", order, timeout=5)
 
 
 class AuthCallout:
@@ -169,16 +65,21 @@ class AuthCallout:
     async def _serve(self) -> None:
         """It does not leave reconnecting to nats-py, which gives up after some errors."""
         while not self._stopping.is_set():
-            self._system = system = Connection()
+            system = Connection()
+            self._system = system
             with contextlib.suppress(nats.errors.Error, OSError):
                 await system.connect(
-                    self._url, allow_reconnect=False, max_reconnect_attempts=1, reconnect_time_wait=0, error_cb=_ignore
+                    self._url,
+                    allow_reconnect=False,
+                    max_reconnect_attempts=1,
+                    reconnect_time_wait=0,
+                    error_cb=ignore_error,
                 )
                 await system.subscribe("$SYS.REQ.USER.AUTH", cb=self._receive)
                 await _turn_away_early_callers(system)
                 self.ready.set()
                 while system.is_connected and not self._stopping.is_set():
-                    await asyncio.sleep(5 * RETRY_SECONDS)
+                    await asyncio.sleep(POLL_SECONDS)
             if system.is_connected:
                 await system.close()
             await asyncio.sleep(RETRY_SECONDS)
@@ -192,17 +93,18 @@ class AuthCallout:
     async def _answer(self, message: Msg) -> None:
         claims = message.data.split(b".")[1]
         request = json.loads(base64.urlsafe_b64decode(claims + b"=="))["nats"]
-        user, server = request["user_nkey"], request["server_id"]["id"]
+        user = request["user_nkey"]
+        server = request["server_id"]["id"]
         offered = request["connect_opts"]
         if offered.get("user") == CLEANER and _matches(offered.get("pass", ""), self._cleaner_password):
-            verdict = self._admission(user, offered["name"], {})
+            response = self._admission(user, offered["name"], {})
         elif self._api_key and not _matches(offered.get("auth_token", ""), self._api_key):
-            verdict = {"error": "a caller's API key is missing or wrong"}
+            response = {"error": "a caller's API key is missing or wrong"}
         else:
             account = await self._pool(server).lend(request["client_info"]["id"])
-            verdict = self._admission(user, account or NO_ROOM, CALLER_PERMISSIONS)
+            response = self._admission(user, account or NO_ROOM, CALLER_PERMISSIONS)
         with contextlib.suppress(nats.errors.Error, OSError):
-            await message.respond(self.signer.sign(user, server, "authorization_response", verdict).encode())
+            await message.respond(self.signer.sign(user, server, "authorization_response", response).encode())
 
     def _admission(self, user: str, account: str, permissions: dict[str, Any]) -> dict[str, Any]:
         unlimited = {"subs": -1, "data": -1, "payload": -1}

@@ -40,34 +40,36 @@ class Authority:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         if not (folder / AUTHORITY).exists():
-            self._found()
+            self._create()
         try:
             self._key: Any = serialization.load_pem_private_key((folder / KEY).read_bytes(), None)
-            self._own = x509.load_pem_x509_certificate((folder / AUTHORITY).read_bytes())
+            self._certificate = x509.load_pem_x509_certificate((folder / AUTHORITY).read_bytes())
             self._revoked = list(x509.load_pem_x509_crl((folder / REVOKED).read_bytes()))
         except (ValueError, TypeError) as error:
             raise MidspanError(f"the authority in {folder} is damaged: {error}") from None
 
-    def _found(self) -> None:
-        self._key, self._revoked = ec.generate_private_key(ec.SECP256R1()), []
+    def _create(self) -> None:
+        self._key = _new_key()
+        self._revoked = []
         name = _name(f"Midspan authority {secrets.token_hex(4)}")
-        builder = _builder(name, name, self._key, x509.random_serial_number(), AUTHORITY_DAYS, signs=True)
-        self._own = builder.sign(self._key, hashes.SHA256())
+        builder = _builder(name, name, self._key, x509.random_serial_number(), AUTHORITY_DAYS, is_ca=True)
+        self._certificate = builder.sign(self._key, hashes.SHA256())
         write_private(self._folder / KEY, _key_bytes(self._key))
         self._write_revoked()
-        write_private(self._folder / AUTHORITY, self._own.public_bytes(PEM))
+        write_private(self._folder / AUTHORITY, self._certificate.public_bytes(PEM))
 
     def issue(self, folder: Path, name: str, host: str | None, days: float) -> None:
         """A cloud's certificate names its `host`, and can only listen. A site's can only dial."""
-        key, serial = ec.generate_private_key(ec.SECP256R1()), x509.random_serial_number()
+        key = _new_key()
+        serial = x509.random_serial_number()
         try:
-            alias: x509.GeneralName = x509.IPAddress(ipaddress.ip_address(host or ""))
+            alt_name: x509.GeneralName = x509.IPAddress(ipaddress.ip_address(host or ""))
         except ValueError:
-            alias = x509.DNSName(host or broker_user(serial))
+            alt_name = x509.DNSName(host or broker_user(serial))
         use = ExtendedKeyUsageOID.SERVER_AUTH if host else ExtendedKeyUsageOID.CLIENT_AUTH
         certificate = (
-            _builder(_name(name), self._own.subject, key, serial, days, signs=False)
-            .add_extension(x509.SubjectAlternativeName([alias]), critical=False)
+            _builder(_name(name), self._certificate.subject, key, serial, days, is_ca=False)
+            .add_extension(x509.SubjectAlternativeName([alt_name]), critical=False)
             .add_extension(x509.ExtendedKeyUsage([use]), critical=False)
             .add_extension(self._identifier(), critical=False)
             .sign(self._key, hashes.SHA256())
@@ -85,7 +87,7 @@ class Authority:
         return any(entry.serial_number == certificate.serial_number for entry in self._revoked)
 
     def share(self, folder: Path) -> None:
-        """What a holder needs to check the others."""
+        """Copies what a holder needs to check the others' certificates."""
         for name in (AUTHORITY, REVOKED):
             write_private(folder / name, (self._folder / name).read_bytes())
 
@@ -96,9 +98,9 @@ class Authority:
         """It lasts as long as the authority, so that a deployment that is left alone does not stop."""
         builder = (
             x509.CertificateRevocationListBuilder()
-            .issuer_name(self._own.subject)
+            .issuer_name(self._certificate.subject)
             .last_update(datetime.now(UTC) - CLOCK_SKEW)
-            .next_update(self._own.not_valid_after_utc)
+            .next_update(self._certificate.not_valid_after_utc)
             .add_extension(self._identifier(), critical=False)
             .add_extension(x509.CRLNumber(len(self._revoked)), critical=False)
         )
@@ -111,18 +113,33 @@ def _name(common: str) -> x509.Name:
     return x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, common)])
 
 
+def _new_key() -> ec.EllipticCurvePrivateKey:
+    return ec.generate_private_key(ec.SECP256R1())
+
+
 def _key_bytes(key: ec.EllipticCurvePrivateKey) -> bytes:
     return key.private_bytes(PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
 
 
 def _builder(
-    subject: x509.Name, issuer: x509.Name, key: ec.EllipticCurvePrivateKey, serial: int, days: float, signs: bool
+    subject: x509.Name, issuer: x509.Name, key: ec.EllipticCurvePrivateKey, serial: int, days: float, is_ca: bool
 ) -> x509.CertificateBuilder:
-    now, public = datetime.now(UTC), key.public_key()
-    usage = x509.KeyUsage(not signs, False, False, False, False, signs, signs, False, False)
+    now = datetime.now(UTC)
+    public = key.public_key()
+    usage = x509.KeyUsage(
+        digital_signature=not is_ca,
+        key_cert_sign=is_ca,
+        crl_sign=is_ca,
+        content_commitment=False,
+        key_encipherment=False,
+        data_encipherment=False,
+        key_agreement=False,
+        encipher_only=False,
+        decipher_only=False,
+    )
     return (
         x509.CertificateBuilder(issuer, subject, public, serial, now - CLOCK_SKEW, now + timedelta(days=days))
-        .add_extension(x509.BasicConstraints(signs, 0 if signs else None), critical=True)
+        .add_extension(x509.BasicConstraints(is_ca, path_length=0 if is_ca else None), critical=True)
         .add_extension(usage, critical=True)
         .add_extension(x509.SubjectKeyIdentifier.from_public_key(public), critical=False)
     )

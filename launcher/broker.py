@@ -1,18 +1,16 @@
-"""A nats-server that Midspan starts: its configuration, its credentials, its job store and its log."""
+"""A nats-server that Midspan starts: its configuration, its credentials, and its job store."""
 
 import contextlib
 import json
 import logging
 import os
-import re
 import secrets
 import shutil
 import socket
 import subprocess
-import threading
 import time
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import msgspec
 
@@ -20,9 +18,10 @@ from midspan.kernels.whole_file import write_whole
 from midspan.launcher import data_folder
 from midspan.launcher.auth_callout import AuthCallout
 from midspan.launcher.broker_accounts import LOCAL, PREMISES, USERS, accounts
+from midspan.launcher.broker_log import BrokerLog
 from midspan.launcher.nats_server import find_nats_server
-from midspan.launcher.own_config import OwnConfig
 from midspan.launcher.processes import spawn
+from midspan.launcher.user_config import UserConfig
 from midspan.shared.config.settings import Settings
 from midspan.shared.config.sites import SERVICES
 from midspan.shared.protocol.addresses import broker_address, with_user
@@ -40,13 +39,6 @@ STORE_OPTIONS = {
     "max_file_store": 1 << 50,
 }
 START_SECONDS = 120.0
-REPEAT_SECONDS = 60.0
-MAX_LINES_A_MINUTE = 100
-_LINE = re.compile(r"\[\d+\] (?:[\d/]+ [\d:.]+ )?\[([A-Z]{3})\] (.*)")
-_NO_NEWS = re.compile(
-    # A line about one client may quote what it sent. The passwords are in a private file.
-    r"cid:\d+ - (?!.*(?:Slow Consumer|authentication error))|Plaintext passwords|Trapped \"terminated\""
-)
 
 
 class Broker:
@@ -57,59 +49,61 @@ class Broker:
         self._host, self._port = broker_address(settings.broker_url)
         self._config = scratch / "nats.conf"
         self._store = (settings.data_dir or scratch).absolute() if stores_jobs else None
-        self._own = OwnConfig(settings.nats_config) if settings.nats_config else None
-        self.has_accounts = not (self._own and self._own.access_options)
-        """Midspan's own, that is."""
+        self._user_config = UserConfig(settings.nats_config) if settings.nats_config else None
+        self.has_accounts = not (self._user_config and self._user_config.access_options)
+        """Whether Midspan's own accounts guard it. Otherwise the user's file decides who may connect."""
         self._passwords = {user: secrets.token_hex(16) for user in USERS}
         self._locks: list[int] = []
         self._cleanup = contextlib.ExitStack()
         self._callout: AuthCallout | None = None
-        self._last_words = "it said nothing"
+        self._options: dict[str, Any] = {}
 
     def open(self) -> None:
-        settings, own = self._settings, self._own
         listen(self._host, self._port, "--nats-port").close()
         if self._store:
-            self._locks.append(data_folder.lock(self._store))
-            self._cleanup.callback(os.close, self._locks[0])
-        self._program = find_nats_server(settings.cache_dir).absolute()
-        self._options: dict[str, Any] = {}
-        if self._store:
+            lock = data_folder.lock(self._store)
+            self._locks.append(lock)
+            self._cleanup.callback(os.close, lock)
+            already_set = self._user_config.words if self._user_config else set()
             # In capitals, it adds to a file's own `jetstream` block, where the same spelling would replace that.
-            unset = {name: value for name, value in STORE_OPTIONS.items() if not own or name not in own.words}
-            self._options["JETSTREAM"] = unset
-        if not self.has_accounts:
+            self._options["JETSTREAM"] = {name: STORE_OPTIONS[name] for name in STORE_OPTIONS.keys() - already_set}
+        self._program = find_nats_server(self._settings.cache_dir).absolute()
+        if self.has_accounts:
+            self._set_up_accounts()
+        else:
             self._leave_access_to_the_file()
-            return
-        site = own.site if own else None
+
+    def _set_up_accounts(self) -> None:
+        site = self._user_config.site if self._user_config else None
         if self._store and not site:
             data_folder.move_store(self._store, GLOBAL, LOCAL)
         self._share_logins()
-        self._callout = callout = AuthCallout(self._near_url(), self._passwords, settings.api_key)
-        self._options |= accounts(PREMISES if site else LOCAL, site or "*", self._passwords, callout.signer.issuer)
-        callout.start()
-        self._cleanup.callback(callout.stop)
+        self._callout = AuthCallout(self._local_url(), self._passwords, self._settings.api_key)
+        private_account = PREMISES if site else LOCAL
+        self._options |= accounts(private_account, site or "*", self._passwords, self._callout.signer.issuer)
+        self._callout.start()
+        self._cleanup.callback(self._callout.stop)
 
     def close(self) -> None:
         self._cleanup.close()
 
     def _leave_access_to_the_file(self) -> None:
-        assert self._own
+        assert self._user_config
         if self._store:
             data_folder.move_store(self._store, LOCAL, GLOBAL)
             log.warning(
                 "%s sets `%s`, so it alone decides who may use the job API and read others' jobs",
                 self._settings.nats_config,
-                self._own.access_options[0],
+                self._user_config.access_options[0],
             )
 
-    def _near_url(self) -> str:
+    def _local_url(self) -> str:
         """A broker that listens on every address is reached on loopback."""
         url = self._settings.broker_url
         return url.replace("0.0.0.0:", "127.0.0.1:").replace("[::]:", "[::1]:")
 
     def _share_logins(self) -> None:
-        """With services that are started by hand. Those in --nats-credentials last; the others end with this run."""
+        """Writes logins for services that are started by hand. Only those in --nats-credentials outlast this run."""
         given = self._settings.nats_credentials
         folder = given or logins.default_folder(self._port)
         if not given:
@@ -134,30 +128,36 @@ class Broker:
         return with_user(url, service, self._passwords[service]) if self.has_accounts else url
 
     def start(self) -> "subprocess.Popen[bytes]":
-        own = self._settings.nats_config
         if self._callout:
             self._callout.ready.clear()
-        lines = [f"{name}: {json.dumps(value)}\n" for name, value in self._options.items()]
-        if own:
-            # An include is always taken from the including file's folder, and what follows it wins.
-            path = os.path.relpath(own.parent.resolve() / own.name, self._config.parent.resolve())
-            lines.insert(0, f'include "{path}"\n' if "'" in path else f"include '{path}'\n")
-        write_whole(self._config, "".join(lines).encode(), private=True)
+        self._write_config()
         command = [str(self._program), "-a", self._host, "-p", str(self._port), "-c", str(self._config.resolve())]
         if self._store:
             command += ["--jetstream", "--store_dir", str(self._store)]
+        user_file = self._settings.nats_config
+        folder = user_file.parent if user_file else None
         # The server has the lock too, in case it outlives this process.
-        process = spawn(command, self._settings, folder=own and own.parent, stderr=subprocess.PIPE, keep=self._locks)
-        self._reader = threading.Thread(target=self._read_log, args=(process.stderr,), daemon=True)
-        self._reader.start()
+        process = spawn(command, self._settings, folder=folder, stderr=subprocess.PIPE, keep=self._locks)
+        assert process.stderr
+        self._log = BrokerLog(process.stderr)
         return process
+
+    def _write_config(self) -> None:
+        """It includes the user's file, if there is one, and then sets our options, which therefore win."""
+        lines = []
+        if user_file := self._settings.nats_config:
+            # nats-server takes every include as relative to the including file's folder.
+            path = os.path.relpath(user_file.parent.resolve() / user_file.name, self._config.parent.resolve())
+            quote = '"' if "'" in path else "'"
+            lines.append(f"include {quote}{path}{quote}\n")
+        lines += [f"{name}: {json.dumps(value)}\n" for name, value in self._options.items()]
+        write_whole(self._config, "".join(lines).encode(), private=True)
 
     def wait_until_ready(self, process: "subprocess.Popen[bytes]") -> None:
         deadline = time.monotonic() + START_SECONDS
         while not self._is_ready():
             if process.poll() is not None:
-                self._reader.join()
-                raise MidspanError(f"nats-server did not start: {self._last_words}")
+                raise MidspanError(f"nats-server did not start: {self._log.last_problem()}")
             if time.monotonic() > deadline:
                 raise MidspanError(f"nats-server took no connection within {START_SECONDS:.0f} seconds")
             time.sleep(0.01)
@@ -166,32 +166,7 @@ class Broker:
         if self._callout:
             return self._callout.ready.is_set()
         try:
-            socket.create_connection(broker_address(self._near_url()), timeout=1).close()
+            socket.create_connection(broker_address(self._local_url()), timeout=1).close()
         except OSError:
             return False
         return True
-
-    def _read_log(self, pipe: IO[bytes]) -> None:
-        """Passes on all but its routine notices. What it repeats, as on a full disk, shows once a minute."""
-        shown: set[str] = set()
-        since = time.monotonic()
-        with pipe:
-            for raw in pipe:
-                line = ascii(raw.decode(errors="replace").strip())[1:-1]
-                labelled = _LINE.fullmatch(line)
-                if not labelled:  # What it says of its configuration, before it has a log.
-                    self._last_words = line.removeprefix("nats-server: ") or self._last_words
-                    continue
-                level, text = labelled.groups()
-                if level in ("DBG", "TRC"):
-                    log.info("nats-server: %s", text)
-                if level not in ("WRN", "ERR", "FTL") or _NO_NEWS.search(text):
-                    continue
-                self._last_words = text
-                if time.monotonic() - since > REPEAT_SECONDS:
-                    shown.clear()
-                    since = time.monotonic()
-                kind = re.sub(r"\d+", "", text)
-                if kind not in shown and len(shown) < MAX_LINES_A_MINUTE:
-                    shown.add(kind)
-                    log.warning("nats-server: %s", text)

@@ -13,8 +13,10 @@ from midspan.shared.protocol.messages import Subjects
 
 Passwords: TypeAlias = Mapping[str, str]
 
-LOCAL, PREMISES = "LOCAL", "PREMISES"
-"""The private account without and with a deployment. Each has its own job store in a data folder."""
+LOCAL = "LOCAL"
+"""The private account of a cluster on one machine."""
+PREMISES = "PREMISES"
+"""The private account of a deployment's site. Each of the two has its own job store in a data folder."""
 CALLOUT_USER = "callout"
 USERS = *SERVICES, CALLOUT_USER
 MAX_CALLERS = 512
@@ -45,7 +47,8 @@ def _user(name: str, passwords: Passwords, publish: list[str], subscribe: list[s
 def accounts(private: str, site: str, passwords: Passwords, issuer: str) -> dict[str, Any]:
     """The broker's options. Only the subjects of `site`, which may be `*`, pass to and from the cloud."""
     subjects = Subjects(site)
-    up, down = f"{subjects.up}.>", f"{subjects.down}.>"
+    up = f"{subjects.up}.>"
+    down = f"{subjects.down}.>"
     edge = _user(
         "edge",
         passwords,

@@ -13,15 +13,14 @@ from pathlib import Path
 from typing import Self
 
 from midspan.launcher.broker import Broker
-from midspan.launcher.interrupts import interrupts_postponed
+from midspan.launcher.downloads import download_models
 from midspan.launcher.processes import MIDSPAN, end, spawn
-from midspan.launcher.relay import NO_WIRE, Wire
+from midspan.launcher.relay import NO_EMULATION, EmulatedLink
 from midspan.shared.clients.client import Client
 from midspan.shared.config.settings import Settings
 from midspan.shared.config.sites import SERVICES
 from midspan.shared.protocol.addresses import broker_address
 from midspan.shared.protocol.errors import MidspanError
-from midspan.shared.split.deployment import Deployment
 from midspan.shared.transport.logins import service_url
 from midspan.shared.transport.ports import free_port, listen_for_http
 
@@ -31,15 +30,22 @@ RESTART_SECONDS = 1.0
 FAREWELL_SECONDS = 0.5
 """After a drain, for a service to tell its readers why their jobs end."""
 BROKER = "nats-server"
-# gloo picks the end that dials by comparing addresses. The relay changes ports, so the hosts must differ.
-EDGE_HOST, CLOUD_HOST = "127.0.0.1", "127.0.0.2"
-TEXT_FILES = (
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "generation_config.json",
-    "chat_template.jinja",
-)
+CANNOT_RUN = 2
+"""The exit status of a service that another start would not help."""
+# gloo picks the end that dials by comparing addresses. The relay overrides ports, so the hosts must differ.
+EDGE_HOST = "127.0.0.1"
+CLOUD_HOST = "127.0.0.2"
+
+
+def _services_to_start(settings: Settings, gateway: bool) -> list[str]:
+    wanted = set(settings.services.split(","))
+    if settings.host_index:  # A host other than the first only follows the cloud's leader.
+        wanted &= {"cloud"}
+    elif settings.unsplit:
+        wanted.discard("cloud")
+    if not gateway:
+        wanted.discard("gateway")
+    return [name for name in SERVICES if name in wanted]
 
 
 class Cluster:
@@ -47,19 +53,20 @@ class Cluster:
 
     def __init__(self, settings: Settings, cores: Mapping[str, Set[int]] = {}, gateway: bool = False) -> None:
         self.settings = settings
-        left_out = ["gateway"] * (not gateway) + ["cloud"] * settings.unsplit
-        if settings.host_index:  # It only follows the cloud's leader.
-            left_out = [name for name in SERVICES if name != "cloud"]
-        self.services = [name for name in SERVICES if name in settings.services.split(",") and name not in left_out]
-        self.is_whole = {"scheduler", "edge", "edge" if settings.unsplit else "cloud"} <= set(self.services)
+        self.services = _services_to_start(settings, gateway)
+        needed = {"scheduler", "edge"} if settings.unsplit else {"scheduler", "edge", "cloud"}
+        self.is_whole = needed <= set(self.services)
+        """Whether it can serve without another site."""
         self._cores = cores
-        self._changes: dict[str, dict[str, object]] = {name: {} for name in SERVICES}
+        self._overrides: dict[str, dict[str, object]] = {name: {} for name in SERVICES}
+        """The settings that differ for each service."""
         self.processes: dict[str, subprocess.Popen[bytes]] = {}
         self._commands: dict[str, list[str]] = {}
-        self._started: dict[str, float] = {}
+        self._started_at: dict[str, float] = {}
         self._scratch = tempfile.TemporaryDirectory(prefix="midspan-")
         self._broker: Broker | None = None
         self._relay_url: str | None = None
+        self._drain_deadline = 0.0
 
     def __enter__(self) -> Self:
         try:
@@ -75,9 +82,8 @@ class Cluster:
 
     def _launch(self) -> None:
         settings = self.settings
-        if settings.emulates_link and (settings.nats_url or settings.unsplit or not self.is_whole):
-            flag = "--nats-url" if settings.nats_url else "--unsplit" if settings.unsplit else "--services"
-            raise MidspanError(f"--rtt-ms, --jitter-ms and --bandwidth-mbit cannot be used with {flag}")
+        if settings.emulates_link:
+            self._check_emulation()
         if (settings.nats_config or not settings.nats_url) and not settings.host_index:
             self._open_broker()
         elif settings.api_key and not settings.nats_credentials and "scheduler" in self.services:
@@ -85,9 +91,9 @@ class Cluster:
         if "gateway" in self.services:
             listen_for_http(settings).close()
         if self.is_whole:
-            self._download()
+            download_models(settings)
         if settings.link == "tls" and self.is_whole and not settings.unsplit:
-            self._certify()
+            self._issue_certificates()
         if settings.emulates_link:
             self._emulate_link()
         for service in self.services:
@@ -112,49 +118,48 @@ class Cluster:
             return self.settings.broker_url
         return self._broker.url_for(service, self._relay_url if service == "cloud" else None)
 
-    def _download(self) -> None:
-        """Once, here, where progress shows and a mistake is reported a single time."""
-        checkpoint = (deployment := Deployment(self.settings)).checkpoint
-        deployment.layout("edge"), deployment.layout("cloud")
-        checkpoint.file("tokenizer.json")
-        for name in TEXT_FILES:
-            checkpoint.find(name)
-        for model in filter(None, (deployment, deployment.draft)):
-            for name in model.checkpoint.shards():
-                model.checkpoint.file(name)
-        if self.settings.edge_model or self.settings.edge_adapter:
-            with interrupts_postponed():
-                from midspan.shared.split.private_layers import edge_weights
+    def _check_emulation(self) -> None:
+        obstacles = {
+            "--nats-url": self.settings.nats_url,
+            "--unsplit": self.settings.unsplit,
+            "--services": not self.is_whole,
+        }
+        for flag, is_given in obstacles.items():
+            if is_given:
+                raise MidspanError(f"--rtt-ms, --jitter-ms and --bandwidth-mbit cannot be used with {flag}")
 
-            edge_weights(deployment)
-
-    def _certify(self) -> None:
+    def _issue_certificates(self) -> None:
         """With both ends here, an authority that lasts as long as they do is enough."""
         from midspan.launcher.authority import AUTHORITY_DAYS, Authority
 
-        settings, folder = self.settings, Path(self._scratch.name)
+        settings = self.settings
         if settings.certificates:
             raise MidspanError("--certificates is for one site; give --services too")
+        folder = Path(self._scratch.name)
         authority = Authority(folder / "authority")
-        for role, name, host in ("edge", settings.site, None), ("cloud", "cloud", EDGE_HOST):
-            authority.issue(folder / role, name, host, AUTHORITY_DAYS)
+        authority.issue(folder / "edge", settings.site, None, AUTHORITY_DAYS)
+        authority.issue(folder / "cloud", "cloud", EDGE_HOST, AUTHORITY_DAYS)
+        for role in ("edge", "cloud"):
             authority.share(folder / role)
-            self._changes[role]["certificates"] = folder / role
+            self._overrides[role]["certificates"] = folder / role
         self._link_port = settings.link_port if "link_port" in settings.model_fields_set else free_port()
-        self._changes["cloud"] |= {"link_port": self._link_port, "link_host": EDGE_HOST}
+        self._overrides["cloud"] |= {"link_port": self._link_port, "link_host": EDGE_HOST}
 
     def _emulate_link(self) -> None:
-        settings, wire, port = self.settings, Wire.of(self.settings), free_port()
-        self._commands["relay"] = wire.command(port, settings.nats_port, nats=True)
-        self._relay_url = f"nats://127.0.0.1:{port}"
-        if settings.link == "tls":
-            self._commands["link's relay"] = wire.command(port := free_port(), self._link_port)
-            self._changes["cloud"]["link_address"] = f"{EDGE_HOST}:{port}"
+        link = EmulatedLink.of(self.settings)
+        broker_port = free_port()
+        self._commands["relay"] = link.command(broker_port, self.settings.nats_port, nats=True)
+        self._relay_url = f"nats://127.0.0.1:{broker_port}"
+        if self.settings.link == "tls":
+            link_port = free_port()
+            self._commands["link's relay"] = link.command(link_port, self._link_port)
+            self._overrides["cloud"]["link_address"] = f"{EDGE_HOST}:{link_port}"
         else:
-            self._changes["edge"]["link_host"], self._changes["cloud"]["link_host"] = EDGE_HOST, CLOUD_HOST
+            self._overrides["edge"]["link_host"] = EDGE_HOST
+            self._overrides["cloud"]["link_host"] = CLOUD_HOST
 
     def _start(self, name: str) -> None:
-        self._started[name] = time.monotonic()
+        self._started_at[name] = time.monotonic()
         if self._broker and name == BROKER:
             self.processes[name] = self._broker.start()
         else:
@@ -164,15 +169,14 @@ class Cluster:
 
     def _settings_of(self, name: str) -> Settings:
         """The services get every setting from here, and know nothing of the relay or of each other's secrets."""
-        changes = NO_WIRE | self._changes.get(name, {})
-        changes["nats_url"] = self.url_for(name) if name in SERVICES else None
+        overrides = NO_EMULATION | self._overrides.get(name, {})
+        overrides["nats_url"] = self.url_for(name) if name in SERVICES else None
         if name != "gateway":
-            changes["api_key"] = None
-        return self.settings.model_copy(update=changes)
+            overrides["api_key"] = None
+        return self.settings.model_copy(update=overrides)
 
     def _wait_until_ready(self) -> None:
-        """One site does not wait for the other."""
-        if not self.is_whole:
+        if not self.is_whole:  # One site does not wait for the other.
             return
         with Client(service_url(self._settings_of("scheduler"), "scheduler")) as client:
             while True:
@@ -180,7 +184,8 @@ class Cluster:
                     if process.poll() is not None:
                         raise MidspanError(f"the {name} stopped while starting, with status {process.returncode}")
                 with contextlib.suppress(MidspanError, OSError):
-                    if self._is_healthy() if "gateway" in self.services else client.status()["ready"]:
+                    is_ready = self._is_healthy() if "gateway" in self.services else client.status()["ready"]
+                    if is_ready:
                         return
                 time.sleep(0.05)
 
@@ -191,15 +196,18 @@ class Cluster:
 
     def restart_dead(self) -> None:
         for name, process in self.processes.items():
-            if process.poll() == 2 and name in SERVICES and not self.is_whole:
+            status = process.poll()
+            if status is None:
+                continue
+            if status == CANNOT_RUN and name in SERVICES and not self.is_whole:
                 raise MidspanError(f"the {name} cannot run, for the reason above")
-            if process.poll() is not None and time.monotonic() - self._started[name] > RESTART_SECONDS:
-                log.warning("the %s stopped with status %d: starting it again", name, process.returncode)
+            if time.monotonic() - self._started_at[name] > RESTART_SECONDS:
+                log.warning("the %s stopped with status %d: starting it again", name, status)
                 self._start(name)
 
     def stop(self, drain: bool = False) -> None:
         """All the services share one --drain-timeout."""
-        self._drained_by = time.monotonic() + (self.settings.drain_timeout if drain else 0)
+        self._drain_deadline = time.monotonic() + (self.settings.drain_timeout if drain else 0)
         # The scheduler goes first and the broker last, so that running jobs finish, or hear why they end.
         for name, process in reversed(self.processes.items()):
             # Once the scheduler has gone, no one would read what a worker finishes.
@@ -213,10 +221,10 @@ class Cluster:
 
     def cut_drain_short(self) -> None:
         """A signal handler may call it."""
-        self._drained_by = 0.0
+        self._drain_deadline = 0.0
 
     def _drain(self, process: "subprocess.Popen[bytes]") -> None:
         process.send_signal(signal.SIGTERM)
         earliest = time.monotonic() + FAREWELL_SECONDS
-        while process.poll() is None and time.monotonic() < max(earliest, self._drained_by + FAREWELL_SECONDS):
+        while process.poll() is None and time.monotonic() < max(earliest, self._drain_deadline + FAREWELL_SECONDS):
             time.sleep(0.01)

@@ -31,7 +31,7 @@ def _cause(error: OSError) -> str:
         return "another `midspan up` or `midspan broker` is using it; stop that one, or give this one its own"
     if isinstance(error, FileExistsError):
         return "it is not a folder"
-    return (error.strerror or str(error)).lower() if error.errno else str(error)
+    return error.strerror.lower() if error.strerror else str(error)
 
 
 def _check_writable(folder: Path) -> None:
@@ -46,7 +46,8 @@ def _check_writable(folder: Path) -> None:
 
 def move_store(folder: Path, source: str, target: str) -> None:
     """nats-server files streams under their account's name. One rename moves them all, so a crash cannot split them."""
-    old, new = (folder / "jetstream" / account / "streams" for account in (source, target))
+    old = folder / "jetstream" / source / "streams"
+    new = folder / "jetstream" / target / "streams"
     if not any(old.glob("*")):
         return
     if any(new.glob("*")):

@@ -22,8 +22,8 @@ log = logging.getLogger(__name__)
 MIN_VERSION = 2, 10, 27
 """2.10 can sync every write. Before 2.10.27, one account could purge another's streams (CVE-2025-30215)."""
 UNSAFE_VERSION = 2, 11, 0
-"""It came out before that was mended."""
-NEEDED = "nats-server {}.{}.{} or later".format(*MIN_VERSION)
+"""It is later than MIN_VERSION, but came out before that hole was closed."""
+REQUIREMENT = "nats-server {}.{}.{} or later".format(*MIN_VERSION)
 MAX_SILENCE_SECONDS = 5
 """Of the release's host. It is short because a firewall that drops packets gives no other sign."""
 SYSTEM_FOLDERS = ("/usr/sbin", "/usr/local/sbin")
@@ -51,12 +51,12 @@ LATER_SUITES = {
 
 
 def version_of(program: Path) -> tuple[int, ...]:
-    """Empty if it does not run here, or is no nats-server."""
+    """Returns an empty tuple if the program does not run here, or is no nats-server."""
     try:
-        said = _run(str(program), "--version", seconds=10)
+        output = _run(str(program), "--version", seconds=10)
     except (OSError, subprocess.SubprocessError):
         return ()
-    found = re.search(r"nats-server: v?(\d+)\.(\d+)\.(\d+)", said)
+    found = re.search(r"nats-server: v?(\d+)\.(\d+)\.(\d+)", output)
     return tuple(map(int, found.groups())) if found else ()
 
 
@@ -89,7 +89,7 @@ def find_nats_server(cache: Path) -> Path:
         else:
             log.info("nats-server is now at %s", own)
             return own
-    raise MidspanError(f"cannot get {NEEDED} ({'; '.join(problems)}); install it and put it on PATH")
+    raise MidspanError(f"cannot get {REQUIREMENT} ({'; '.join(problems)}); install it and put it on PATH")
 
 
 def release_platform() -> str:
@@ -104,13 +104,14 @@ def from_release(folder: Path) -> Path:
         raise OSError(f"no release is pinned for {target}")
     name = f"nats-server-v{VERSION}-{target}"
     url = f"{RELEASES}/v{VERSION}/{name}.tar.gz"
-    log.info("%s is missing: downloading %s", NEEDED, url)
+    log.info("%s is missing: downloading %s", REQUIREMENT, url)
     archive = b""
     try:
         with urllib.request.urlopen(url, timeout=MAX_SILENCE_SECONDS) as response:
+            size = int(response.headers.get("Content-Length", 0))
             while piece := response.read(2 << 20):
                 archive += piece
-                log.info("%.1f of %.1f MB", len(archive) / 1e6, int(response.headers.get("Content-Length", 0)) / 1e6)
+                log.info("%.1f of %.1f MB", len(archive) / 1e6, size / 1e6)
     except OSError as error:
         raise OSError(f"{url}: {error}") from None
     if hashlib.sha256(archive).hexdigest() != CHECKSUMS[target]:
@@ -136,7 +137,7 @@ def from_apt(folder: Path) -> Path:
         later = own.later_source()
         if later is None:
             raise
-    log.info("this system's packages have no %s: trying a later suite's", NEEDED)
+    log.info("this system's packages have no %s: trying a later suite's", REQUIREMENT)
     return _Apt(folder / "later", later).unpack()
 
 

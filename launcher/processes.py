@@ -15,6 +15,7 @@ MIDSPAN = sys.executable, "-P", "-m", "midspan"
 RANK_VARIABLES = "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"
 """As torchrun sets them."""
 STOP_SECONDS = 5.0
+PR_SET_PDEATHSIG = 1
 
 
 def spawn(
@@ -25,7 +26,7 @@ def spawn(
     stderr: int | None = None,
     keep: Sequence[int] = (),
 ) -> "subprocess.Popen[bytes]":
-    """Call it from a thread that outlives the process: on Linux, that ends when the thread does.
+    """Call it from a thread that outlives the process: on Linux, the process ends when the thread does.
 
     It inherits the descriptors in `keep`.
     """
@@ -33,7 +34,7 @@ def spawn(
 
     def prepare() -> None:
         if prctl:
-            prctl(1, int(signal.SIGKILL))  # PR_SET_PDEATHSIG: it ends even if the parent is killed.
+            prctl(PR_SET_PDEATHSIG, int(signal.SIGKILL))  # It then ends even if the parent is killed.
         if tuple(command[: len(MIDSPAN)]) == MIDSPAN:
             hold_interrupt()
 
@@ -56,7 +57,7 @@ def spawn(
 
 
 def end(process: "subprocess.Popen[bytes]", how: signal.Signals) -> None:
-    """Kills one that has not obeyed the signal in time."""
+    """Sends the signal, and kills a process that has not obeyed it in time."""
     process.send_signal(how)
     try:
         process.wait(STOP_SECONDS)

@@ -29,8 +29,8 @@ LOOPBACK = "127.0.0.1"
 BROKER_SECONDS = 30.0
 
 
-class Start(NamedTuple):
-    """In the order of RANK_VARIABLES."""
+class RankEnvironment(NamedTuple):
+    """What torchrun tells a rank, in the order of RANK_VARIABLES."""
 
     rank: int
     size: int
@@ -40,7 +40,7 @@ class Start(NamedTuple):
     port: int
 
     @classmethod
-    def given(cls) -> Self | None:
+    def from_variables(cls) -> Self | None:
         if "RANK" not in os.environ:
             return None
         try:
@@ -52,51 +52,66 @@ class Start(NamedTuple):
             ) from None
 
     @classmethod
-    def chosen(cls, settings: Settings, role: Role, size: int) -> Self:
+    def from_settings(cls, settings: Settings, role: Role, size: int) -> Self:
         if role == "edge" or settings.hosts == 1:
             return cls(0, size, 0, size, LOOPBACK, 0)
         if size % settings.hosts:
             raise MidspanError(f"--hosts {settings.hosts} must divide the cloud's ranks, which are {size}")
         if not settings.leader:
             raise MidspanError("--hosts needs --leader, the address at which the others reach host 0")
-        local = size // settings.hosts
-        return cls(settings.host_index * local, size, 0, local, *split_address(settings.leader, LEADER_PORT))
+        local_size = size // settings.hosts
+        host, port = split_address(settings.leader, LEADER_PORT)
+        return cls(settings.host_index * local_size, size, 0, local_size, host, port)
 
 
 def join(deployment: Deployment, role: Role) -> "Mesh | None":
-    """None for a worker of one rank. Otherwise it returns once the leader has been found."""
-    settings, layout, given = deployment.settings, deployment.layout(role), Start.given()
-    start = given or Start.chosen(settings, role, layout.size)
-    if start.size != layout.size:
-        raise MidspanError(f"WORLD_SIZE is {start.size}, and the {role}'s settings make {layout.size} ranks")
+    """Returns None for a worker of one rank. Otherwise it returns once the leader has been found."""
+    settings = deployment.settings
+    layout = deployment.layout(role)
+    from_torchrun = RankEnvironment.from_variables()
+    own = from_torchrun or RankEnvironment.from_settings(settings, role, layout.size)
+    if own.size != layout.size:
+        raise MidspanError(f"WORLD_SIZE is {own.size}, and the {role}'s settings make {layout.size} ranks")
     if layout.size == 1:
         return None
-    address, children = _own_address(start, settings), {}
-    listener = broker = None
-    if start.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
-        server = listen(address, start.port, "--leader")
-        start, listener = start._replace(host=address, port=server.getsockname()[1]), server.detach()
-    for offset in () if given else range(1, start.local_size):
-        sibling = start._replace(rank=start.rank + offset, local_rank=offset)
-        variables = dict(zip(RANK_VARIABLES, map(str, sibling), strict=True))
-        children[f"rank {sibling.rank}"] = spawn([*MIDSPAN, role], settings, variables)
-    if start.rank == 0:
-        broker, children["the ranks' nats-server"] = _start_broker(settings, address)
-    watchdog = Watchdog(start.rank, start.local_rank == 0, children)
+
+    address = _own_address(own, settings)
+    listener = None
+    if own.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
+        server = listen(address, own.port, "--leader")
+        own = own._replace(host=address, port=server.getsockname()[1])
+        listener = server.detach()
+    children = {} if from_torchrun else _start_siblings(own, role, settings)
+    broker = None
+    if own.rank == 0:
+        broker, process = _start_broker(settings, address)
+        children["the ranks' nats-server"] = process
+    watchdog = Watchdog(own.rank, own.local_rank == 0, children)
 
     from midspan.shared.distributed.mesh import Mesh, Place
 
-    store, attempt = (start.host, start.port), os.environ.get("TORCHELASTIC_RESTART_COUNT", "")
+    store = own.host, own.port
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "")
     with watchdog.shared():
-        place = Place(start.rank, start.local_rank, start.local_size, address, store, listener, broker, attempt)
+        place = Place(own.rank, own.local_rank, own.local_size, address, store, listener, broker, attempt)
         return Mesh(layout, place, watchdog)
 
 
-def _own_address(start: Start, settings: Settings) -> str:
+def _start_siblings(first: RankEnvironment, role: Role, settings: Settings) -> dict[str, "subprocess.Popen[bytes]"]:
+    """Starts this host's other ranks."""
+    processes = {}
+    for local_rank in range(1, first.local_size):
+        sibling = first._replace(rank=first.rank + local_rank, local_rank=local_rank)
+        variables = dict(zip(RANK_VARIABLES, map(str, sibling), strict=True))
+        processes[f"rank {sibling.rank}"] = spawn([*MIDSPAN, role], settings, variables)
+    return processes
+
+
+def _own_address(own: RankEnvironment, settings: Settings) -> str:
     try:
-        address = LOOPBACK if start.local_size == start.size else route_to(start.host)
+        address = LOOPBACK if own.local_size == own.size else route_to(own.host)
     except (OSError, UnicodeError) as error:
-        raise MidspanError(f"found no way to the leader at {start.host}: {error}") from None
+        raise MidspanError(f"found no way to the leader at {own.host}: {error}") from None
     if not ipaddress.ip_address(address).is_loopback and not settings.allows_unauthenticated("ranks"):
         raise MidspanError(
             f"the ranks would listen on {address} with no authentication; "
@@ -107,11 +122,19 @@ def _own_address(start: Start, settings: Settings) -> str:
 
 def _start_broker(settings: Settings, address: str) -> tuple[RankBroker, "subprocess.Popen[bytes]"]:
     """The ranks have their own, so that no fault of the sites' brokers can put them out of step."""
-    broker = RankBroker(address, free_port(), secrets.token_hex(16))
-    # Whether a rank is alive is for `Fate` to say, so the broker drops no one.
-    options = {"ping_interval": "24h", "ping_max": 1 << 20, "write_deadline": "24h"}
-    options |= {"max_payload": 64 << 20, "max_pending": 1 << 30, "log_file": os.devnull}
-    options |= {"listen": join_address(*broker[:2]), "authorization": {"token": broker.token}}
+    port = free_port()
+    broker = RankBroker(address, port, secrets.token_hex(16))
+    # Whether a rank is alive is for the watchdog to say, so the broker drops no one.
+    options = {
+        "listen": join_address(address, port),
+        "authorization": {"token": broker.token},
+        "ping_interval": "24h",
+        "ping_max": 1 << 20,
+        "write_deadline": "24h",
+        "max_payload": 64 << 20,
+        "max_pending": 1 << 30,
+        "log_file": os.devnull,
+    }
     with tempfile.NamedTemporaryFile("w", prefix="midspan-", suffix=".conf") as file:
         print(json.dumps(options, indent=1), file=file, flush=True)
         process = spawn([str(find_nats_server(settings.cache_dir)), "-c", file.name], settings)
@@ -121,4 +144,4 @@ def _start_broker(settings: Settings, address: str) -> tuple[RankBroker, "subpro
                 ControlChannel(broker, "pulses", listens=False).close()
                 return broker, process
             time.sleep(0.01)
-    raise MidspanError(f"the ranks' nats-server did not start on {join_address(*broker[:2])}")
+    raise MidspanError(f"the ranks' nats-server did not start on {join_address(address, port)}")

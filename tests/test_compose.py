@@ -13,7 +13,7 @@ import yaml
 from checkpoints import SMOL
 from processes import MIDSPAN, Services, eventually, program
 
-from midspan.launcher.cluster import TEXT_FILES
+from midspan.launcher.downloads import TEXT_FILES
 from midspan.launcher.nats_server import MIN_VERSION
 from midspan.shared.config.settings import Settings
 from midspan.shared.loader.checkpoint import Checkpoint

@@ -37,7 +37,7 @@ class Answer(NamedTuple):
 class _Cluster(Cluster):
     def __init__(self, settings: Settings, edge_device: str) -> None:
         super().__init__(settings)
-        self._changes["edge"]["device"] = edge_device
+        self._overrides["edge"]["device"] = edge_device
 
 
 def serve(model: Path, workload: Workload, edge_device: str, **changes: Any) -> tuple[dict[str, Any], list[Answer]]:

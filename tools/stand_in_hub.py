@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
-from midspan.launcher.cluster import TEXT_FILES
+from midspan.launcher.downloads import TEXT_FILES
 from midspan.shared.loader.checkpoint import Checkpoint
 
 

@@ -8,7 +8,7 @@ import pytest
 from midspan import MidspanError
 from midspan.cli.arguments import parse_arguments
 from midspan.cli.main import run_command
-from midspan.launcher.own_config import OwnConfig
+from midspan.launcher.user_config import UserConfig
 from midspan.shared.loader.checkpoint import Checkpoint
 
 TEXT = '{\r\n"prompt": "Grüße"}\r\n'
@@ -41,7 +41,7 @@ def test_the_message_names_the_encoding_or_the_line(tmp_path, monkeypatch, reade
 def test_a_brokers_file_may_have_comments_in_a_code_page_but_not_be_utf_16(tmp_path):
     file = tmp_path / "nats.conf"
     file.write_bytes("# Grüße\nauthorization {}".encode("cp1252"))
-    assert OwnConfig(file).access_options == ["authorization"]
+    assert UserConfig(file).access_options == ["authorization"]
     file.write_bytes("authorization {}".encode("utf-16"))
     with pytest.raises(MidspanError, match="UTF-16"):
-        OwnConfig(file)
+        UserConfig(file)

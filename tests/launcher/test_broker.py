@@ -17,9 +17,9 @@ from processes import eventually
 
 from midspan import AsyncClient, MidspanError
 from midspan.doctor.broker import silence_of
-from midspan.launcher import auth_callout
+from midspan.launcher import account_pool, auth_callout
 from midspan.launcher.broker import Broker
-from midspan.launcher.own_config import OwnConfig
+from midspan.launcher.user_config import UserConfig
 from midspan.shared.clients.connect import connect_caller
 from midspan.shared.config.settings import Settings
 from midspan.shared.protocol import jobs
@@ -162,7 +162,7 @@ def test_a_services_name_is_no_use_without_its_password(broker, user):
 
 @pytest.mark.parametrize("requests", [1, 200])
 def test_an_account_that_is_lent_again_gets_none_of_its_last_callers_replies(tmp_path, monkeypatch, requests):
-    monkeypatch.setattr(auth_callout, "CALLER_ACCOUNTS", auth_callout.CALLER_ACCOUNTS[:1])
+    monkeypatch.setattr(account_pool, "CALLER_ACCOUNTS", account_pool.CALLER_ACCOUNTS[:1])
 
     async def run(broker):
         async with await connect(broker.url_for("scheduler")) as scheduler:
@@ -223,7 +223,7 @@ def test_a_caller_that_came_before_the_callout_was_answered_is_not_left_waiting(
 
 
 def test_a_caller_whose_admission_is_slow_still_gets_a_connection_that_works(broker, monkeypatch):
-    lend, delays = auth_callout.AccountPool.lend, [3]
+    lend, delays = account_pool.AccountPool.lend, [3]
 
     async def slowly(pool, connection_id):
         await asyncio.sleep(delays.pop() if delays else 0)
@@ -233,7 +233,7 @@ def test_a_caller_whose_admission_is_slow_still_gets_a_connection_that_works(bro
         async with await connect_caller(broker.url, None) as connection:
             assert connection.is_connected and not delays
 
-    monkeypatch.setattr(auth_callout.AccountPool, "lend", slowly)
+    monkeypatch.setattr(account_pool.AccountPool, "lend", slowly)
     asyncio.run(run())
 
 
@@ -349,7 +349,7 @@ def test_a_users_own_access_rules_are_left_to_decide(tmp_path, caplog):
 )
 def test_access_rules_are_found_however_they_are_written(tmp_path, text, found):
     (config := tmp_path / "own.conf").write_text(text)
-    assert OwnConfig(config).access_options == found
+    assert UserConfig(config).access_options == found
 
 
 def test_a_broker_that_cannot_start_gives_its_reason(tmp_path):

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from processes import Services, eventually
 
-from midspan.launcher.relay import Wire
+from midspan.launcher.relay import EmulatedLink
 from midspan.shared.transport.ports import free_port
 
 
@@ -44,7 +44,7 @@ def relay():
                 client.shutdown(socket.SHUT_WR)
                 return b"".join(iter(lambda: client.recv(65536), b"")), time.monotonic() - began
 
-        services.spawn(*Wire(*wire).command(port := free_port(), server.getsockname()[1], nats))
+        services.spawn(*EmulatedLink(*wire).command(port := free_port(), server.getsockname()[1], nats))
         return exchange
 
     with Services() as services, socket.create_server(("127.0.0.1", 0)) as server:

@@ -21,22 +21,22 @@ def _tokens(text: str) -> list[str]:
     return [token for token in _TOKEN.findall(text) if not token.startswith(("#", "//"))]
 
 
-def _read(file: Path, includes: int = 0) -> list[str]:
-    """Its tokens, with those of each included file in their place."""
-    if includes > MAX_INCLUDE_DEPTH:
+def _read(file: Path, depth: int = 0) -> list[str]:
+    """Returns its tokens, with those of each included file in their place."""
+    if depth > MAX_INCLUDE_DEPTH:
         raise MidspanError(f"the includes of --nats-config go more than {MAX_INCLUDE_DEPTH} deep, at {file}")
     try:
-        own = _tokens(decode_text(file.read_bytes(), errors="replace"))
+        written = _tokens(decode_text(file.read_bytes(), errors="replace"))
     except OSError as error:
         raise MidspanError(f"cannot read {file}, for --nats-config: {error.strerror}") from None
     except ValueError as error:
         raise MidspanError(f"cannot read {file}, for --nats-config: {error}") from None
-    if own[:1] == ["{"]:  # The whole file is a JSON object.
-        own = own[1:-1]
+    if written[:1] == ["{"]:  # The whole file is a JSON object.
+        written = written[1:-1]
     tokens: list[str] = []
-    for token in own:
+    for token in written:
         if tokens and tokens[-1].lower() == "include":
-            tokens[-1:] = _read(file.parent / token.strip(QUOTES), includes + 1)
+            tokens[-1:] = _read(file.parent / token.strip(QUOTES), depth + 1)
         else:
             tokens.append(token)
     return tokens
@@ -53,7 +53,7 @@ def _outermost(tokens: list[str]) -> Iterator[str]:
             yield token
 
 
-class OwnConfig:
+class UserConfig:
     def __init__(self, file: Path) -> None:
         if not file.is_file():
             raise MidspanError(f"--nats-config {file} is not a file")

@@ -1,0 +1,37 @@
+"""Downloads a cluster's models before its services start, so that progress shows and a mistake is reported once."""
+
+from midspan.launcher.interrupts import interrupts_postponed
+from midspan.shared.config.settings import Settings
+from midspan.shared.loader.checkpoint import Checkpoint
+from midspan.shared.split.deployment import Deployment
+
+TEXT_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "generation_config.json",
+    "chat_template.jinja",
+)
+
+
+def download_models(settings: Settings) -> None:
+    deployment = Deployment(settings)
+    # A layout that does not fit the model is refused before gigabytes are fetched.
+    deployment.layout("edge")
+    deployment.layout("cloud")
+    deployment.checkpoint.file("tokenizer.json")
+    for name in TEXT_FILES:
+        deployment.checkpoint.find(name)
+    _download_weights(deployment.checkpoint)
+    if deployment.draft:
+        _download_weights(deployment.draft.checkpoint)
+    if settings.edge_model or settings.edge_adapter:
+        with interrupts_postponed():
+            from midspan.shared.split.private_layers import edge_weights
+
+        edge_weights(deployment)
+
+
+def _download_weights(checkpoint: Checkpoint) -> None:
+    for shard in checkpoint.shards():
+        checkpoint.file(shard)
