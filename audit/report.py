@@ -1,4 +1,4 @@
-"""An audit's figures, and their table."""
+"""An audit's results, as data and as a table."""
 
 import textwrap
 
@@ -6,17 +6,18 @@ from msgspec import Struct
 
 from midspan.shared.host.text import printable
 
-BAR, EXCERPT = 10, 400
+BAR_WIDTH = 10
+MAX_EXCERPT = 400
 
 
 class Finding(Struct):
-    """The shares of tokens that were read exactly, at one split and wire."""
+    """The share of tokens that each attack recovered exactly, at one split and wire encoding."""
 
     split: tuple[int, int]
     wire: str
     configured: bool
     recovered: str
-    """The prompt, as the search read it."""
+    """The prompt, as the search recovered it."""
     prompt_lookup: float
     prompt_search: float
     greedy_tail: float
@@ -38,7 +39,7 @@ class Report(Struct):
     @property
     def subject(self) -> str:
         layers = "private" if self.private else "public"
-        text = f"{'the first ' * self.cut}{self.tokens} tokens"
+        text = f"the first {self.tokens} tokens" if self.cut else f"{self.tokens} tokens"
         return f"{printable(self.model)}, {layers} edge layers: {text}, and answers of {self.new_tokens}"
 
     @property
@@ -51,24 +52,45 @@ ATTACKS = {
     "Greedy answer": {"greedy_tail": "tail", "greedy_search": "tail + search"},
     "Sampled answer": {"sampled_tail": "tail", "sampled_search": "tail + search"},
 }
+"""For each kind of text, the fields of a `Finding` and the names of their attacks."""
 
 
 def percent(share: float) -> str:
-    """Rounded, but never up to all or down to none."""
-    return f"{min(max(share, 0.01), 0.99) if 0 < share < 1 else share:.0%}"
+    """Rounds, but never up to 100% or down to 0%."""
+    if 0 < share < 1:
+        share = min(max(share, 0.01), 0.99)
+    return f"{share:.0%}"
 
 
 def as_table(report: Report) -> str:
-    cell, attacks = BAR + 7, [attack for group in ATTACKS.values() for attack in group.items()]
-    lines = [report.subject, "The share of tokens that the cloud reads exactly:", ""]
-    lines.append(" " * 14 + "".join(title.ljust(2 * cell) for title in ATTACKS))
-    lines.append("  Split Wire  " + "".join(name.ljust(cell) for _, name in attacks))
+    cell_width = BAR_WIDTH + 7
+    attacks = {field: name for group in ATTACKS.values() for field, name in group.items()}
+    lines = [
+        report.subject,
+        "The share of tokens that the cloud reads exactly:",
+        "",
+        " " * 14 + "".join(title.ljust(2 * cell_width) for title in ATTACKS),
+        "  Split Wire  " + "".join(name.ljust(cell_width) for name in attacks.values()),
+    ]
     for finding in report.findings:
-        shares = (getattr(finding, field) for field, _ in attacks)
-        cells = "".join(f"{percent(share):>4} {'#' * round(BAR * share):.<{BAR}}  " for share in shares)
-        lines.append(f"{' *'[finding.configured]} {'{},{}'.format(*finding.split):<6}{finding.wire:<6}{cells}")
-    worst = max((finding for finding in report.findings if finding.configured), key=lambda found: found.prompt_search)
-    excerpt = printable(worst.recovered[:EXCERPT]) + "..." * (len(worst.recovered) > EXCERPT)
-    lines += ["", "* Your settings. With them, the cloud reads:"]
-    lines += [*textwrap.wrap(excerpt, 116, initial_indent="    ", subsequent_indent="    "), "", report.caveat]
+        mark = "*" if finding.configured else " "
+        split = "{},{}".format(*finding.split)
+        cells = "".join(_cell(getattr(finding, field)) for field in attacks)
+        lines.append(f"{mark} {split:<6}{finding.wire:<6}{cells}")
+    lines += ["", "* Your settings. With them, the cloud reads:", *_excerpt(report), "", report.caveat]
     return "\n".join(line.rstrip() for line in lines)
+
+
+def _cell(share: float) -> str:
+    bar = "#" * round(BAR_WIDTH * share)
+    return f"{percent(share):>4} {bar.ljust(BAR_WIDTH, '.')}  "
+
+
+def _excerpt(report: Report) -> list[str]:
+    """The start of the recovered prompt, for whichever of the configured cases leaks most."""
+    configured = [finding for finding in report.findings if finding.configured]
+    recovered = max(configured, key=lambda finding: finding.prompt_search).recovered
+    excerpt = printable(recovered[:MAX_EXCERPT])
+    if len(recovered) > MAX_EXCERPT:
+        excerpt += "..."
+    return textwrap.wrap(excerpt, 116, initial_indent="    ", subsequent_indent="    ")
