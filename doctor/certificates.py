@@ -1,4 +1,4 @@
-"""A TLS link: this machine's certificates, and from the premises a handshake with each cloud."""
+"""Checks the TLS link: this machine's certificates and, on the premises, a handshake with each cloud."""
 
 import re
 import time
@@ -10,17 +10,17 @@ import msgspec
 from cryptography import x509
 from cryptography.exceptions import InvalidSignature
 
-from midspan.doctor.broker import silence_of
+from midspan.doctor.broker import why_unreachable
 from midspan.doctor.finding import Finding, cause_of
 from midspan.shared.config.settings import Settings
 from midspan.shared.link.credentials import AUTHORITY, CERTIFICATE, REVOKED, Credentials
 from midspan.shared.link.dialling import Refused, dial
 from midspan.shared.protocol.addresses import join_address, split_address
-from midspan.shared.protocol.messages import Connect, Heartbeat, Role
+from midspan.shared.protocol.messages import Connect, Heartbeat, Identity, Role
 from midspan.shared.split.deployment import Deployment
 
-SOON = timedelta(days=30)
-AGREED = "config", "split", "dtype", "step_tokens"
+EXPIRY_WARNING = timedelta(days=30)
+MUST_MATCH = ("config", "split", "dtype", "step_tokens")
 
 
 def check_tls(settings: Settings, deployment: Deployment | None, roles: Sequence[Role]) -> Iterator[Finding]:
@@ -35,29 +35,37 @@ def check_tls(settings: Settings, deployment: Deployment | None, roles: Sequence
         return
     brokers = _clouds_brokers(settings.nats_config)
     # `init` puts each cloud's broker on the port before its link.
-    links = [settings.link_address] if settings.link_address else [join_address(h, p + 1) for h, p in brokers]
+    links = [join_address(host, port + 1) for host, port in brokers]
+    if settings.link_address:
+        links = [settings.link_address]
     if not links:
         yield Finding("link", "skipped", "no cloud is named by --nats-config or --link-address")
     for address in links:
-        yield _shake_hands(credentials, settings.site, address, deployment)
+        yield _check_handshake(credentials, settings.site, address, deployment)
     for host, port in brokers:
         name = f"cloud's broker at {join_address(host, port)}"
-        if silence := silence_of(host, port):
-            yield Finding(name, "failed", silence, f"start the cloud, and open port {port}")
+        if problem := why_unreachable(host, port):
+            yield Finding(name, "failed", problem, f"start the cloud, and open port {port}")
         else:
             yield Finding(name, "ok", "its port is open")
 
 
 def _clouds_brokers(config: Path | None) -> list[tuple[str, int]]:
-    text = config.read_text("utf-8", "replace") if config and config.is_file() else ""
+    """The addresses of the leaf node's remotes in a nats.conf."""
+    if not config or not config.is_file():
+        return []
+    text = config.read_text("utf-8", "replace")
     return [split_address(address) for address in re.findall(r'(?m)^[^#\n]*\burl: "tls://([^"@]+:\d+)"', text)]
 
 
 def _check_certificate(folder: Path, holder: str) -> Finding:
-    own, authority = (x509.load_pem_x509_certificate((folder / name).read_bytes()) for name in (CERTIFICATE, AUTHORITY))
-    revoked, now = x509.load_pem_x509_crl((folder / REVOKED).read_bytes()), datetime.now(UTC)
+    path = folder / CERTIFICATE
+    own = x509.load_pem_x509_certificate(path.read_bytes())
+    authority = x509.load_pem_x509_certificate((folder / AUTHORITY).read_bytes())
+    revoked = x509.load_pem_x509_crl((folder / REVOKED).read_bytes())
+    now = datetime.now(UTC)
     end = min(own.not_valid_after_utc, authority.not_valid_after_utc)
-    name, path = own.subject.rfc4514_string().removeprefix("CN="), folder / CERTIFICATE
+    name = own.subject.rfc4514_string().removeprefix("CN=")
     renew = "renew it with `midspan init --revoke`, and copy the folders again"
 
     def failed(cause: str, remedy: str) -> Finding:
@@ -76,14 +84,15 @@ def _check_certificate(folder: Path, holder: str) -> Finding:
     if name != holder:
         return failed(f"is for {name!r}, not {holder!r}", "check --certificates, --site and --services")
     detail = f"for {name!r}, with {(end - now).days} days left"
-    return (
-        Finding("certificate", "warning", detail, renew) if end - now < SOON else Finding("certificate", "ok", detail)
-    )
+    if end - now < EXPIRY_WARNING:
+        return Finding("certificate", "warning", detail, renew)
+    return Finding("certificate", "ok", detail)
 
 
-def _shake_hands(credentials: Credentials, site: str, address: str, deployment: Deployment | None) -> Finding:
-    """The order names no worker. A cloud that accepts the site answers with its heartbeat, and keeps its link."""
-    name, began = f"link to {address}", time.perf_counter()
+def _check_handshake(credentials: Credentials, site: str, address: str, deployment: Deployment | None) -> Finding:
+    """Dials with an order that names no worker. A cloud then keeps its link, and refuses with its heartbeat."""
+    name = f"link to {address}"
+    began = time.perf_counter()
     try:
         for connection in dial(credentials, site, Connect(0, [], address=address)):
             connection.close()
@@ -92,11 +101,19 @@ def _shake_hands(credentials: Credentials, site: str, address: str, deployment: 
         if not isinstance(error, Refused) or not error.heartbeat:
             remedy = "check that the cloud is up, that its port is open, and that both folders are from the last `init`"
             return Finding(name, "failed", cause_of(error).removeprefix(f"dialling {address}: "), remedy)
-        taken, theirs = time.perf_counter() - began, msgspec.msgpack.decode(error.heartbeat, type=Heartbeat).identity
-    ours = deployment.identity() if deployment else theirs
-    # One checkpoint may be in a different folder on each site.
-    agreed = ("model", "revision", *AGREED) if ours.revision and theirs.revision else AGREED
-    pairs = {key: (getattr(theirs, key), getattr(ours, key)) for key in agreed}
-    if differences := [f"{key} is {one!r}, not {other!r}" for key, (one, other) in pairs.items() if one != other]:
+        seconds = time.perf_counter() - began
+        heartbeat = msgspec.msgpack.decode(error.heartbeat, type=Heartbeat)
+    differences = _differences(heartbeat.identity, deployment.identity()) if deployment else []
+    if differences:
         return Finding(name, "failed", f"the cloud's {'; '.join(differences)}", "give both sites the same settings")
-    return Finding(name, "ok", f"the cloud accepts the site {site!r}; the handshake took {1000 * taken:.0f} ms")
+    return Finding(name, "ok", f"the cloud accepts the site {site!r}; the handshake took {1000 * seconds:.0f} ms")
+
+
+def _differences(theirs: Identity, ours: Identity) -> list[str]:
+    # A local checkpoint has no revision, and may be in a different folder on each site.
+    keys = ("model", "revision", *MUST_MATCH) if ours.revision and theirs.revision else MUST_MATCH
+    return [
+        f"{key} is {getattr(theirs, key)!r}, not {getattr(ours, key)!r}"
+        for key in keys
+        if getattr(theirs, key) != getattr(ours, key)
+    ]

@@ -1,4 +1,4 @@
-"""A collective link between two processes here, as an edge and a cloud would build and measure it."""
+"""Checks the collective link: two local processes build and measure one, as an edge and a cloud would."""
 
 import contextlib
 import ipaddress
@@ -29,8 +29,7 @@ SHAPE = FrameShape(256, 2048, torch.bfloat16)
 
 
 def check_collectives(settings: Settings) -> Iterator[Finding]:
-    host = settings.link_host
-    address = socket.getaddrinfo(host, 0)[0][4][0] if host else route_to(broker_address(settings.broker_url)[0])
+    address = _listening_address(settings)
     if not ipaddress.ip_address(address).is_loopback and not settings.allows_unauthenticated("link"):
         cause = f"the collectives would listen on {address} with no authentication"
         yield Finding("link", "failed", cause, "use --link tls, or on a private network --allow-unauthenticated link")
@@ -40,7 +39,7 @@ def check_collectives(settings: Settings) -> Iterator[Finding]:
     context.Process(target=_echo, args=(settings, far), daemon=True).start()
     far.close()
     sent = torch.randn(SHAPE.rows, SHAPE.width).to(SHAPE.dtype)
-    link = _Relay(settings, 0, near, sent)
+    link = _EchoLink(settings, 0, near, sent)
     costs = link.probe.measure(SHAPE)
     if not torch.equal(link.rows.cpu(), sent):
         raise MidspanError(f"rows came back changed over {link.collectives}")
@@ -48,12 +47,21 @@ def check_collectives(settings: Settings) -> Iterator[Finding]:
     yield Finding("link", "ok", f"{link.collectives} between two processes here: {detail}")
 
 
+def _listening_address(settings: Settings) -> str:
+    if settings.link_host:
+        *_, socket_address = socket.getaddrinfo(settings.link_host, 0)[0]
+        return str(socket_address[0])
+    broker_host, _ = broker_address(settings.broker_url)
+    return route_to(broker_host)
+
+
 def _echo(settings: Settings, pipe: "Connection[Any, Any]") -> None:
-    _Relay(settings, 1, pipe, torch.zeros(SHAPE.rows, SHAPE.width, dtype=SHAPE.dtype)).probe.echo(SHAPE)
+    link = _EchoLink(settings, 1, pipe, torch.zeros(SHAPE.rows, SHAPE.width, dtype=SHAPE.dtype))
+    link.probe.echo(SHAPE)
 
 
 def _device(settings: Settings, rank: int) -> torch.device:
-    """A card each if there are two, so that HCCL runs between NPUs. With no device, gloo can still be tried."""
+    """Each end gets its own card if there are two, so that HCCL is tested. Without a card, gloo still is."""
     plain = settings.model_copy(update={"kernels": "reference", "quantize": "none", "kv_cache_dtype": "auto"})
     for card in (rank, 0):
         with contextlib.suppress(MidspanError):
@@ -61,17 +69,21 @@ def _device(settings: Settings, rank: int) -> torch.device:
     return torch.device("cpu")
 
 
-class _Relay(CollectiveLink):
-    """An end that sends the rows that came last, in place of a probe's zeros, so any change on the way stays."""
+class _EchoLink(CollectiveLink):
+    """It sends the rows that it last received in place of the probe's zeros, so that any corruption persists."""
 
     def __init__(self, settings: Settings, rank: int, pipe: "Connection[Any, Any]", rows: torch.Tensor) -> None:
         store = Rendezvous(lambda key, value: pipe.send_bytes(msgspec.msgpack.encode((key, value))))
         threading.Thread(target=_listen, args=(pipe, store), daemon=True).start()
         groups = Groups(store, rank, _device(settings, rank), "127.0.0.1", "127.0.0.1")
         super().__init__(groups, SHAPE, RENDEZVOUS_SECONDS)
-        self.collectives, self.rows = groups.collectives, rows.to(groups.device, copy=True)
+        self.collectives = groups.collectives
+        self.rows = rows.to(groups.device, copy=True)
         self.probe = Probe(self, store)
-        self._tell_probe, self.on_arrival, self.on_fault = self.on_arrival, self._arrive, self.probe.fail
+        # The probe has just taken the arrivals, and this class must see them first.
+        self._tell_probe = self.on_arrival
+        self.on_arrival = self._arrive
+        self.on_fault = self.probe.fail
 
     def _arrive(self, arrival: Arrival) -> None:
         self._arrived = arrival.hidden
@@ -89,5 +101,6 @@ class _Relay(CollectiveLink):
 def _listen(pipe: "Connection[Any, Any]", store: Rendezvous) -> None:
     with contextlib.suppress(EOFError, OSError):
         while True:
-            store.learn(*msgspec.msgpack.decode(pipe.recv_bytes()))
+            key, value = msgspec.msgpack.decode(pipe.recv_bytes())
+            store.learn(key, value)
     store.fail("the other process has stopped")

@@ -1,4 +1,4 @@
-"""Which checks a machine's settings call for, in order."""
+"""Chooses the checks that a machine's settings call for, and runs them in order."""
 
 from collections.abc import Generator, Iterator
 from functools import partial
@@ -18,15 +18,11 @@ DEVICE_SECONDS = 120.0
 
 
 def examine(settings: Settings, nats_server: Path | None) -> Generator[Finding, None, None]:
-    services = ["cloud"] if settings.host_index else [one for one in SERVICES if one in settings.services.split(",")]
-    roles: list[Role] = ["edge"] if "edge" in services else []
-    roles += ["cloud"] if "cloud" in services and not settings.unsplit else []
+    services = _services(settings)
+    roles = _roles(settings, services)
     deployment = None
     if roles:
-        remedy = "correct the settings; a model from the hub needs the network once, for its config.json"
-        for finding in isolated("model", partial(_check_model, settings, roles), NETWORK_SECONDS, remedy):
-            yield finding
-            deployment = Deployment(settings) if finding.status == "ok" else None  # Its files are at hand by now.
+        deployment = yield from _examine_model(settings, roles)
         # A checkpoint may imply settings of its own.
         yield from _examine_device(deployment.settings if deployment else settings, deployment, roles)
     if settings.host_index:
@@ -34,20 +30,35 @@ def examine(settings: Settings, nats_server: Path | None) -> Generator[Finding, 
         return
     remedy = "check --nats-url and --nats-port"
     yield from isolated("nats", partial(check_broker, settings, services, nats_server), NETWORK_SECONDS, remedy)
-    if settings.unsplit or not roles:
-        yield Finding("link", "skipped", "--unsplit has no link" if settings.unsplit else "no worker runs here")
-    elif settings.link == "tls":
-        from midspan.doctor.certificates import check_tls
-
-        remedy = "copy this machine's folder from `midspan init` again, and give its midspan.toml as --config"
-        yield from isolated("link", partial(check_tls, settings, deployment, roles), NETWORK_SECONDS, remedy)
-    else:
-        from midspan.doctor.collectives import check_collectives
-
-        remedy = "check that torch.distributed works here, or use --link tls"
-        yield from isolated("link", partial(check_collectives, settings), DEVICE_SECONDS, remedy)
+    yield from _examine_link(settings, deployment, roles)
     if services != ["cloud"]:
         yield from isolated("cluster", partial(check_cluster, settings), NETWORK_SECONDS, "see the services' logs")
+
+
+def _services(settings: Settings) -> list[str]:
+    if settings.host_index:
+        return ["cloud"]
+    return [service for service in SERVICES if service in settings.services.split(",")]
+
+
+def _roles(settings: Settings, services: list[str]) -> list[Role]:
+    """The workers that would run on this machine."""
+    roles: list[Role] = []
+    if "edge" in services:
+        roles.append("edge")
+    if "cloud" in services and not settings.unsplit:
+        roles.append("cloud")
+    return roles
+
+
+def _examine_model(settings: Settings, roles: list[Role]) -> Generator[Finding, None, Deployment | None]:
+    """Returns the deployment if the check passes. Its files are cached by then, so this cannot hang on the hub."""
+    remedy = "correct the settings; a model from the hub needs the network once, for its config.json"
+    passed = False
+    for finding in isolated("model", partial(_check_model, settings, roles), NETWORK_SECONDS, remedy):
+        yield finding
+        passed = finding.status == "ok"
+    return Deployment(settings) if passed else None
 
 
 def _check_model(settings: Settings, roles: list[Role]) -> Iterator[Finding]:
@@ -58,15 +69,34 @@ def _check_model(settings: Settings, roles: list[Role]) -> Iterator[Finding]:
 
 
 def _examine_device(settings: Settings, deployment: Deployment | None, roles: list[Role]) -> Iterator[Finding]:
-    # Here, so that a machine with no worker needs no torch, and so that the checks' processes share one import.
+    # These are imported here so that a machine with no worker needs no torch, and the checks' forks share one import.
     from midspan.doctor.kernels import check_kernels
     from midspan.doctor.memory import check_memory
 
-    remedy, opened = "check the driver, --device, --kernels, --dtype and --quantize", False
+    remedy = "check the driver, --device, --kernels, --dtype and --quantize"
+    opened = False
     for finding in isolated("back end", partial(check_kernels, settings, deployment), DEVICE_SECONDS, remedy):
-        opened |= finding.status == "ok"
+        if finding.status == "ok":
+            opened = True
         yield finding
     if deployment and opened:
         yield from isolated("memory", partial(check_memory, deployment, roles), DEVICE_SECONDS, remedy)
     else:
         yield Finding("memory", "skipped", "it needs the model and the back end")
+
+
+def _examine_link(settings: Settings, deployment: Deployment | None, roles: list[Role]) -> Iterator[Finding]:
+    if settings.unsplit:
+        yield Finding("link", "skipped", "--unsplit has no link")
+    elif not roles:
+        yield Finding("link", "skipped", "no worker runs here")
+    elif settings.link == "tls":
+        from midspan.doctor.certificates import check_tls
+
+        remedy = "copy this machine's folder from `midspan init` again, and give its midspan.toml as --config"
+        yield from isolated("link", partial(check_tls, settings, deployment, roles), NETWORK_SECONDS, remedy)
+    else:
+        from midspan.doctor.collectives import check_collectives
+
+        remedy = "check that torch.distributed works here, or use --link tls"
+        yield from isolated("link", partial(check_collectives, settings), DEVICE_SECONDS, remedy)

@@ -1,4 +1,4 @@
-"""What the checks found."""
+"""The result of a check, and the report of them all."""
 
 from typing import Literal
 
@@ -19,4 +19,5 @@ class Report(Struct, kw_only=True):
 
 
 def cause_of(error: BaseException) -> str:
-    return str(error).strip().partition("\n")[0][:400] or type(error).__name__
+    first_line = str(error).strip().partition("\n")[0]
+    return first_line[:400] or type(error).__name__

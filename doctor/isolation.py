@@ -14,10 +14,11 @@ from midspan.doctor.finding import Finding, cause_of
 from midspan.shared.protocol.errors import MidspanError
 
 Checks = Callable[[], Iterable[Finding]]
+DONE = b""
 
 
 def isolated(name: str, checks: Checks, seconds: float, remedy: str) -> Iterator[Finding]:
-    """Each finding has so many seconds. The caller must not have used a device, which a fork could not share."""
+    """Waits up to `seconds` for each finding. The caller must not have used a device, which a fork cannot share."""
     context = multiprocessing.get_context("fork")
     reader, writer = context.Pipe(duplex=False)
     process = context.Process(target=_run, args=(name, checks, remedy, writer))
@@ -31,22 +32,27 @@ def isolated(name: str, checks: Checks, seconds: float, remedy: str) -> Iterator
                 message = reader.recv_bytes()
             except EOFError:
                 process.join(1)
-                code = process.exitcode or 0
-                how = signal.strsignal(-code) if code < 0 else f"status {code}"
-                yield Finding(name, "failed", f"the check crashed{after}: {how}", remedy)
+                yield Finding(name, "failed", f"the check crashed{after}: {_describe_exit(process.exitcode)}", remedy)
                 return
-            if not message:
+            if message == DONE:
                 return
-            yield (finding := msgspec.json.decode(message, type=Finding))
+            finding = msgspec.json.decode(message, type=Finding)
+            yield finding
             after = f" after {finding.name!r}"
         yield Finding(name, "failed", f"nothing came for {seconds:g} s{after}", remedy)
     finally:
-        # With whatever it has started.
+        # Killing the process group also ends whatever the checks have started.
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(process.pid, signal.SIGKILL)
         process.kill()
         process.join(1)
         reader.close()
+
+
+def _describe_exit(code: int | None) -> str | None:
+    if code and code < 0:
+        return signal.strsignal(-code)
+    return f"status {code or 0}"
 
 
 def _run(name: str, checks: Checks, remedy: str, writer: "Connection[Any, Any]") -> None:
@@ -59,4 +65,4 @@ def _run(name: str, checks: Checks, remedy: str, writer: "Connection[Any, Any]")
     except Exception as error:
         cause = error.message if isinstance(error, MidspanError) else cause_of(error)
         writer.send_bytes(msgspec.json.encode(Finding(name, "failed", cause, remedy)))
-    writer.send_bytes(b"")
+    writer.send_bytes(DONE)

@@ -16,7 +16,7 @@ import pytest
 from processes import eventually
 
 from midspan import AsyncClient, MidspanError
-from midspan.doctor.broker import silence_of
+from midspan.doctor.broker import why_unreachable
 from midspan.launcher import account_pool, auth_callout
 from midspan.launcher.broker import Broker
 from midspan.launcher.user_config import UserConfig
@@ -213,7 +213,7 @@ def test_a_caller_that_came_before_the_callout_was_answered_is_not_left_waiting(
     monkeypatch.setattr(auth_callout.AuthCallout, "start", lambda self: late.append(self))
     monkeypatch.setattr(Broker, "wait_until_ready", lambda *_: None)
     with running(tmp_path) as broker:
-        eventually(lambda: not silence_of(*broker_address(broker.url)))
+        eventually(lambda: not why_unreachable(*broker_address(broker.url)))
         with socket.create_connection(broker_address(broker.url), timeout=5) as early, early.makefile("rb") as lines:
             lines.readline()
             early.sendall(b'CONNECT {"verbose": false, "lang": "go"}\r\nPING\r\n')
