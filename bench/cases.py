@@ -1,4 +1,4 @@
-"""What is measured, and what a contender is."""
+"""The benchmark's cases, the result of a run, and the interface of a contender."""
 
 import random
 import re
@@ -10,7 +10,9 @@ from typing import Literal, Protocol, cast, get_args
 from midspan.shared.protocol.errors import MidspanError
 
 Race = Literal["decode", "prefill", "streams", "start", "kl", "chat", "edit", "json"]
+"""The kinds of case that compare Midspan with its peers."""
 Scenario = Literal["prefix", "mixed", "overlap", "planning", "choices", "stored"]
+"""The kinds that measure Midspan alone."""
 Kind = Race | Scenario
 TEXT_KINDS = ("chat", "edit", "json")
 
@@ -20,17 +22,38 @@ FORMS = (
     "prefix:N, mixed:N, overlap:N, planning:S, choices:S, stored:S"
 )
 PEERS = (
-    *("unsplit", "collective", "lossless", "one-rank"),
-    *("http", "traced", "off", "stepwise", "simulated", "simulated-off", "transformers"),
-    *("llama.cpp", "llama-rpc", "llama-server", "llama-remote", "llama-remote-draft"),
+    "unsplit",
+    "collective",
+    "lossless",
+    "one-rank",
+    "http",
+    "traced",
+    "off",
+    "stepwise",
+    "simulated",
+    "simulated-off",
+    "transformers",
+    "llama.cpp",
+    "llama-rpc",
+    "llama-server",
+    "llama-remote",
+    "llama-remote-draft",
 )
 SHORT_PROMPT = 4
 STREAM_PROMPT = 32
 
+_SIZE = "[1-9][0-9]{0,8}"
+_CASE_PATTERNS = (
+    "decode|start|kl",
+    f"(decode|prefill):{_SIZE}(x{_SIZE})?",
+    f"(streams|{'|'.join(get_args(Scenario))}):{_SIZE}",
+    f"({'|'.join(TEXT_KINDS)})(:{_SIZE})?",
+)
+
 
 @dataclass(frozen=True)
 class Case:
-    """`streams` requests at once, each of `prompt_tokens` in and `new_tokens` out."""
+    """`streams` requests at once, each with `prompt_tokens` in and `new_tokens` out."""
 
     name: str
     kind: Kind
@@ -38,75 +61,85 @@ class Case:
     new_tokens: int = 0
     streams: int = 1
     number: int = field(default=-1, compare=False)
-    """Of the round. The warm-up comes before round 0."""
+    """The number of the round. Warm-up rounds are negative."""
 
     @property
     def has_text(self) -> bool:
         return self.kind in TEXT_KINDS
 
-    def prompts(self, vocabulary: int) -> list[list[int]]:
-        """The same for every contender. Speed does not depend on what the tokens say."""
-        draw = random.Random(self.name)
-        return [draw.choices(range(vocabulary // 4, vocabulary), k=self.prompt_tokens) for _ in range(self.streams)]
+    def prompts(self, vocab_size: int) -> list[list[int]]:
+        """Random tokens, the same for every contender. Speed does not depend on what they say."""
+        rng = random.Random(self.name)
+        return [rng.choices(range(vocab_size // 4, vocab_size), k=self.prompt_tokens) for _ in range(self.streams)]
 
-    def rate(self, first_token_seconds: float, total_seconds: float) -> float:
+    def rate(self, ttft_seconds: float, total_seconds: float) -> float:
+        """The case's figure, in tokens per second."""
         if self.kind == "prefill":
             return self.streams * self.prompt_tokens / total_seconds
         if self.kind == "decode":
-            return self.streams * (self.new_tokens - 1) / (total_seconds - first_token_seconds)
+            return self.streams * (self.new_tokens - 1) / (total_seconds - ttft_seconds)
         return self.streams * self.new_tokens / total_seconds
 
 
 def parse_cases(text: str, new_tokens: int) -> list[Case]:
-    cases = []
-    for name in dict.fromkeys(word.strip() for word in text.split(",")):
-        size = "[1-9][0-9]{0,8}"
-        forms = f"decode|start|kl|(decode|prefill):{size}(x{size})?|(streams|{'|'.join(get_args(Scenario))}):{size}"
-        if not re.fullmatch(f"{forms}|({'|'.join(TEXT_KINDS)})(:{size})?", name):
-            raise MidspanError(f"--cases has {name!r}; a case is one of {FORMS}")
-        kind, sizes = cast(Kind, name.partition(":")[0]), [int(number) for number in re.findall(size, name)]
-        if kind in ("start", "kl"):
-            cases.append(Case(name, kind))
-        elif kind in ("streams", "planning", "choices", "stored", *TEXT_KINDS):
-            cases.append(Case(name, kind, STREAM_PROMPT, new_tokens, *sizes))
-        else:
-            prompt_tokens, *streams = sizes or [SHORT_PROMPT]
-            cases.append(Case(name, kind, prompt_tokens, new_tokens if kind == "decode" else 1, *streams))
-    return cases
+    names = dict.fromkeys(word.strip() for word in text.split(","))
+    return [_parse_case(name, new_tokens) for name in names]
+
+
+def _parse_case(name: str, new_tokens: int) -> Case:
+    if not any(re.fullmatch(pattern, name) for pattern in _CASE_PATTERNS):
+        raise MidspanError(f"--cases has {name!r}; a case is one of {FORMS}")
+    kind = cast(Kind, name.partition(":")[0])
+    sizes = [int(number) for number in re.findall(_SIZE, name)]
+    if kind in ("start", "kl"):
+        return Case(name, kind)
+    if kind in ("streams", "planning", "choices", "stored", *TEXT_KINDS):
+        streams = sizes[0] if sizes else 1
+        return Case(name, kind, STREAM_PROMPT, new_tokens, streams)
+    prompt_tokens = sizes[0] if sizes else SHORT_PROMPT
+    streams = sizes[1] if len(sizes) > 1 else 1
+    return Case(name, kind, prompt_tokens, new_tokens if kind == "decode" else 1, streams)
 
 
 def latencies_ms(streams: list[list[float]]) -> tuple[list[float], list[float]]:
-    """To each stream's first token, and between tokens, from the second at which each came."""
+    """Returns the TTFTs and the inter-token latencies. `streams` holds the second at which each token came."""
+    ttfts = [times[0] * 1000 for times in streams]
     gaps = [(later - earlier) * 1000 for times in streams for earlier, later in pairwise(times)]
-    return [times[0] * 1000 for times in streams], gaps
+    return ttfts, gaps
 
 
 @dataclass
 class Sample:
-    """One run: tokens per second, or seconds for a start."""
+    """The result of one run."""
 
     value: float
+    """Tokens per second, or seconds for the case `start`."""
     first_token_ms: list[float] = field(default_factory=list)
     inter_token_ms: list[float] = field(default_factory=list)
     overhead_ms: float | None = None
-    """Of a lone stream: a token's time beyond compute, the emulated round trip and, for a prefill, the transfer."""
+    """For a single stream, a token's time beyond compute, the emulated round trip and a prefill's transfer."""
     tokens: int = 0
-    """Where runs differ in length, those that the value counts."""
+    """The tokens that `value` counts. It is set only where runs differ in length."""
     trips: int = 0
     """How many times a whole round trip passed without a token."""
 
     @classmethod
     def of_answers(cls, streams: list[list[float]], rtt_ms: float) -> "Sample":
-        """From the second at which each token came. A lone stream is timed from its first delta."""
-        (firsts, gaps), last = latencies_ms(streams), max(times[-1] for times in streams)
-        began = streams[0][0] if len(streams) == 1 else 0
+        """`streams` holds the second at which each token came. A single stream is timed from its first delta."""
+        is_single = len(streams) == 1
+        ttfts, gaps = latencies_ms(streams)
+        began = streams[0][0] if is_single else 0
+        ended = max(times[-1] for times in streams)
         tokens = sum(time > began for times in streams for time in times)
-        trips = sum(int(gap / rtt_ms) for gap in gaps) if rtt_ms and len(streams) == 1 else 0
-        return cls(tokens and tokens / (last - began), firsts, gaps, tokens=tokens, trips=trips)
+        rate = tokens / (ended - began) if tokens else 0
+        trips = sum(int(gap / rtt_ms) for gap in gaps) if rtt_ms and is_single else 0
+        return cls(rate, ttfts, gaps, tokens=tokens, trips=trips)
 
 
 class Contender(Protocol):
+    """Midspan, or a peer that it is compared with."""
+
     def variants(self, case: Case) -> Sequence[str]:
-        """Its settings that are worth trying on this case. None if it does not run the case."""
+        """The settings that are worth trying on this case. The list is empty if it does not run the case."""
 
     def run(self, case: Case, variant: str) -> Sample: ...

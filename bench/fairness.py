@@ -1,4 +1,4 @@
-"""A short chat's first token beside one caller who asks for far more than the cluster can run at once."""
+"""Measures a short chat's TTFT while one other caller asks for far more than the cluster can run at once."""
 
 import asyncio
 import contextlib
@@ -8,74 +8,79 @@ import time
 from collections.abc import AsyncIterator, Callable, Iterator
 
 from midspan.bench.cases import Case
-from midspan.bench.own import private_cluster
+from midspan.bench.cluster import private_cluster
 from midspan.shared.clients.client import AsyncClient
 from midspan.shared.protocol.errors import MidspanError
 from midspan.shared.protocol.jobs import MAX_CHOICES
 from midspan.shared.split.deployment import Deployment
 
-CHATS = 20
-CHAT_TOKENS = 32, 4
-"""A short chat, and what is left of one whose system prompt is in the prefix cache."""
+NUM_CHATS = 20
+CHAT_TOKENS = (32, 4)
+"""The prompt of a short chat, and what is left of it when its system prompt is in the prefix cache."""
 MAX_PAUSE_SECONDS = 0.1
 
 
-async def _first_tokens(client: AsyncClient, tokens: int, vocabulary: int) -> list[float]:
-    """In ms, of chats that come at random moments."""
-    times = []
-    for _ in range(CHATS):
+@contextlib.contextmanager
+def fairness(case: Case, deployment: Deployment) -> Iterator[Callable[[], dict[str, float]]]:
+    """The bulk work is one request with `case.streams` choices, or that many stored jobs."""
+    if case.kind == "choices" and case.streams > MAX_CHOICES:
+        raise MidspanError(f"{case.name}: a request has {MAX_CHOICES} choices at most")
+    with private_cluster(deployment.settings) as cluster:
+        yield lambda: asyncio.run(_measure(cluster.settings.client_url, case, deployment))
+
+
+async def _measure(url: str, case: Case, deployment: Deployment) -> dict[str, float]:
+    vocab_size = deployment.config.vocab_size
+    figures = {}
+    async with AsyncClient(url) as client:
+        for tokens in CHAT_TOKENS:
+            idle = statistics.median(await _chat_ttfts_ms(client, tokens, vocab_size))
+            async with _bulk_work(client, case, vocab_size, deployment.settings.max_running):
+                loaded = await _chat_ttfts_ms(client, tokens, vocab_size)
+            figures[f"idle_ms_of_{tokens}"] = idle
+            figures[f"median_ratio_of_{tokens}"] = statistics.median(loaded) / idle
+            figures[f"worst_ratio_of_{tokens}"] = max(loaded) / idle
+    return figures
+
+
+async def _chat_ttfts_ms(client: AsyncClient, tokens: int, vocab_size: int) -> list[float]:
+    """Sends chats one after the other, at random moments."""
+    ttfts = []
+    for _ in range(NUM_CHATS):
         await asyncio.sleep(random.uniform(0, MAX_PAUSE_SECONDS))
-        prompt = random.choices(range(vocabulary // 4, vocabulary), k=tokens)
+        prompt = random.choices(range(vocab_size // 4, vocab_size), k=tokens)
         began = time.perf_counter()
         await client.generate(prompt_token_ids=prompt, max_tokens=1, temperature=0)
-        times.append(1000 * (time.perf_counter() - began))
-    return times
+        ttfts.append(1000 * (time.perf_counter() - began))
+    return ttfts
 
 
 @contextlib.asynccontextmanager
-async def _crowding(client: AsyncClient, case: Case, vocabulary: int, max_running: int) -> AsyncIterator[None]:
-    prompts = case.prompts(vocabulary)
-    ids: list[str] = []
+async def _bulk_work(client: AsyncClient, case: Case, vocab_size: int, max_running: int) -> AsyncIterator[None]:
+    """Keeps the batch full for the length of the block, and leaves the cluster idle after it."""
+    prompts = case.prompts(vocab_size)
+    job_ids: list[str] = []
+    request = None
     if case.kind == "stored":
-        ids = [await client.submit(prompt_token_ids=prompt, ignore_eos=True) for prompt in prompts]
-        answers = []
+        job_ids = [await client.submit(prompt_token_ids=prompt, ignore_eos=True) for prompt in prompts]
     else:
-        answers = [asyncio.create_task(client.generate(prompt_token_ids=prompts[0], n=case.streams, ignore_eos=True))]
-    while (await client.status())["running"] < min(case.streams, max_running):
-        for answer in answers:
-            if answer.done():
-                answer.result()
-                raise MidspanError(f"{case.name} ended before all its choices ran")
+        request = asyncio.create_task(client.generate(prompt_token_ids=prompts[0], n=case.streams, ignore_eos=True))
+    while await _num_running(client) < min(case.streams, max_running):
+        if request and request.done():
+            request.result()
+            raise MidspanError(f"{case.name} ended before all its choices ran")
         await asyncio.sleep(0.01)
     yield
-    if not (await client.status())["running"]:
-        raise MidspanError(f"in {case.name}, the crowd reached the end of the context")
-    for answer in answers:
-        answer.cancel()
-    for id in reversed(ids):
-        await client.cancel(id)
-    while (await client.status())["running"]:
+    if not await _num_running(client):
+        raise MidspanError(f"in {case.name}, the bulk work reached the end of the context")
+    if request:
+        request.cancel()
+    for job_id in reversed(job_ids):
+        await client.cancel(job_id)
+    while await _num_running(client):
         await asyncio.sleep(0.05)
 
 
-@contextlib.contextmanager
-def crowd(case: Case, deployment: Deployment) -> Iterator[Callable[[], dict[str, float]]]:
-    """The crowd is one request of that many choices, or that many stored jobs."""
-    if case.kind == "choices" and case.streams > MAX_CHOICES:
-        raise MidspanError(f"{case.name}: a request has {MAX_CHOICES} choices at most")
-    vocabulary = deployment.config.vocab_size
-
-    async def run() -> dict[str, float]:
-        figures = {}
-        async with AsyncClient(cluster.settings.client_url) as client:
-            for tokens in CHAT_TOKENS:
-                idle = statistics.median(await _first_tokens(client, tokens, vocabulary))
-                async with _crowding(client, case, vocabulary, deployment.settings.max_running):
-                    crowded = await _first_tokens(client, tokens, vocabulary)
-                figures[f"idle_ms_of_{tokens}"] = idle
-                figures[f"median_ratio_of_{tokens}"] = statistics.median(crowded) / idle
-                figures[f"worst_ratio_of_{tokens}"] = max(crowded) / idle
-        return figures
-
-    with private_cluster(deployment.settings) as cluster:
-        yield lambda: asyncio.run(run())
+async def _num_running(client: AsyncClient) -> int:
+    status = await client.status()
+    return int(status["running"])

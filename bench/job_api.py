@@ -2,92 +2,91 @@
 
 import asyncio
 import time
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
 
 from midspan.bench import texts
 from midspan.bench.cases import Case, Sample, latencies_ms
+from midspan.bench.cluster import private_cluster
 from midspan.launcher.cluster import Cluster
 from midspan.shared.clients.client import AsyncClient
-from midspan.shared.config.settings import Settings
-from midspan.shared.config.sites import SERVICES
 from midspan.shared.link.encoding import BITS
 from midspan.shared.link.frames import FrameShape
 from midspan.shared.protocol.errors import MidspanError
 from midspan.shared.protocol.jobs import Stats
 from midspan.shared.split.deployment import Deployment
-from midspan.shared.transport.ports import free_port
-
-ONE_RANK = {**dict.fromkeys(("tp", "pp", "dp", "cp", "ep", "edge_tp"), 1), "disaggregate": False}
-
-
-def private_cluster(
-    settings: Settings, cores: Mapping[str, Set[int]] = {}, gateway: bool = False, /, **changes: object
-) -> Cluster:
-    own = {
-        "nats_url": None,
-        "nats_port": free_port(),
-        "http_host": "127.0.0.1",
-        "http_port": free_port(),
-        "api_key": None,
-        **dict.fromkeys(("data_dir", "nats_config", "certificates", "sites", "link_address", "leader")),
-        "hosts": 1,
-        "host_index": 0,
-        "services": ",".join(SERVICES),
-    }
-    return Cluster(settings.model_copy(update=own | changes), cores, gateway)
 
 
 class Midspan:
     def __init__(self, cluster: Cluster, deployment: Deployment, jump_forward: bool = True) -> None:
         self._settings = cluster.settings
         self._jump_forward = jump_forward
-        self._vocabulary = deployment.config.vocab_size
+        self._vocab_size = deployment.config.vocab_size
         self._row_bytes = {wire: FrameShape.of(deployment).row_bytes_in(wire) for wire in BITS}
         self._wire = "full"
-        self._stats = Stats()
+        self._last_stats = Stats()
 
     def variants(self, case: Case) -> Sequence[str]:
+        # Turning jump-forward off changes nothing for a case without a grammar.
         return [""] if self._jump_forward or case.kind == "json" else []
 
     def run(self, case: Case, variant: str) -> Sample:
         if case.kind == "start":
-            began = time.perf_counter()
-            with private_cluster(self._settings):
-                return Sample(time.perf_counter() - began)
+            return self._run_start()
         if case.has_text:
-            requests = [msgspec.to_builtins(one) | {"jump_forward": self._jump_forward} for one in texts.requests(case)]
-            return Sample.of_answers(asyncio.run(self._stream_all(requests)), self._settings.rtt_ms)
+            return self._run_texts(case)
+        return self._run_random_tokens(case)
+
+    def _run_start(self) -> Sample:
+        began = time.perf_counter()
+        with private_cluster(self._settings):
+            return Sample(time.perf_counter() - began)
+
+    def _run_texts(self, case: Case) -> Sample:
+        options = {"jump_forward": self._jump_forward}
+        requests = [msgspec.to_builtins(request) | options for request in texts.requests(case)]
+        streams = asyncio.run(self._stream_all(requests))
+        return Sample.of_answers(streams, self._settings.rtt_ms)
+
+    def _run_random_tokens(self, case: Case) -> Sample:
         options = {"max_tokens": case.new_tokens, "temperature": 0, "ignore_eos": True}
-        streams = asyncio.run(
-            self._stream_all([{"prompt_token_ids": one, **options} for one in case.prompts(self._vocabulary)])
-        )
+        requests = [{"prompt_token_ids": prompt, **options} for prompt in case.prompts(self._vocab_size)]
+        streams = asyncio.run(self._stream_all(requests))
         if any(len(times) != case.new_tokens for times in streams):
             raise MidspanError(f"{case.name} does not fit in the model's context or the KV cache")
-        rate = case.rate(min(times[0] for times in streams), max(times[-1] for times in streams))
-        overhead = self._overhead_ms(case, 1000 * streams[0][-1]) if case.streams == 1 else None
-        return Sample(rate, *latencies_ms(streams), overhead)
+        first = min(times[0] for times in streams)
+        last = max(times[-1] for times in streams)
+        ttfts, gaps = latencies_ms(streams)
+        overhead = self._overhead_ms(case, 1000 * last) if case.streams == 1 else None
+        return Sample(case.rate(first, last), ttfts, gaps, overhead)
 
     def _overhead_ms(self, case: Case, total_ms: float) -> float:
-        settings, stats = self._settings, self._stats
-        crossings = 2 if settings.edge_layers[1] else 1
-        bits = crossings * case.prompt_tokens * 8 * self._row_bytes[self._wire] if case.kind == "prefill" else 0
-        transfer_ms = bits / 1000 / settings.bandwidth_mbit if settings.bandwidth_mbit else 0
-        return (total_ms - stats.edge_ms - stats.cloud_ms - transfer_ms) / case.new_tokens - settings.rtt_ms
+        compute_ms = self._last_stats.edge_ms + self._last_stats.cloud_ms
+        return (total_ms - compute_ms - self._transfer_ms(case)) / case.new_tokens - self._settings.rtt_ms
+
+    def _transfer_ms(self, case: Case) -> float:
+        """The time that a prefill's rows take on the emulated link."""
+        if case.kind != "prefill" or not self._settings.bandwidth_mbit:
+            return 0
+        # The prompt's rows come back only if the tail has layers.
+        directions = 2 if self._settings.edge_layers[1] else 1
+        bits = directions * case.prompt_tokens * 8 * self._row_bytes[self._wire]
+        return bits / 1000 / self._settings.bandwidth_mbit
 
     async def _stream_all(self, requests: list[dict[str, Any]]) -> list[list[float]]:
-        """For each stream, the seconds from the start to each of its tokens."""
-
-        async def stream(request: dict[str, Any]) -> list[float]:
-            times: list[float] = []
-            async for delta in client.stream(**request):
-                times += [time.perf_counter() - began] * len(delta.choices[0].token_ids)
-                self._stats = delta.stats or self._stats
-            return times
-
+        """Returns, for each stream, the seconds from the start to each of its tokens."""
         async with AsyncClient(self._settings.client_url) as client:
-            self._wire = (await client.status())["pipeline"]["chosen"]["wire"]
+            status = await client.status()
+            self._wire = status["pipeline"]["chosen"]["wire"]
             began = time.perf_counter()
-            return await asyncio.gather(*map(stream, requests))
+            return await asyncio.gather(*(self._stream(client, request, began) for request in requests))
+
+    async def _stream(self, client: AsyncClient, request: dict[str, Any], began: float) -> list[float]:
+        times: list[float] = []
+        async for delta in client.stream(**request):
+            times += [time.perf_counter() - began] * len(delta.choices[0].token_ids)
+            if delta.stats:
+                self._last_stats = delta.stats
+        return times

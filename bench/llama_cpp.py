@@ -31,13 +31,16 @@ _open = urllib.request.build_opener(urllib.request.ProxyHandler({})).open
 
 @dataclass(frozen=True)
 class Install:
+    """A folder of llama.cpp's binaries, with the model and the threads to run them with."""
+
     folder: Path
     gguf: Path
     threads: int
 
     def program(self, *names: str) -> Path:
         for name in names:
-            if (path := self.folder / name).is_file():
+            path = self.folder / name
+            if path.is_file():
                 return path.absolute()
         raise MidspanError(f"--llama-cpp {self.folder} has no {names[0]}")
 
@@ -64,27 +67,31 @@ def _serve(stack: contextlib.ExitStack, probe: Callable[[], Any], program: Path,
     raise MidspanError(f"{program.name} did not start: {log.read().strip()[-500:]}")
 
 
-def _serve_rpc(install: Install, stack: contextlib.ExitStack, wire: EmulatedLink | None) -> list[object]:
-    """The flags that put the layers on a new RPC server on loopback, behind our relay if there is a `wire`."""
-    port, program = free_port(), install.program("ggml-rpc-server", "rpc-server")
+def _serve_rpc(install: Install, stack: contextlib.ExitStack, link: EmulatedLink | None) -> list[object]:
+    """Starts an RPC server, behind our relay if there is a `link`. Returns the flags that put the layers on it."""
+    port = free_port()
+    program = install.program("ggml-rpc-server", "rpc-server")
     flags = "-H", "127.0.0.1", "-p", port, "-t", install.threads
     _serve(stack, lambda: socket.create_connection(("127.0.0.1", port)), program, *flags)
-    if wire:
-        python, *relay = wire.command(front := free_port(), port)
-        _serve(stack, lambda: socket.create_connection(("127.0.0.1", front)), Path(python), *relay)
-        port = front
+    if link:
+        relay_port = free_port()
+        python, *arguments = link.command(relay_port, port)
+        _serve(stack, lambda: socket.create_connection(("127.0.0.1", relay_port)), Path(python), *arguments)
+        port = relay_port
     return ["--rpc", f"127.0.0.1:{port}", "-ngl", 999]
 
 
 def _serve_http(install: Install, stack: contextlib.ExitStack, *flags: object) -> str:
-    url = f"http://127.0.0.1:{(port := free_port())}"
+    """Starts llama-server, and returns its URL."""
+    port = free_port()
+    url = f"http://127.0.0.1:{port}"
     common = "-m", install.gguf, "-t", install.threads, "--cache-ram", 0, "--host", "127.0.0.1", "--port", port
     _serve(stack, lambda: _open(f"{url}/health"), install.program("llama-server"), *common, *flags)
     return url
 
 
 def _complete(url: str, case: Case, prompt: list[int], **fields: object) -> dict[str, float]:
-    """The server's own timings of a greedy answer."""
+    """Asks for a greedy answer, and returns the server's own timings of it."""
     body = {"prompt": prompt, "n_predict": case.new_tokens, "temperature": 0, "top_k": 1, "samplers": ["top_k"]}
     try:
         with _open(f"{url}/completion", json.dumps(body | fields).encode()) as response:
@@ -95,7 +102,7 @@ def _complete(url: str, case: Case, prompt: list[int], **fields: object) -> dict
 
 
 class LlamaBench:
-    """Its own timing, which leaves out sampling and any API. Each run starts the program anew."""
+    """llama-bench times itself, and leaves out sampling and any API. Each run starts the program anew."""
 
     def __init__(self, install: Install) -> None:
         install.program("llama-bench")
@@ -103,32 +110,33 @@ class LlamaBench:
         self._flags: list[object] = []
 
     def variants(self, case: Case) -> Sequence[str]:
-        # A long context would be computed again for every run; llama-server keeps it.
+        # A long context would be recomputed for every run, so those cases go to llama-server, which keeps it.
         short_decode = case.kind == "decode" and case.prompt_tokens <= SHORT_PROMPT
         return FLASH_ATTENTION if case.streams == 1 and (short_decode or case.kind == "prefill") else []
 
     def run(self, case: Case, variant: str) -> Sample:
-        prompt, new = (case.prompt_tokens, 0) if case.kind == "prefill" else (0, case.new_tokens)
-        flags = "-p", prompt, "-n", new, "-r", 1, "-o", "json", *variant.split(), *self._flags
+        prompt_tokens = case.prompt_tokens if case.kind == "prefill" else 0
+        new_tokens = 0 if case.kind == "prefill" else case.new_tokens
+        flags = "-p", prompt_tokens, "-n", new_tokens, "-r", 1, "-o", "json", *variant.split(), *self._flags
         (result,) = json.loads(self._install.output("llama-bench", *flags))
         return Sample(result["avg_ts"])
 
 
 class LlamaRpc(LlamaBench):
-    """The same, with the layers on an RPC server."""
+    """llama-bench with the layers on an RPC server."""
 
-    def __init__(self, install: Install, stack: contextlib.ExitStack, wire: EmulatedLink | None) -> None:
+    def __init__(self, install: Install, stack: contextlib.ExitStack, link: EmulatedLink | None) -> None:
         super().__init__(install)
-        self._flags = _serve_rpc(install, stack, wire)
+        self._flags = _serve_rpc(install, stack, link)
 
 
 class LlamaServer:
     """A server for each variant, with a slot for each stream and no more context than the case needs."""
 
-    def __init__(self, install: Install, stack: contextlib.ExitStack, vocabulary: int) -> None:
+    def __init__(self, install: Install, stack: contextlib.ExitStack, vocab_size: int) -> None:
         install.program("llama-server")
         self._install = install
-        self._vocabulary = vocabulary
+        self._vocab_size = vocab_size
         self._servers = stack.enter_context(contextlib.ExitStack())
         self._urls: dict[tuple[Case, str], str] = {}
 
@@ -137,28 +145,32 @@ class LlamaServer:
         return FLASH_ATTENTION if long_decode or case.kind == "streams" else []
 
     def run(self, case: Case, variant: str) -> Sample:
-        url, count = self._urls.get((case, variant)) or self._start(case, variant), case.new_tokens
+        if (case, variant) not in self._urls:
+            self._start(case, variant)
+        url = self._urls[case, variant]
 
         def complete(prompt: list[int]) -> dict[str, float]:
             timings = _complete(url, case, prompt, ignore_eos=True, cache_prompt=case.kind == "decode")
-            if timings["predicted_n"] != count:
-                raise MidspanError(f"llama-server gave {timings['predicted_n']} tokens in place of {count}")
+            if timings["predicted_n"] != case.new_tokens:
+                raise MidspanError(f"llama-server gave {timings['predicted_n']} tokens in place of {case.new_tokens}")
             return timings
 
-        prompts, began = case.prompts(self._vocabulary), time.perf_counter()
+        prompts = case.prompts(self._vocab_size)
+        began = time.perf_counter()
         with ThreadPoolExecutor(case.streams) as threads:
             first, *_ = threads.map(complete, prompts)
-        # Its own clock for a decode, which starts at the first token as ours does.
+        # A decode is timed by the server's own clock, which starts at the first token as ours does.
         seconds = first["predicted_ms"] / 1000 if case.kind == "decode" else time.perf_counter() - began
         return Sample(case.rate(0, seconds))
 
-    def _start(self, case: Case, variant: str) -> str:
+    def _start(self, case: Case, variant: str) -> None:
+        """Starts a server for this variant, after stopping those of an earlier case."""
         if any(other != case for other, _ in self._urls):
             self._servers.close()
             self._urls.clear()
-        flags = "-c", case.streams * (case.prompt_tokens + case.new_tokens + 32), "-np", case.streams
-        url = self._urls[case, variant] = _serve_http(self._install, self._servers, *flags, *variant.split())
-        return url
+        context = case.streams * (case.prompt_tokens + case.new_tokens + 32)
+        flags = "-c", context, "-np", case.streams, *variant.split()
+        self._urls[case, variant] = _serve_http(self._install, self._servers, *flags)
 
 
 class LlamaAnswers:
@@ -168,17 +180,18 @@ class LlamaAnswers:
         self,
         install: Install,
         stack: contextlib.ExitStack,
-        wire: EmulatedLink | None,
+        link: EmulatedLink | None,
         input_processor: InputProcessor,
         draft: Path | None,
     ) -> None:
         def start(variant: str) -> str:
             drafting = ["--spec-type", "draft-simple", "-md", draft, "-devd", "none", "-ngld", 0] if draft else []
-            remote = _serve_rpc(install, stack, wire)
+            remote = _serve_rpc(install, stack, link)
             return _serve_http(install, stack, "-c", TEXT_CONTEXT, "-np", 1, *remote, *drafting, *variant.split())
 
-        self._input_processor, variants = input_processor, DRAFT_DEPTHS if draft else ("",)
-        # Loading a model over RPC is mostly waiting for the link.
+        self._input_processor = input_processor
+        variants = DRAFT_DEPTHS if draft else ("",)
+        # Loading a model over RPC is mostly waiting for the link, so the servers start together.
         with ThreadPoolExecutor(len(variants)) as threads:
             self._urls = dict(zip(variants, threads.map(start, variants), strict=True))
 
@@ -192,4 +205,5 @@ class LlamaAnswers:
             self._urls[variant], case, self._input_processor.tokens(request), cache_prompt=False, **schema
         )
         tokens = int(timings["predicted_n"]) - 1
-        return Sample(tokens and 1000 * tokens / timings["predicted_ms"], tokens=tokens)
+        rate = 1000 * tokens / timings["predicted_ms"] if tokens else 0
+        return Sample(rate, tokens=tokens)

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 
 from midspan.bench.cases import Case
-from midspan.bench.own import private_cluster
+from midspan.bench.cluster import private_cluster
 from midspan.launcher.relay import NO_EMULATION
 from midspan.services.edge.core.batch_policy import BatchPolicy
 from midspan.services.edge.core.pipeline import Pipeline

@@ -1,4 +1,4 @@
-"""What the machine can do at best: its memory bandwidth and its arithmetic peak, on the workers' threads."""
+"""Measures the machine's roofline: its memory bandwidth and peak FLOP/s, with as many threads as the workers have."""
 
 import ctypes
 import time
@@ -9,12 +9,12 @@ from midspan.kernels.native.library import Engine
 from midspan.kernels.native.pages import Pages
 from midspan.shared.host.machine import free_memory
 
-# Well past any last-level cache.
 READ_BYTES = 1 << 30
+"""This is far more than any last-level cache holds."""
 
 
-class Roofs:
-    """Takes its turn in the decode rounds, where its sample is bytes per second."""
+class Roofline:
+    """It takes turns with the contenders in a decode case, and its sample is in bytes per second."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
@@ -29,24 +29,26 @@ class Roofs:
         return Sample(self.bandwidth())
 
     def bandwidth(self) -> float:
-        """The best of several ways to read."""
-        read, handle = self._engine.library.midspan_read_memory, self._engine.handle
-
-        def read_all(streams: int) -> float:
-            read(handle, self._memory.address, self._bytes, streams)
-            return self._bytes
-
-        return _best_rate(read_all, (1, 2, 4, 8))
+        """The best rate over several numbers of interleaved reads."""
+        return _best_rate(self._read, (1, 2, 4, 8))
 
     def flops(self) -> float:
         """In float32, counting a multiply-add as two."""
-        multiply_add, handle = self._engine.library.midspan_multiply_add, self._engine.handle
-        return 2 * _best_rate(lambda rounds: multiply_add(handle, rounds), [10_000_000] * 4)
+        return 2 * _best_rate(self._multiply_add, [10_000_000] * 4)
+
+    def _read(self, streams: int) -> float:
+        self._engine.library.midspan_read_memory(self._engine.handle, self._memory.address, self._bytes, streams)
+        return self._bytes
+
+    def _multiply_add(self, rounds: int) -> float:
+        return float(self._engine.library.midspan_multiply_add(self._engine.handle, rounds))
 
 
 def _best_rate(work: Callable[[int], float], arguments: Sequence[int]) -> float:
+    """`work` returns the amount that it did."""
     rates = []
     for argument in arguments:
         began = time.perf_counter()
-        rates.append(work(argument) / (time.perf_counter() - began))
+        amount = work(argument)
+        rates.append(amount / (time.perf_counter() - began))
     return max(rates)

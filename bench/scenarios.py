@@ -1,4 +1,4 @@
-"""Cases that ask how the pipeline behaves, not who is faster. Each run gives a few named figures."""
+"""The cases that measure how Midspan's pipeline behaves, without a peer. Each run gives a few named figures."""
 
 import asyncio
 import contextlib
@@ -7,10 +7,11 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import count, pairwise
+from typing import NamedTuple
 
 from midspan.bench.cases import STREAM_PROMPT, Case
-from midspan.bench.crowd import crowd
-from midspan.bench.own import private_cluster
+from midspan.bench.cluster import private_cluster
+from midspan.bench.fairness import fairness
 from midspan.bench.planning import planning
 from midspan.bench.report import percentiles
 from midspan.launcher.cluster import Cluster
@@ -21,13 +22,16 @@ from midspan.shared.protocol.jobs import Reply
 from midspan.shared.split.deployment import Deployment
 
 Run = Callable[[], dict[str, float]]
-MIXED_STREAMS, QUIET_TOKENS = 4, 48
+MIXED_STREAMS = 4
+QUIET_TOKENS = 48
+"""In `mixed`, each stream gets this many tokens before the long prompt arrives."""
 SUFFIX_TOKENS = 16
 
 
-def _first_token(cluster: Cluster, prompt: list[int], salt: str | None = None) -> tuple[float, Reply]:
+def _prefill(cluster: Cluster, prompt: list[int], salt: str | None = None) -> tuple[float, Reply]:
+    """Returns the TTFT in ms, and the reply."""
     with Client(cluster.settings.client_url) as client:
-        client.status()
+        client.status()  # This connects, which must not be timed.
         began = time.perf_counter()
         reply = client.generate(prompt_token_ids=prompt, max_tokens=1, temperature=0, cache_salt=salt)
         return 1000 * (time.perf_counter() - began), reply
@@ -35,13 +39,15 @@ def _first_token(cluster: Cluster, prompt: list[int], salt: str | None = None) -
 
 @contextlib.contextmanager
 def prefix(case: Case, deployment: Deployment) -> Iterator[Run]:
-    """Two prompts that differ only in a short ending."""
-    (shared,), salts = case.prompts(deployment.config.vocab_size), map(str, count())
+    """Two prompts that differ only in a short suffix, so that the second hits the prefix cache."""
+    [shared] = case.prompts(deployment.config.vocab_size)
+    salts = count()
 
     def run() -> dict[str, float]:
-        salt = next(salts)
-        first, again = (_first_token(cluster, shared + [ending] * SUFFIX_TOKENS, salt)[0] for ending in (0, 1))
-        return {"first_ms": first, "repeated_ms": again, "speed_up": first / again}
+        salt = str(next(salts))
+        miss_ms, _ = _prefill(cluster, shared + [0] * SUFFIX_TOKENS, salt)
+        hit_ms, _ = _prefill(cluster, shared + [1] * SUFFIX_TOKENS, salt)
+        return {"first_ms": miss_ms, "repeated_ms": hit_ms, "speed_up": miss_ms / hit_ms}
 
     with private_cluster(deployment.settings, prefix_cache=True) as cluster:
         yield run
@@ -50,75 +56,108 @@ def prefix(case: Case, deployment: Deployment) -> Iterator[Run]:
 @contextlib.contextmanager
 def mixed(case: Case, deployment: Deployment) -> Iterator[Run]:
     """A long prompt arrives while other streams decode."""
-    (long,) = case.prompts(deployment.config.vocab_size)
-    shorts = replace(case, prompt_tokens=STREAM_PROMPT, streams=MIXED_STREAMS).prompts(deployment.config.vocab_size)
-
-    async def together() -> tuple[float, float, list[float]]:
-        times: list[list[float]] = [[] for _ in shorts]
-
-        async def decode(prompt: list[int], own: list[float]) -> None:
-            async for _ in client.stream(prompt_token_ids=prompt, temperature=0, ignore_eos=True):
-                own.append(time.perf_counter())
-            raise MidspanError(f"in {case.name}, the streams reached the end of the context")
-
-        async def all_reach(condition: Callable[[list[float]], bool]) -> None:
-            while not all(map(condition, times)):
-                for ended in (await asyncio.wait(streams, timeout=0.05))[0]:
-                    ended.result()
-
-        async with AsyncClient(cluster.settings.client_url) as client:
-            streams = [asyncio.create_task(decode(*pair)) for pair in zip(shorts, times, strict=True)]
-            await all_reach(lambda own: len(own) >= QUIET_TOKENS)
-            began = time.perf_counter()
-            await client.generate(prompt_token_ids=long, max_tokens=1, temperature=0)
-            ended = time.perf_counter()
-            await all_reach(lambda own: own[-1] > ended)
-            for stream in streams:
-                stream.cancel()
-            await asyncio.wait(streams)
-        gaps = [pair for own in times for pair in pairwise(own)]
-        quiet = statistics.median(later - earlier for earlier, later in gaps if later < began)
-        return ended - began, quiet, [later - earlier for earlier, later in gaps if later >= began and earlier <= ended]
+    vocab_size = deployment.config.vocab_size
+    [long_prompt] = case.prompts(vocab_size)
+    short_prompts = replace(case, prompt_tokens=STREAM_PROMPT, streams=MIXED_STREAMS).prompts(vocab_size)
 
     def run() -> dict[str, float]:
-        alone, (first, quiet, busy) = _first_token(cluster, long)[0], asyncio.run(together())
-        worst = percentiles(busy)["p99"]
+        alone_ms, _ = _prefill(cluster, long_prompt)
+        times = asyncio.run(_prefill_beside_decodes(cluster, case, long_prompt, short_prompts))
+        gaps = [pair for stream in times.streams for pair in pairwise(stream)]
+        before = [end - start for start, end in gaps if end < times.began]
+        during = [end - start for start, end in gaps if end >= times.began and start <= times.ended]
+        quiet_gap_ms = 1000 * statistics.median(before)
+        p99_gap_ms = 1000 * percentiles(during)["p99"]
+        ttft_ms = 1000 * (times.ended - times.began)
         return {
-            **{"quiet_gap_ms": 1000 * quiet, "p99_gap_ms": 1000 * worst, "gap_ratio": worst / quiet},
-            **{"alone_ms": alone, "first_token_ms": 1000 * first, "first_token_ratio": 1000 * first / alone},
+            "quiet_gap_ms": quiet_gap_ms,
+            "p99_gap_ms": p99_gap_ms,
+            "gap_ratio": p99_gap_ms / quiet_gap_ms,
+            "alone_ms": alone_ms,
+            "first_token_ms": ttft_ms,
+            "first_token_ratio": ttft_ms / alone_ms,
         }
 
     with private_cluster(deployment.settings, prefix_cache=False) as cluster:
         yield run
 
 
+class _MixedTimes(NamedTuple):
+    """When the long prompt's prefill began and ended, and when each token of each other stream came."""
+
+    began: float
+    ended: float
+    streams: list[list[float]]
+
+
+async def _prefill_beside_decodes(
+    cluster: Cluster, case: Case, long_prompt: list[int], short_prompts: list[list[int]]
+) -> _MixedTimes:
+    streams: list[list[float]] = [[] for _ in short_prompts]
+
+    async def decode(prompt: list[int], times: list[float]) -> None:
+        async for _ in client.stream(prompt_token_ids=prompt, temperature=0, ignore_eos=True):
+            times.append(time.perf_counter())
+        raise MidspanError(f"in {case.name}, the streams reached the end of the context")
+
+    async def wait_until_all(condition: Callable[[list[float]], bool]) -> None:
+        while not all(condition(times) for times in streams):
+            failed, _ = await asyncio.wait(tasks, timeout=0.05)
+            for task in failed:
+                task.result()
+
+    async with AsyncClient(cluster.settings.client_url) as client:
+        tasks = [asyncio.create_task(decode(*pair)) for pair in zip(short_prompts, streams, strict=True)]
+        await wait_until_all(lambda times: len(times) >= QUIET_TOKENS)
+        began = time.perf_counter()
+        await client.generate(prompt_token_ids=long_prompt, max_tokens=1, temperature=0)
+        ended = time.perf_counter()
+        await wait_until_all(lambda times: times[-1] > ended)
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
+    return _MixedTimes(began, ended, streams)
+
+
 @contextlib.contextmanager
 def overlap(case: Case, deployment: Deployment) -> Iterator[Run]:
-    """A core and half of the layers for each site, and a link that takes as long as the slower of them."""
-    config, settings, cores = deployment.config, deployment.settings, sorted(allowed_cores())
+    """Each site gets a core and half of the layers, and the link is throttled to the speed of the slower site."""
+    settings = deployment.settings
+    cores = sorted(allowed_cores())
     if len(cores) < 2:
         raise MidspanError(f"{case.name} needs two cores")
-    (prompt,), half = case.prompts(config.vocab_size), config.num_hidden_layers // 2
-    pinned = {"edge": {cores[0]}, "cloud": {cores[-1]}}
-    halves = {"edge_layers": (half // 2, half - half // 2), "threads": 1, "prefix_cache": False, "unsplit": False}
-    halves["wire"] = "full"
+    [prompt] = case.prompts(deployment.config.vocab_size)
     megabits = len(prompt) * deployment.row_bytes * 8e-6
+    pinned = {"edge": {cores[0]}, "cloud": {cores[-1]}}
+    half = deployment.config.num_hidden_layers // 2
+    even_split = {
+        "edge_layers": (half // 2, half - half // 2),
+        "unsplit": False,
+        "threads": 1,
+        "prefix_cache": False,
+        "wire": "full",
+    }
+    no_overlap = {"overlap": False, "chunk_tokens": settings.step_tokens, "bandwidth_mbit": None}
 
-    def compute_ms() -> float:
-        """With nothing else running, in the largest chunks."""
-        stats = _first_token(one_by_one, prompt)[1].stats
-        assert stats
-        return max(stats.edge_ms, stats.cloud_ms)
+    def slower_site_ms() -> float:
+        """Its compute time with nothing else running, in the largest chunks."""
+        _, reply = _prefill(serial, prompt)
+        assert reply.stats
+        return max(reply.stats.edge_ms, reply.stats.cloud_ms)
 
     def run() -> dict[str, float]:
-        runner, taken = compute_ms(), _first_token(throttled, prompt)[0]
-        share = max(runner, transfer) / taken
-        return {"compute_ms": runner, "transfer_ms": transfer, "first_token_ms": taken, "share_of_slowest": share}
+        compute_ms = slower_site_ms()
+        ttft_ms, _ = _prefill(throttled, prompt)
+        return {
+            "compute_ms": compute_ms,
+            "transfer_ms": transfer_ms,
+            "first_token_ms": ttft_ms,
+            "share_of_slowest": max(compute_ms, transfer_ms) / ttft_ms,
+        }
 
-    alone = {"overlap": False, "chunk_tokens": settings.step_tokens, "bandwidth_mbit": None}
-    with private_cluster(settings, pinned, **halves, **alone) as one_by_one:
-        transfer = compute_ms()
-        with private_cluster(settings, pinned, **halves, bandwidth_mbit=1000 * megabits / transfer) as throttled:
+    with private_cluster(settings, pinned, **even_split, **no_overlap) as serial:
+        transfer_ms = slower_site_ms()
+        with private_cluster(settings, pinned, **even_split, bandwidth_mbit=1000 * megabits / transfer_ms) as throttled:
             yield run
 
 
@@ -127,6 +166,6 @@ SCENARIOS = {
     "mixed": mixed,
     "overlap": overlap,
     "planning": planning,
-    "choices": crowd,
-    "stored": crowd,
+    "choices": fairness,
+    "stored": fairness,
 }

@@ -17,8 +17,9 @@ def _prompts() -> dict[str, Any]:
 
 
 def requests(case: Case) -> list[Request]:
-    """Each round takes the next prompts in the list."""
-    prompts, first = _prompts()[case.kind], case.number * case.streams
+    """Each round takes the next prompts in the list, which wraps around."""
+    prompts = _prompts()[case.kind]
+    first = case.number * case.streams
     options = {"max_tokens": case.new_tokens, "temperature": 0}
     return [
         msgspec.convert(_request(prompts[index % len(prompts)]) | options, Request)
@@ -38,4 +39,6 @@ def _request(prompt: str | dict[str, Any]) -> dict[str, Any]:
 def _field(kind: str | list[str]) -> dict[str, Any]:
     if kind == "strings":
         return {"type": "array", "items": {"type": "string"}}
-    return {"type": kind} if isinstance(kind, str) else {"enum": kind}
+    if isinstance(kind, list):
+        return {"enum": kind}
+    return {"type": kind}

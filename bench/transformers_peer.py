@@ -12,8 +12,8 @@ from midspan.shared.config.settings import Settings
 from midspan.shared.protocol.errors import MidspanError
 
 
-class _Clock:
-    """A streamer. `generate` hands it the prompt, and then each step's tokens."""
+class _TimingStreamer:
+    """`generate` hands it the prompt, and then each step's tokens."""
 
     def __init__(self) -> None:
         self.times: list[float] = []
@@ -42,16 +42,16 @@ class Transformers:
     def run(self, case: Case, variant: str) -> Sample:
         torch.set_num_threads(self._threads)
         if variant != self._dtype:
-            self._model = None  # Freed first, so that two copies are never held.
-            self._model, self._dtype = self._load(dtype=variant), variant
+            self._model = None  # The old one is freed first, so that two copies are never held.
+            self._model = self._load(dtype=variant)
+            self._dtype = variant
             self._generate(torch.ones(1, 1, dtype=torch.long), 2)
-        began, first, *_ = times = self._generate(
-            torch.tensor(case.prompts(self._model.config.vocab_size)), case.new_tokens
-        )
-        return Sample(case.rate(first - began, times[-1] - began))
+        prompts = torch.tensor(case.prompts(self._model.config.vocab_size))
+        began, *token_times = self._generate(prompts, case.new_tokens)
+        return Sample(case.rate(token_times[0] - began, token_times[-1] - began))
 
     def _generate(self, prompts: torch.Tensor, count: int) -> list[float]:
-        clock = _Clock()
+        streamer = _TimingStreamer()
         with torch.inference_mode():
             self._model.generate(
                 prompts,
@@ -59,6 +59,6 @@ class Transformers:
                 max_new_tokens=count,
                 min_new_tokens=count,
                 do_sample=False,
-                streamer=clock,
+                streamer=streamer,
             )
-        return clock.times
+        return streamer.times

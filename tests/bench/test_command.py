@@ -100,7 +100,7 @@ def test_the_scenarios_report_figures_that_hang_together(tiny):
     assert "mixed:300 gap_ratio" in as_table(msgspec.convert(report, Report))
 
 
-def test_answers_are_raced_against_no_guesses_and_replayed():
+def test_answers_are_raced_against_no_speculation_and_replayed():
     flags = "--cases", "edit,json,chat:2", "--peers", "off,stepwise,simulated,simulated-off", "--new-tokens", 12
     report = bench("--model", SMOL, "--quantize", "int8", "--rtt-ms", 50, "--runs", 2, *flags)
     edit, extract, chat = report["cases"].values()
