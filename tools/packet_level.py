@@ -13,11 +13,15 @@ import time
 from itertools import pairwise
 
 from midspan import Client, MidspanError
+from midspan.cli.arguments import parse_arguments
+from midspan.cli.main import settings_from
 from midspan.launcher.nats_server import find_nats_server
+from midspan.launcher.processes import MIDSPAN
 from midspan.shared.config.sources import read_settings
 
 ADDRESSES = {"edge": "10.77.0.1", "cloud": "10.77.0.2"}
-RUNS, IDLE_SECONDS = 5, 3
+RUNS = 5
+IDLE_SECONDS = 3
 
 
 def measure() -> None:
@@ -68,12 +72,17 @@ def main(rtt_ms: str, loss_percent: str, *flags: str) -> None:
             # Linux's usual default, whatever this machine's is.
             ip("-n", names[site], "route", "change", "10.77.0.0/24", "dev", site, "congctl", "cubic")
         start("edge", find_nats_server(read_settings({}).cache_dir), "-l", os.devnull)
-        midspan, flags = (sys.executable, "-P", "-m", "midspan"), (*flags, "--no-prefix-cache", "--chunk-tokens", "256")
-        start("edge", *midspan, "scheduler", *flags)
-        start("edge", *midspan, "edge", *flags)
-        start("cloud", *midspan, "cloud", *flags, "--nats-url", ADDRESSES["edge"])
+        # As variables, each setting may reach the services that do not read it. As a flag it would be refused.
+        settings = settings_from(parse_arguments(["up", *flags, "--no-prefix-cache", "--chunk-tokens", "256"]))
+        os.environ.update(settings.as_environment())
+        start("edge", *MIDSPAN, "scheduler")
+        start("edge", *MIDSPAN, "edge")
+        start("cloud", *MIDSPAN, "cloud", "--nats-url", ADDRESSES["edge"])
         start("edge", sys.executable, __file__, "measure").wait()
 
 
 if __name__ == "__main__":
-    measure() if sys.argv[1:] == ["measure"] else main(*sys.argv[1:])
+    if sys.argv[1:] == ["measure"]:
+        measure()
+    else:
+        main(*sys.argv[1:])
