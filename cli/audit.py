@@ -7,7 +7,7 @@ import os
 import re
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 from tqdm import tqdm
@@ -15,10 +15,9 @@ from tqdm import tqdm
 from midspan.audit.plot import as_svg
 from midspan.audit.report import Report, as_table
 from midspan.cli.text_file import name_of, read_text_file
+from midspan.shared.config.group import flag_of
+from midspan.shared.config.settings import Settings
 from midspan.shared.protocol.errors import MidspanError
-
-if TYPE_CHECKING:
-    from midspan.shared.config.settings import Settings
 
 log = logging.getLogger(__name__)
 
@@ -38,41 +37,58 @@ def add_audit_flags(command: argparse.ArgumentParser) -> None:
     add("--json", action="store_true", default=False, help="print JSON in place of the table")
 
 
-def print_audit(settings: "Settings", flags: dict[str, Any]) -> None:
+def print_audit(settings: Settings, flags: dict[str, Any]) -> None:
     if settings.unsplit:
         raise MidspanError("--unsplit sends the cloud nothing, so there is nothing to audit")
-    for name, (least, most) in RANGES.items():
-        if not least <= flags[name] <= most:
-            raise MidspanError(f"--{name.replace('_', '-')} must be from {least} to {most}")
-    asked, wires = ((flags[name] or "").replace(",", " ").split() for name in ("depths", "wires"))
-    if not all(re.fullmatch("[0-9]{1,9}", depth) for depth in asked):
-        raise MidspanError(f"--depths cannot be {flags['depths']!r}: give numbers of layers, such as 1,2,4")
-    if not wires or set(wires) - set(WIRES):
-        raise MidspanError(f"--wires cannot be {flags['wires']!r}: give some of {', '.join(WIRES)}")
-    text, plot = _read(flags["file"]), flags["plot"]
+    for name, (minimum, maximum) in RANGES.items():
+        if not minimum <= flags[name] <= maximum:
+            raise MidspanError(f"{flag_of(name)} must be from {minimum} to {maximum}")
+    depths = None if flags["depths"] is None else _parse_depths(flags["depths"])
+    wires = _parse_wires(flags["wires"])
+    text = _read(flags["file"])
+    plot = flags["plot"]
     if plot:
         _check_plot(plot)
 
-    from midspan.audit.survey import Survey
-    from midspan.shared.split.deployment import Deployment
-
-    depths = None if flags["depths"] is None else [int(depth) for depth in asked]
-    survey = Survey(Deployment(settings), text, flags["tokens"], flags["new_tokens"], depths, wires)
-    if survey.cut:
-        log.info("the text is cut to its first %d tokens; --tokens takes more", len(survey.text))
-    total = len(survey.splits) * len(survey.wires)
-    findings = list(tqdm(survey.run(flags["budget"]), "attacking", total, leave=False, unit="case"))
-    sizes = len(survey.text), survey.cut, flags["new_tokens"], flags["budget"]
-    report = Report(settings.model, survey.private, *sizes, findings)
+    report = _audit(settings, flags, text, depths, wires)
     if flags["json"]:
         print(json.dumps(msgspec.to_builtins(report), indent=2))  # It escapes all that a terminal might obey.
     else:
-        print(as_table(report).encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding))
+        encoding = sys.stdout.encoding
+        print(as_table(report).encode(encoding, "backslashreplace").decode(encoding))
     if plot:
         try:
             plot.write_text(as_svg(report), "utf-8")
         except OSError as error:
             raise MidspanError(f"cannot write {plot}: {error.strerror}") from None
+
+
+def _audit(settings: Settings, flags: dict[str, Any], text: str, depths: list[int] | None, wires: list[str]) -> Report:
+    from midspan.audit.survey import Survey
+    from midspan.shared.split.deployment import Deployment
+
+    new_tokens = flags["new_tokens"]
+    budget = flags["budget"]
+    survey = Survey(Deployment(settings), text, flags["tokens"], new_tokens, depths, wires)
+    if survey.cut:
+        log.info("the text is cut to its first %d tokens; --tokens takes more", len(survey.text))
+    cases = len(survey.splits) * len(survey.wires)
+    findings = list(tqdm(survey.run(budget), "attacking", cases, leave=False, unit="case"))
+    return Report(settings.model, survey.private, len(survey.text), survey.cut, new_tokens, budget, findings)
+
+
+def _parse_depths(written: str) -> list[int]:
+    depths = written.replace(",", " ").split()
+    if not all(re.fullmatch("[0-9]{1,9}", depth) for depth in depths):
+        raise MidspanError(f"--depths cannot be {written!r}: give numbers of layers, such as 1,2,4")
+    return [int(depth) for depth in depths]
+
+
+def _parse_wires(written: str) -> list[str]:
+    wires = written.replace(",", " ").split()
+    if not wires or set(wires) - set(WIRES):
+        raise MidspanError(f"--wires cannot be {written!r}: give some of {', '.join(WIRES)}")
+    return wires
 
 
 def _read(path: Path) -> str:
@@ -83,7 +99,7 @@ def _read(path: Path) -> str:
 
 
 def _check_plot(path: Path) -> None:
-    """Before the long work, and without touching a file that is there."""
+    """Refuses a bad path before the long work, and leaves an existing file as it is."""
     if path.suffix.lower() != ".svg":
         raise MidspanError(f"--plot draws SVG, so {path} must end in .svg")
     try:

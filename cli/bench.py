@@ -2,16 +2,14 @@
 
 import argparse
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 
 from midspan.bench.cases import DEFAULT_CASES, FORMS, PEERS, parse_cases
 from midspan.launcher.interrupts import interrupts_postponed
+from midspan.shared.config.settings import Settings
 from midspan.shared.protocol.errors import MidspanError
-
-if TYPE_CHECKING:
-    from midspan.shared.config.settings import Settings
 
 
 def add_bench_flags(command: argparse.ArgumentParser) -> None:
@@ -26,7 +24,7 @@ def add_bench_flags(command: argparse.ArgumentParser) -> None:
     add("--draft-gguf", type=Path, default=None, metavar="FILE", help="the draft model, for llama.cpp")
 
 
-def print_bench(settings: "Settings", flags: dict[str, Any]) -> None:
+def print_bench(settings: Settings, flags: dict[str, Any]) -> None:
     if flags["runs"] < 1 or flags["new_tokens"] < 2:
         raise MidspanError("--runs must be at least 1, and --new-tokens at least 2")
     cases = parse_cases(flags["cases"], flags["new_tokens"])
@@ -41,13 +39,15 @@ def print_bench(settings: "Settings", flags: dict[str, Any]) -> None:
         from midspan.bench.suite import Suite
         from midspan.shared.split.deployment import Deployment
 
-    # Random prompts give repetitive answers, which both would make look fast. A lossy wire must be asked for.
-    plain = {
+    # Random prompts give repetitive answers, which the prefix cache and speculation would make look fast.
+    # A lossy wire encoding must be asked for.
+    defaults = {
         "prefix_cache": False,
         "wire": "full",
         "speculate": "auto" if all(case.has_text for case in cases) else "off",
     }
-    settings = settings.model_copy(update={name: plain[name] for name in plain.keys() - settings.model_fields_set})
+    unset = defaults.keys() - settings.model_fields_set
+    settings = settings.model_copy(update={name: defaults[name] for name in unset})
     files = flags["llama_cpp"], flags["gguf"], flags["draft_gguf"]
     report = Suite(Deployment(settings), cases, peers, flags["runs"], *files).run()
     print(msgspec.json.format(msgspec.json.encode(report)).decode() if flags["json"] else as_table(report))

@@ -5,8 +5,8 @@ import re
 import sys
 from typing import Any
 
-from midspan.cli.answer import printed, summary
-from midspan.cli.generate import opening_of, options_of
+from midspan.cli.answer import print_replies, summary
+from midspan.cli.generate import options_of, system_messages
 from midspan.shared.clients.client import Client
 from midspan.shared.host.text import printable
 from midspan.shared.protocol.errors import MidspanError
@@ -19,27 +19,43 @@ def chat(url: str, flags: dict[str, Any]) -> None:
         import readline  # noqa: F401  (importing it gives `input` line editing)
     with Client(url) as client:
         print(f"{printable(client.status()['model'])}\n{HELP}", file=sys.stderr)
-        messages, times = opening_of(flags), "no answer has finished yet"
+        conversation = _Conversation(client, flags)
         while (line := _next_line()) != "/exit":
             if line == "/new":
-                messages = opening_of(flags)
+                conversation.restart()
             elif line == "/stats":
-                print(times.strip(), file=sys.stderr)
+                print(conversation.last_summary, file=sys.stderr)
             elif re.fullmatch("/[a-z?]+", line):
                 print(f"{line} is not a command. {HELP}", file=sys.stderr)
             elif line:
-                asked, answer = [*messages, {"role": "user", "content": line}], ""
-                try:
-                    for reply in printed(client, None, messages=asked, **options_of(flags)):
-                        answer += reply.text
-                    times = summary(reply)
-                except KeyboardInterrupt:
-                    pass
-                except MidspanError as error:
-                    print(f"error: {printable(error.message)}", file=sys.stderr)
-                print(flush=True)
-                if answer:
-                    messages = [*asked, {"role": "assistant", "content": answer}]
+                conversation.ask(line)
+
+
+class _Conversation:
+    def __init__(self, client: Client, flags: dict[str, Any]) -> None:
+        self._client = client
+        self._flags = flags
+        self.last_summary = "no answer has finished yet"
+        self.restart()
+
+    def restart(self) -> None:
+        self._messages = system_messages(self._flags)
+
+    def ask(self, question: str) -> None:
+        """An answer that is cut short stays in the history. A question that gets none does not."""
+        messages = [*self._messages, {"role": "user", "content": question}]
+        answer = ""
+        try:
+            for reply in print_replies(self._client, None, messages=messages, **options_of(self._flags)):
+                answer += reply.text
+            self.last_summary = summary(reply).strip()
+        except KeyboardInterrupt:
+            pass
+        except MidspanError as error:
+            print(f"error: {printable(error.message)}", file=sys.stderr)
+        print(flush=True)
+        if answer:
+            self._messages = [*messages, {"role": "assistant", "content": answer}]
 
 
 def _next_line() -> str:

@@ -2,19 +2,16 @@
 
 import json
 from contextlib import closing
-from typing import TYPE_CHECKING
 
 import msgspec
 
 from midspan.doctor.finding import Finding, Report
 from midspan.launcher.nats_server import installed_nats_server
+from midspan.shared.config.settings import Settings
 from midspan.shared.host.text import printable
 
-if TYPE_CHECKING:
-    from midspan.shared.config.settings import Settings
 
-
-def print_doctor(settings: "Settings", as_json: bool) -> int:
+def print_doctor(settings: Settings, as_json: bool) -> int:
     """Returns the exit status: 1 if any check fails."""
     from midspan.doctor.examination import examine
 
@@ -35,5 +32,5 @@ def print_doctor(settings: "Settings", as_json: bool) -> int:
 def _line(finding: Finding) -> str:
     """Some of it is a broker's or a cloud's own words, which must not steer the terminal."""
     status = "FAILED" if finding.status == "failed" else finding.status
-    line = f"{status:<8}{finding.name:<29} {finding.detail}{f' -> {finding.remedy}' if finding.remedy else ''}"
-    return printable(line)
+    remedy = f" -> {finding.remedy}" if finding.remedy else ""
+    return printable(f"{status:<8}{finding.name:<29} {finding.detail}{remedy}")

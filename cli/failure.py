@@ -1,4 +1,4 @@
-"""A service's last words: one line in its log, and for a worker the same line in `midspan status`."""
+"""Reports why a service stops: one line in its log, and for a worker the same line in `midspan status`."""
 
 import asyncio
 import contextlib
@@ -53,7 +53,7 @@ async def _tell_scheduler(name: str, settings: Settings, cause: str) -> None:
 
 async def _report(role: Role, settings: Settings, cause: str) -> None:
     """Repeats a heartbeat with a fault and no worker, until each site's scheduler has answered it."""
-    farewell = Heartbeat(PROTOCOL, secrets.randbits(63), Identity("", "", "", "", "", 0), fault=cause)
+    heartbeat = Heartbeat(PROTOCOL, secrets.randbits(63), Identity("", "", "", "", "", 0), fault=cause)
     unanswered = set(settings.quotas if role == "cloud" else [settings.site])
     bus = Bus()
     async with asyncio.timeout(CONNECT_SECONDS):
@@ -61,13 +61,13 @@ async def _report(role: Role, settings: Settings, cause: str) -> None:
     for site in list(unanswered):
 
         def hear(message: object, site: str = site) -> None:
-            if isinstance(message, Refusal) and message.instance == farewell.instance:
+            if isinstance(message, Refusal) and message.instance == heartbeat.instance:
                 unanswered.discard(site)
 
         await bus.subscribe(Subjects(site).to(role), ToEdge if role == "edge" else ToCloud, hear)
     async with asyncio.timeout(REPORT_SECONDS):
         while unanswered:
             for site in unanswered:
-                bus.send(Subjects(site).heartbeats(role), farewell)
+                bus.send(Subjects(site).heartbeats(role), heartbeat)
             await bus.flush()
             await asyncio.sleep(REPEAT_SECONDS)

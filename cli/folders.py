@@ -16,6 +16,7 @@ from midspan.cli.holders import AGREED, Holder, Kind, inheritance
 from midspan.cli.site_key import stamped
 from midspan.launcher import broker_config
 from midspan.launcher.authority import Authority, broker_user, certificate_in, write_private
+from midspan.shared.config.group import flag_of
 from midspan.shared.config.sources import FILE_VERSION, SETTINGS_FILE
 from midspan.shared.protocol.addresses import join_address, split_address
 from midspan.shared.protocol.errors import MidspanError
@@ -34,9 +35,9 @@ class Folders:
         ]
         self.members = [holder for holder in self._known if self._is_in_force(holder)]
         """Those that have a certificate in force, or are to get one."""
-        # Where all of a kind have been revoked, they still show how the deployment was set up.
+        # A new holder inherits its settings from these. If all of a kind have been revoked, they still serve for that.
         kinds = {holder.kind for holder in self.members}
-        self._models = [holder for holder in self._known if holder in self.members or holder.kind not in kinds]
+        self._templates = [holder for holder in self._known if holder in self.members or holder.kind not in kinds]
         self.to_revoke: list[Path] = []
         self.to_certify: list[Holder] = []
         self.given_key: list[Holder] = []
@@ -44,7 +45,9 @@ class Folders:
     def _is_in_force(self, holder: Holder) -> bool:
         certificate = certificate_in(holder.folder)
         authority = self._root / "authority"
-        return bool(certificate and authority.is_dir() and not Authority(authority).has_revoked(certificate))
+        if not certificate or not authority.is_dir():
+            return False
+        return not Authority(authority).has_revoked(certificate)
 
     def revoke(self, name: str) -> None:
         folder = self._root / name
@@ -56,14 +59,14 @@ class Folders:
     def add_cloud(self, host: str, port: int, given: Mapping[str, Any]) -> Holder:
         address = join_address(host, port)
         folders = [holder.folder for holder in self._known if holder.values.get("link_address") == address]
-        own = {
+        fixed = {
             "services": "cloud",
             "link_host": _listening_address(host),
             "link_port": port,
             "link_address": address,
             "nats_url": f"nats://cloud:{secrets.token_hex(16)}@127.0.0.1:{port - 2}",
         }
-        return self._add(folders[0] if folders else self._unused_cloud_folder(), "cloud", own, given)
+        return self._add(folders[0] if folders else self._unused_cloud_folder(), "cloud", fixed, given)
 
     def _unused_cloud_folder(self) -> Path:
         planned = {holder.folder for holder in self._known}
@@ -71,19 +74,19 @@ class Folders:
         return next(folder for folder in folders if not folder.exists() and folder not in planned)
 
     def add_site(self, site: str, given: Mapping[str, Any]) -> Holder:
-        own = {"services": "gateway,edge,scheduler", "site": site}
-        return self._add(self._root / f"site-{site}", "site", own, given)
+        fixed = {"services": "gateway,edge,scheduler", "site": site}
+        return self._add(self._root / f"site-{site}", "site", fixed, given)
 
-    def _add(self, folder: Path, kind: Kind, own: Mapping[str, Any], given: Mapping[str, Any]) -> Holder:
+    def _add(self, folder: Path, kind: Kind, fixed: Mapping[str, Any], given: Mapping[str, Any]) -> Holder:
         """A member stays as it is, and one whose certificate is renewed keeps its settings."""
         holder = next((one for one in self._known if one.folder == folder), None)
         if not holder:
             holder = Holder(folder, kind, tomlkit.document())
-            holder.update({"version": FILE_VERSION, **own})
+            holder.update({"version": FILE_VERSION, **fixed})
             holder.update({"link": "tls", "certificates": ".", "nats_config": BROKER_FILE})
             self._known.append(holder)
-        if holder not in self._models:
-            holder.update(inheritance(kind, self._models, given))
+        if holder not in self._templates:
+            holder.update(inheritance(kind, self._templates, given))
         if holder not in self.members:
             self.members.append(holder)
             self.to_certify.append(holder)
@@ -94,7 +97,7 @@ class Folders:
         for name, value in given.items():
             takers = [holder for holder in self.members if holder.takes(name)]
             chosen = [holder for holder in takers if holder in named] or takers
-            flag = f"--{name.replace('_', '-')}"
+            flag = flag_of(name)
             if not chosen:
                 raise MidspanError(f"{flag} has no effect: no folder of this deployment that would take it is in force")
             for holder in chosen:
@@ -106,7 +109,7 @@ class Folders:
 
     def set_quotas(self, quotas: Mapping[str, int | None]) -> None:
         """Tells each cloud of the sites. A site keeps its quota unless `quotas` has another."""
-        clouds = [holder for holder in self._models if "sites" in holder.values]
+        clouds = [holder for holder in self._templates if "sites" in holder.values]
         inherited = clouds[0].settings.quotas if clouds else {}
         for cloud in self._of("cloud"):
             earlier = cloud.settings.quotas if "sites" in cloud.values else inherited

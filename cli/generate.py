@@ -8,6 +8,7 @@ from typing import Any
 
 from midspan.cli import piped
 from midspan.cli.answer import print_answer
+from midspan.shared.config.group import flag_of
 from midspan.shared.protocol.errors import MidspanError
 
 log = logging.getLogger(__name__)
@@ -23,7 +24,7 @@ def add_option_flags(command: argparse.ArgumentParser) -> None:
     command.add_argument("--system", metavar="TEXT", help="the system message")
     command.add_argument("--stop", action="append", metavar="TEXT", help="may be given several times")
     for option, kind in OPTIONS.items():
-        command.add_argument(f"--{option.replace('_', '-')}", type=kind, metavar="N")
+        command.add_argument(flag_of(option), type=kind, metavar="N")
 
 
 def add_generate_flags(command: argparse.ArgumentParser) -> None:
@@ -41,7 +42,7 @@ def options_of(flags: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in flags.items() if name in (*OPTIONS, "stop")}
 
 
-def opening_of(flags: dict[str, Any]) -> list[dict[str, str]]:
+def system_messages(flags: dict[str, Any]) -> list[dict[str, str]]:
     return [{"role": "system", "content": flags["system"]}] if "system" in flags else []
 
 
@@ -58,7 +59,7 @@ def generate(url: str, flags: dict[str, Any]) -> int:
 
 
 def _answer_file(url: str, flags: dict[str, Any]) -> int:
-    from midspan.cli.prompt_file import answer_file
+    from midspan.cli.answer_file import answer_file
 
     if flags["prompt"] is not None:
         raise MidspanError("give a prompt or --file, and not both")
@@ -71,26 +72,33 @@ def _answer_file(url: str, flags: dict[str, Any]) -> int:
 
 
 def _answer_prompt(url: str, flags: dict[str, Any]) -> None:
-    prompt = None if flags["prompt"] == "-" else flags["prompt"]
-    passed_over = False
-    if "stdin" in flags:
-        reads = flags["stdin"]
-    elif prompt is None:
-        reads = flags["prompt"] == "-" or piped.is_piped()
-    else:
-        reads = piped.is_piped() and piped.is_meant_for_us()
-        passed_over = piped.is_piped() and not reads and not piped.is_file()
-
-    text = piped.read_piped() if reads else ""
-    if text.strip() and prompt:
-        prompt = f"{text.rstrip()}\n\n{prompt}"
+    argument = None if flags["prompt"] == "-" else flags["prompt"]
+    reads_stdin = _should_read_stdin(flags)
+    text = piped.read_piped() if reads_stdin else ""
+    if text.strip() and argument:
+        prompt = f"{text.rstrip()}\n\n{argument}"
     elif text.strip():
         prompt = text if "raw" in flags else text.rstrip()
-    elif prompt is None:
+    elif argument is not None:
+        prompt = argument
+    else:
         raise MidspanError("give a prompt or --file, or pipe a text in")
     print_answer(url, **_request(flags, prompt), **options_of(flags))
-    if passed_over and piped.has_unread_text():
+
+    # A pipe that was silent at first may have been meant for us after all.
+    was_passed_over = not reads_stdin and "stdin" not in flags
+    if was_passed_over and piped.has_unread_text() and not piped.is_file():
         raise MidspanError("text came on standard input after the prompt had gone without it; give --stdin")
+
+
+def _should_read_stdin(flags: dict[str, Any]) -> bool:
+    if "stdin" in flags:
+        return bool(flags["stdin"])
+    if flags["prompt"] == "-":
+        return True
+    if flags["prompt"] is None:
+        return piped.is_piped()
+    return piped.is_piped() and piped.is_meant_for_us()
 
 
 def _request(flags: dict[str, Any], entry: str | dict[str, Any]) -> dict[str, Any]:
@@ -98,7 +106,7 @@ def _request(flags: dict[str, Any], entry: str | dict[str, Any]) -> dict[str, An
     if isinstance(entry, str):
         if "raw" in flags:
             return {"prompt": entry}
-        return {"prompt": None, "messages": [*opening_of(flags), {"role": "user", "content": entry}]}
+        return {"prompt": None, "messages": [*system_messages(flags), {"role": "user", "content": entry}]}
     if "system" not in flags:
         return entry
     for field in ("prompt", "prompt_token_ids"):
@@ -110,4 +118,4 @@ def _request(flags: dict[str, Any], entry: str | dict[str, Any]) -> dict[str, An
         return entry  # The scheduler says what is wrong with it.
     if any(isinstance(message, dict) and message.get("role") in ("system", "developer") for message in messages):
         return entry
-    return entry | {"messages": [*opening_of(flags), *messages]}
+    return entry | {"messages": [*system_messages(flags), *messages]}

@@ -67,7 +67,11 @@ class Holder:
 
 
 def inheritance(kind: Kind, holders: Sequence[Holder], given: Mapping[str, Any]) -> dict[str, Any]:
-    """For a holder that joins: what all of its kind have alike, and from the first that has it, what must not lack."""
+    """Returns the settings of a holder that joins.
+
+    It gets those that all of its kind have alike. It must not lack the API key or the settings that are for both
+    sites, so it gets those from the first holder that has them.
+    """
     peers = [holder.values for holder in holders if holder.kind == kind]
     others = [holder.values for holder in holders if holder.kind != kind]
     inherited: dict[str, Any] = {}

@@ -6,13 +6,17 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from midspan.launcher.relay import NO_EMULATION
+from midspan.shared.config.group import flag_of
+from midspan.shared.config.settings import Settings
+from midspan.shared.config.sources import SETTINGS_FILE
 from midspan.shared.host.text import printable
+from midspan.shared.protocol.addresses import split_address
 from midspan.shared.protocol.errors import MidspanError
 
 if TYPE_CHECKING:
     from midspan.cli.folders import Folders
     from midspan.cli.holders import Holder
-    from midspan.shared.config.settings import Settings
 
 DEFAULT_DAYS = 730
 
@@ -26,33 +30,36 @@ def add_init_flags(command: argparse.ArgumentParser) -> None:
     add("--days", type=int, default=DEFAULT_DAYS, metavar="N", help=days)
 
 
-def init(settings: "Settings", flags: dict[str, Any]) -> None:
+def init(settings: Settings, flags: dict[str, Any]) -> None:
     from midspan.launcher.authority import AUTHORITY_DAYS
-    from midspan.shared.config.sources import SETTINGS_FILE
 
     root = flags["folder"]
     if not 1 <= flags["days"] <= AUTHORITY_DAYS:
         raise MidspanError(f"--days must be from 1 to {AUTHORITY_DAYS}")
     try:
-        folders = _planned(settings, flags)
+        folders = _plan_changes(settings, flags)
         before = _contents(folders)
         folders.write(flags["days"])
         after = _contents(folders)
     except OSError as error:
         raise MidspanError(f"cannot write the deployment in {root}: {error}") from None
     # A new stamp alone is no reason to copy a site's settings over what was changed there.
-    same = [one.folder / SETTINGS_FILE for one in folders.members if one.values == one.before]
-    kept = set(same) - {one.folder / SETTINGS_FILE for one in folders.given_key}
-    changed = [file for file in after if after[file] != before.get(file) and file not in kept]
+    only_stamped = {
+        holder.folder / SETTINGS_FILE
+        for holder in folders.members
+        if holder.values == holder.before and holder not in folders.given_key
+    }
+    changed = [file for file in after if after[file] != before.get(file) and file not in only_stamped]
     for line in _report(root, folders, changed):
         print(printable(line))
 
 
-def _planned(settings: "Settings", flags: dict[str, Any]) -> "Folders":
+def _plan_changes(settings: Settings, flags: dict[str, Any]) -> "Folders":
     from midspan.cli.folders import Folders
 
-    root, clouds = flags["folder"], _clouds(settings, flags)
-    given = _given(settings, flags)
+    root = flags["folder"]
+    clouds = _clouds(settings, flags)
+    given = _settings_to_write(settings, flags)
     is_new = not (root / "authority").is_dir()
     if is_new and (not clouds or flags["revoke"]):
         raise MidspanError(f"{root} holds no deployment; to start one, give --cloud HOST and no --revoke")
@@ -73,8 +80,7 @@ def _planned(settings: "Settings", flags: dict[str, Any]) -> "Folders":
     return folders
 
 
-def _clouds(settings: "Settings", flags: Mapping[str, Any]) -> list[tuple[str, int]]:
-    from midspan.shared.protocol.addresses import split_address
+def _clouds(settings: Settings, flags: Mapping[str, Any]) -> list[tuple[str, int]]:
 
     try:
         clouds = [split_address(one, settings.link_port) for one in flags["cloud"].split(",") if one]
@@ -87,20 +93,19 @@ def _clouds(settings: "Settings", flags: Mapping[str, Any]) -> list[tuple[str, i
     return clouds
 
 
-def _given(settings: "Settings", flags: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings to write. The environment and --config are shared with other commands, and flags are not."""
+def _settings_to_write(settings: Settings, flags: Mapping[str, Any]) -> dict[str, Any]:
+    """Only a flag is refused for not belonging, since variables and --config are shared with other commands."""
     from midspan.cli.holders import CHOSEN_BY_INIT
-    from midspan.launcher.relay import NO_EMULATION
 
     for name in ("unsplit", "nats_url", *NO_EMULATION):
         if getattr(settings, name):
-            raise MidspanError(f"--{name.replace('_', '-')} has no place in a deployment of two sites")
+            raise MidspanError(f"{flag_of(name)} has no place in a deployment of two sites")
     if "link" in flags and settings.link != "tls":
         raise MidspanError(f"--link {settings.link} has no place in a deployment, whose link is TLS")
     if "site" in flags and settings.site not in settings.quotas:
         raise MidspanError("--site has no effect beside --sites, which does not name it")
     for name in sorted(flags.keys() & CHOSEN_BY_INIT - {"link", "link_port", "site", "sites"}):
-        flag = f"--{name.replace('_', '-')}"
+        flag = flag_of(name)
         raise MidspanError(f"{flag} differs from one machine to the next, so `init` does not take it; give it to `up`")
     written = settings.model_fields_set - CHOSEN_BY_INIT - {"unsplit", *NO_EMULATION}
     return settings.model_dump(mode="json", include=written, exclude_none=True)
@@ -112,7 +117,6 @@ def _contents(folders: "Folders") -> dict[Path, bytes]:
 
 
 def _report(root: Path, folders: "Folders", changed: list[Path]) -> Iterator[str]:
-    from midspan.shared.config.sources import SETTINGS_FILE
 
     for folder in folders.to_revoke:
         yield f"{folder.name}: its certificate is revoked"
@@ -127,10 +131,11 @@ def _report(root: Path, folders: "Folders", changed: list[Path]) -> Iterator[str
     yield ""
     yield f"Keep {root / 'authority'} to yourself. Copy these to their machines, and start or restart there:"
     for holder in folders.members:
-        name, own = holder.folder.name, holder.settings
+        name = holder.folder.name
+        link_port = holder.settings.link_port
         files = [f"{name}/{file.name}" for file in changed if file.parent == holder.folder]
         if files:
-            ports = f"with TCP ports {own.link_port - 1} and {own.link_port} open"
+            ports = f"with TCP ports {link_port - 1} and {link_port} open"
             place = ports if holder.kind == "cloud" else "on the premises"
             yield ""
             yield f"  {name}/" if holder.before is None else f"  {' '.join(files)}"

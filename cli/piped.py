@@ -38,7 +38,7 @@ def has_arrived(seconds: float = 0) -> bool:
 
 
 def has_unread_text() -> bool:
-    """It takes none of it: a caller may be reading its own lines from there."""
+    """Looks without reading, since a caller may be reading its own lines from there."""
     if not is_piped():
         return False
     waiting = array("i", [0])
@@ -53,7 +53,7 @@ def is_meant_for_us() -> bool:
         return False
     if has_arrived(PATIENCE_SECONDS):
         return True
-    # A writer may end between the two looks.
+    # A writer may have ended since the last look.
     if _follows_a_command() or has_arrived():
         log.info("waiting for standard input; --no-stdin goes without it")
         return True
@@ -64,11 +64,13 @@ def is_meant_for_us() -> bool:
 def _follows_a_command() -> bool:
     """Whether our input is a process's standard output. Only Linux tells; elsewhere any pipe is taken to be."""
     ours = os.fstat(0)
+    if not stat.S_ISFIFO(ours.st_mode):
+        return False
     if not Path("/proc/self/fd").is_dir():
-        return stat.S_ISFIFO(ours.st_mode)
+        return True
     for process in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(OSError):  # It has ended, or is another user's.
-            if stat.S_ISFIFO(ours.st_mode) and os.path.samestat(ours, (process / "fd" / "1").stat()):
+            if os.path.samestat(ours, (process / "fd" / "1").stat()):
                 return True
     return False
 

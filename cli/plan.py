@@ -5,14 +5,16 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
+from midspan.shared.config.settings import Settings
 from midspan.shared.host.text import printable
 from midspan.shared.protocol.errors import MidspanError
 
 if TYPE_CHECKING:
-    from midspan.shared.config.settings import Settings
+    from midspan.simulator.forecast import Forecast
     from midspan.simulator.roofline import Hardware
 
-MAX_STREAMS, MAX_TOKENS = 4096, 2_000_000
+MAX_STREAMS = 4096
+MAX_TOKENS = 2_000_000
 
 
 def add_plan_flags(command: argparse.ArgumentParser) -> None:
@@ -40,18 +42,42 @@ def _hardware(site: str, text: str | None) -> "Hardware | None":
     return Hardware(bandwidth * 1e9, flops * 1e12, flops * 1e12)
 
 
-def print_plan(settings: "Settings", flags: dict[str, Any]) -> None:
-    streams, prompt_tokens, new_tokens = flags["streams"], flags["prompt_tokens"], flags["new_tokens"]
-    if not (1 <= streams <= MAX_STREAMS and prompt_tokens >= 1 and new_tokens >= 2):
+def print_plan(settings: Settings, flags: dict[str, Any]) -> None:
+    _check_ranges(flags)
+    result = _forecast(settings, flags)
+    if flags["json"]:
+        print(msgspec.json.format(msgspec.json.encode(result)).decode())
+        return
+    workload = "{streams} x ({prompt_tokens} tokens in, {new_tokens} out)".format_map(flags)
+    print(f"Simulated: {printable(settings.model)}, {workload}")
+    for name, site in result.sites.items():
+        ranks = f", each of {site.ranks} ranks" if site.ranks > 1 else ""
+        print(
+            f"{name}{ranks}: {site.gb_per_second:.0f} GB/s,"
+            f" {site.tflops:.3g} TFLOP/s; needs {site.memory_bytes / 1e9:.2f} GB"
+            f" (weights {site.weight_bytes / 1e9:.2f}, KV {site.kv_bytes / 1e9:.2f})"
+        )
+    print(f"first token after {result.first_token_ms:.0f} ms")
+    print(f"{result.stream_tokens_per_second:.1f} tokens/s a stream, {result.tokens_per_second:.1f} in all")
+
+
+def _check_ranges(flags: dict[str, Any]) -> None:
+    if not (1 <= flags["streams"] <= MAX_STREAMS and flags["prompt_tokens"] >= 1 and flags["new_tokens"] >= 2):
         raise MidspanError(f"--streams must be 1 to {MAX_STREAMS}, --prompt-tokens at least 1, --new-tokens at least 2")
-    if streams * (prompt_tokens + new_tokens) > MAX_TOKENS:
+    if flags["streams"] * (flags["prompt_tokens"] + flags["new_tokens"]) > MAX_TOKENS:
         raise MidspanError(f"the streams may have {MAX_TOKENS} tokens in all")
     if not 1e-3 <= flags["fabric"] <= 1e9:
         raise MidspanError(f"--fabric cannot be {flags['fabric']}: give a positive number of GB/s")
-    edge, cloud = (_hardware(site, flags[f"{site}_hardware"]) for site in ("edge", "cloud"))
-    if cloud and settings.unsplit:
-        raise MidspanError("--cloud-hardware has no effect with --unsplit, which has no cloud")
-    if edge and (cloud or settings.unsplit):
+
+
+def _forecast(settings: Settings, flags: dict[str, Any]) -> "Forecast":
+    edge = _hardware("edge", flags["edge_hardware"])
+    cloud = _hardware("cloud", flags["cloud_hardware"])
+    if settings.unsplit:
+        if cloud:
+            raise MidspanError("--cloud-hardware has no effect with --unsplit, which has no cloud")
+        cloud = edge
+    if edge and cloud:
         for name in ("device", "threads"):
             if name in flags:
                 raise MidspanError(f"--{name} has no effect when the hardware is given, since nothing is measured")
@@ -60,22 +86,16 @@ def print_plan(settings: "Settings", flags: dict[str, Any]) -> None:
     from midspan.simulator.forecast import Workload, forecast
     from midspan.simulator.this_machine import measure_hardware
 
-    deployment, shared = Deployment(settings), not edge and not cloud
+    deployment = Deployment(settings)
     if "fabric" in flags["typed"] and deployment.layout("edge").size == deployment.layout("cloud").size == 1:
         raise MidspanError("--fabric has no effect without several ranks, such as --tp gives")
-    if not (edge and cloud):
-        here = edge if edge and settings.unsplit else measure_hardware(deployment)
-        edge, cloud = edge or here, cloud or here
-    edge, cloud = (one._replace(fabric=flags["fabric"] * 1e9) for one in (edge, cloud))
-    result = forecast(deployment, Workload(streams, prompt_tokens, new_tokens), edge, cloud, shared)
-    if flags["json"]:
-        return print(msgspec.json.format(msgspec.json.encode(result)).decode())
-    print(f"Simulated: {printable(settings.model)}, {streams} x ({prompt_tokens} tokens in, {new_tokens} out)")
-    for name, site in result.sites.items():
-        print(
-            f"{name}{f', each of {site.ranks} ranks' * (site.ranks > 1)}: {site.gb_per_second:.0f} GB/s,"
-            f" {site.tflops:.3g} TFLOP/s; needs {site.memory_bytes / 1e9:.2f} GB"
-            f" (weights {site.weight_bytes / 1e9:.2f}, KV {site.kv_bytes / 1e9:.2f})"
-        )
-    print(f"first token after {result.first_token_ms:.0f} ms")
-    return print(f"{result.stream_tokens_per_second:.1f} tokens/s a stream, {result.tokens_per_second:.1f} in all")
+    share_this_machine = not edge and not cloud
+    if not edge or not cloud:
+        this_machine = measure_hardware(deployment)
+        edge = edge or this_machine
+        cloud = cloud or this_machine
+    fabric = flags["fabric"] * 1e9
+    edge = edge._replace(fabric=fabric)
+    cloud = cloud._replace(fabric=fabric)
+    workload = Workload(flags["streams"], flags["prompt_tokens"], flags["new_tokens"])
+    return forecast(deployment, workload, edge, cloud, share_this_machine)

@@ -30,7 +30,8 @@ def read_entries(path: Path) -> list[Entry]:
     try:
         entries = list(_values(text, start, _BETWEEN_VALUES))
         if len(entries) == 1 and text.startswith("[", start):
-            items = _values(text[: start + len(entries[0].text) - 1], start + 1, _BETWEEN_ITEMS)
+            closing_bracket = start + len(entries[0].text) - 1
+            items = _values(text[:closing_bracket], start + 1, _BETWEEN_ITEMS)
             entries = [entry._replace(item=item) for item, entry in enumerate(items, 1)]
     except (ValueError, RecursionError) as error:
         # A line of a broken array or object may be a string by itself, and must not go out as a prompt.
@@ -61,6 +62,7 @@ def _values(text: str, position: int, filler: re.Pattern[str]) -> Iterator[Entry
 
 
 def _spans_lines(text: str, start: int) -> bool:
+    """Tells a broken JSON document from JSONL with a bad line."""
     if _CLOSES_MANY_LINES.search(text):
         return True
     try:

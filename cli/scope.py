@@ -101,7 +101,7 @@ def check_flags(command: str, settings: Settings, typed: Collection[str]) -> Non
     subject = f"`midspan {command}`"
     if command == "up":
         started = _started_by_up(settings)
-        acting = _read_by(started) | (_EVERY - _read_by(_PROCESSES)) | _LAUNCHER | {"unsplit"}
+        acting = _read_by(started) | _LAUNCHER | {"unsplit"}
         tolerated = CLUSTER_WIDE | _SITE_WIDE
         subject = f"this `midspan up`, which starts only the {' and the '.join(started)}"
 
@@ -113,6 +113,7 @@ def check_flags(command: str, settings: Settings, typed: Collection[str]) -> Non
         if command not in _PROCESSES:  # Those get every setting from `up`, which has said it once.
             log.warning("the setting %s has no effect %s", name, reason)
 
+    # Refusals come first, so that no warning is printed before an error.
     for name in sorted(set(typed) - acting, key=lambda name: (name in tolerated, name)):
         complaint = f"{flag_of(name)} has no effect on {subject}; it is for {_readers(name)}"
         if name not in tolerated:
@@ -141,7 +142,7 @@ def _started_by_up(settings: Settings) -> list[str]:
 
 
 def _overridden(command: str, settings: Settings) -> Iterator[tuple[str, str]]:
-    """The settings that the others leave nothing to act on, each with the end of a sentence that says why."""
+    """Yields each setting that another one leaves without effect, with the end of a sentence that says why."""
     if command == "init":  # The deployment's own files may hold the rest.
         return
     if settings.unsplit:

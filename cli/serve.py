@@ -100,13 +100,16 @@ async def _run(
         await terminated.wait()
         if watchdog:
             watchdog.leaving = True
-        loop.add_signal_handler(signal.SIGTERM, serving.cancel)  # A second one means now.
+        loop.add_signal_handler(signal.SIGTERM, serving.cancel)  # A second SIGTERM cuts the drain short.
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(drain_seconds):
                 await service.drain()
 
-    loop, terminated, serving = asyncio.get_running_loop(), asyncio.Event(), asyncio.create_task(service.serve())
-    (draining := asyncio.create_task(drain())).add_done_callback(serving.cancel)
+    loop = asyncio.get_running_loop()
+    terminated = asyncio.Event()
+    serving = asyncio.create_task(service.serve())
+    draining = asyncio.create_task(drain())
+    draining.add_done_callback(serving.cancel)
     loop.add_signal_handler(signal.SIGINT, serving.cancel)
     loop.add_signal_handler(signal.SIGTERM, terminated.set)
     status = 0

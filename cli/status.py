@@ -18,11 +18,13 @@ def print_status(url: str, as_json: bool) -> int:
 
 def _line(row: tuple[str, str]) -> str:
     """Some of it is the cloud's own words, which must not steer the terminal."""
-    return f"{row[0]:<9}" + printable(row[1])
+    label, text = row
+    return f"{label:<9}{printable(text)}"
 
 
 def _rows(status: dict[str, Any]) -> Iterator[tuple[str, str]]:
-    yield "state", ": ".join(filter(None, ["ready" if status["ready"] else "not ready", status["problem"]]))
+    state = "ready" if status["ready"] else "not ready"
+    yield "state", f"{state}: {status['problem']}" if status["problem"] else state
     split = "{} + {} layers on the edge".format(*status["edge_layers"]) if status["edge_layers"] else "unsplit"
     yield "model", f"{status['model']}, {status['dtype']}, {split}, a context of {status['context_tokens']:,}"
     yield "choices", f"{status['running']} running, {status['waiting']} waiting, {status['preemptions']} preemptions"
@@ -30,16 +32,18 @@ def _rows(status: dict[str, Any]) -> Iterator[tuple[str, str]]:
         yield "faults", f"{status['recoveries']} recovered from"
     used = status["kv_cache_tokens"] - status["kv_free_tokens"]
     yield "KV", f"{used:,} of {status['kv_cache_tokens']:,} tokens in use, {status['kv_cached_tokens']:,} cached"
-    if measured := status["pipeline"] and status["pipeline"]["measured"]:
-        if measured["rtt_ms"] is not None:
-            rate = f", {measured['bandwidth_mbit']:,.0f} Mbit/s" if measured["bandwidth_mbit"] else ""
-            yield (
-                "link",
-                f"a round trip of {measured['rtt_ms']:.1f} ms{rate}, wire {status['pipeline']['chosen']['wire']}",
-            )
-        yield "a token", ", ".join(f"{name} {one['decode_ms']:.1f} ms" for name, one in measured["stages"].items())
+    if status["pipeline"] and status["pipeline"]["measured"]:
+        yield from _pipeline_rows(status["pipeline"])
     for role, worker in status["workers"].items():
         memory = f"weights {worker['weight_bytes'] / 1e6:,.0f} MB, resident {worker['resident_bytes'] / 1e6:,.0f} MB"
         yield role, f"{worker['backend']}, quantize {worker['quantize']}, {memory}"
         for number, rank in enumerate(worker["ranks"]):
             yield "", f"rank {number}: process {rank['pid']} on {rank['host']}, {rank['weight_bytes'] / 1e6:,.0f} MB"
+
+
+def _pipeline_rows(pipeline: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    measured = pipeline["measured"]
+    if measured["rtt_ms"] is not None:
+        rate = f", {measured['bandwidth_mbit']:,.0f} Mbit/s" if measured["bandwidth_mbit"] else ""
+        yield "link", f"a round trip of {measured['rtt_ms']:.1f} ms{rate}, wire {pipeline['chosen']['wire']}"
+    yield "a token", ", ".join(f"{name} {stage['decode_ms']:.1f} ms" for name, stage in measured["stages"].items())

@@ -17,7 +17,7 @@ class _Formatter(logging.Formatter):
 
 
 def log_to_stderr(name: str) -> None:
-    """Log lines, warnings and uncaught exceptions, our own and our libraries', each after `name`."""
+    """Sends log lines, warnings and uncaught exceptions there, our libraries' too, each prefixed with `name`."""
     handler = logging.StreamHandler(sys.stderr)
     handler.setFormatter(_Formatter(f"{name}: %(message)s"))
     logging.basicConfig(handlers=[handler])

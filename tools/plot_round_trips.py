@@ -14,15 +14,21 @@ from midspan.audit.plot import DASHED, label, opening
 from midspan.bench.report import Report
 
 KINDS = {"chat": "Chat", "edit": "Editing a text", "json": "JSON with a schema"}
-OURS, THEIRS = "#0072b2", "#d55e00"
+OURS = "#0072b2"
+THEIRS = "#d55e00"
 LINES = {
     "midspan": ("Midspan with a draft", OURS, ""),
     "off": ("Midspan, no speculation", OURS, DASHED),
     "llama-remote-draft": ("llama.cpp RPC with a draft", THEIRS, ""),
     "llama-remote": ("llama.cpp RPC", THEIRS, DASHED),
 }
-LEFT, TOP, WIDTH, HEIGHT, GAP, TICK = 44, 84, 240, 210, 32, 20
-BOTTOM, MIDDLE = TOP + HEIGHT, ' text-anchor="middle"'
+LEFT, TOP = 44, 84
+WIDTH, HEIGHT = 240, 210
+BOTTOM = TOP + HEIGHT
+GAP = 32
+TICK = 20
+"""Tokens per second between two grid lines."""
+MIDDLE = ' text-anchor="middle"'
 
 
 def panel(left: int, kind: str, reports: list[Report], top: int) -> Iterator[str]:
@@ -44,7 +50,8 @@ def panel(left: int, kind: str, reports: list[Report], top: int) -> Iterator[str
 
 def as_svg(reports: list[Report]) -> str:
     fastest = max(report.cases[kind][name].median for report in reports for kind in KINDS for name in LINES)
-    top, right = TICK * math.ceil(fastest / TICK), LEFT + len(KINDS) * (WIDTH + GAP) - GAP // 2
+    top = TICK * math.ceil(fastest / TICK)
+    right = LEFT + len(KINDS) * (WIDTH + GAP) - GAP // 2
     parts = [
         *opening(right, BOTTOM + 46, LEFT, "Tokens per second of one stream"),
         label((LEFT + right) / 2, BOTTOM + 36, "Round-trip time, ms", MIDDLE),

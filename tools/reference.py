@@ -109,9 +109,9 @@ def number(value: float) -> str:
     return f"{int(value):,}" if value == int(value) else f"{value:g}"
 
 
-def span(least: float | None = None, above: float | None = None, most: float | None = None) -> str:
+def range_of(least: float | None = None, above: float | None = None, most: float | None = None) -> str:
     if above is not None:
-        return f"above {number(above)}, {span(most=most)}".removesuffix(", ")
+        return f"above {number(above)}, {range_of(most=most)}".removesuffix(", ")
     if least is None:
         return "" if most is None else f"up to {number(most)}"
     return f"from {number(least)}" if most is None else f"{number(least)} to {number(most)}"
@@ -191,7 +191,7 @@ def _setting(name: str, schema: surface.Facts) -> tuple[str, str, str, str]:
     elif value is not None:
         default = f"`{','.join(map(str, value))}`"
     choices = ticked(schema.get("enum", ()))
-    limits = span(schema.get("minimum"), schema.get("exclusiveMinimum"), schema.get("maximum"))
+    limits = range_of(schema.get("minimum"), schema.get("exclusiveMinimum"), schema.get("maximum"))
     return linked(flag_of(name)), meaning, default or "none", choices or limits
 
 
@@ -207,7 +207,7 @@ def type_name(kind: types.Type) -> str:
     """Null is left out: a request may always give it, and a reply's docstrings say where it comes."""
     names = []
     for one in surface.alternatives(kind):
-        limits = span(**surface.bounds(one))
+        limits = range_of(**surface.bounds(one))
         if isinstance(one, types.LiteralType):
             names.append(ticked(sorted(map(str, one.values))))
         elif isinstance(one, types.StructType):
@@ -220,7 +220,7 @@ def type_name(kind: types.Type) -> str:
             known = not isinstance(one.value_type, types.AnyType)
             names.append(f"object of {limits} {type_name(one.value_type)}" if known else "object")
         elif not isinstance(one, types.NoneType):
-            unit = " characters" * isinstance(one, types.StrType)
+            unit = " characters" if isinstance(one, types.StrType) else ""
             names.append(surface.SCALARS[type(one)] + (f" ({limits}{unit})" if limits else ""))
     return " or ".join(names).replace("  ", " ")
 
@@ -253,7 +253,8 @@ def bodies(roots: Iterable[type], main: Sequence[type], are_requests: bool) -> I
     for owner in main:
         yield f"### {owner.__name__}"
         yield summary(owner)
-        docs, rows = field_docs(owner), []
+        docs = field_docs(owner)
+        rows = []
         # Its own fields come before those that it inherits.
         for field in sorted(found[owner].fields, key=lambda field: field.name not in owner.__annotations__):
             meaning, _, default = docs.get(field.name, "").partition(" Default: ")
@@ -264,13 +265,15 @@ def bodies(roots: Iterable[type], main: Sequence[type], are_requests: bool) -> I
     parts = []
     for owner, struct in found.items():
         if owner not in main:
-            fields = "; ".join(
-                f"`{field.encode_name}`{'?' * (are_requests and not field.required)}: {type_name(field.type)}"
-                for field in struct.fields
-            )
+            fields = "; ".join(_inline_field(field, are_requests) for field in struct.fields)
             notes = [summary(owner), *(f"`{name}`: {doc}" for name, doc in field_docs(owner).items())]
             parts.append((f"`{owner.__name__}`", fields or "None", " ".join(filter(None, notes))))
     yield table(("Type", "Fields; ? marks the optional" if are_requests else "Fields", "Notes"), parts)
+
+
+def _inline_field(field: types.Field, in_request: bool) -> str:
+    mark = "?" if in_request and not field.required else ""
+    return f"`{field.encode_name}`{mark}: {type_name(field.type)}"
 
 
 def job_api() -> Iterator[str]:

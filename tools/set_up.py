@@ -82,7 +82,8 @@ def install(extra: str, build: str) -> bool:
 def requirements(extra: str) -> list[str]:
     """With those of the extras that it names, so that pip keeps them all within their bounds."""
     project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
-    found, waiting = set(project["dependencies"]), [extra]
+    found = set(project["dependencies"])
+    waiting = [extra]
     while waiting:
         for one in project["optional-dependencies"][waiting.pop().strip()]:
             if one.startswith("midspan["):
@@ -100,11 +101,13 @@ def add_test_tools() -> bool:
 
 def set_up(extra: str) -> None:
     build = torch_build()
-    stamp, wanted = VENV / "midspan-installed", fingerprint(build)
+    stamp = VENV / "midspan-installed"
+    wanted = fingerprint(build)
     installed = stamp.read_text() if PYTHON.exists() and stamp.exists() else ""
     if installed in (f"{wanted} {extra}", f"{wanted} dev"):
         return
-    if not (add_test_tools() if installed == f"{wanted} all" else install(extra, build)):
+    succeeded = add_test_tools() if installed == f"{wanted} all" else install(extra, build)
+    if not succeeded:
         sys.exit("midspan set-up: pip failed; its output above says why")
     stamp.write_text(f"{wanted} {extra}")
 

@@ -31,11 +31,11 @@ class Trial(NamedTuple):
     prompt: dict[str, Any]
     constraint: dict[str, Any]
     right: list[str]
-    """An answer scores a point for each of these that it has, up to `most`."""
-    most: int
+    """An answer scores a point for each of these that it has, up to `max_points`."""
+    max_points: int
 
     def score(self, text: str) -> int:
-        return min(self.most, sum(bool(re.search(rf"\b{word}", text, re.IGNORECASE)) for word in self.right))
+        return min(self.max_points, sum(bool(re.search(rf"\b{word}", text, re.IGNORECASE)) for word in self.right))
 
 
 def _chat(question: str) -> dict[str, Any]:
@@ -85,14 +85,14 @@ async def main(url: str = "nats://127.0.0.1:4222", path: str = str(Path(__file__
             options: Any = {"temperature": 0, "max_tokens": MAX_TOKENS} | more
             return await asyncio.gather(*(client.generate(**options | request) for request in requests))
 
-        print("| Prompts | Most | Free | Held | Held, no jump-forward | Held answers with no point |")
+        print("| Prompts | Most | Free | Constrained | No jump-forward | Constrained, with no point |")
         for name, group in trials(tomllib.loads(Path(path).read_text())):
-            held = [trial.prompt | trial.constraint for trial in group]
+            constrained = [trial.prompt | trial.constraint for trial in group]
             runs = [await answers([trial.prompt for trial in group])]
-            runs += [await answers(held, jump_forward=jumps) for jumps in (True, False)]
+            runs += [await answers(constrained, jump_forward=jumps) for jumps in (True, False)]
             scores = [[trial.score(reply.text) for trial, reply in zip(group, run, strict=True)] for run in runs]
-            most = sum(trial.most for trial in group)
-            print("", name, most, *map(sum, scores), scores[1].count(0), "", sep=" | ", flush=True)
+            max_points = sum(trial.max_points for trial in group)
+            print("", name, max_points, *map(sum, scores), scores[1].count(0), "", sep=" | ", flush=True)
 
         extractions = [
             msgspec.to_builtins(request)

@@ -110,7 +110,8 @@ def http_errors() -> dict[str, int]:
 
 def metrics() -> Iterator[tuple[str, str, str, list[str]]]:
     """Each one's name, kind, meaning and labels, from a gateway that has counted a job."""
-    (meter := Metrics()).count_request("/", 200)
+    meter = Metrics()
+    meter.count_request("/", 200)
     meter.count_job(jobs.Reply(finished=True, usage=jobs.Usage(1, 1), stats=jobs.Stats()))
     meter.render(dict.fromkeys(jobs.Status.__struct_fields__, 1) | {"pipeline": {"measured": {"rtt_ms": 1}}})
     for family in meter._registry.collect():
@@ -192,17 +193,26 @@ def _python() -> Entries:
             continue
         yield f"python {name}", {"has": list(vars(owner("")))} if issubclass(owner, Exception) else {}
         for method, function in methods(owner).items():
-            signature = inspect.signature(function)
-            gives = {"awaited": inspect.iscoroutinefunction(function), "returns": plain(signature.return_annotation)}
-            yield f"python {name}.{method}", gives
-            for place, one in enumerate(list(signature.parameters.values())[1:]):
-                path = f"python {name}.{method}.{one.name}"
-                if one.kind is one.VAR_KEYWORD:
-                    yield path, {"takes": list(get_args(one.annotation)[0].__annotations__)}
-                elif one.kind is not one.VAR_POSITIONAL:
-                    facts: Facts = {"required": True} if one.default is one.empty else {"default": one.default}
-                    facts["takes"] = plain(one.annotation).split(" | ")
-                    yield path, facts | ({} if one.kind is one.KEYWORD_ONLY else {"position": place})
+            yield from _method(f"python {name}.{method}", function)
+
+
+def _method(path: str, function: Any) -> Entries:
+    signature = inspect.signature(function)
+    yield path, {"awaited": inspect.iscoroutinefunction(function), "returns": plain(signature.return_annotation)}
+    _, *parameters = signature.parameters.values()
+    for position, parameter in enumerate(parameters):
+        if parameter.kind is parameter.VAR_POSITIONAL:
+            continue
+        facts: Facts
+        if parameter.kind is parameter.VAR_KEYWORD:
+            (options,) = get_args(parameter.annotation)
+            facts = {"takes": list(options.__annotations__)}
+        else:
+            facts = {"required": True} if parameter.default is parameter.empty else {"default": parameter.default}
+            facts["takes"] = plain(parameter.annotation).split(" | ")
+            if parameter.kind is not parameter.KEYWORD_ONLY:
+                facts["position"] = position
+        yield f"{path}.{parameter.name}", facts
 
 
 def plain(annotation: object) -> str:
@@ -218,7 +228,9 @@ def entries() -> Entries:
     first_use: dict[type, str] = {}
     for subject, bodies in SUBJECTS.items():
         for body, side, verb in zip(bodies, ("request", "reply"), ("takes", "gives"), strict=True):
-            if (first := first_use.setdefault(body, path := f"{side} {subject}")) == path:
+            path = f"{side} {subject}"
+            first = first_use.setdefault(body, path)
+            if first == path:
                 yield from _json(path, types.type_info(body), verb)
             else:
                 yield path, {"as": first}

@@ -31,7 +31,8 @@ from midspan.shared.host.machine import cpu_name, usable_cores
 
 ROOT = Path(__file__).resolve().parent.parent
 REPORT_VERSION = 1
-TOTAL_SECONDS, STEP_SECONDS = 470, 150
+TOTAL_SECONDS = 470
+STEP_SECONDS = 150
 LOG_CHARACTERS = 6000
 FORMATS = {"bfloat16": "none", "int8": "int8", "int4": "int4"}
 
@@ -88,7 +89,8 @@ def run_roofline(trial: Trial) -> Figures:
     from midspan.kernels.cuda.backend import CudaBackend
     from midspan.kernels.reference import ReferenceBackend
 
-    figures, ops = {}, card_roofline.made_up_ops(trial.shape, torch.bfloat16)
+    figures = {}
+    ops = card_roofline.made_up_ops(trial.shape, torch.bfloat16)
     for name, quantize in FORMATS.items():
         backend: Any = ReferenceBackend(torch.device("cpu"), torch.bfloat16)
         if trial.device == "cuda":
@@ -115,7 +117,8 @@ def run_cluster(name: str, trial: Trial) -> Figures:
     cloud = figures["status"]["workers"]["cloud"]["backend"]
     edge = figures["status"]["workers"]["edge"]["backend"]
     # A worker that has fallen back to torch still answers rightly, but that is not what is being tried.
-    return figures | {"ok": trial.device == "cpu" or (cloud == "triton (cuda)" and (name == "tls" or edge == cloud))}
+    runs_triton = cloud == "triton (cuda)" and (name == "tls" or edge == cloud)
+    return figures | {"ok": trial.device == "cpu" or runs_triton}
 
 
 def run_reference(trial: Trial) -> Figures:
@@ -139,8 +142,12 @@ STEPS: dict[str, Callable[[Trial], Figures]] = {
 def run_step(name: str, folder: Path, rehearse: bool, seconds: float) -> Figures:
     if seconds <= 0:
         return {"ok": False, "log": "no time was left"}
-    command = [sys.executable, __file__, "--step", name, "--folder", str(folder), *["--rehearse"] * rehearse]
-    result, log, began = folder / f"{name}.json", folder / f"{name}.log", time.monotonic()
+    command = [sys.executable, __file__, "--step", name, "--folder", str(folder)]
+    if rehearse:
+        command.append("--rehearse")
+    result = folder / f"{name}.json"
+    log = folder / f"{name}.log"
+    began = time.monotonic()
     result.unlink(missing_ok=True)
     with log.open("w") as output:
         process = subprocess.Popen(command, stdout=output, stderr=output, start_new_session=True)
@@ -179,11 +186,12 @@ def main() -> int:
     with tempfile.TemporaryDirectory(prefix="midspan-card-") as scratch:
         folder = (options.folder or Path(scratch)).absolute()
         folder.mkdir(parents=True, exist_ok=True)
-        trial, peaks = trial_in(folder, options.rehearse), (options.bandwidth, options.tflops)
+        trial = trial_in(folder, options.rehearse)
+        peaks = options.bandwidth, options.tflops
         for name in options.only:
-            steps[name] = step = run_step(
-                name, folder, options.rehearse, min(STEP_SECONDS, deadline - time.monotonic())
-            )
+            seconds = min(STEP_SECONDS, deadline - time.monotonic())
+            step = run_step(name, folder, options.rehearse, seconds)
+            steps[name] = step
             print(f"{name}: {'ok' if step['ok'] else 'FAILED'} after {step.get('seconds', 0):.0f} s", flush=True)
             results = card_targets.results(steps, trial.shape, trial.workload.prefill_tokens, *peaks)
             targets = {target: result._asdict() for target, result in results.items()}

@@ -39,13 +39,19 @@ def require(holds: object, what: str) -> None:
 class Environment:
     def __init__(self, name: str, torch: bool) -> None:
         run(sys.executable, "-m", "venv", "--without-pip", name)
-        self.midspan, self._python = Path(name, "bin", "midspan").absolute(), Path(name, "bin", "python").absolute()
+        self.midspan = Path(name, "bin", "midspan").absolute()
+        self._python = Path(name, "bin", "python").absolute()
         (self._site,) = Path(name).absolute().glob("lib/*/site-packages")
-        if torch and (own := distribution("torch")).version.endswith("+cpu"):
+        if torch:
+            self._add_torch()
+
+    def _add_torch(self) -> None:
+        own = distribution("torch")
+        if own.version.endswith("+cpu"):
             # Unpacking, compiling and deleting a copy is slow. pip still installs what it needs.
             for folder in {file.parts[0] for file in own.files or ()} - {".."}:
                 (self._site / folder).symlink_to(str(own.locate_file(folder)))
-        elif torch and sys.platform == "linux":
+        elif sys.platform == "linux":
             try:
                 self.install("--no-deps", f"torch=={TORCH}+cpu")
             except OSError:
@@ -76,14 +82,17 @@ def serving(*command: object) -> Iterator["subprocess.Popen[bytes]"]:
 
 
 def serve(label: str, server: Path, client: Path, cloud: Path | None = None) -> None:
-    broker, http = ("--nats-port", free_port()), free_port()
+    nats_port = free_port()
+    broker = "--nats-port", nats_port
+    http = free_port()
     with contextlib.ExitStack() as stack:
         services = ("--services", "gateway,edge,scheduler") if cloud else ()
         processes = [stack.enter_context(serving(server, "up", *broker, "--http-port", http, *services))]
         if cloud:
-            url = f"nats://127.0.0.1:{broker[1]}"
+            url = f"nats://127.0.0.1:{nats_port}"
             processes.append(stack.enter_context(serving(cloud, "up", "--services", "cloud", "--nats-url", url)))
-        deadline, status = time.monotonic() + START_SECONDS, None
+        deadline = time.monotonic() + START_SECONDS
+        status = None
         while not status and time.monotonic() < deadline and all(one.poll() is None for one in processes):
             time.sleep(0.2)
             with contextlib.suppress(OSError):
@@ -111,7 +120,8 @@ def main() -> None:
     run("git", "clone", ROOT, "clone")
     with ThreadPoolExecutor() as threads:
         building = threads.submit(build_wheel)
-        client, server = Environment("client", torch=False), Environment("server", torch=True)
+        client = Environment("client", torch=False)
+        server = Environment("server", torch=True)
         wheel = building.result()
         installing = threads.submit(client.install, wheel)
         server.install(f"{wheel}[cloud]")

@@ -1,1 +1,1 @@
-"""This machine: its cores and memory, its threads and child processes, and its text files."""
+"""This machine: its cores and memory, its threads and child processes, its folders and its text files."""

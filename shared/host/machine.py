@@ -2,7 +2,6 @@
 
 import contextlib
 import hashlib
-import math
 import os
 import platform
 import resource
@@ -27,7 +26,8 @@ def cpu_name() -> str:
 def machine_id() -> str:
     """The same for all the processes and containers under one running kernel."""
     boot = Path("/proc/sys/kernel/random/boot_id")
-    return hashlib.sha256((boot.read_text() if boot.exists() else platform.node()).encode()).hexdigest()[:16]
+    identity = boot.read_text() if boot.exists() else platform.node()
+    return hashlib.sha256(identity.encode()).hexdigest()[:16]
 
 
 def allowed_cores() -> set[int]:
@@ -38,18 +38,22 @@ def usable_cores(root: Path = CGROUPS, membership: Path = MEMBERSHIP) -> int:
     cores = len(allowed_cores())
     # A core's second hardware thread shares its multipliers and its path to memory.
     cores = min(cores, psutil.cpu_count(logical=False) or cores)
-    for group in _groups(root, membership, "cpu"):
+    for group in _cgroups(root, membership, "cpu"):
         limit = _numbers(group / "cpu.max") or _numbers(group / "cpu.cfs_quota_us", group / "cpu.cfs_period_us")
-        if limit and limit[0] > 0:
-            cores = min(cores, max(1, math.floor(limit[0] / limit[1])))
+        if limit:
+            quota, period = limit
+            if quota > 0:
+                cores = min(cores, max(1, quota // period))
     return cores
 
 
 def free_memory(root: Path = CGROUPS, membership: Path = MEMBERSHIP) -> int:
     free: int = psutil.virtual_memory().available
-    for group in _groups(root, membership, "memory"):
-        if limit := _numbers(group / "memory.max") or _numbers(group / "memory.limit_in_bytes"):
-            free = min(free, limit[0] - max(_held_by(group), psutil.Process().memory_info().rss))
+    for group in _cgroups(root, membership, "memory"):
+        limit = _numbers(group / "memory.max") or _numbers(group / "memory.limit_in_bytes")
+        if limit:
+            used = max(_held_by(group), psutil.Process().memory_info().rss)
+            free = min(free, limit[0] - used)
     return max(free, 0)
 
 
@@ -64,7 +68,8 @@ def mappable_memory() -> int:
     """What those limits leave. Unlike free memory, it is spent by pages that are mapped and never touched."""
     held = psutil.Process().memory_info()
     mapped = {"ulimit -d": getattr(held, "data", held.rss), "ulimit -v": held.vms}
-    return max(0, min((limit - mapped[name] for name, limit in process_limits().items()), default=sys.maxsize))
+    remaining = [limit - mapped[name] for name, limit in process_limits().items()]
+    return max(0, min(remaining, default=sys.maxsize))
 
 
 def _held_by(group: Path) -> int:
@@ -76,13 +81,21 @@ def _held_by(group: Path) -> int:
         return 0
 
 
-def _groups(root: Path, membership: Path, controller: str) -> Iterator[Path]:
+def _cgroups(root: Path, membership: Path, controller: str) -> Iterator[Path]:
     """This process's control groups and their ancestors, in either version of the hierarchy."""
-    for line in membership.read_text().splitlines() if membership.exists() else []:
+    if not membership.exists():
+        return
+    for line in membership.read_text().splitlines():
         _, controllers, path = line.split(":", 2)
-        if not controllers or controller in controllers.split(","):
-            own = Path(path.lstrip("/"))
-            yield from (root / (controllers and controller) / part for part in (own, *own.parents))
+        if not controllers:  # Version 2 has one hierarchy for all the controllers.
+            hierarchy = root
+        elif controller in controllers.split(","):
+            hierarchy = root / controller
+        else:
+            continue
+        own = Path(path.lstrip("/"))
+        for group in (own, *own.parents):
+            yield hierarchy / group
 
 
 def _numbers(*files: Path) -> list[int]:

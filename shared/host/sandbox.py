@@ -31,13 +31,9 @@ class Sandbox:
         self._child: subprocess.Popen[str] | None = None
 
     def run(self, task: str, *arguments: Any) -> Any:
-        """The result of that function of the child's. Safe to call from any thread."""
+        """Calls the child's function of that name, and returns its result. Any thread may call it."""
         with self._lock:
-            if not self._child or self._child.poll() is not None:
-                pipe = subprocess.PIPE
-                command = [sys.executable, "-P", "-m", self._module]
-                self._child = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, text=True)
-            child = self._child
+            child = self._running_child()
             assert child.stdin and child.stdout
             with contextlib.suppress(BrokenPipeError):
                 print(json.dumps([self._seconds, task, arguments]), file=child.stdin, flush=True)
@@ -51,6 +47,14 @@ class Sandbox:
             raise SandboxError(problem)
         return result
 
+    def _running_child(self) -> "subprocess.Popen[str]":
+        if not self._child or self._child.poll() is not None:
+            command = [sys.executable, "-P", "-m", self._module]
+            self._child = subprocess.Popen(
+                command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True
+            )
+        return self._child
+
 
 def serve(*functions: Callable[..., Any]) -> None:
     """The child's program. A function refuses its task by raising ValueError."""
@@ -59,7 +63,8 @@ def serve(*functions: Callable[..., Any]) -> None:
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_DATA, (MAX_MEMORY, MAX_MEMORY))
     threading.stack_size(STACK_BYTES)
-    thread = threading.Thread(target=_answer, args=[{function.__name__: function for function in functions}])
+    by_name = {function.__name__: function for function in functions}
+    thread = threading.Thread(target=_answer, args=[by_name])  # Only a new thread gets the small stack.
     thread.start()
     thread.join()
 

@@ -9,22 +9,25 @@ ORIGINAL = "give the Hugging Face id or the folder of the original model, and --
 GGUF = f"in llama.cpp's GGUF format, and Midspan loads safetensors; {ORIGINAL}"
 RESAVE = "load it with transformers, and write it again with save_pretrained"
 
-_HUB_URL = re.compile(r"(?:hf://(?:models/)?|(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/)([^/?#]+/[^/?#]+)(.*)")
+_HUB_URL = re.compile(
+    r"(?:hf://(?:models/)?|(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/)(?P<id>[^/?#]+/[^/?#]+)(?P<rest>.*)"
+)
 
 
 def about_name(model: str) -> str | None:
-    """For what is not a folder. None if it may be an id on the hub."""
+    """Describes a name that is not a folder. Returns None if it may be an id on the hub."""
     with contextlib.suppress(OSError, RuntimeError):
-        if (path := Path(model).expanduser()).is_file():
+        path = Path(model).expanduser()
+        if path.is_file():
             return _about_file(path)
     if re.search(r"(?i)\.gguf\b|gguf:", model):
         return f"is {GGUF}"
     if url := _HUB_URL.fullmatch(model):
-        if "gguf" in url[1].lower():
+        if "gguf" in url["id"].lower():
             return f"is {GGUF}"
-        revision = re.match(r"/(?:tree|blob|resolve)/([^/?#]+)", url[2])
+        revision = re.match(r"/(?:tree|blob|resolve)/([^/?#]+)", url["rest"])
         flag = f", with --revision {revision[1]}" if revision and revision[1] != "main" else ""
-        return f"is a URL; give the id alone, {url[1]}{flag}"
+        return f"is a URL; give the id alone, {url['id']}{flag}"
     if "://" in model:
         return "is a URL; give a Hugging Face id, as ORG/NAME, or a folder"
     if re.fullmatch(r"\w[\w./-]*:[\w.-]+", model):
@@ -44,7 +47,7 @@ def _about_file(path: Path) -> str:
 
 
 def about_files(names: Collection[str]) -> str | None:
-    """From the paths in a folder or a repository that lacks its config or its weights."""
+    """Describes a folder or a repository that lacks its config or its weights, from the paths in it."""
     top = [name for name in names if "/" not in name]
     safetensors = sorted(name for name in top if name.endswith(".safetensors"))
     if "model.safetensors" in top or "model.safetensors.index.json" in top:

@@ -1,4 +1,4 @@
-"""The way to a trace collector, through OpenTelemetry's SDK, which reads the OTEL_* variables."""
+"""Exports spans to a collector through OpenTelemetry's SDK, which reads the OTEL_* variables."""
 
 import logging
 import os
@@ -49,10 +49,12 @@ class Collector:
     def __init__(self, endpoint: str | None) -> None:
         for name, value in DEFAULTS.items():
             os.environ.setdefault(name, value)
-        # It would log each retry.
+        # The exporter would log each retry.
         logging.getLogger("opentelemetry.exporter").setLevel(logging.CRITICAL)
+        if endpoint:
+            endpoint = endpoint.rstrip("/").removesuffix("/v1/traces") + "/v1/traces"
         try:
-            self._exporter = _Exporter(endpoint and endpoint.rstrip("/").removesuffix("/v1/traces") + "/v1/traces")
+            self._exporter = _Exporter(endpoint)
             self._processor = BatchSpanProcessor(self._exporter)
             self._sampler = TracerProvider(shutdown_on_exit=False).sampler
         except ValueError as error:
@@ -63,8 +65,11 @@ class Collector:
         return not self._exporter.paused
 
     def samples(self, trace_id: int, parent: Context | None) -> bool:
-        above = parent and trace.set_span_in_context(trace.NonRecordingSpan(_converted(parent, remote=True)))
-        return self._sampler.should_sample(above, trace_id, "request").decision == Decision.RECORD_AND_SAMPLE
+        parent_context = None
+        if parent:
+            parent_context = trace.set_span_in_context(trace.NonRecordingSpan(_converted(parent, remote=True)))
+        result = self._sampler.should_sample(parent_context, trace_id, "request")
+        return result.decision == Decision.RECORD_AND_SAMPLE
 
     def send(self, span: Span) -> None:
         """A tracer's own spans would cost several times as much, for a context and hooks that are not used here."""
@@ -72,7 +77,7 @@ class Collector:
             ReadableSpan(
                 span.name,
                 _converted(span.context),
-                span.parent and _converted(span.parent),
+                _converted(span.parent) if span.parent else None,
                 _resource(span.service),
                 span.attributes,
                 links=[trace.Link(_converted(link)) for link in span.links],
@@ -86,7 +91,8 @@ class Collector:
         )
 
     def close(self) -> None:
-        (closing := threading.Thread(target=self._processor.shutdown, daemon=True)).start()
+        closing = threading.Thread(target=self._processor.shutdown, daemon=True)
+        closing.start()
         closing.join(CLOSING_SECONDS)
 
 

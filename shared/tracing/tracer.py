@@ -21,13 +21,12 @@ class Tracer:
     @classmethod
     def of(cls, endpoint: str | None) -> Self:
         """With no endpoint, here or in OTEL_* variables, it does nothing and loads nothing."""
-        variable = os.environ.get
-        named = endpoint or variable("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT") or variable("OTEL_EXPORTER_OTLP_ENDPOINT")
-        if (
-            not named
-            or variable("OTEL_SDK_DISABLED", "").lower() == "true"
-            or variable("OTEL_TRACES_EXPORTER") == "none"
-        ):
+        variables = "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", "OTEL_EXPORTER_OTLP_ENDPOINT"
+        has_endpoint = bool(endpoint) or any(map(os.getenv, variables))
+        is_disabled = (
+            os.getenv("OTEL_SDK_DISABLED", "").lower() == "true" or os.getenv("OTEL_TRACES_EXPORTER") == "none"
+        )
+        if is_disabled or not has_endpoint:
             return cls()
         from midspan.shared.tracing.collector import Collector
 
@@ -37,8 +36,9 @@ class Tracer:
         """The context of a request's first span here. None when tracing is off, or the collector is down."""
         if not self._collector or not self._collector.reachable:
             return None
-        trace_id = parent.trace_id if parent else random.getrandbits(128) or 1
-        return Context(trace_id, 0, self._collector.samples(trace_id, parent)).child()
+        trace_id = parent.trace_id if parent else random.randrange(1, 1 << 128)
+        sampled = self._collector.samples(trace_id, parent)
+        return Context(trace_id, 0, sampled).child()
 
     def record(self, span: Span) -> None:
         if self._collector and span.context.sampled:

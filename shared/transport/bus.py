@@ -40,7 +40,7 @@ class Bus:
 
         async def on_error(error: Exception) -> None:
             if "permissions violation" in str(error).lower():
-                # Another epoch would meet the same.
+                # A new epoch would be denied too, so this does not count as a loss.
                 if str(error) not in self._denied:
                     self._denied.append(str(error))
                     log.warning("NATS reported: %s; check --nats-credentials, or the user in --nats-url", error)
@@ -74,7 +74,7 @@ class Bus:
             self._fail(error)
 
     def later(self, seconds: float, handle: Callable[[], None]) -> asyncio.Task[None]:
-        """Keep the task for as long as it should wait."""
+        """Runs a handler after a delay. The caller must keep the task, and may cancel it."""
 
         async def wait() -> None:
             await asyncio.sleep(seconds)
@@ -93,7 +93,7 @@ class Bus:
             self._fail(error)
 
     def _fail(self, error: Exception) -> None:
-        """nats-py or the loop would log it and carry on, with the service's state half changed."""
+        """Ends the service. nats-py or the loop would only log the error, and leave the state half changed."""
         if not self._crash.done():
             self._crash.set_exception(error)
 
@@ -105,11 +105,13 @@ class Bus:
 
     async def subscribe(self, subject: str, kind: Any, handle: Callable[[Any], None], in_parts: bool = False) -> None:
         """Only a sender on the premises may send a message `in_parts`, since that has no bound on its size."""
-        decode, joiner = msgspec.msgpack.Decoder(kind).decode, Joiner()
+        decode = msgspec.msgpack.Decoder(kind).decode
+        joiner = Joiner()
 
         def decoded(message: Msg) -> None:
             try:
-                if (payload := joiner.add(message.data, message.headers) if in_parts else message.data) is None:
+                payload = joiner.add(message.data, message.headers) if in_parts else message.data
+                if payload is None:  # More parts are to come.
                     return
                 content = decode(payload)
             except (msgspec.DecodeError, ValueError, RecursionError) as error:
@@ -138,7 +140,8 @@ class Bus:
         if isinstance(message, bytes):
             self._outbox.append((subject, message, headers))
         else:
-            self._outbox += [(subject, *part) for part in cut(self._encode(message), self.connection.max_payload)]
+            for payload, part_headers in cut(self._encode(message), self.connection.max_payload):
+                self._outbox.append((subject, payload, part_headers))
 
     async def flush(self) -> None:
         """Hands the outbox to the client, which writes it at the event loop's next turn."""

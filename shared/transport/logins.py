@@ -74,7 +74,7 @@ def _current(file: str) -> Login:
 
 
 def service_options(url: str) -> dict[str, Any]:
-    """For nats-py, which reads the login again whenever it reconnects."""
+    """Options for nats-py's `connect`. They read the login again at each reconnection."""
     plain, parameters = split_parameters(url)
     if "login" not in parameters:
         return {"servers": plain}
@@ -83,8 +83,9 @@ def service_options(url: str) -> dict[str, Any]:
 
 
 def caller_options(url: str, api_key: str | None) -> dict[str, Any]:
-    """For one connection by nats-py. A user in the URL comes first, then a service's login, then the API key."""
+    """Options for nats-py's `connect`. A user in the URL comes first, then a service's login, then the API key."""
     plain, parameters = split_parameters(url)
-    if names_user(url) or ("login" in parameters and _current(parameters["login"]).user):
+    has_login = "login" in parameters and bool(_current(parameters["login"]).user)
+    if names_user(url) or has_login:
         return service_options(url)
     return {"servers": plain, "token": parameters.get("api_key") or api_key}

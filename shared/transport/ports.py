@@ -32,13 +32,11 @@ def listen_for_http(settings: Settings) -> socket.socket:
 
 
 def free_port() -> int:
-    """From below those that the system gives out, so that no connection takes it before its user, or between two."""
+    """Picks one below the ephemeral range, so that no outgoing connection takes it before its user binds it."""
     for _ in range(1000):
-        with (
-            contextlib.suppress(OSError),
-            socket.create_server(("127.0.0.1", 10_000 + secrets.randbelow(22_000))) as one,
-        ):
-            return int(one.getsockname()[1])
+        port = 10_000 + secrets.randbelow(22_000)
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
     raise MidspanError("no port on 127.0.0.1 is free")
 
 

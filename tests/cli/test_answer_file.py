@@ -6,7 +6,7 @@ import json
 import pytest
 
 from midspan import MidspanError
-from midspan.cli import prompt_file
+from midspan.cli import answer_file
 from midspan.cli.arguments import build_parsers, parse_arguments
 from midspan.cli.main import run_command
 from midspan.shared.protocol.jobs import Reply
@@ -33,14 +33,14 @@ def asked(monkeypatch):
             requests.append(request)
             return Reply(finished=True)
 
-    monkeypatch.setattr(prompt_file, "AsyncClient", Client)
+    monkeypatch.setattr(answer_file, "AsyncClient", Client)
     return requests
 
 
 def test_a_null_leaves_the_flags_value_and_a_zero_replaces_it(asked, tmp_path, capsys):
     rows = [{"id": None, "prompt": "a", "seed": None}, {"id": 2, "prompt": "b", "seed": 0}]
     (file := tmp_path / "table.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    assert prompt_file.answer_file("", file, 1, {"seed": 5}, dict) == 0
+    assert answer_file.answer_file("", file, 1, {"seed": 5}, dict) == 0
     assert [(one["prompt"], one["seed"]) for one in asked] == [("a", 5), ("b", 0)]
     assert [json.loads(line)["id"] for line in capsys.readouterr().out.splitlines()] == [None, 2]
 
