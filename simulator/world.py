@@ -7,18 +7,22 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import count
 
+from midspan.kernels.batch import Chunk
 from midspan.services.cloud.backlog import Backlog, Slice
 from midspan.services.edge.core.batch_policy import BatchPolicy, Observation
+from midspan.services.edge.core.guide import Guide
 from midspan.services.edge.core.pipeline import Pipeline
-from midspan.services.edge.core.sequence import Guide
-from midspan.services.edge.core.speculation import Drafted
-from midspan.services.edge.core.step import Drafting, EdgeStep
+from midspan.services.edge.core.proposer import DraftRequest, Proposal
+from midspan.services.edge.core.step import EdgeStep
+from midspan.services.edge.spec_decode.model_proposer import SeparateModelProposer, confidence_of
+from midspan.services.edge.spec_decode.selection import select_proposers
 from midspan.services.scheduler.core.kv_cache_manager import KVCacheManager
 from midspan.services.scheduler.core.scheduler import Scheduler
 from midspan.services.scheduler.core.sequence import ScheduledSequence
 from midspan.shared.config.settings import Settings
 from midspan.shared.cost_model.costs import Load, Route, StageCosts, Trip
 from midspan.shared.protocol.messages import CHANNELS, DECODE, Admission, Announcement, Clean, Edit, Move, Plan, Role
+from midspan.shared.split.cache_groups import CacheGroups
 from midspan.shared.worker.kv_partition import KVPartition
 
 Action = Callable[[], object]
@@ -31,7 +35,7 @@ class Model:
     """What the stages compute. This one computes nothing, which is enough to learn the times."""
 
     def move(self, site: Role, moves: Sequence[Move]) -> None:
-        """Blocks go to the second tier or come back."""
+        """Blocks are offloaded, restored or copied."""
 
     def wipe(self, site: Role) -> None:
         """The site's KV is lost."""
@@ -43,13 +47,22 @@ class Model:
         """`part` has the batch as the cloud knows it."""
 
     def tail(self, step: EdgeStep) -> list[int]:
-        return [0] * sum(span.sampled for span in step.batch)
+        return [0] * sum(chunk.sampled for chunk in step.batch)
 
-    def draft(self, drafting: Drafting) -> list[Drafted]:
-        return [Drafted(0, 1.0) for span in drafting.batch if span.sampled]
+    def draft(self, requests: list[DraftRequest], batch: list[Chunk]) -> list[Proposal | None]:
+        return [Proposal(0, confidence_of(1.0)) for request in requests if request.proposes]
 
     def guide(self, admission: Admission) -> Guide | str:
         return "this model has no grammars"
+
+
+class _DraftModel(SeparateModelProposer):
+    def __init__(self, model: Model, cache_groups: CacheGroups) -> None:
+        super().__init__(cache_groups)
+        self._model = model
+
+    def run(self, requests: list[DraftRequest], batch: list[Chunk]) -> list[Proposal | None]:
+        return self._model.draft(requests, batch)
 
 
 class _Worker:
@@ -81,7 +94,7 @@ class World:
         self.now = 0.0
         self.scheduler = Scheduler(1, kv_cache, settings.max_running)
         self.policy = BatchPolicy(route, settings, draft=draft, wire=wire)
-        self._draft = draft or StageCosts()
+        self._draft = draft
         self._settings = settings
         groups = len(kv_cache.cache_groups)
         self._partitions = {
@@ -89,21 +102,31 @@ class World:
         }
         self._wiped = False
         self.token_times: dict[ScheduledSequence, list[float]] = {}
-        self._route, self._model, self._jitter = route, model, settings.jitter_ms / 1000
-        self._chance, self._chaos = random.Random(seed), chaos
+        self._route = route
+        self._model = model
+        self._jitter = settings.jitter_ms / 1000
+        self._chance = random.Random(seed)
+        self._chaos = chaos
         self._events: list[tuple[float, int, Action]] = []
         self._serials = count()
         self._free_at: dict[object, float] = {}
         self._link_up()
 
     def _link_up(self) -> None:
-        capacity = self.scheduler.kv_cache.capacity
-        self.pipeline = Pipeline(self.scheduler.epoch, self._settings, self.policy, capacity)
-        layers, sliced = self._route.middle.layers, self._route.depth * self._pools == 1
+        kv_cache = self.scheduler.kv_cache
+        settings = self._settings
+        draft_model = _DraftModel(self._model, kv_cache.cache_groups) if self._draft else None
+        proposers = select_proposers(settings.speculate, draft_model)
+        self.pipeline = Pipeline(self.scheduler.epoch, settings, self.policy, kv_cache.capacity, proposers)
         self.backlog = Backlog(
-            self._settings.step_tokens, self._partitions["cloud"], layers, sliced, self.scheduler.kv_cache.max_tokens
+            settings.step_tokens,
+            self._partitions["cloud"],
+            self._route.middle.layers,
+            sliced=self._route.depth * self._pools == 1,
+            windowed_context=kv_cache.max_tokens if any(kv_cache.cache_groups) else 0,
         )
-        self._edge, self._cloud = _Worker(self._edge_stage), _Worker(self._cloud_stage)
+        self._edge = _Worker(self._edge_stage)
+        self._cloud = _Worker(self._cloud_stage)
         self._cut: set[str] = set()
         self._frames: list[deque[EdgeStep]] = [deque() for _ in CHANNELS]
         """Those that the cloud has and has not answered."""
@@ -129,23 +152,28 @@ class World:
 
     def kill(self, site: Role) -> None:
         """It comes back with an empty cache."""
-        (self._edge if site == "edge" else self._cloud).alive, self._wiped = False, True
+        self._worker(site).alive = False
+        self._wiped = True
         self._model.wipe(site)
 
     def freeze(self, site: Role, seconds: float) -> None:
-        self._occupy("cores" if self._route.shared else self._edge if site == "edge" else self._cloud, seconds)
+        self._occupy(self._cores_of(self._worker(site)), seconds)
 
     def pause(self) -> None:
         """The scheduler notices. The workers go on with what they have, until they get its next order."""
         self.scheduler.pause()
 
     def resume(self) -> None:
-        old, wiped, self._wiped = self.scheduler.kv_cache, self._wiped, False
-        self._edge.alive = self._cloud.alive = False
-        fresh = KVCacheManager(old.capacity, old.slots, len(old.banks), old.cache_groups)
-        self.scheduler.resume(self.scheduler.epoch + 1, fresh if wiped else None)
-        for partition in self._partitions.values() if wiped else ():
-            partition.moved = 0
+        self._edge.alive = False
+        self._cloud.alive = False
+        fresh = None
+        if self._wiped:
+            old = self.scheduler.kv_cache
+            fresh = KVCacheManager(old.capacity, old.slots, len(old.banks), old.cache_groups)
+            for partition in self._partitions.values():
+                partition.moved = 0
+        self._wiped = False
+        self.scheduler.resume(self.scheduler.epoch + 1, fresh)
         self._link_up()
         self.schedule()
 
@@ -163,15 +191,23 @@ class World:
         return seconds * (1 + self._chaos * self._chance.random() ** 4)
 
     def _occupy(self, resource: object, seconds: float) -> float:
-        self._free_at[resource] = end = max(self.now, self._free_at.get(resource, 0.0)) + seconds
-        return end
+        """Returns the time at which the resource has done this too."""
+        self._free_at[resource] = max(self.now, self._free_at.get(resource, 0.0)) + seconds
+        return self._free_at[resource]
+
+    def _worker(self, site: Role) -> _Worker:
+        return self._edge if site == "edge" else self._cloud
+
+    def _cores_of(self, worker: _Worker) -> object:
+        return "cores" if self._route.shared else worker
 
     def _send(self, lane: str, action: Action, far: bool = False, transfer: float = 0.0) -> None:
         """A lane keeps its own order, and no other's."""
         across = max(0.0, self._route.link.rtt + self._jitter * self._chance.uniform(-1, 1)) / 2
         due = self._occupy((lane, "wire"), transfer) + self._stretched(across if far else LOCAL_SECONDS)
         due += self._stretched(0.001) - 0.001
-        self._free_at[lane] = due = max(due, self._free_at.get(lane, 0.0))
+        due = max(due, self._free_at.get(lane, 0.0))
+        self._free_at[lane] = due
         self.at(due, partial(self._deliver, lane, self.scheduler.epoch, action))
 
     def _deliver(self, lane: str, epoch: int, action: Action) -> None:
@@ -197,7 +233,7 @@ class World:
                 self._stir(worker)
 
             worker.busy = True
-            self.at(self._occupy("cores" if self._route.shared else worker, self._stretched(seconds)), done)
+            self.at(self._occupy(self._cores_of(worker), self._stretched(seconds)), done)
 
     def _trip(self, step: EdgeStep) -> Trip:
         return self._route.trip(Load.of(step.batch))
@@ -226,40 +262,42 @@ class World:
             self._model.move("edge", self._partitions["edge"].place(message.moves))
             self.pipeline.plan(message, self.now)
             if message.admission and message.admission.grammar:
-                guide = self._model.guide(message.admission)
-                self._send(
-                    "grammars",
-                    partial(self._tell, self._edge, lambda: self._report(self.pipeline.guide(message.handle, guide))),
-                )
+                hear = partial(self._hear_guide, message.handle, self._model.guide(message.admission))
+                self._send("grammars", partial(self._tell, self._edge, hear))
         else:
             self.pipeline.clean(message.handle)
             self._report([])
 
+    def _hear_guide(self, handle: int, guide: Guide | str) -> None:
+        self._report(self.pipeline.guide(handle, guide))
+
+    def _tell_cloud(self, action: Action) -> None:
+        self._send("control", partial(self._tell, self._cloud, action), far=True)
+
     def _report(self, edits: list[Edit]) -> None:
-        released = [sequence.handle for sequence in self.pipeline.take_released()]
+        released = self.pipeline.take_released()
         if voided := self.pipeline.take_voided():
-            self._send("control", partial(self._tell, self._cloud, partial(self.backlog.void, voided)), far=True)
+            self._tell_cloud(partial(self.backlog.void, voided))
         self._send("results", partial(self._hear_result, edits, released, self.pipeline.moved))
         for handle in released:
-            self._send("control", partial(self._tell, self._cloud, partial(self.backlog.clean, handle)), far=True)
+            self._tell_cloud(partial(self.backlog.clean, handle))
 
     def _edge_stage(self) -> tuple[float, Action] | None:
-        if not (step := self.pipeline.next()):
+        step = self.pipeline.next()
+        if step is None:
             return None
-        if isinstance(step, Drafting):
-            return self._draft.seconds(Load.of(step.batch)), partial(self._end_drafting, step)
+        if isinstance(step, list):
+            assert self._draft
+            batch = [Chunk(start, rows, int(proposes), one.kv.blocks) for one, start, rows, proposes in step]
+            return self._draft.seconds(Load.of(batch)), partial(self.pipeline.draft, step)
         trip = self._trip(step)
         if step.voided:
             return 0.0, lambda: self._report(self.pipeline.finish(DECODE, []))
         if step.returned:
             return trip.tail, partial(self._end_tail, step, trip)
         if self._route.middle.layers:
-            hear = partial(self._hear_announcement, step.announcement)
-            self._send("control", partial(self._tell, self._cloud, hear), far=True)
+            self._tell_cloud(partial(self._hear_announcement, step.announcement))
         return trip.head, partial(self._end_head, step, trip)
-
-    def _end_drafting(self, drafting: Drafting) -> None:
-        self.pipeline.drafted(drafting, self._model.draft(drafting))
 
     def _end_head(self, step: EdgeStep, trip: Trip) -> None:
         self._model.head(step)
@@ -296,12 +334,15 @@ class World:
         if not self.backlog.due():
             return None
         part = self.backlog.next()
-        trip = self._trip(step := self._frames[part.task.channel][0])
+        step = self._frames[part.task.channel][0]
+        trip = self._trip(step)
         share = 0 if part.task.voided else len(part.layers) / self._route.middle.layers
-        # The leader has the first pipeline stage of the first pool.
-        pool, seconds = part.task.channel % self._pools, trip.middle * share / self._route.depth
-        later = [(pool, stage) for stage in range(not pool, self._route.depth)]
-        return seconds * (not pool), partial(self._end_slice, step, part, trip, later, seconds)
+        seconds = trip.middle * share / self._route.depth
+        pool = part.task.channel % self._pools
+        # The leader has the first pipeline stage of the first pool, and hands any other pool's work on at once.
+        on_leader = pool == 0
+        later = [(pool, stage) for stage in range(1 if on_leader else 0, self._route.depth)]
+        return seconds if on_leader else 0.0, partial(self._end_slice, step, part, trip, later, seconds)
 
     def _end_slice(self, step: EdgeStep, part: Slice, trip: Trip, later: list[tuple[int, int]], seconds: float) -> None:
         if not part.task.voided:
@@ -314,10 +355,8 @@ class World:
         lane = f"down {step.channel}"
         if stages:
             rest = partial(self._pass_on, step, trip, stages[1:], seconds)
-            self.at(
-                self._occupy(stages[0], self._stretched(seconds)),
-                partial(self._deliver, lane, self.scheduler.epoch, rest),
-            )
+            done = self._occupy(stages[0], self._stretched(seconds))
+            self.at(done, partial(self._deliver, lane, self.scheduler.epoch, rest))
         else:
             hear = partial(self._tell, self._edge, partial(self.pipeline.arrive, step.channel))
             self._send(lane, hear, far=True, transfer=trip.down)

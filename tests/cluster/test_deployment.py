@@ -68,15 +68,15 @@ def test_three_commands_serve_from_behind_a_firewall_and_the_cable_carries_no_pl
 
 COUNTING_CLOUD = """
 from midspan.cli.main import main
-from midspan.services.cloud.fair_queue import Rota
+from midspan.services.cloud.fair_queue import FairQueue
 
-def charge(self, turn, seconds, charge=Rota.charge):
+def charge(self, turn, seconds, charge=FairQueue.charge):
     if len(turn) > 1:
         print("shared a step", flush=True)
     charge(self, turn, seconds)
     __import__("time").sleep(0.002)  # As a model of some size would.
 
-Rota.charge = charge
+FairQueue.charge = charge
 main()
 """
 

@@ -1,4 +1,4 @@
-"""Guesses change how soon tokens come, and never which."""
+"""Draft tokens change how soon tokens come, and never which."""
 
 import pytest
 import torch
@@ -51,7 +51,7 @@ def plain(tiny):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("mode", MODES)
-def test_no_source_changes_a_token_or_a_reading(tiny, draft, plain, mode):
+def test_no_proposer_changes_a_token_or_a_logprob(tiny, draft, plain, mode):
     replies = answers(tiny, REQUESTS, draft_model=draft, **MODES[mode])
     for ours, theirs in zip(replies, plain, strict=True):
         assert [one.token_ids for one in ours.choices] == [one.token_ids for one in theirs.choices]
@@ -77,7 +77,7 @@ def test_a_real_model_copies_and_follows_a_prediction_in_few_trips():
 
 @pytest.mark.slow
 def test_sampled_pairs_keep_the_distribution_that_transformers_defines(tiny, draft):
-    """The second token is the first that is guessed. Accepting too readily would pull it towards the draft's."""
+    """The second token is the first that is drafted. Accepting too readily would pull it towards the draft's."""
     model, prompt, trials = LlamaForCausalLM.from_pretrained(tiny), [11, 12, 13], 1024
 
     def chances(tokens):

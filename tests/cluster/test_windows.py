@@ -31,4 +31,4 @@ def test_prompts_longer_than_the_cache_get_the_tokens_of_transformers(tmp_path):
     assert [reply.choices[0].token_ids for reply in replies] == expected
     assert [choice.token_ids for choice in again.choices] == [expected[0]] * 2
     assert again.usage.cached_tokens == 576
-    assert all(reply.stats.accepted_tokens for reply in replies)
+    assert all(reply.stats.accepted_tokens >= 5 for reply in replies)

@@ -4,8 +4,9 @@ import pytest
 from trials import trial
 
 from midspan.services.cloud.backlog import Backlog
-from midspan.services.edge.core.pipeline import Pipeline
+from midspan.services.edge.core.batcher import Batcher
 from midspan.services.edge.core.sequence import Sequence
+from midspan.services.edge.spec_decode.model_proposer import SeparateModelProposer
 from midspan.services.scheduler.core import block_hashes, scheduler
 from midspan.services.scheduler.core.block_pool import BlockPool
 from midspan.services.scheduler.core.cache_specs import SlidingWindow
@@ -63,7 +64,7 @@ def test_the_seeds_reach_preemption_prefix_hits_and_kv_offload():
 
 
 @pytest.mark.slow
-def test_the_seeds_reach_branches_voided_frames_and_guesses_under_preemption(monkeypatch):
+def test_the_seeds_reach_branches_voided_frames_and_speculation_under_preemption(monkeypatch):
     skipped = []
     monkeypatch.setattr(
         Backlog, "void", lambda self, numbers, void=Backlog.void: (skipped.extend(numbers), void(self, numbers))
@@ -72,14 +73,14 @@ def test_the_seeds_reach_branches_voided_frames_and_guesses_under_preemption(mon
     assert skipped and sum(world._model.branches > 0 and world.scheduler.preemptions > 0 for world in worlds) >= 1
 
 
-def accept_any_guess(self, token, confirm=Sequence.confirm):
-    confirm(self, self.tokens[self.confirmed] if self.guesses else token)
+def accept_any_draft_token(self, token, confirm=Sequence.confirm):
+    confirm(self, self.tokens[self.confirmed] if self.drafts.unverified else token)
 
 
 def keep_voided_kv(self, keep, tokens, roll_back=Sequence._roll_back):
-    computed = self.computed
+    computed = self.kv.computed
     roll_back(self, keep, tokens)
-    self.computed = min(computed, self.confirmed - 1)
+    self.kv.computed = min(computed, self.confirmed - 1)
 
 
 def reuse_at_once(self, run, stop=scheduler.Scheduler._stop):
@@ -87,8 +88,8 @@ def reuse_at_once(self, run, stop=scheduler.Scheduler._stop):
     self.release(run.handle)
 
 
-def forget_the_moves(self, channel, open=Pipeline._open):
-    self._moves = []
+def forget_the_moves(self, channel, open=Batcher._open):
+    self.moves = []
     return open(self, channel)
 
 
@@ -102,8 +103,8 @@ def cache_early(self, run, bulk, first_plans=scheduler.Scheduler._first_plans):
     [
         (scheduler.Scheduler, "_stop", reuse_at_once),
         (scheduler.Scheduler, "_first_plans", cache_early),
-        (Pipeline, "_open", forget_the_moves),
-        (Sequence, "confirm", accept_any_guess),
+        (Batcher, "_open", forget_the_moves),
+        (Sequence, "confirm", accept_any_draft_token),
         (Sequence, "_roll_back", keep_voided_kv),
         (BlockPool, "copy", lambda self, name, target: True),
         (BlockPool, "release", lambda self, blocks, release=BlockPool.release: release(self, blocks[1:])),
@@ -137,8 +138,9 @@ def free_early(self, written, first_held=SlidingWindow.first_held):
         (SlidingWindow, "first_held", free_early),
         (SlidingWindow, "longest_hit", lambda self, is_cached, limit: limit),
         (SlidingWindow, "peak", lambda self, length: min(length, 2)),
+        (SeparateModelProposer, "_origin", lambda self, sequence: 0),
     ],
-    ids=["freed-early", "hit-without-its-window", "peak-too-low"],
+    ids=["freed-early", "hit-without-its-window", "peak-too-low", "draft-in-freed-blocks"],
 )
 def test_a_planted_fault_in_windows_is_found(monkeypatch, owner, name, fault):
     monkeypatch.setattr(owner, name, fault)

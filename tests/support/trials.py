@@ -10,8 +10,9 @@ from collections import Counter
 from functools import partial
 
 from midspan.kernels.batch import BLOCK_TOKENS, blocks_for
-from midspan.services.edge.core.sequence import Jump
-from midspan.services.edge.core.speculation import Drafted
+from midspan.services.edge.core.guide import Jump
+from midspan.services.edge.core.proposer import Proposal
+from midspan.services.edge.spec_decode.model_proposer import confidence_of
 from midspan.services.scheduler.core.kv_cache_manager import KVCacheManager
 from midspan.services.scheduler.core.sequence import ScheduledSequence
 from midspan.shared.config.settings import Settings
@@ -28,18 +29,18 @@ def next_token(context, choice):
 
 
 class Forcing:
-    """A grammar in which some tokens force a few more, or many, and some are respelt with the one before."""
+    """A grammar in which some tokens force a few more, or many, and some are retokenized with the one before."""
 
     problem = None
 
     def mask(self, tokens, end):
         return b"\xff" * 32
 
-    def jump(self, tokens, end, drawn, settled, seam):
-        token = drawn[0] if drawn else 1
+    def jump(self, tokens, end, sampled, settled, after_forced):
+        token = sampled[0] if sampled else 1
         if token % 16 == 2 and end > settled and tokens[end - 1] < 150:
             return Jump(end - 1, [200, 201, 202])
-        return Jump(end, drawn + [210] * {3: 2, 4: 40}.get(token % 32, 0))
+        return Jump(end, sampled + [210] * {3: 2, 4: 40}.get(token % 32, 0))
 
 
 def solo(sequence):
@@ -74,6 +75,7 @@ class Remembering(Model):
         self.blocks = {layer: {} for layer in ("head", "tail", *range(LAYERS))}
         self.slots = {layer: {} for layer in self.blocks}
         self.rows = 0
+        self.draft_ends = {}
         self.predictions = {}
         """For each of the edge's sequences, the context of the latest logits for each position."""
 
@@ -98,7 +100,7 @@ class Remembering(Model):
                 table = chunk.blocks
             # The seed stands for the salt, so that a block of another salt is never right.
             for group in range(groups):
-                self.attend(layer, group, table[group::groups], chunk, tokens, sampling.seed, step.live(index))
+                self.attend(layer, group, table[group::groups], chunk, tokens, sampling.seed, step.is_live(index))
             draws += [(tokens[:at], sampling.choice) for at in range(end + 1 - chunk.sampled, end + 1)]
         return draws
 
@@ -123,8 +125,8 @@ class Remembering(Model):
     def head(self, step):
         rows = iter(step.tokens)
         self.contexts[id(step)] = [
-            sequence.tokens[: span.start] + [next(rows) for _ in range(span.rows)]
-            for sequence, span in zip(step.sequences, step.batch, strict=True)
+            sequence.tokens[: chunk.start] + [next(rows) for _ in range(chunk.rows)]
+            for sequence, chunk in zip(step.sequences, step.batch, strict=True)
         ]
         self.rows += len(step.tokens)
         self.branches += step.branches
@@ -135,19 +137,33 @@ class Remembering(Model):
             self.run(layer, step, part.task.batch)
 
     def tail(self, step):
-        for index, (span, tokens) in enumerate(zip(step.batch, self.contexts[id(step)], strict=True)):
-            if step.live(index) and not span.is_branch:
+        for index, (chunk, tokens) in enumerate(zip(step.batch, self.contexts[id(step)], strict=True)):
+            if step.is_live(index) and not chunk.is_branch:
                 own = self.predictions.setdefault(step.sequences[index], {})
-                own |= {at: tokens[:at] for at in range(len(tokens) + 1 - span.sampled, len(tokens) + 1)}
+                own |= {at: tokens[:at] for at in range(len(tokens) + 1 - chunk.sampled, len(tokens) + 1)}
         return [next_token(*draw) for draw in self.run("tail", step, step.batch)]
 
-    def draft(self, drafting):
-        guesses = []
-        for sequence in (sequence for sequence, span in zip(*drafting, strict=True) if span.sampled):
-            right, luck = next_token(sequence.tokens, sequence.admission.sampling.choice), self.chance.random()
-            first, second = (right, 149 - right) if luck < self.skill else (149 - right, right if luck < 0.9 else None)
-            guesses.append(Drafted(first, 1 - luck, second))
-        return guesses
+    def draft(self, requests, batch):
+        proposals = []
+        for request, chunk in zip(requests, batch, strict=True):
+            self.check_draft_kv(request, chunk)
+            if request.proposes:
+                sequence = request.sequence
+                right, luck = next_token(sequence.tokens, sequence.admission.sampling.choice), self.chance.random()
+                choices = (right, 149 - right) if luck < self.skill else (149 - right, right if luck < 0.9 else None)
+                proposals.append(Proposal(choices[0], confidence_of(1 - luck), choices[1]))
+        return proposals
+
+    def check_draft_kv(self, request, chunk):
+        """The draft model attends to all that it is shown, and must have computed that itself or found it cached."""
+        sequence, origin = request.sequence, request.start - chunk.start
+        assert chunk.start >= 0
+        assert all(
+            map(self.is_allocated, chunk.blocks[: blocks_for(chunk.start + chunk.rows) * len(self.cache_groups)])
+        )
+        known_origin, end = self.draft_ends.get(sequence, (0, sequence.admission.cached))
+        assert request.start <= (end if origin == known_origin else origin)
+        self.draft_ends[sequence] = origin, request.start + request.rows
 
     def guide(self, admission):
         return Forcing()
@@ -280,9 +296,9 @@ def trial(seed, faults=(), cache_groups=(0,)):
             cancelled.add(victim := pick(choices))
             world.at(moment + pick([0, 0.05, 1]) * chance.random(), partial(world.cancel, victim))
     branch_beams(world.scheduler, expected, chance)
-    for frugal in (True, False) if chance.random() < 0.2 else ():
-        moment = moment * chance.random() if frugal else moment + 3
-        world.at(moment, lambda frugal=frugal: (world.scheduler.set_short_of_memory(frugal), world.schedule()))
+    for short in (True, False) if chance.random() < 0.2 else ():
+        moment = moment * chance.random() if short else moment + 3
+        world.at(moment, lambda short=short: (world.scheduler.set_short_of_memory(short), world.schedule()))
     if faults:
         plant_faults(world, chance, faults)
     events = 0
@@ -295,7 +311,9 @@ def trial(seed, faults=(), cache_groups=(0,)):
     for sequence, contexts in world._model.predictions.items():
         admission = sequence.admission
         for at in (
-            range(admission.known - len(admission.held.tokens), sequence.reported) if admission.output_spec else ()
+            range(admission.known - len(admission.held.tokens), sequence.output.reported)
+            if admission.output_spec
+            else ()
         ):
             assert contexts[at] == sequence.tokens[:at], "a token was reported without its own logits"
     assert world.scheduler.kv_cache.free == pool.capacity

@@ -22,24 +22,24 @@ class LinkMeter:
         self._rates = deque([probed.bytes_per_second], maxlen=SAMPLES)
         self._uplink_free = [0.0 for _ in CHANNELS]
 
-    def place(self, channel: int, sent: float, link_handle: float, size: int, lone: bool) -> tuple[float, float]:
-        """The seconds of the way up and of the way down, for a frame that was away for `crossing` beyond its stay."""
+    def place(self, channel: int, sent: float, transit: float, size: int, lone: bool) -> tuple[float, float]:
+        """The seconds of the way up and of the way down. `transit` is its absence less its stay in the cloud."""
         rtt, rate = self.costs
         self._uplink_free[channel] = max(sent, self._uplink_free[channel]) + size / rate
         if lone:
-            self._observe(link_handle, size)
-            return link_handle / 2, link_handle / 2
-        down = min(link_handle / 2, rtt / 2 + size / rate)
+            self._observe(transit, size)
+            return transit / 2, transit / 2
+        down = min(transit / 2, rtt / 2 + size / rate)
         if self._prompt:
-            return link_handle - down, down
-        return min(link_handle - down, rtt / 2 + self._uplink_free[channel] - sent), down
+            return transit - down, down
+        return min(transit - down, rtt / 2 + self._uplink_free[channel] - sent), down
 
-    def _observe(self, link_handle: float, size: int) -> None:
+    def _observe(self, transit: float, size: int) -> None:
         rtt, rate = self.costs
         transfer = 2 * size / rate
-        if transfer <= link_handle / 3:
-            self._rtts.append(link_handle - transfer)
-        if transfer > rtt / 2 and link_handle > rtt:
-            self._rates.append(2 * size / (link_handle - rtt))
+        if transfer <= transit / 3:
+            self._rtts.append(transit - transfer)
+        if transfer > rtt / 2 and transit > rtt:
+            self._rates.append(2 * size / (transit - rtt))
         # As with ping, all that disturbs a round trip makes it longer.
         self.costs = LinkCosts(min(self._rtts), statistics.median(self._rates))

@@ -20,16 +20,20 @@ class PrefillQueue:
     def __bool__(self) -> bool:
         return bool(self.sequences)
 
+    def __contains__(self, sequence: Sequence) -> bool:
+        return sequence in self._ends
+
     @property
     def pending(self) -> int:
         return sum(sequence.pending for sequence in self.sequences)
 
-    def add(self, sequence: Sequence, rows_a_priority: float) -> None:
+    def add(self, sequence: Sequence, rows_per_priority: float) -> None:
         start = self._clock
         if sequence.admission.bulk:
-            start = max([start, *(end for other, end in self._ends.items() if other.admission.bulk)])
+            bulk_ends = [end for other, end in self._ends.items() if other.admission.bulk]
+            start = max([start, *bulk_ends])
         self._ends[sequence] = start + sequence.pending
-        self._ranks[sequence] = self._ends[sequence] + sequence.admission.priority * rows_a_priority
+        self._ranks[sequence] = self._ends[sequence] + sequence.admission.priority * rows_per_priority
         insort(self.sequences, sequence, key=self._ranks.__getitem__)
 
     def remove(self, sequence: Sequence) -> None:

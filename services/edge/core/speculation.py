@@ -1,178 +1,222 @@
-"""How far each sequence guesses ahead, from which source, and when its guesses leave. No I/O and no tensors.
+"""How far each sequence drafts ahead, with which proposer, and when its draft tokens leave. No I/O and no tensors.
 
-A guess is made while its chance of counting, times the time that a token now takes, beats what its row costs.
+A token is drafted while its chance of being accepted, times the time that a token now takes, beats what its row costs.
 """
 
-from collections import defaultdict
-from typing import Literal, NamedTuple
+from collections.abc import Iterable
+from typing import Literal, TypeAlias
 
+from midspan.services.edge.core.acceptance import AcceptanceRates
 from midspan.services.edge.core.batch_policy import Prices
-from midspan.services.edge.core.lookup import MATCHES, Lookup
+from midspan.services.edge.core.proposer import DraftRequest, Proposal, Proposer
 from midspan.services.edge.core.sequence import Sequence
+from midspan.services.edge.core.sequence_parts import DraftToken
 
-Advice = Literal["draft", "send", "wait"]
+Advice: TypeAlias = Literal["draft", "send", "wait"]
 
-LOOKUP_PRIORS = (0.45, 0.65, 0.75, 0.82, 0.9, 0.97)
-DRAFT_PRIORS = (0.2, 0.3, 0.42, 0.52, 0.65, 0.73, 0.8, 0.88, 0.93, 0.99)
-"""By the tenth of the draft model's own probability for its token."""
-ANY_DRAFT = len(MATCHES) + len(DRAFT_PRIORS)
-PRIORS = (*LOOKUP_PRIORS, *DRAFT_PRIORS, 0.75)
-PRIOR_WEIGHT, MEMORY = 6.0, 0.97
 MARGIN = 1.15
-"""A guess must promise this much more than it costs, since the cost model is not exact."""
-MAX_GUESSES, MAX_WINDOW, MIN_NAMED = 64, 16, 3
-NEAR_TOKENS = 16
-"""The draft model catches up on more than this only while a step is away."""
+"""A draft token must promise this much more than it costs, since the cost model is not exact."""
+MAX_DRAFT_TOKENS = 64
+MIN_NAMED_DRAFT_TOKENS = 3
+"""A proposer that --speculate names drafts this far ahead, whatever that costs."""
+MAX_FRAME_ROWS = 16
+"""Of one sequence."""
+MAX_URGENT_ROWS = 16
+"""A model that is further behind than this catches up only while a step is away."""
 LIKELY_REST = 128
-SECOND_CHOICE = 0.5
-"""How often the draft's second choice is right when its first is wrong."""
-MENDED = 0.65
-"""How often the draft is right where a lookup is wrong. The other way round is rare."""
-
-
-class Drafted(NamedTuple):
-    token: int
-    probability: float
-    alternative: int | None = None
-
-
-class _Record:
-    """How often guesses of each kind were right, lately."""
-
-    def __init__(self) -> None:
-        self._right: dict[int, float] = defaultdict(float)
-        self._tried: dict[int, float] = defaultdict(float)
-
-    def note(self, kind: int, right: bool, memory: float) -> None:
-        self._right[kind] = self._right[kind] * memory + right
-        self._tried[kind] = self._tried[kind] * memory + 1
-
-    def chance(self, kind: int, prior: float) -> float:
-        return (self._right[kind] + PRIOR_WEIGHT * prior) / (self._tried[kind] + PRIOR_WEIGHT)
+"""The most tokens that an answer is expected to go on for."""
+ALTERNATIVE_RATE = 0.5
+"""How often a second choice is right when the first is wrong."""
+CORRECTION_RATE = 0.65
+"""How often a model is right where the instant proposer is wrong. The other way round is rare."""
 
 
 class _Outlook:
-    """Of a sequence's guesses so far: the chance that all are right, and the tokens that they and the draw bring."""
+    """What a sequence's unverified draft tokens promise."""
 
     def __init__(self, sequence: Sequence) -> None:
-        self.survival = self.tokens = 1.0
+        self.survival = 1.0
+        """The chance that all are accepted."""
+        self.tokens = 1.0
+        """The expected yield, with the token that is sampled anyway."""
         self.unsent = 0.0
-        for guess in sequence.guesses:
-            self.add(guess.chance, guess.position >= sequence.computed)
+        """The part of that which is in no step yet."""
+        for draft in sequence.drafts.unverified:
+            self.add(draft.chance, unsent=draft.position >= sequence.kv.computed)
 
-    def add(self, chance: float, unsent: bool = True) -> None:
+    def add(self, chance: float, unsent: bool) -> None:
         self.survival *= chance
         self.tokens += self.survival
-        self.unsent += self.survival * unsent
+        if unsent:
+            self.unsent += self.survival
 
 
 class Speculation:
-    def __init__(self, mode: str, has_draft: bool) -> None:
-        self._looks_up = mode in ("auto", "ngram")
-        self._drafts = has_draft and mode != "ngram"
-        self._least = 0 if mode == "auto" else MIN_NAMED
-        self._overall = _Record()
-        self._records: dict[Sequence, _Record] = defaultdict(_Record)
-        self._lookups: dict[Sequence, Lookup] = {}
+    """It uses at most one proposer that answers on the spot, and one that runs a model."""
+
+    def __init__(self, proposers: list[Proposer], adaptive: bool) -> None:
+        self._proposers = proposers
+        self._rates = [AcceptanceRates(proposer.priors) for proposer in proposers]
+        self._instant = next((index for index, one in enumerate(proposers) if not one.runs_model), None)
+        self._model = next((index for index, one in enumerate(proposers) if one.runs_model), None)
+        self._min_drafts = 0 if adaptive else MIN_NAMED_DRAFT_TOKENS
 
     def learn(self, sequence: Sequence) -> None:
-        for guess, right in sequence.verdicts:
-            for kind in (guess.kind, ANY_DRAFT) if guess.kind >= len(MATCHES) else (guess.kind,):
-                self._overall.note(kind, right, 1 - (1 - MEMORY) / 8)
-                self._records[sequence].note(kind, right, MEMORY)
+        for draft, accepted in sequence.drafts.verified:
+            self._rates[draft.proposer].learn(sequence, draft.confidence, accepted)
 
-    def forget(self, sequence: Sequence) -> None:
-        self._records.pop(sequence, None)
-        self._lookups.pop(sequence, None)
+    def release(self, sequence: Sequence) -> None:
+        for proposer, rates in zip(self._proposers, self._rates, strict=True):
+            proposer.release(sequence)
+            rates.forget(sequence)
 
-    def _chance(self, sequence: Sequence, kind: int) -> float:
-        # Part of the first prior always stays, or a kind that has once done badly would never be tried again.
-        prior = 0.7 * self._overall.chance(kind, PRIORS[kind]) + 0.3 * PRIORS[kind]
-        return self._records[sequence].chance(kind, prior)
-
-    def take(self, sequence: Sequence, drafted: Drafted) -> None:
-        kind = len(MATCHES) + min(int(drafted.probability * len(DRAFT_PRIORS)), len(DRAFT_PRIORS) - 1)
-        sequence.guess(drafted.token, self._chance(sequence, kind), kind, drafted.alternative)
+    # What a sequence needs next.
 
     def advise(self, sequence: Sequence, prices: Prices) -> Advice:
-        """Adds the guesses that cost no time to make, and says what the sequence needs next."""
-        following = sequence.live > 0
+        """Adds the draft tokens that take no time to make, and says what the sequence needs next."""
+        following = sequence.in_flight.live > 0
         if following and not prices.pipelined:
-            return "draft" if self._catches_up(sequence, prices) else "wait"
-        if not self._least and prices.row * MARGIN * prices.waiting_share > prices.latency:
+            return "draft" if self._should_catch_up(sequence, prices) else "wait"
+        if not self._min_drafts and prices.row * MARGIN * prices.waiting_share > prices.latency:
             return "send"
-        outlook, share = _Outlook(sequence), prices.waiting_share if following else 1.0
+        outlook = _Outlook(sequence)
+        if advice := self._draft_ahead(sequence, prices, outlook):
+            return advice
+        if not following:
+            return "send" if sequence.pending else "wait"
+        has_confirmed_rows = sequence.kv.computed < sequence.confirmed
+        worth_a_frame = outlook.unsent * prices.latency / outlook.tokens > prices.waiting_share * prices.frame
+        if sequence.pending and (has_confirmed_rows or worth_a_frame or self._min_drafts):
+            return "send"
+        return "draft" if self._should_catch_up(sequence, prices) else "wait"
 
-        def pays(chance: float, cost: float) -> bool:
-            token_time = (prices.latency + len(sequence.guesses) * prices.row) / outlook.tokens
-            cost += prices.frame / _window(prices, cost) if following else 0
-            return len(sequence.guesses) < self._least or outlook.survival * chance * token_time > MARGIN * share * cost
-
-        while self._may_guess(sequence):
-            found = self._look_up(sequence) if self._looks_up else None
-            chance = self._chance(sequence, found[1]) if found else 0.0
-            draft_chance = self._chance(sequence, ANY_DRAFT) if self._drafts else 0.0
-            behind = len(sequence.tokens) - sequence.drafted
-            if found and self._drafts:
-                mended = (1 - chance) * min(MENDED, draft_chance)
-                draft_chance = (chance + mended) * (mended * prices.latency > MARGIN * prices.draft)
-            if draft_chance and pays(draft_chance, prices.row + prices.draft):
-                if behind <= NEAR_TOKENS:
-                    full = prices.pipelined and sequence.pending >= _window(prices, prices.row + prices.draft)
-                    return "send" if full else "draft"
-                if not found and following and not sequence.pending and self._catches_up(sequence, prices):
+    def _draft_ahead(self, sequence: Sequence, prices: Prices, outlook: _Outlook) -> Advice | None:
+        """Takes instant proposals until a frame is full, the model promises more, or with None until none pays."""
+        model_cost = prices.row + prices.draft
+        while _may_draft(sequence):
+            draft = self._propose_instantly(sequence)
+            model_chance = self._model_chance(sequence, prices, draft)
+            if model_chance and self._pays(sequence, prices, outlook, model_chance, model_cost):
+                if len(sequence.tokens) - self._next_row(sequence) <= MAX_URGENT_ROWS:
+                    return "send" if _fills_frame(sequence, prices, model_cost) else "draft"
+                only_waits = sequence.in_flight.live and not sequence.pending
+                if not draft and only_waits and self._should_catch_up(sequence, prices):
                     return "draft"
-            if not found or not pays(chance, prices.row):
+            if not draft or not self._pays(sequence, prices, outlook, draft.chance, prices.row):
                 break
-            if prices.pipelined and sequence.pending >= _window(prices, prices.row):
+            if _fills_frame(sequence, prices, prices.row):
                 return "send"
-            sequence.guess(found[0], chance, found[1])
-            outlook.add(chance)
-        sure = sequence.computed < sequence.confirmed
-        worth = outlook.unsent * prices.latency / outlook.tokens > share * prices.frame
-        if sequence.pending and (not following or sure or worth or self._least):
-            return "send"
-        return "draft" if following and self._catches_up(sequence, prices) else "wait"
+            sequence.add_draft(draft)
+            outlook.add(draft.chance, unsent=True)
+        return None
 
-    def _may_guess(self, sequence: Sequence) -> bool:
-        room = min(sequence.limit, sequence.admission.max_length - 1)
-        return not sequence.stumped and len(sequence.tokens) < room and len(sequence.guesses) < MAX_GUESSES
+    def _pays(self, sequence: Sequence, prices: Prices, outlook: _Outlook, chance: float, cost: float) -> bool:
+        drafts = len(sequence.drafts.unverified)
+        if drafts < self._min_drafts:
+            return True
+        if sequence.in_flight.live:
+            # It needs a frame of its own, but the sequence is waiting for the link anyway.
+            cost = prices.waiting_share * (cost + prices.frame / _frame_rows(prices, cost))
+        token_seconds = (prices.latency + drafts * prices.row) / outlook.tokens
+        return outlook.survival * chance * token_seconds > MARGIN * cost
 
-    def _look_up(self, sequence: Sequence) -> tuple[int, int] | None:
-        lookup = self._lookups.get(sequence) or self._lookups.setdefault(sequence, Lookup(sequence))
-        if (found := lookup.find()) and sequence.guide:
-            allowed = sequence.guide.mask(sequence.tokens, len(sequence.tokens))
-            return found if allowed[found[0] >> 3] >> (found[0] & 7) & 1 else None
-        return found
+    def _propose_instantly(self, sequence: Sequence) -> DraftToken | None:
+        if self._instant is None:
+            return None
+        (proposal,) = self._proposers[self._instant].propose([DraftRequest(sequence, len(sequence.tokens), rows=0)])
+        return self._draft_token(self._instant, sequence, proposal) if proposal else None
 
-    def _catches_up(self, sequence: Sequence, prices: Prices) -> bool:
-        """Whether the draft model is far behind, and what is left of the answer will repay its catching up."""
-        behind = min(len(sequence.tokens), sequence.limit) - sequence.drafted
-        if not self._drafts or behind <= NEAR_TOKENS:
+    def _draft_token(self, proposer: int, sequence: Sequence, proposal: Proposal) -> DraftToken:
+        token, confidence, alternative = proposal
+        chance = self._rates[proposer].rate(sequence, confidence)
+        return DraftToken(token, len(sequence.tokens), chance, proposer, confidence, alternative)
+
+    def _model_chance(self, sequence: Sequence, prices: Prices, rival: DraftToken | None) -> float:
+        """0 where the trips that the model would save over its `rival` do not repay its time."""
+        if self._model is None:
+            return 0.0
+        chance = self._rates[self._model].rate(sequence)
+        if not rival:
+            return chance
+        corrected = (1 - rival.chance) * min(CORRECTION_RATE, chance)
+        return rival.chance + corrected if corrected * prices.latency > MARGIN * prices.draft else 0.0
+
+    def _should_catch_up(self, sequence: Sequence, prices: Prices) -> bool:
+        """Whether the model is far behind, and what is left of the answer will repay its catching up."""
+        if self._model is None:
             return False
-        saving = self._chance(sequence, ANY_DRAFT) * prices.latency - MARGIN * (prices.row + prices.draft)
+        behind = min(len(sequence.tokens), sequence.kv.limit) - self._next_row(sequence)
+        if behind <= MAX_URGENT_ROWS:
+            return False
+        saving = self._rates[self._model].rate(sequence) * prices.latency - MARGIN * (prices.row + prices.draft)
         rest = min(sequence.admission.max_length - len(sequence.tokens), LIKELY_REST)
-        return bool(self._least) or rest * saving / 2 > behind * prices.draft_row
+        return bool(self._min_drafts) or rest * saving / 2 > behind * prices.draft_row
 
-    def alternatives(self, sequence: Sequence, rows: range, prices: Prices) -> list[tuple[int, int]]:
+    # The model's stages.
+
+    def _next_row(self, sequence: Sequence) -> int:
+        assert self._model is not None
+        return self._proposers[self._model].next_row(sequence)
+
+    def requests(self, sequences: Iterable[Sequence], room: int) -> list[DraftRequest]:
+        """For as many of the sequences as `room` rows serve."""
+        requests = []
+        for sequence in sequences:
+            if not room:
+                break
+            end = min(len(sequence.tokens), sequence.kv.limit)
+            start = min(self._next_row(sequence), end - 1)
+            rows = min(end - start, room)
+            requests.append(DraftRequest(sequence, start, rows, proposes=rows == end - start <= MAX_URGENT_ROWS))
+            room -= rows
+        return requests
+
+    def run_model(self, requests: list[DraftRequest]) -> None:
+        assert self._model is not None
+        proposals = iter(self._proposers[self._model].propose(requests))
+        for sequence, start, rows, proposes in requests:
+            sequence.drafts.computed = start + rows
+            if not proposes:
+                continue
+            if proposal := next(proposals):
+                sequence.add_draft(self._draft_token(self._model, sequence, proposal))
+            else:
+                sequence.drafts.blocked = True
+
+    # Branches.
+
+    def branches(self, sequence: Sequence, rows: range, prices: Prices) -> list[tuple[int, int]]:
         """Second choices that are worth a row, as (position, token), the likeliest first.
 
-        Each must ride with the row before it, whose draw decides it.
+        Each must go with the row before it, whose sampled token decides it.
         """
-        survival, offers = 1.0, []
-        token_time = prices.latency / _Outlook(sequence).tokens
-        for guess in sequence.guesses:
-            gain = survival * (1 - guess.chance) * SECOND_CHOICE * (token_time - prices.row)
-            if (
-                guess.alternative is not None
-                and guess.position - 1 in rows
-                and (self._least or gain > MARGIN * prices.row)
-            ):
-                offers.append((-gain, guess.position, guess.alternative))
-            survival *= guess.chance
+        admission = sequence.admission
+        # These would need the branch's own tokens wherever the sequence's are used.
+        if admission.grammar or admission.output_spec or admission.sampling.penalties:
+            return []
+        token_seconds = prices.latency / _Outlook(sequence).tokens
+        survival = 1.0
+        offers = []
+        for draft in sequence.drafts.unverified:
+            gain = survival * (1 - draft.chance) * ALTERNATIVE_RATE * (token_seconds - prices.row)
+            pays = self._min_drafts or gain > MARGIN * prices.row
+            if pays and draft.alternative is not None and draft.position - 1 in rows:
+                offers.append((-gain, draft.position, draft.alternative))
+            survival *= draft.chance
         return [(position, token) for _, position, token in sorted(offers)]
 
 
-def _window(prices: Prices, row: float) -> int:
+def _may_draft(sequence: Sequence) -> bool:
+    room = min(sequence.kv.limit, sequence.admission.max_length - 1)
+    drafts = sequence.drafts
+    return not drafts.blocked and len(sequence.tokens) < room and len(drafts.unverified) < MAX_DRAFT_TOKENS
+
+
+def _fills_frame(sequence: Sequence, prices: Prices, row_cost: float) -> bool:
+    return prices.pipelined and sequence.pending >= _frame_rows(prices, row_cost)
+
+
+def _frame_rows(prices: Prices, row_cost: float) -> int:
     """Enough rows to share a frame's fixed cost, and to cover a round trip with the frames that may be in flight."""
-    return max(2, min(round(max(1.5 * prices.frame, prices.latency / 12) / row + 0.5), MAX_WINDOW))
+    seconds = max(1.5 * prices.frame, prices.latency / 12)
+    return max(2, min(round(seconds / row_cost + 0.5), MAX_FRAME_ROWS))

@@ -1,61 +1,115 @@
-"""The edge's units of work: a step through both sites, and a stage of the draft model."""
+"""A step: the rows that go through the head stage, the cloud and the tail stage together."""
 
+from collections.abc import Container
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
-from midspan.kernels.batch import Chunk
+from midspan.kernels.batch import Chunk, branch
 from midspan.kernels.sampling import GREEDY, SamplingParams, draw_key
 from midspan.services.edge.core.sequence import Sequence
-from midspan.shared.protocol.messages import Announcement
+from midspan.shared.protocol.messages import Admission, Announcement, Extent
+
+TRACE_SPACING = 8
+"""A trace shows the steps at 0, 1, 8, 64 and so on chunks of the prompt or tokens of the answer."""
 
 
-def draw_for(sequence: Sequence, position: int) -> SamplingParams:
-    """A row that only scores the prompt is drawn from too, to see that it is finite."""
-    how = sequence.admission.sampling
-    if not how.temperature or position < sequence.admission.prompt:
+def sampling_params(sequence: Sequence, position: int) -> SamplingParams:
+    """A row that only gives the prompt's logprobs is sampled too, to see that it is finite."""
+    sampling = sequence.admission.sampling
+    if not sampling.temperature or position < sequence.admission.prompt:
         return GREEDY
-    return SamplingParams(draw_key(how.seed, how.choice, position), how.temperature, how.top_p, how.top_k, how.min_p)
+    key = draw_key(sampling.seed, sampling.choice, position)
+    return SamplingParams(key, sampling.temperature, sampling.top_p, sampling.top_k, sampling.min_p)
 
 
 @dataclass(slots=True)
 class EdgeStep:
-    """Its lists have an entry for each span. A sequence's branches follow its own span."""
+    """`sequences`, `generations` and `batch` have an entry for each chunk. A sequence's branches follow its chunk."""
 
     announcement: Announcement
     sequences: list[Sequence] = field(default_factory=list)
     generations: list[int] = field(default_factory=list)
     batch: list[Chunk] = field(default_factory=list)
     tokens: list[int] = field(default_factory=list)
+    branches: int = 0
+    traced: list[int] = field(default_factory=list)
+    """The handles of the sequences whose traces show it."""
     leads: bool = False
-    """One of its sequences waits for nothing earlier."""
+    """One of its sequences waits for no earlier step."""
     express: bool = False
     """It holds short prompts that go ahead of heavy work."""
-    branches: int = 0
     voided: bool = False
     """Nothing in it counts any more, so no site need compute it."""
     returned: bool = False
-    """The cloud has answered, so the tail stage is what is left."""
-    traced: list[int] = field(default_factory=list)
+    """The cloud has answered, so only the tail stage is left."""
+    verified: dict[Sequence, Chunk] = field(default_factory=dict)
+    """The chunks that were still live when it was verified."""
 
     @property
     def channel(self) -> int:
         return self.announcement.channel
 
-    def live(self, index: int) -> bool:
-        sequence = self.sequences[index]
-        return sequence.generation == self.generations[index] and not sequence.ended
+    def add_chunk(self, sequence: Sequence, rows: int) -> None:
+        chunk = sequence.next_chunk(rows)
+        extent = Extent(sequence.handle, chunk.start, rows, chunk.sampled, sequence.kv.take_unannounced())
+        self._add(sequence, chunk, sequence.tokens[chunk.start : chunk.start + rows], extent)
+        if sequence.admission.traced and _is_in_trace(sequence.admission, chunk):
+            self.traced.append(sequence.handle)
+            self.announcement.timed = True
 
-    def draws(self) -> list[SamplingParams]:
+    def add_branch(self, sequence: Sequence, position: int, token: int, first_spare: int) -> None:
+        chunk = branch(sequence.kv.blocks, position, first_spare + self.branches)
+        self._add(sequence, chunk, [token], Extent(sequence.handle, position, 1, 1, [], branch=True))
+        self.branches += 1
+
+    def _add(self, sequence: Sequence, chunk: Chunk, tokens: list[int], extent: Extent) -> None:
+        self.sequences.append(sequence)
+        self.generations.append(sequence.in_flight.generation)
+        self.batch.append(chunk)
+        self.tokens += tokens
+        self.announcement.extents.append(extent)
+        sequence.in_flight.total += 1
+
+    def is_live(self, index: int) -> bool:
+        """Whether this chunk's sequence has neither rolled back nor ended since it left."""
+        sequence = self.sequences[index]
+        return sequence.in_flight.generation == self.generations[index] and not sequence.ended
+
+    def sampling_params(self) -> list[SamplingParams]:
         """One for each row of logits."""
         return [
-            draw_for(sequence, span.start + span.rows - back)
-            for sequence, span in zip(self.sequences, self.batch, strict=True)
-            for back in range(span.sampled - 1, -1, -1)
+            sampling_params(sequence, chunk.start + chunk.rows - back)
+            for sequence, chunk in zip(self.sequences, self.batch, strict=True)
+            for back in range(chunk.sampled - 1, -1, -1)
         ]
 
+    def verify(self, sampled: list[int], not_finite: Container[int]) -> None:
+        """Takes a token for each row of logits, and the indices of the chunks that came back with NaN or infinity."""
+        row = 0
+        logits_row = 0
+        for index, (sequence, chunk) in enumerate(zip(self.sequences, self.batch, strict=True)):
+            sequence.in_flight.total -= 1
+            if chunk.is_branch:
+                if sequence in self.verified:
+                    sequence.verify_branch(chunk.start, self.tokens[row], sampled[logits_row])
+            elif self.is_live(index):
+                sequence.verify(chunk, sampled[logits_row : logits_row + chunk.sampled])
+                self.verified[sequence] = chunk
+                if index in not_finite:
+                    sequence.end = "broken"
+            row += chunk.rows
+            logits_row += chunk.sampled
 
-class Drafting(NamedTuple):
-    """A stage of the draft model. A span that is not sampled only catches up."""
 
-    sequences: list[Sequence]
-    batch: list[Chunk]
+def _is_in_trace(admission: Admission, chunk: Chunk) -> bool:
+    end = chunk.start + chunk.rows
+    if end >= admission.prompt:
+        return end == admission.prompt or _has_trace_mark(chunk.start + 1 - admission.prompt, chunk.rows)
+    return chunk.start == admission.cached or _has_trace_mark((chunk.start - admission.cached) // chunk.rows, 1)
+
+
+def _has_trace_mark(first: int, count: int) -> bool:
+    """Whether a power of TRACE_SPACING is among the `count` numbers from `first`."""
+    mark = 1
+    while mark < first:
+        mark *= TRACE_SPACING
+    return mark < first + count

@@ -14,7 +14,7 @@ from midspan.shared.protocol.errors import MidspanError
 from midspan.shared.protocol.messages import Admission
 from midspan.shared.split.deployment import Deployment
 
-KEPT_GRAMMARS = 32
+MAX_KEPT_GRAMMARS = 32
 COMPILE_SECONDS = 20.0
 MAX_PARSER_ITEMS = 20_000
 """At one point in the text. Each optional property that may come next takes about five."""
@@ -25,7 +25,7 @@ class Grammars:
         self._deployment = deployment
         self._thread = ThreadPoolExecutor(1)
         self._tokenizer = lru_cache(2)(self._load_tokenizer)
-        self._matcher = lru_cache(KEPT_GRAMMARS)(self._compile)
+        self._matcher = lru_cache(MAX_KEPT_GRAMMARS)(self._compile)
         self._allowed = lru_cache(4)(self._text_tokens_and)
 
     @cached_property
@@ -47,7 +47,7 @@ class Grammars:
         return numpy.packbits(bits, bitorder="little")
 
     async def guide(self, admission: Admission) -> GrammarGuide | str:
-        """Or why there can be none."""
+        """Returns a string, the reason, if the grammar cannot be used."""
         grammar = admission.grammar
         assert grammar
         eos = tuple(grammar.eos)

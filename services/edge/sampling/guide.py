@@ -4,12 +4,12 @@ import numpy
 from llguidance import LLMatcher, LLTokenizer
 from numpy.typing import NDArray
 
-from midspan.services.edge.core.sequence import Jump, shared_length
+from midspan.services.edge.core.guide import Jump, shared_length
 from midspan.services.edge.sampling.json_layout import JsonLayout
 
 CONTEXT_TOKENS = 4
-"""How many earlier tokens are tokenized again with a seam, since a token depends on its neighbours."""
-KEPT_MASKS = 160
+"""How many earlier tokens are retokenized along with the recent ones, since a token depends on its neighbours."""
+MAX_KEPT_MASKS = 160
 SPECIAL = b"\xff"
 """In forced bytes, llguidance writes this before a special token."""
 
@@ -35,18 +35,20 @@ class GrammarGuide:
         self._is_json = is_json
         self._layouts = [JsonLayout()]
         """Before each token of the path, as far as they have been needed."""
-        self._marks = {mark: tokenizer.tokenize_bytes(mark) for mark in (b",", b"}")}
+        self._comma = tokenizer.tokenize_bytes(b",")
+        self._closing_brace = tokenizer.tokenize_bytes(b"}")
 
     @property
     def problem(self) -> str | None:
         return self._matcher.get_error().partition("\n")[0][:300] if self._matcher.is_error() else None
 
     def _note(self, answer: list[int]) -> None:
-        if (same := shared_length(self._path, answer)) < len(answer):
+        same = shared_length(self._path, answer)
+        if same < len(answer):
             self._go_to(min(self._at, same))
             self._path = answer
             del self._layouts[same + 1 :]
-            self._masks = {at: mask for at, mask in self._masks.items() if same - KEPT_MASKS < at <= same}
+            self._masks = {at: mask for at, mask in self._masks.items() if same - MAX_KEPT_MASKS < at <= same}
 
     def _go_to(self, at: int) -> None:
         if at < self._at:
@@ -60,7 +62,8 @@ class GrammarGuide:
         self._go_to(len(answer))
 
     def mask(self, tokens: list[int], end: int) -> bytes:
-        self._note(answer := tokens[self._prompt : end])
+        answer = tokens[self._prompt : end]
+        self._note(answer)
         if len(answer) not in self._masks:
             self._go_to(len(answer))
             self._masks[len(answer)] = self._compute_mask()
@@ -76,19 +79,20 @@ class GrammarGuide:
                 bits[token // 8] |= 1 << token % 8
         return bits.tobytes()
 
-    def jump(self, tokens: list[int], end: int, drawn: list[int], settled: int, seam: bool) -> Jump:
+    def jump(self, tokens: list[int], end: int, sampled: list[int], settled: int, after_forced: bool) -> Jump:
         before = tokens[self._prompt : end]
-        answer = before + drawn
+        answer = before + sampled
         self._seek(answer)
         forced = self._matcher.compute_ff_bytes()
         ahead, is_whole = self._in_layout(forced) if self._is_json else (forced, False)
         rest = ahead
-        if drawn and (ahead or seam):
+        if sampled and (ahead or after_forced):
             kept = settled - self._prompt
-            respelt = self._respelt(answer[:kept][-CONTEXT_TOKENS:], answer[kept:], ahead)
-            taken = len(self._tokenizer.decode_bytes(respelt)) - len(self._tokenizer.decode_bytes(answer[kept:]))
-            rest = ahead[taken:]
-            answer = answer[:kept] + respelt
+            retokenized = self._retokenized(answer[:kept][-CONTEXT_TOKENS:], answer[kept:], ahead)
+            decode = self._tokenizer.decode_bytes
+            absorbed = len(decode(retokenized)) - len(decode(answer[kept:]))
+            rest = ahead[absorbed:]
+            answer = answer[:kept] + retokenized
         # Both of these leave out a last token that could begin a longer one.
         if ahead != forced:
             answer = answer + self._tokens_of(rest, answer[-1:], is_whole)
@@ -96,7 +100,7 @@ class GrammarGuide:
         answer = answer + self._matcher.compute_ff_tokens()
         self._seek(answer)
         ending = [self._tokenizer.eos_token] if self._matcher.is_stopped() else []
-        same = min(shared_length(before, answer), len(answer) - 1) if drawn else len(before)
+        same = min(shared_length(before, answer), len(answer) - 1) if sampled else len(before)
         return Jump(self._prompt + same, answer[same:] + ending, bool(ahead))
 
     def _tokens_of(self, text: bytes, recent: list[int], is_whole: bool) -> list[int]:
@@ -128,17 +132,25 @@ class GrammarGuide:
             consumed += len(tokens)
             ahead += piece
             layout = layout.after(piece)
-            piece = b"" if matcher.is_stopped() else matcher.compute_ff_bytes() or self._next_in(layout)
+            if matcher.is_stopped():
+                piece = b""
+                break
+            piece = matcher.compute_ff_bytes() or self._next_in(layout)
         is_whole = matcher.is_stopped() or SPECIAL in piece
         if consumed:
             matcher.rollback(consumed)
-        return (ahead + piece.partition(SPECIAL)[0] if SPECIAL in piece and ahead else ahead or forced), is_whole
+        if not ahead:
+            return forced, is_whole
+        if SPECIAL in piece:
+            ahead += piece.partition(SPECIAL)[0]
+        return ahead, is_whole
 
     def _next_in(self, layout: JsonLayout) -> bytes:
         """Whitespace as the model wrote it before, and the one mark that the grammar allows after it."""
         if not (layout.awaits_key or layout.ended_value or layout.awaits_space):
             return b""
-        may_go_on, may_close = (self._matcher.validate_tokens(self._marks[mark]) for mark in (b",", b"}"))
+        may_go_on = self._matcher.validate_tokens(self._comma)
+        may_close = self._matcher.validate_tokens(self._closing_brace)
         if layout.awaits_key and not may_close:
             gap = layout.before_key()
             return b"" if gap is None else gap + b'"'
@@ -150,21 +162,24 @@ class GrammarGuide:
             return b":"
         return b""
 
-    def _respelt(self, context: list[int], recent: list[int], forced: bytes) -> list[int]:
+    def _retokenized(self, context: list[int], recent: list[int], forced: bytes) -> list[int]:
         """The recent tokens as the tokenizer would write them between their neighbours, forced text and all."""
         tokenizer = self._tokenizer
         if any(map(tokenizer.is_special_token, context + recent)) or SPECIAL in forced:
             return recent
-        lead, own = tokenizer.decode_bytes(context), tokenizer.decode_bytes(recent)
-        respelt, length = [], 0
+        lead = tokenizer.decode_bytes(context)
+        own = tokenizer.decode_bytes(recent)
+        retokenized = []
+        length = 0
         for token in tokenizer.tokenize_bytes(lead + own + forced):
             if length >= len(lead + own):
                 break
-            began, length = length, length + len(tokenizer.decode_bytes([token]))
+            began = length
+            length += len(tokenizer.decode_bytes([token]))
             if began < len(lead) < length:
                 return recent
             if began >= len(lead):
-                respelt.append(token)
-        spelt = tokenizer.decode_bytes(respelt)
-        sound = spelt.startswith(own) and (own + forced).startswith(spelt)
-        return respelt if sound and not any(map(tokenizer.is_special_token, respelt)) else recent
+                retokenized.append(token)
+        text = tokenizer.decode_bytes(retokenized)
+        is_faithful = text.startswith(own) and (own + forced).startswith(text)
+        return retokenized if is_faithful and not any(map(tokenizer.is_special_token, retokenized)) else recent

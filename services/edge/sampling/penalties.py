@@ -15,16 +15,19 @@ def constrain(row: torch.Tensor, sequence: Sequence, position: int) -> None:
         penalise(row, sequence.admission, sequence.tokens[:position])
     if sequence.guide:
         bits = numpy.frombuffer(sequence.guide.mask(sequence.tokens, position), numpy.uint8)
-        barred = torch.from_numpy(numpy.unpackbits(bits, count=len(row), bitorder="little") == 0).to(row.device)
+        allowed = numpy.unpackbits(bits, count=len(row), bitorder="little")
+        barred = torch.from_numpy(allowed == 0).to(row.device)
         # Where the grammar is complete, its end outranks `min_tokens`.
         row.clamp_(min=-1e30).masked_fill_(barred, -math.inf)
 
 
 def penalise(row: torch.Tensor, admission: Admission, tokens: list[int]) -> None:
     """Changes the scores of the token that follows `tokens`, in place."""
-    if not (penalties := admission.sampling.penalties):
+    penalties = admission.sampling.penalties
+    if not penalties:
         return
-    device, answer = row.device, tokens[admission.prompt :]
+    device = row.device
+    answer = tokens[admission.prompt :]
     if penalties.bias:
         row[list(penalties.bias)] += torch.tensor(list(penalties.bias.values()), device=device)
     if penalties.repetition != 1:
@@ -33,7 +36,8 @@ def penalise(row: torch.Tensor, admission: Admission, tokens: list[int]) -> None
         scores = row[seen]
         row[seen] = torch.where(scores < 0, scores * penalties.repetition, scores / penalties.repetition)
     if answer and (penalties.presence or penalties.frequency):
-        said, counts = (torch.from_numpy(part).to(device) for part in numpy.unique(answer, return_counts=True))
-        row[said] -= counts * penalties.frequency + penalties.presence
+        used, counts = numpy.unique(answer, return_counts=True)
+        penalty = torch.from_numpy(counts).to(device) * penalties.frequency + penalties.presence
+        row[torch.from_numpy(used).to(device)] -= penalty
     if len(answer) < penalties.min_tokens:
         row[admission.stop_token_ids] = -math.inf

@@ -25,15 +25,15 @@ class _TextTokenizer:
         tokens = []
         for token in self._tokenizer.tokenize_bytes(text):
             if token in self._specials:
-                tokens += self._in_two(self.tokens[token])
+                tokens += self._tokenize_halves(self.tokens[token])
             else:
                 tokens.append(token)
         if b"".join(self.tokens[token] for token in tokens) == text:
             return tokens
         # The tokenizer has normalised the text, or a special token has swallowed the space beside it.
         if len(text) > 1:
-            return self._in_two(text, len(text) // 2)
+            return self._tokenize_halves(text, len(text) // 2)
         return [self._bytes[text]] if text in self._bytes else []
 
-    def _in_two(self, text: bytes, cut: int = 1) -> list[int]:
+    def _tokenize_halves(self, text: bytes, cut: int = 1) -> list[int]:
         return self(text[:cut]) + self(text[cut:]) if len(text) > 1 else []

@@ -1,75 +1,36 @@
-"""A small model that guesses the next token. Its KV lies in the same blocks as the served model's."""
+"""A small model with the served model's tokenizer, as a proposer."""
 
 import torch
 from torch.nn import functional
 
-from midspan.kernels.batch import BLOCK_TOKENS, Chunk
+from midspan.kernels.batch import Chunk
 from midspan.kernels.ops import Backend, Program
-from midspan.kernels.sampling import BROKEN
-from midspan.services.edge.core.sequence import Sequence
-from midspan.services.edge.core.speculation import Drafted
-from midspan.services.edge.core.step import draw_for
-from midspan.services.edge.sampling.penalties import constrain
-from midspan.shared.protocol.messages import Plan
+from midspan.services.edge.core.proposer import DraftRequest, Proposal
+from midspan.services.edge.spec_decode.draft_sampling import sample_proposals
+from midspan.services.edge.spec_decode.model_proposer import SeparateModelProposer
+from midspan.shared.split.cache_groups import CacheGroups
 
 
-class DraftModel:
-    def __init__(self, backend: Backend, stage: Program, vocabulary: int, own_vocabulary: int | None = None) -> None:
-        """The sizes of the served model's token table and of its own, which may be padded differently."""
+class DraftModelProposer(SeparateModelProposer):
+    def __init__(
+        self, backend: Backend, stage: Program, vocab_size: int, own_vocab_size: int, cache_groups: CacheGroups
+    ) -> None:
+        """The served model's embedding table and its own may be padded to different sizes."""
+        super().__init__(cache_groups)
         self._backend = backend
         self._stage = stage
-        self._vocabulary = vocabulary
-        self._own_vocabulary = own_vocabulary or vocabulary
-        self._filled: set[int] = set()
-        """Blocks whose draft KV is whole, so that a prefix hit need not compute it again."""
+        self._vocab_size = vocab_size
+        self._own_vocab_size = own_vocab_size
 
-    def plan(self, plan: Plan, sequence: Sequence | None) -> None:
-        reused = plan.admission.cached // BLOCK_TOKENS if plan.admission else 0
-        self._filled.difference_update(plan.blocks[reused:], (m.target for m in plan.moves if m.way != "spill"))
-        if sequence and plan.admission:
-            filled = next((at for at in range(reused) if plan.blocks[at] not in self._filled), reused)
-            sequence.drafted = filled * BLOCK_TOKENS
-
-    def release(self, sequence: Sequence) -> None:
-        self._filled.update(
-            sequence.blocks[: min(sequence.drafted, sequence.written, sequence.settled) // BLOCK_TOKENS]
-        )
-
-    def run(self, sequences: list[Sequence], batch: list[Chunk]) -> list[Drafted]:
-        """A guess for each span that is sampled."""
-        tokens = [
-            token
-            for one, span in zip(sequences, batch, strict=True)
-            for token in one.tokens[span.start : span.start + span.rows]
-        ]
-        if self._own_vocabulary < self._vocabulary:
-            # Any token may stand in for one that it lacks, since every guess is checked.
-            tokens = [token if token < self._own_vocabulary else 0 for token in tokens]
-        guessing = [sequence for sequence, span in zip(sequences, batch, strict=True) if span.sampled]
-        logits = torch.empty(len(guessing), self._own_vocabulary, dtype=torch.float32, device=self._backend.device)
+    def run(self, requests: list[DraftRequest], batch: list[Chunk]) -> list[Proposal | None]:
+        tokens = [token for request in requests for token in request.tokens]
+        if self._own_vocab_size < self._vocab_size:
+            # Any token may stand in for one that it lacks, since every draft token is verified.
+            tokens = [token if token < self._own_vocab_size else 0 for token in tokens]
+        sequences = [request.sequence for request in requests if request.proposes]
+        logits = torch.empty(len(sequences), self._own_vocab_size, dtype=torch.float32, device=self._backend.device)
         self._stage.run(batch, tokens, logits)
-        if self._own_vocabulary != self._vocabulary:
+        if self._own_vocab_size != self._vocab_size:
             # Cut or padded to the served model's width, which its masks, biases and noise have.
-            logits = functional.pad(logits, (0, self._vocabulary - self._own_vocabulary), value=-torch.inf)
-        return choose(self._backend, guessing, logits)
-
-
-def choose(
-    backend: Backend, sequences: list[Sequence], logits: torch.Tensor, alternatives: bool = True
-) -> list[Drafted]:
-    """Each is drawn with the noise that the served model will use."""
-    if not sequences:
-        return []
-    for row, sequence in zip(logits, sequences, strict=True):
-        constrain(row, sequence, len(sequence.tokens))
-    draws = [draw_for(sequence, len(sequence.tokens)) for sequence in sequences]
-    firsts, probabilities = backend.sample(logits, draws), []
-    for row, token, draw in zip(logits, firsts, draws, strict=True):
-        scaled = row / draw.temperature if draw.temperature else row
-        probabilities.append(0.0 if token == BROKEN else float(scaled.softmax(0)[token].nan_to_num()))
-        row[token] = -torch.inf
-    seconds = backend.sample(logits, draws) if alternatives else [BROKEN] * len(draws)
-    return [
-        Drafted(first, probability, None if second == BROKEN else second)
-        for first, probability, second in zip(firsts, probabilities, seconds, strict=True)
-    ]
+            logits = functional.pad(logits, (0, self._vocab_size - self._own_vocab_size), value=-torch.inf)
+        return sample_proposals(self._backend, sequences, logits, alternatives=True)

@@ -1,76 +1,94 @@
-"""Guesses from the model's own multi-token-prediction layer.
+"""The model's own multi-token-prediction (MTP) layer, as a proposer.
 
-Its row for a token takes the state from which that token was drawn, and has that state's place in the KV cache.
-The tail stage gives the states of sure tokens, and the layer itself those of its guesses.
+Its row for a token takes the hidden state from which that token was sampled, and has that state's position in the KV
+cache. The tail stage gives the states of confirmed tokens, and the layer itself those of its draft tokens.
 """
 
 import torch
 
 from midspan.kernels.batch import Chunk
 from midspan.kernels.ops import Backend, Program, Taps
+from midspan.services.edge.core.proposer import DraftRequest, Proposal, Proposer
 from midspan.services.edge.core.sequence import Sequence
-from midspan.services.edge.core.speculation import Drafted
 from midspan.services.edge.core.step import EdgeStep
-from midspan.services.edge.spec_decode.draft_model import choose
-from midspan.shared.models.config import ModelConfig
-from midspan.shared.protocol.messages import Plan
+from midspan.services.edge.spec_decode.draft_sampling import sample_proposals
+from midspan.services.edge.spec_decode.model_proposer import MODEL_PRIORS
 
 
-class MtpProposer:
-    def __init__(self, backend: Backend, stages: list[Program], config: ModelConfig) -> None:
-        self._backend, self._config = backend, config
-        self._layer, self._from_tokens, self._from_states = stages
+class MtpProposer(Proposer):
+    priors = MODEL_PRIORS
+    runs_model = True
+    needs_states = True
+
+    def __init__(self, backend: Backend, stages: list[Program], vocab_size: int, hidden_size: int) -> None:
+        self._backend = backend
+        self._layer, self._project_tokens, self._project_states = stages
+        self._vocab_size = vocab_size
+        self._hidden_size = hidden_size
         self._states: dict[Sequence, dict[int, torch.Tensor]] = {}
         """By position, from the last that the tail stage has given."""
 
-    def plan(self, plan: Plan, sequence: Sequence | None) -> None:
-        if sequence and plan.admission:
-            sequence.drafted = plan.admission.cached
+    def next_row(self, sequence: Sequence) -> int:
+        return max(sequence.drafts.computed, sequence.kv.written)
 
     def release(self, sequence: Sequence) -> None:
         self._states.pop(sequence, None)
 
-    def expect(self, step: EdgeStep) -> list[int]:
-        """Before its tokens are verified. Returns the spans that count, for `absorb`."""
-        live = [index for index, span in enumerate(step.batch) if step.live(index) and not span.is_branch]
-        for sequence, span in ((step.sequences[index], step.batch[index]) for index in live):
-            sequence.drafted = max(sequence.drafted, span.start + span.rows)
-        return live
-
-    def absorb(self, step: EdgeStep, live: list[int], states: torch.Tensor) -> None:
-        """Writes the KV of the rows that proved right. That is all the layer does for rows that are not sampled."""
-        by_span, batch, tokens, kept = states.split([span.rows for span in step.batch]), [], [], []
-        for sequence, span, own in ((step.sequences[index], step.batch[index], by_span[index]) for index in live):
-            if (rows := min(sequence.written, len(sequence.tokens) - 1) - span.start) > 0:
-                end, known = span.start + rows, self._states.get(sequence, {})
-                self._states[sequence] = {at: known[at] for at in known if at >= end} | {end - 1: own[rows - 1].clone()}
-                batch.append(Chunk(span.start, rows, 0, span.blocks))
-                tokens += sequence.tokens[span.start + 1 : end + 1]
-                kept.append(own[:rows])
+    def observe(self, step: EdgeStep, states: torch.Tensor) -> None:
+        """Writes the KV of the rows that were accepted, which is all that the layer does for rows with no logits."""
+        batch = []
+        tokens = []
+        accepted_states = []
+        by_chunk = states.split([chunk.rows for chunk in step.batch])
+        for sequence, chunk, own in zip(step.sequences, step.batch, by_chunk, strict=True):
+            end = min(sequence.kv.written, len(sequence.tokens) - 1)
+            rows = end - chunk.start
+            if step.verified.get(sequence) is not chunk or rows <= 0:
+                continue
+            if not sequence.ended:
+                self._keep_state(sequence, end - 1, own[rows - 1].clone())
+            batch.append(Chunk(chunk.start, rows, 0, chunk.blocks))
+            tokens += sequence.tokens[chunk.start + 1 : end + 1]
+            accepted_states.append(own[:rows])
         if batch:
-            self._layer.run(batch, self._inputs(tokens, torch.cat(kept)), self._empty(0, self._config.vocab_size))
+            self._layer.run(batch, self._inputs(tokens, torch.cat(accepted_states)), self._empty(0, self._vocab_size))
 
-    def run(self, sequences: list[Sequence], batch: list[Chunk]) -> list[Drafted]:
-        """A guess for each sampled span. Where a grammar has forced tokens, the last state stands for theirs."""
-        tokens, states, blank = [], [], self._empty(1, self._config.hidden_size)[0].zero_()
-        for sequence, span in zip(sequences, batch, strict=True):
-            known = self._states.setdefault(sequence, {})
-            tokens += sequence.tokens[span.start : span.start + span.rows]
-            states += [known.get(max((at for at in known if at < span.start), default=-1), blank)] * span.rows
-        guessing = [(sequence, span) for sequence, span in zip(sequences, batch, strict=True) if span.sampled]
-        logits, own = (self._empty(len(guessing), width) for width in (self._config.vocab_size, len(blank)))
-        batch = [Chunk(max(0, span.start - 1), span.rows, span.sampled, span.blocks) for span in batch]
-        self._layer.run(batch, self._inputs(tokens, torch.stack(states)), logits, taps=Taps(own))
-        for (sequence, span), state in zip(guessing, own, strict=True):
-            self._states[sequence][span.start + span.rows - 1] = state
-        # A second choice that proved right would leave a token with no state.
-        return choose(self._backend, [sequence for sequence, _ in guessing], logits, alternatives=False)
+    def propose(self, requests: list[DraftRequest]) -> list[Proposal | None]:
+        batch = []
+        tokens = []
+        states = []
+        for request in requests:
+            sequence, start, rows, proposes = request
+            batch.append(Chunk(max(0, start - 1), rows, int(proposes), sequence.kv.blocks))
+            tokens += request.tokens
+            # Where a grammar has forced tokens, the last state that is known stands for theirs.
+            states += [self._state_before(sequence, start)] * rows
+        proposing = [request for request in requests if request.proposes]
+        logits = self._empty(len(proposing), self._vocab_size)
+        new_states = self._empty(len(proposing), self._hidden_size)
+        self._layer.run(batch, self._inputs(tokens, torch.stack(states)), logits, taps=Taps(new_states))
+        for request, state in zip(proposing, new_states, strict=True):
+            self._states.setdefault(request.sequence, {})[request.start + request.rows - 1] = state
+        # A second choice that was accepted would leave a token with no state.
+        return sample_proposals(self._backend, [request.sequence for request in proposing], logits, alternatives=False)
+
+    def _keep_state(self, sequence: Sequence, position: int, state: torch.Tensor) -> None:
+        """No earlier state is needed any more."""
+        later = {at: known for at, known in self._states.get(sequence, {}).items() if at > position}
+        self._states[sequence] = later | {position: state}
+
+    def _state_before(self, sequence: Sequence, position: int) -> torch.Tensor:
+        known = self._states.get(sequence, {})
+        if earlier := [one for one in known if one < position]:
+            return known[max(earlier)]
+        return self._empty(1, self._hidden_size)[0].zero_()
 
     def _inputs(self, tokens: list[int], states: torch.Tensor) -> torch.Tensor:
-        halves, dtype = self._empty(2 * len(tokens), self._config.hidden_size).chunk(2), self._backend.dtype
-        self._from_tokens.run((), tokens, halves[0])
-        self._from_states.run((), states.to(dtype), halves[1])
-        return (halves[0] + halves[1]).to(dtype)
+        """[rows, hidden size]: the sum of the two projections."""
+        from_tokens, from_states = self._empty(2 * len(tokens), self._hidden_size).chunk(2)
+        self._project_tokens.run((), tokens, from_tokens)
+        self._project_states.run((), states.to(self._backend.dtype), from_states)
+        return (from_tokens + from_states).to(self._backend.dtype)
 
     def _empty(self, rows: int, width: int) -> torch.Tensor:
         return torch.empty(rows, width, dtype=torch.float32, device=self._backend.device)

@@ -33,7 +33,7 @@ def test_prompts_in_quick_succession_get_longer_slices():
 
 
 @pytest.mark.parametrize(("restore", "pays"), [(0.01, True), (0.5, False)])
-def test_the_second_tier_is_used_only_where_it_beats_computing(restore, pays):
+def test_kv_offload_is_used_only_where_it_beats_computing(restore, pays):
     assert BatchPolicy(route(), DEFAULTS.model_copy(update={"kv_spill_tokens": 64}), restore).chosen.spill == pays
 
 

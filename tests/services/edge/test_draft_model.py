@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from array import array
 
 import pytest
 import torch
@@ -10,9 +9,9 @@ from checkpoints import TINY, save_tiny
 from transformers import AutoModelForCausalLM
 
 from midspan import MidspanError
-from midspan.kernels.batch import Chunk
+from midspan.services.edge.core.proposer import DraftRequest
 from midspan.services.edge.core.sequence import Sequence
-from midspan.services.edge.spec_decode.draft_model import DraftModel
+from midspan.services.edge.spec_decode.draft_model import DraftModelProposer
 from midspan.shared.config.settings import Settings
 from midspan.shared.protocol.messages import Admission, Penalties, Sampling
 from midspan.shared.runner.model_runner import ModelRunner
@@ -28,30 +27,33 @@ def padded(tmp_path_factory):
     return save_tiny(tmp_path_factory.mktemp("padded"), vocab_size=2 * SIZE)
 
 
-def guesses(model, draft, prompts, penalties=None):
+def proposals(model, draft, prompts, penalties=None):
     served = Deployment(Settings(model=str(model), draft_model=str(draft), device="cpu", kv_cache_tokens=32))
     runner = ModelRunner(served.draft, [whole_model(served.draft)])
     runner.allocate()
-    drafter = DraftModel(runner.backend, runner.stages[0], served.config.vocab_size, served.draft_vocab_size)
+    sizes = served.config.vocab_size, served.draft_vocab_size
+    proposer = DraftModelProposer(runner.backend, runner.stages[0], *sizes, served.cache_groups)
     for prompt in prompts:
         admission = Admission(len(prompt), 32, [], Sampling(0, 0, 1, 0, penalties=penalties))
-        span = Chunk(0, len(prompt), 1, array("i", [0]))
-        yield drafter.run([Sequence(0, admission, 0, prompt)], [span])[0]
+        sequence = Sequence(0, admission)
+        sequence.tokens = prompt
+        sequence.kv.blocks.append(0)
+        yield proposer.propose([DraftRequest(sequence, 0, len(prompt))])[0]
 
 
-def test_a_larger_draft_guesses_its_best_among_the_models_tokens(tiny, padded):
+def test_a_larger_draft_proposes_its_best_among_the_models_tokens(tiny, padded):
     prompts = [[5, 6, token] for token in range(20)]
     with torch.no_grad():
         logits = AutoModelForCausalLM.from_pretrained(padded)(torch.tensor(prompts)).logits[:, -1]
     assert logits.argmax(1).max() >= SIZE
     best = logits[:, :SIZE].topk(2).indices.tolist()
-    assert [[one.token, one.alternative] for one in guesses(tiny, padded, prompts)] == best
+    assert [[one.token, one.alternative] for one in proposals(tiny, padded, prompts)] == best
 
 
 def test_a_smaller_draft_reads_on_past_tokens_that_it_lacks(tiny, padded):
     penalties = Penalties(repetition=1.2, bias={SIZE + 1: 100.0, 7: 100.0})
-    (guess,) = guesses(padded, tiny, [[5, SIZE + 9, 6]], penalties)
-    assert guess.token == 7 and guess.alternative < SIZE
+    (proposal,) = proposals(padded, tiny, [[5, SIZE + 9, 6]], penalties)
+    assert proposal.token == 7 and proposal.alternative < SIZE
 
 
 def test_a_tokenizer_whose_ids_mean_other_text_is_refused(tiny, tmp_path):
@@ -61,7 +63,7 @@ def test_a_tokenizer_whose_ids_mean_other_text_is_refused(tiny, tmp_path):
     vocabulary["a"], vocabulary["b"] = vocabulary["b"], vocabulary["a"]
     (other / "tokenizer.json").write_text(json.dumps(tokenizer))
     with pytest.raises(MidspanError, match=r"another vocabulary.*the same ids stand for other text"):
-        next(guesses(tiny, other, [[5]]))
+        next(proposals(tiny, other, [[5]]))
 
 
 def test_a_draft_counts_once_in_the_edges_memory(tiny):

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from llguidance import LLMatcher
 
 from midspan import MidspanError
-from midspan.services.edge.core.sequence import SEAM_TOKENS
+from midspan.services.edge.core.guide import MAX_RETOKENIZED_TOKENS
 from midspan.services.edge.sampling.grammars import Grammars
 from midspan.services.edge.sampling.guide import GrammarGuide
 from midspan.services.edge.sampling.vocabulary import load_vocabulary
@@ -59,15 +59,15 @@ def allowed(guide, tokens):
 
 def walk(guide, draw, jumps=True):
     """The answer's tokens, and how many were drawn."""
-    tokens, settled, seam, steps = [7], 1, False, 0
+    tokens, settled, after_forced, steps = [7], 1, False, 0
     while tokens[-1] != EOS:
         token = draw(tokens, settled)
         first, new = len(tokens), [token]
         if jumps and token != EOS:
-            first, new, seam = guide.jump(tokens, len(tokens), [token], settled, seam)
+            first, new, after_forced = guide.jump(tokens, len(tokens), [token], settled, after_forced)
         assert first >= settled and not guide.problem
         tokens[first:] = new
-        settled = max(settled, len(tokens) - SEAM_TOKENS)
+        settled = max(settled, len(tokens) - MAX_RETOKENIZED_TOKENS)
         steps += 1
     return tokens[1:-1], steps
 
@@ -85,7 +85,7 @@ def test_every_walk_validates_and_depends_on_its_tokens_alone(guide_for, tokeniz
     def draw(tokens, settled):
         options = allowed(guide, tokens)
         wrong, token = chance.choice(options), chance.choice(options)
-        guide.jump(tokens, len(tokens), [wrong], settled, False)  # As a wrong guess does.
+        guide.jump(tokens, len(tokens), [wrong], settled, False)  # As a rejected draft token does.
         resumed = guide_for(structured_outputs={"json": schema})  # As after a preemption.
         jump = tokens, len(tokens), [token], settled, True
         assert resumed.jump(*jump) == guide.jump(*jump)

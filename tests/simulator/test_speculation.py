@@ -20,7 +20,7 @@ def outcome(speculate, skill, rtt, streams=1):
     return max(times[-1] for times in world.token_times.values()), model.rows
 
 
-def test_it_guesses_further_on_a_longer_link_and_gains_more():
+def test_it_drafts_further_on_a_longer_link_and_gains_more():
     (near, near_rows), (far, far_rows) = (outcome("auto", 0.8, rtt) for rtt in (0.02, 0.2))
     assert far_rows > near_rows
     assert outcome("off", 0, 0.2)[0] / far > max(2.5, outcome("off", 0, 0.02)[0] / near)

@@ -1,4 +1,4 @@
-"""DeepSeek-V3's multi-token-prediction layer as the source of guesses, against the same layer in transformers."""
+"""DeepSeek-V3's multi-token-prediction layer as the proposer, against the same layer in transformers."""
 
 import pytest
 import torch
@@ -17,7 +17,7 @@ GREEDY = [{"prompt_token_ids": one, "max_tokens": NEW_TOKENS, "temperature": 0, 
 
 @pytest.fixture(scope="module")
 def taught(tmp_path_factory):
-    """The layer learns the model's two greedy answers by heart. Fed any other way, it would guess nothing."""
+    """The layer learns the model's two greedy answers by heart. Fed any other way, it would propose nothing right."""
     folder = save_tiny(tmp_path_factory.mktemp("v3"), family="deepseek_v3", num_hidden_layers=3)
     model = AutoModelForCausalLM.from_pretrained(folder, attn_implementation="sdpa").requires_grad_(False)
     texts = [model.generate(torch.tensor([one]), max_new_tokens=NEW_TOKENS, do_sample=False) for one in PROMPTS]
@@ -31,8 +31,8 @@ def taught(tmp_path_factory):
         for text, state in zip(texts, states, strict=True):
             positions = torch.arange(state.shape[1])[None]
             turns = model.model.rotary_emb(state, positions)
-            guessed = layer(model.model.embed_tokens(text[:, 1:-1]), state, turns, None, positions, None)
-            scores = model.lm_head(guessed[0, 1 - NEW_TOKENS :])
+            predicted = layer(model.model.embed_tokens(text[:, 1:-1]), state, turns, None, positions, None)
+            scores = model.lm_head(predicted[0, 1 - NEW_TOKENS :])
             torch.nn.functional.cross_entropy(scores, text[0, 1 - NEW_TOKENS :]).backward()
         optimiser.step()
     assert (scores.argmax(1) == text[0, 1 - NEW_TOKENS :]).float().mean() > 0.9
@@ -53,7 +53,7 @@ def taught(tmp_path_factory):
 @pytest.mark.parametrize(
     "settings", [{}, {"kernels": "reference", "step_tokens": 16, "kv_cache_tokens": 128}, {"edge_tp": 2}], ids=str
 )
-def test_its_guesses_are_taken_and_change_no_token(taught, settings):
+def test_its_draft_tokens_are_accepted_and_change_no_token(taught, settings):
     folder, expected = taught
     with cluster(folder, dtype="float32", speculate="mtp", rtt_ms=20, **settings) as running:
         replies = generate_together(running.settings.broker_url, GREEDY)
