@@ -3,16 +3,16 @@
 import re
 import sys
 from collections.abc import Iterator
-from typing import TextIO, Unpack
+from typing import Any, TextIO
 
 from midspan.shared.clients.client import Client
-from midspan.shared.protocol.jobs import Options, Reply
+from midspan.shared.protocol.jobs import Reply
 
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 FAINT = "\x1b[2m{}\x1b[0m"
 
 
-def print_replies(client: Client, prompt: str | None, **options: Unpack[Options]) -> Iterator[Reply]:
+def print_replies(client: Client, prompt: str | None, **options: Any) -> Iterator[Reply]:
     """Prints each reply, and then yields it. Reasoning goes to stderr, so that a pipe gets the answer alone."""
     is_beam_search = (options.get("beam_width") or 1) > 1  # It has no answer to stream until it ends.
     replies = [client.generate(prompt, **options)] if is_beam_search else client.stream(prompt, **options)
@@ -34,7 +34,7 @@ def _show(text: str, stream: TextIO, style: str = "{}") -> None:
     print(text, end="", file=stream, flush=True)
 
 
-def print_answer(url: str, prompt: str | None, **options: Unpack[Options]) -> None:
+def print_answer(url: str, prompt: str | None, **options: Any) -> None:
     with Client(url) as client:
         for reply in print_replies(client, prompt, **options):
             if reply.finished:

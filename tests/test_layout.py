@@ -32,6 +32,7 @@ ROOMS = {
         *("loader", "models", "split", "cost_model", "link", "runner", "distributed", "worker"),
     ],
     "services/scheduler": ["core", "text", "store", "jobs", "cluster"],
+    "services/scheduler/text": ["scanning", "formats", "tokens", "grammar", "template", "output"],
     "services/edge": ["core", "sampling", "spec_decode"],
 }
 

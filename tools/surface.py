@@ -13,7 +13,7 @@ import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, TypeAlias, get_args
+from typing import Any, TypeAlias
 
 import msgspec
 from msgspec import inspect as types
@@ -42,6 +42,7 @@ Facts: TypeAlias = dict[str, Any]
 Entries: TypeAlias = Iterator[tuple[str, Facts]]
 
 ROOT = Path(__file__).parent.parent
+CLIENT_OPTIONS = [name for name in jobs.Request.__struct_fields__ if name not in ("prompt", "stream", "ack")]
 SUBJECTS: dict[str, tuple[type, type]] = {
     jobs.GENERATE: (jobs.Request, jobs.Reply),
     jobs.SUBMIT: (jobs.Request, jobs.Reply),
@@ -205,8 +206,7 @@ def _method(path: str, function: Any) -> Entries:
             continue
         facts: Facts
         if parameter.kind is parameter.VAR_KEYWORD:
-            (options,) = get_args(parameter.annotation)
-            facts = {"takes": list(options.__annotations__)}
+            facts = {"takes": [*CLIENT_OPTIONS, "traceparent"]}
         else:
             facts = {"required": True} if parameter.default is parameter.empty else {"default": parameter.default}
             facts["takes"] = plain(parameter.annotation).split(" | ")

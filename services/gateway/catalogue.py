@@ -16,17 +16,18 @@ class Catalogue:
         self._client = client
         self._aliases = [name.strip() for name in (aliases or "").split(",") if name.strip()]
         self._started = int(time.time())
-        self._asked = -FRESH_SECONDS
         self._status: Json = {}
-        self._asking: asyncio.Task[Json] | None = None
+        self._status_time = -FRESH_SECONDS
+        self._status_request: asyncio.Task[Json] | None = None
 
     async def names(self) -> list[str]:
         """The scheduler knows the model, and may have been restarted with another."""
-        if time.monotonic() - self._asked >= FRESH_SECONDS:
+        if time.monotonic() - self._status_time >= FRESH_SECONDS:
             # A burst of requests shares one question, and so reaches the scheduler as a burst and shares its steps.
-            if not self._asking or self._asking.done():
-                self._asking = asyncio.create_task(self._client.status())
-            self._status, self._asked = await asyncio.shield(self._asking), time.monotonic()
+            if not self._status_request or self._status_request.done():
+                self._status_request = asyncio.create_task(self._client.status())
+            self._status = await asyncio.shield(self._status_request)
+            self._status_time = time.monotonic()
         return self._known_names()
 
     def _known_names(self) -> list[str]:
@@ -38,12 +39,18 @@ class Catalogue:
         except MidspanError:
             if not self._status:
                 raise
-            names = self._known_names()  # The job itself may outlast what lost the question.
+            names = self._known_names()  # A job waits for a broker that has gone, though a status does not.
         if name and name not in names and ANY_NAME not in self._aliases:
             message = f"the model {name[:200]!r} is not served here; ask for {names[0]!r}, or set --served-model-name"
             raise MidspanError(message, "model_not_found")
         return name or names[0]
 
     def describe(self, name: str) -> Json:
-        room = self._status["max_sequence_tokens"] or self._status["context_tokens"]
-        return {"id": name, "object": "model", "created": self._started, "owned_by": "midspan", "max_model_len": room}
+        max_length = self._status["max_sequence_tokens"] or self._status["context_tokens"]
+        return {
+            "id": name,
+            "object": "model",
+            "created": self._started,
+            "owned_by": "midspan",
+            "max_model_len": max_length,
+        }

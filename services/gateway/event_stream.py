@@ -1,7 +1,9 @@
 """Server-sent events. The status line waits for the first of them, so that a quick refusal has its proper status."""
 
 import asyncio
+from typing import Any
 
+import msgspec
 from starlette.types import Send
 
 KEEP_ALIVE_SECONDS = 2.0
@@ -12,23 +14,29 @@ HEADERS = [
 ]
 
 
+def sse_event(data: dict[str, Any], name: str = "") -> bytes:
+    """JSON has no bare line break, so no text can end an event early."""
+    event = b"data: %s\n\n" % msgspec.json.encode(data)
+    return f"event: {name}\n".encode() + event if name else event
+
+
 class EventStream:
     def __init__(self, send: Send) -> None:
         self._send = send
-        self._quiet = True
-        self.begun = False
+        self._is_quiet = True
+        self.has_begun = False
 
     async def write(self, events: bytes, last: bool = False) -> None:
-        self._quiet = False
-        if not self.begun:
-            self.begun = True
+        self._is_quiet = False
+        if not self.has_begun:
+            self.has_begun = True
             await self._send({"type": "http.response.start", "status": 200, "headers": HEADERS})
         await self._send({"type": "http.response.body", "body": events, "more_body": not last})
 
     async def keep_alive(self, event: bytes) -> None:
-        """Runs until it is cancelled."""
+        """Sends the event whenever the stream has been quiet, until it is cancelled."""
         while True:
             await asyncio.sleep(KEEP_ALIVE_SECONDS)
-            if self._quiet:
+            if self._is_quiet:
                 await self.write(event)
-            self._quiet = True
+            self._is_quiet = True

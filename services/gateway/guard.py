@@ -5,6 +5,7 @@ import hmac
 import ipaddress
 from urllib.parse import urlsplit
 
+from starlette.datastructures import Headers
 from starlette.requests import Request
 
 from midspan.shared.config.settings import Settings
@@ -15,46 +16,56 @@ BODY_SECONDS = 60.0
 
 class Guard:
     def __init__(self, settings: Settings) -> None:
-        self._key = settings.api_key and settings.api_key.encode()
-        self._most_bytes = settings.max_body_mb << 20
+        self._key = settings.api_key
+        self._max_bytes = settings.max_body_mb << 20
 
     def admit(self, request: Request) -> None:
-        headers = request.headers
         if self._key:
-            scheme, _, bearer = headers.get("authorization", "").partition(" ")
-            offered = bearer.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")
-            if not any(hmac.compare_digest(key.encode(), self._key) for key in offered):
-                raise MidspanError("the API key is missing or wrong", "unauthorized")
-            return
-        # With no key, any page in the user's browser could send jobs here, or point its own name here and read them.
-        host = headers.get("host", "")
-        if (origin := headers.get("origin")) and origin.partition("://")[2] != host:
-            raise MidspanError("a page of another site may not call this server, unless it has --api-key", "forbidden")
-        if not _is_local_name(host):
-            raise MidspanError("to be reached by a domain name, this server needs --api-key", "forbidden")
+            _check_key(request.headers, self._key)
+        else:
+            _check_site(request.headers)
 
     async def body(self, request: Request) -> bytes:
-        too_large = MidspanError(f"the request is over the limit of {self._most_bytes >> 20} MiB", "too_large")
-        if int(request.headers.get("content-length", 0)) > self._most_bytes:
+        too_large = MidspanError(f"the request is over the limit of {self._max_bytes >> 20} MiB", "too_large")
+        if int(request.headers.get("content-length", 0)) > self._max_bytes:
             raise too_large
         body = bytearray()
         try:
             async with asyncio.timeout(BODY_SECONDS):
                 async for piece in request.stream():
                     body += piece
-                    if len(body) > self._most_bytes:
+                    if len(body) > self._max_bytes:
                         raise too_large
         except TimeoutError:
             raise MidspanError(f"the request took over {BODY_SECONDS:.0f} seconds to arrive", "too_slow") from None
         return bytes(body)
 
 
+def _check_key(headers: Headers, key: str) -> None:
+    offered = [headers.get("x-api-key", "")]
+    scheme, _, bearer = headers.get("authorization", "").partition(" ")
+    if scheme.lower() == "bearer":
+        offered.append(bearer.strip())
+    if not any(hmac.compare_digest(one.encode(), key.encode()) for one in offered):
+        raise MidspanError("the API key is missing or wrong", "unauthorized")
+
+
+def _check_site(headers: Headers) -> None:
+    """With no key, any page in the user's browser could send jobs here, or point its own name here and read them."""
+    host = headers.get("host", "")
+    origin = headers.get("origin")
+    if origin and origin.partition("://")[2] != host:
+        raise MidspanError("a page of another site may not call this server, unless it has --api-key", "forbidden")
+    if not _is_local_name(host):
+        raise MidspanError("to be reached by a domain name, this server needs --api-key", "forbidden")
+
+
 def _is_local_name(host: str) -> bool:
     """An address, or a name that no stranger can own."""
     try:
         name = urlsplit(f"//{host}").hostname or ""
-        return (
-            "." not in name or name.endswith((".localhost", ".local", ".internal")) or bool(ipaddress.ip_address(name))
-        )
+        if "." in name and not name.endswith((".localhost", ".local", ".internal")):
+            ipaddress.ip_address(name)
     except ValueError:
         return False
+    return True

@@ -8,7 +8,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 
 from midspan.shared.protocol.jobs import Reply
 
-SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
+BUCKET_SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
 GAUGES = {
     "running": "Choices that are running",
     "waiting": "Choices in the queue",
@@ -20,10 +20,11 @@ GAUGES = {
 
 class Metrics:
     def __init__(self) -> None:
-        self._registry = registry = CollectorRegistry()
+        registry = CollectorRegistry()
+        self._registry = registry
 
         def histogram(name: str, meaning: str) -> Histogram:
-            return Histogram(f"midspan_{name}_seconds", meaning, buckets=SECONDS, registry=registry)
+            return Histogram(f"midspan_{name}_seconds", meaning, buckets=BUCKET_SECONDS, registry=registry)
 
         self._requests = Counter("midspan_requests", "Requests to generate", ["route", "status"], registry=registry)
         self._tokens = Counter("midspan_tokens", "Tokens of finished jobs", ["kind"], registry=registry)
@@ -58,8 +59,10 @@ class Metrics:
         yield GaugeMetricFamily("midspan_ready", "1 when the cluster can serve", bool(status and status["ready"]))
         if not status:
             return
-        yield from (GaugeMetricFamily(f"midspan_{name}", meaning, status[name]) for name, meaning in GAUGES.items())
+        for name, meaning in GAUGES.items():
+            yield GaugeMetricFamily(f"midspan_{name}", meaning, status[name])
         yield CounterMetricFamily("midspan_preemptions", "Since the scheduler started", status["preemptions"])
         yield CounterMetricFamily("midspan_recoveries", "Faults after which it served again", status["recoveries"])
-        if status["pipeline"] and (rtt_ms := status["pipeline"]["measured"]["rtt_ms"]) is not None:
+        rtt_ms = status["pipeline"]["measured"]["rtt_ms"] if status["pipeline"] else None
+        if rtt_ms is not None:
             yield GaugeMetricFamily("midspan_link_rtt_seconds", "The link's round trip", rtt_ms / 1000)

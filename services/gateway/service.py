@@ -1,8 +1,7 @@
-"""The gateway's shell: its routes."""
+"""The gateway service: its routes."""
 
 import asyncio
 import base64
-import contextlib
 import hashlib
 import re
 from importlib.resources import files
@@ -40,22 +39,23 @@ DIALECTS: dict[str, type[Dialect]] = {
 class Gateway:
     def __init__(self, settings: Settings, tracer: Tracer) -> None:
         self._settings = settings
-        self._client = client = AsyncClient(settings.client_url, recovery_timeout=settings.recovery_timeout)
-        self._guard, self._metrics = Guard(settings), Metrics()
-        self._catalogue = Catalogue(client, settings.served_model_name)
+        self._client = AsyncClient(settings.client_url, recovery_timeout=settings.recovery_timeout)
+        self._guard = Guard(settings)
+        self._metrics = Metrics()
+        self._catalogue = Catalogue(self._client, settings.served_model_name)
         self._page = files("midspan.services.gateway").joinpath("page.html").read_text("utf-8")
-        shared = client, self._guard, self._catalogue, self._metrics, tracer
+        generating_routes = []
+        for path, dialect in DIALECTS.items():
+            exchange = Exchange(path, dialect, self._client, self._guard, self._catalogue, self._metrics, tracer)
+            generating_routes.append(Route(path, exchange, methods=["POST"]))
         self.app = Starlette(
             routes=[
-                *(
-                    Route(path, Exchange(path, dialect, *shared), methods=["POST"])
-                    for path, dialect in DIALECTS.items()
-                ),
+                *generating_routes,
                 Route("/v1/models", self._models),
                 Route("/v1/models/{name:path}", self._model),
                 Route("/health", self._health),
-                Route("/metrics", self._measurements),
-                Route("/", self._front),
+                Route("/metrics", self._metrics_page),
+                Route("/", self._web_page),
                 Route("/page/status", self._page_status),
             ],
             exception_handlers={MidspanError: _refuse, HTTPException: _refuse},
@@ -75,33 +75,36 @@ class Gateway:
 
     async def _models(self, request: Request) -> Response:
         self._guard.admit(request)
-        return json_response(
-            {"object": "list", "data": list(map(self._catalogue.describe, await self._catalogue.names()))}
-        )
+        names = await self._catalogue.names()
+        return json_response({"object": "list", "data": [self._catalogue.describe(name) for name in names]})
 
     async def _model(self, request: Request) -> Response:
         self._guard.admit(request)
-        return json_response(self._catalogue.describe(await self._catalogue.resolve(request.path_params["name"])))
+        name = await self._catalogue.resolve(request.path_params["name"])
+        return json_response(self._catalogue.describe(name))
 
     async def _status(self) -> dict[str, Any] | None:
-        with contextlib.suppress(MidspanError):
+        try:
             return await self._client.status()
-        return None
+        except MidspanError:
+            return None
 
     async def _health(self, _: Request) -> Response:
         """It needs no key, so it says no more than this."""
-        ready = bool((status := await self._status()) and status["ready"])
+        status = await self._status()
+        ready = status is not None and status["ready"]
         return json_response({"ready": ready}, 200 if ready else 503)
 
-    async def _measurements(self, request: Request) -> Response:
+    async def _metrics_page(self, request: Request) -> Response:
         self._guard.admit(request)
         return Response(self._metrics.render(await self._status()), media_type=CONTENT_TYPE_LATEST)
 
-    async def _front(self, _: Request) -> Response:
+    async def _web_page(self, _: Request) -> Response:
         """Only the page's own script and style may run, whatever ends up in it."""
         policy = "default-src 'none'; connect-src 'self'; img-src data:; base-uri 'none'; frame-ancestors 'none'"
         for kind, source in re.findall(r"<(script|style)>(.*?)</\1>", self._page, re.DOTALL):
-            policy += f"; {kind}-src 'sha256-{base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()}'"
+            digest = base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()
+            policy += f"; {kind}-src 'sha256-{digest}'"
         return HTMLResponse(self._page, headers={"content-security-policy": policy})
 
     async def _page_status(self, request: Request) -> Response:
@@ -110,12 +113,14 @@ class Gateway:
 
 
 async def _refuse(request: Request, error: Exception) -> Response:
-    allowed = {}
+    headers = {}
     if isinstance(error, HTTPException):
-        code, allowed = "not_found" if error.status_code == 404 else "method_not_allowed", dict(error.headers or {})
+        code = "not_found" if error.status_code == 404 else "method_not_allowed"
+        headers = dict(error.headers or {})
         error = MidspanError(f"there is no route {request.method} {request.scope['path'][:200]}", code)
     assert isinstance(error, MidspanError)
-    refusal = (Messages if request.scope["path"].startswith("/v1/messages") else Chat).refuse(error)
+    dialect = Messages if request.scope["path"].startswith("/v1/messages") else Chat
+    refusal = dialect.refuse(error)
     response = json_response(refusal.body, refusal.status)
-    response.headers.update(allowed)
+    response.headers.update(headers)
     return response

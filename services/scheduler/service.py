@@ -1,4 +1,4 @@
-"""The scheduler's shell: the job API."""
+"""The scheduler service: it serves the job API, and hands each job to the tracker."""
 
 import asyncio
 import contextlib
@@ -6,6 +6,7 @@ import logging
 import time
 import traceback
 import uuid
+from codecs import BOM_UTF8
 from collections.abc import Awaitable, Callable, Hashable
 from functools import partial
 from typing import TypeVar
@@ -24,7 +25,7 @@ from midspan.services.scheduler.jobs.request_stats import RequestStats
 from midspan.services.scheduler.jobs.response_stream import Reader, ResponseStream
 from midspan.services.scheduler.text.input_processor import InputProcessor
 from midspan.shared.protocol import jobs
-from midspan.shared.protocol.errors import MidspanError
+from midspan.shared.protocol.errors import MidspanError, invalid
 from midspan.shared.protocol.parts import Headers
 from midspan.shared.split.deployment import Deployment
 from midspan.shared.tracing.propagation import parse_traceparent
@@ -34,17 +35,13 @@ from midspan.shared.transport.bus import Bus
 
 log = logging.getLogger(__name__)
 Body = TypeVar("Body")
-Answer = msgspec.Struct | bytes | tuple[bytes, Headers] | None
+Response = msgspec.Struct | bytes | tuple[bytes, Headers] | None
 
 TICK_SECONDS = 0.1
 INLINE_REQUEST_BYTES = 4096
 """A larger request, or one with a grammar, is prepared on another thread, so that streams do not wait for it."""
 MAX_STORE_CALLS = 1024
 STOPPING = "the scheduler is shutting down"
-
-
-def _failure(error: MidspanError) -> jobs.Reply:
-    return jobs.Reply(finished=True, error=jobs.Failure(error.code, error.message))
 
 
 class SchedulerService:
@@ -56,40 +53,43 @@ class SchedulerService:
         self._long_requests: RoundRobin[Job] = RoundRobin()
         self._grammars: RoundRobin[Job] = RoundRobin()
         self._store_calls: set[asyncio.Task[None]] = set()
-        self._draining = self._serving = False
+        self._draining = False
+        self._serving = False
 
     async def serve(self) -> None:
-        self._monitor = monitor = WorkerMonitor(self._deployment, self._tracer)
-        self._bus, self._tracker, settings = (bus := monitor.bus), monitor.tracker, self._settings
-        self._readers = Readers(monitor.tracker, settings.reader_timeout)
-        await bus.connect(settings.broker_url)
+        settings = self._settings
+        self._monitor = WorkerMonitor(self._deployment, self._tracer)
+        self._bus = self._monitor.bus
+        self._tracker = self._monitor.tracker
+        self._readers = Readers(self._tracker, settings.reader_timeout)
+        await self._bus.connect(settings.broker_url)
         with contextlib.suppress(nats.errors.NoRespondersError, TimeoutError):
-            await bus.connection.request(jobs.STATUS, b"", timeout=2)
+            await self._bus.connection.request(jobs.STATUS, b"", timeout=2)
             raise MidspanError("another scheduler already serves this broker")
         store_bus = Bus()
         await store_bus.connect(settings.broker_url)
-        durable = DurableJobs(store_bus.connection, settings, self._start_stored, self._stop_stored)
-        self._durable = durable
-        await monitor.listen()
-        await bus.listen(jobs.GENERATE, partial(self._answer, jobs.Request, self._generate))
-        await bus.listen(jobs.SUBMIT, partial(self._answer, jobs.Request, partial(self._ask_store, self._submit)))
-        await bus.listen(
-            jobs.RESULT, partial(self._answer, jobs.ResultRequest, partial(self._ask_store, durable.result))
-        )
-        await bus.listen(
-            jobs.DELETE, partial(self._answer, jobs.DeleteRequest, partial(self._ask_store, durable.delete))
-        )
-        await bus.listen(jobs.ACK, partial(self._answer, jobs.AckRequest, self._acknowledge))
-        await bus.listen(jobs.CANCEL, partial(self._answer, jobs.CancelRequest, self._cancel))
-        await bus.listen(jobs.STATUS, partial(self._answer, jobs.StatusRequest, self._status))
+        self._durable = DurableJobs(store_bus.connection, settings, self._start_stored, self._stop_stored)
+        await self._monitor.listen()
+        await self._listen(jobs.GENERATE, jobs.Request, self._generate)
+        await self._listen(jobs.SUBMIT, jobs.Request, partial(self._ask_store, self._submit))
+        await self._listen(jobs.RESULT, jobs.ResultRequest, partial(self._ask_store, self._durable.result))
+        await self._listen(jobs.DELETE, jobs.DeleteRequest, partial(self._ask_store, self._durable.delete))
+        await self._listen(jobs.ACK, jobs.AckRequest, self._acknowledge)
+        await self._listen(jobs.CANCEL, jobs.CancelRequest, self._cancel)
+        await self._listen(jobs.STATUS, jobs.StatusRequest, self._status)
         self._serving = True
         try:
-            preparing = map(self._prepare, (self._long_requests, self._grammars))
-            await asyncio.gather(bus.watch(), self._tick(), durable.run(), *preparing)
+            await asyncio.gather(
+                self._bus.watch(),
+                self._tick(),
+                self._durable.run(),
+                self._prepare(self._long_requests),
+                self._prepare(self._grammars),
+            )
         finally:
             self._tracker.fail_all(MidspanError(STOPPING, "unavailable"))
-            await bus.settle()
-            await durable.close()
+            await self._bus.settle()
+            await self._durable.close()
 
     async def drain(self) -> None:
         """Takes no more jobs, and returns once those in hand have been answered."""
@@ -106,35 +106,39 @@ class SchedulerService:
 
     # Requests and their replies.
 
-    def _answer(self, kind: type[Body], handle: Callable[[Body, Msg], Answer], message: Msg) -> None:
+    async def _listen(self, subject: str, kind: type[Body], handle: Callable[[Body, Msg], Response]) -> None:
+        await self._bus.listen(subject, partial(self._answer, kind, handle))
+
+    def _answer(self, kind: type[Body], handle: Callable[[Body, Msg], Response], message: Msg) -> None:
         try:
-            try:
-                body = msgspec.json.decode(message.data.removeprefix(b"\xef\xbb\xbf").strip() or b"{}", type=kind)
-            except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-                raise MidspanError(str(error)[:500], "invalid_request") from None
+            body = jobs.decode_body(message.data.removeprefix(BOM_UTF8).strip() or b"{}", kind)
             self._reply(message, handle(body, message))
         except MidspanError as error:
-            self._reply(message, _failure(error))
+            self._reply(message, jobs.failure_reply(error))
 
-    def _reply(self, message: Msg, reply: Answer) -> None:
+    def _reply(self, message: Msg, reply: Response) -> None:
         if not reply or not message.reply:
             return
         if isinstance(reply, tuple):
-            self._bus.send(message.reply, *reply)
+            payload, headers = reply
+            self._bus.send(message.reply, payload, headers)
+        elif isinstance(reply, bytes):
+            self._bus.send(message.reply, reply)
         else:
-            self._bus.send(message.reply, reply if isinstance(reply, bytes) else msgspec.json.encode(reply))
+            self._bus.send(message.reply, msgspec.json.encode(reply))
 
-    def _ask_store(self, ask: Callable[[Body], Awaitable[Answer]], body: Body, message: Msg) -> None:
+    def _ask_store(self, ask: Callable[[Body], Awaitable[Response]], body: Body, message: Msg) -> None:
         async def answer() -> None:
             try:
                 self._reply(message, await ask(body))
             except MidspanError as error:
-                self._reply(message, _failure(error))
+                self._reply(message, jobs.failure_reply(error))
             await self._bus.flush()
 
         if len(self._store_calls) >= MAX_STORE_CALLS:
             raise MidspanError(f"{MAX_STORE_CALLS} requests are waiting for the job store already", "overloaded")
-        self._store_calls.add(task := asyncio.create_task(answer()))
+        task = asyncio.create_task(answer())
+        self._store_calls.add(task)
         task.add_done_callback(self._store_calls.discard)
 
     # Starting a job.
@@ -164,7 +168,8 @@ class SchedulerService:
         if not self._monitor.membership.ready:
             raise MidspanError("the cluster is not ready", "unavailable")
         self._make_room(request, STORED)
-        self._start(self._accept(request.id or "", request, STORED, reader, None), STORED, size)
+        job = self._accept(request.id or "", request, STORED, reader, parent=None)
+        self._start(job, STORED, size)
 
     def _stop_stored(self, id: str) -> None:
         if job := self._tracker.by_id.get(id):
@@ -177,29 +182,30 @@ class SchedulerService:
             raise MidspanError(STOPPING, "unavailable")
         if not self._monitor.accepts:
             raise MidspanError(f"the cluster is not ready: {membership.problem}", "unavailable")
-        if (id := request.id) and (id in self._tracker.by_id or self._readers.is_sending(id)):
+        id = request.id
+        if id and (id in self._tracker.by_id or self._readers.is_sending(id)):
             raise MidspanError(f"a job with the id {id!r} is already running", "duplicate_id")
         if shortage := membership.shortage:
             raise MidspanError(shortage, "overloaded")
         self._tracker.make_room(request, caller, self._settings.max_waiting)
 
     def _accept(self, id: str, request: jobs.Request, caller: Hashable, reader: Reader, parent: Context | None) -> Job:
-        account = RequestStats(request, self._tracer, self._settings.model, not self._settings.unsplit, parent)
-        job = Job(id, request, reader, account, self._input_processor)
+        stats = RequestStats(request, self._tracer, self._settings.model, not self._settings.unsplit, parent)
+        job = Job(id, request, reader, stats, self._input_processor)
         self._tracker.accept(job, caller)
         if request.timeout_ms:
             late = MidspanError(f"the job did not finish within {request.timeout_ms} ms", "timeout")
-            job.alarm = self._bus.later(request.timeout_ms / 1000, partial(self._fail, job, late))
+            job.timer = self._bus.later(request.timeout_ms / 1000, partial(self._fail, job, late))
         return job
 
     def _watch_progress(self, job: Job) -> None:
         """Nothing shows that a plain request's reader has gone, so only time can take it out of the queue."""
-        patience = self._settings.request_timeout
-        left = job.account.progressed + patience - time.monotonic()
+        timeout = self._settings.request_timeout
+        left = job.stats.progressed_at + timeout - time.monotonic()
         if left <= 0:
-            self._fail(job, MidspanError(f"the job made no progress for {patience:g} seconds", "timeout"))
+            self._fail(job, MidspanError(f"the job made no progress for {timeout:g} seconds", "timeout"))
         elif self._tracker.holds(job):
-            job.alarm = self._bus.later(left, partial(self._watch_progress, job))
+            job.timer = self._bus.later(left, partial(self._watch_progress, job))
 
     def _start(self, job: Job, caller: Hashable, size: int) -> None:
         request = job.request
@@ -223,10 +229,11 @@ class SchedulerService:
         except MidspanError:
             raise
         except Exception as error:
-            # Not its message, which may quote the user's text.
-            place, kind = traceback.extract_tb(error.__traceback__)[-1], type(error).__name__
+            # The error's message is left out, since it may quote the user's text.
+            place = traceback.extract_tb(error.__traceback__)[-1]
+            kind = type(error).__name__
             log.error("%s in preparing a request, at %s:%s", kind, place.filename, place.lineno)
-            raise MidspanError(f"the request could not be prepared: {kind}", "invalid_request") from None
+            raise invalid(f"the request could not be prepared: {kind}") from None
 
     async def _prepare(self, queue: RoundRobin[Job]) -> None:
         while True:
@@ -254,7 +261,7 @@ class SchedulerService:
     def _watch_readers(self) -> None:
         now = time.monotonic()
         if not self._monitor.membership.broker_works() and self._monitor.accepts:
-            self._readers.forgive_silence(now)  # It may be the broker's.
+            self._readers.forgive_silence(now)  # The broker may have lost their acknowledgements.
         self._readers.watch(now)
 
     def _cancel(self, request: jobs.CancelRequest, message: Msg) -> jobs.CancelReply | None:
@@ -270,7 +277,9 @@ class SchedulerService:
         return jobs.CancelReply(request.id, cancelled=True)
 
     def _status(self, _: jobs.StatusRequest, __: Msg) -> jobs.Status:
-        deployment, membership, scheduler = self._deployment, self._monitor.membership, self._tracker.scheduler
+        deployment = self._deployment
+        membership = self._monitor.membership
+        scheduler = self._tracker.scheduler
         usage = scheduler.kv_cache.usage()
         problem = STOPPING if self._draining else membership.problem
         return jobs.Status(

@@ -7,7 +7,7 @@ import threading
 import time
 import uuid
 from collections.abc import AsyncGenerator, Coroutine, Generator
-from typing import Any, Self, TypeVar, Unpack
+from typing import Any, Self, TypeVar
 from urllib.parse import quote
 
 import msgspec
@@ -17,8 +17,8 @@ from nats.aio.msg import Msg
 from midspan.shared.clients.connect import connect_caller
 from midspan.shared.clients.response_reader import ABSENT_SECONDS, ANSWER_SECONDS, RETRY_SECONDS, ResponseReader
 from midspan.shared.protocol import jobs
-from midspan.shared.protocol.errors import MidspanError
-from midspan.shared.protocol.jobs import Options, Reply
+from midspan.shared.protocol.errors import MidspanError, invalid
+from midspan.shared.protocol.jobs import Reply
 from midspan.shared.protocol.parts import PART
 from midspan.shared.transport.connection import Connection
 
@@ -45,7 +45,8 @@ class AsyncClient:
         self._api_key = api_key or os.environ.get("MIDSPAN_API_KEY")
         self._connection = Connection()
         self._connecting = asyncio.Lock()
-        self._connections, self._connected_at = 0, 0.0
+        self._connection_count = 0
+        self._connected_at = 0.0
 
     async def __aenter__(self) -> Self:
         return self
@@ -58,18 +59,19 @@ class AsyncClient:
         if self._connection.is_connected:
             await self._connection.close()
 
-    async def generate(self, prompt: str | None = None, **options: Unpack[Options]) -> Reply:
+    async def generate(self, prompt: str | None = None, **options: Any) -> Reply:
         """The whole answer. Raises MidspanError if the job fails."""
         (reply,) = [reply async for reply in self._replies({"prompt": prompt, **options})]
         return reply
 
-    def stream(self, prompt: str | None = None, **options: Unpack[Options]) -> AsyncGenerator[Reply, None]:
+    def stream(self, prompt: str | None = None, **options: Any) -> AsyncGenerator[Reply, None]:
         """The answer in deltas. Closing the generator early cancels the job."""
         return self._replies({"prompt": prompt, **options, "stream": True})
 
-    async def submit(self, prompt: str | None = None, **options: Unpack[Options]) -> str:
+    async def submit(self, prompt: str | None = None, **options: Any) -> str:
         """Stores a job, and returns its id. With the same `id` and request, it is safe to call again."""
-        return str((await self._ask(jobs.SUBMIT, {"prompt": prompt, **options}))["id"])
+        answer = await self._ask(jobs.SUBMIT, {"prompt": prompt, **options})
+        return str(answer["id"])
 
     async def result(self, id: str) -> Reply | None:
         """A submitted job's answer, or None while it has none. Raises MidspanError if the job failed."""
@@ -90,11 +92,13 @@ class AsyncClient:
 
     async def delete(self, id: str) -> bool:
         """Erases a submitted job and its result, and stops it if it has not ended. False if there is no such job."""
-        return bool((await self._ask(jobs.DELETE, {"id": id}))["deleted"])
+        answer = await self._ask(jobs.DELETE, {"id": id})
+        return bool(answer["deleted"])
 
     async def cancel(self, id: str) -> bool:
         """False if there is no such job."""
-        return bool((await self._ask(jobs.CANCEL, {"id": id}))["cancelled"])
+        answer = await self._ask(jobs.CANCEL, {"id": id})
+        return bool(answer["cancelled"])
 
     async def status(self) -> dict[str, Any]:
         """The fields of `Status`."""
@@ -104,11 +108,12 @@ class AsyncClient:
         async with self._connecting:
             if not self._connection.is_connected:
                 self._connection = await connect_caller(self._url, self._api_key)
-                self._connections, self._connected_at = self._connections + 1, time.monotonic()
+                self._connection_count += 1
+                self._connected_at = time.monotonic()
         return self._connection
 
     def _just_reconnected(self) -> bool:
-        return self._connections > 1 and time.monotonic() - self._connected_at < ABSENT_SECONDS
+        return self._connection_count > 1 and time.monotonic() - self._connected_at < ABSENT_SECONDS
 
     async def _request(self, subject: str, body: dict[str, Any]) -> Msg:
         connection = await self._connect()
@@ -129,34 +134,38 @@ class AsyncClient:
         return answer
 
     async def _replies(self, request: dict[str, Any]) -> AsyncGenerator[Reply, None]:
-        request["id"] = id = uuid.uuid4().hex if request.get("id") is None else request["id"]
+        if request.get("id") is None:
+            request["id"] = uuid.uuid4().hex
         # The scheduler parses it. Quoting leaves a valid one as it is, and makes any other fit for a header.
         traceparent = quote(str(request.pop("traceparent", None) or "").strip(), errors="replace")
         connection = await self._connect()
         headers = {"traceparent": traceparent} if traceparent else None
         header_bytes = HEADER_BYTES + len(traceparent) if headers else 0
         payload = _encoded(request | {"ack": True}, connection.max_payload, header_bytes)
-        inbox = ResponseReader(self._connect, id, payload, headers, self._recovery_timeout, self._just_reconnected)
+        reader = ResponseReader(
+            self._connect, request["id"], payload, headers, self._recovery_timeout, self._just_reconnected
+        )
         finished = False
         try:
             with contextlib.suppress(nats.errors.Error):  # Then the first read sends it again.
-                await inbox.open(connection)
+                await reader.open(connection)
             while not finished:
-                reply = await inbox.next()
+                reply = await reader.next()
                 finished = reply.finished
                 if reply.error:
                     raise MidspanError(reply.error.message, reply.error.code)
                 yield reply
         finally:
-            await inbox.close()
+            await reader.close()
 
 
 def _encoded(request: dict[str, Any], limit: int, header_bytes: int = 0) -> bytes:
     try:
         payload = msgspec.json.encode(request)
     except (TypeError, ValueError, RecursionError) as error:
-        raise MidspanError(f"the request cannot be written as JSON: {error}", "invalid_request") from None
-    if (size := len(payload) + header_bytes) > limit:
+        raise invalid(f"the request cannot be written as JSON: {error}") from None
+    size = len(payload) + header_bytes
+    if size > limit:
         raise MidspanError(f"the request takes {size} bytes and the broker carries {limit}", "prompt_too_long")
     return payload
 
@@ -188,11 +197,11 @@ class Client:
             self._thread.join()
             self._loop.close()
 
-    def generate(self, prompt: str | None = None, **options: Unpack[Options]) -> Reply:
+    def generate(self, prompt: str | None = None, **options: Any) -> Reply:
         """The whole answer. Raises MidspanError if the job fails."""
         return self._wait(self._client.generate(prompt, **options))
 
-    def stream(self, prompt: str | None = None, **options: Unpack[Options]) -> Generator[Reply, None, None]:
+    def stream(self, prompt: str | None = None, **options: Any) -> Generator[Reply, None, None]:
         """The answer in deltas. Closing the generator early cancels the job."""
         replies = self._client.stream(prompt, **options)
         reading = asyncio.Lock()
@@ -212,7 +221,7 @@ class Client:
             if self._thread.is_alive():
                 self._wait(finish())
 
-    def submit(self, prompt: str | None = None, **options: Unpack[Options]) -> str:
+    def submit(self, prompt: str | None = None, **options: Any) -> str:
         """Stores a job, and returns its id. With the same `id` and request, it is safe to call again."""
         return self._wait(self._client.submit(prompt, **options))
 

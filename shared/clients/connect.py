@@ -51,7 +51,8 @@ async def _connect(url: str, options: dict[str, Any]) -> Connection:
 
 
 def _failure(url: str, cause: Exception) -> MidspanError:
-    broker = "NATS at {}:{}".format(*broker_address(url))
+    host, port = broker_address(url)
+    broker = f"NATS at {host}:{port}"
     reason = str(cause) or type(cause).__name__
     if "authorization violation" in reason.lower():
         wrong = "the user or password in its URL is wrong" if names_user(url) else "the API key is missing or wrong"

@@ -19,8 +19,10 @@ ACK_SECONDS = 1.0
 ACK_BYTES = 512 << 10
 """Well within the scheduler's window, so that it never runs dry."""
 ANSWER_SECONDS = 5.0
-ABSENT_SECONDS, STALLED_SECONDS = 3.0, 15.0
-"""How long a job waits, on a broker that works, for a scheduler that is not connected, or that does not answer."""
+ABSENT_SECONDS = 3.0
+"""How long a job waits, on a broker that works, for a scheduler that is not connected."""
+STALLED_SECONDS = 15.0
+"""How long it waits for a scheduler that is connected and does not answer."""
 RETRY_SECONDS = 0.2
 
 _decode_reply = msgspec.json.Decoder(jobs.Reply).decode
@@ -37,18 +39,24 @@ class ResponseReader:
         id: str,
         request: bytes,
         headers: Headers | None,
-        patience: float,
+        recovery_timeout: float,
         just_reconnected: Callable[[], bool],
     ) -> None:
-        self._connect, self._just_reconnected = connect, just_reconnected
-        self._id, self._request, self._headers = id, request, headers
-        self._patience = patience
+        self._connect = connect
+        self._just_reconnected = just_reconnected
+        self._id = id
+        self._request = request
+        self._headers = headers
+        self._recovery_timeout = recovery_timeout
         self._subscription: Subscription | None = None
         self._joiner = Joiner()
-        self._messages = self._due = self._unacknowledged_bytes = 0
+        self._message_count = 0
+        self._next_seq = 0
+        self._unacknowledged_bytes = 0
         self._acknowledged_at = time.monotonic()
-        self._begun = self._finished = False
-        """The scheduler is known to have taken the job; its last reply has come."""
+        self._is_accepted = False
+        """Whether the scheduler is known to have taken the job."""
+        self._finished = False
 
     async def open(self, connection: Connection) -> None:
         await self._listen(connection, jobs.GENERATE, self._request, self._headers)
@@ -62,7 +70,8 @@ class ResponseReader:
         await connection.publish(subject, body, reply=self._subscription.subject, headers=headers)
 
     async def _unsubscribe(self) -> None:
-        subscription, self._subscription = self._subscription, None
+        subscription = self._subscription
+        self._subscription = None
         if subscription:
             with contextlib.suppress(nats.errors.Error):
                 await subscription.unsubscribe()
@@ -74,7 +83,7 @@ class ResponseReader:
                 if not self._finished:
                     await self._connection.publish(jobs.CANCEL, msgspec.json.encode({"id": self._id}))
                 # An error before the job was taken may concern another's id.
-                elif self._begun:
+                elif self._is_accepted:
                     await self._connection.publish(jobs.ACK, self._acknowledgement())
         await self._unsubscribe()
 
@@ -84,7 +93,8 @@ class ResponseReader:
             try:
                 if reply := await self._read():
                     self._finished = reply.finished
-                    self._begun |= reply.id is not None
+                    if reply.id is not None:
+                        self._is_accepted = True
                     return reply
             except (_Interrupted, nats.errors.Error, OSError) as error:
                 if isinstance(error, _Interrupted) or self._queue.empty():
@@ -96,31 +106,43 @@ class ResponseReader:
         message = await self._wait() if self._queue.empty() else self._queue.get_nowait()
         if not message.data:  # The broker's word that nobody listens.
             # After a broker's restart, this client may be back before the scheduler is.
-            if not self._begun and not self._just_reconnected():
+            if not self._is_accepted and not self._just_reconnected():
                 raise MidspanError("no scheduler is running on this broker", "unavailable")
             raise _Interrupted
-        if not message.headers:
-            reply: jobs.Reply | None = _decode_reply(message.data)
-            if reply and not reply.error and (self._joiner.is_joining or reply.seq not in (None, self._due)):
-                raise _Interrupted
-        elif message.headers.get(COUNT) == str(self._messages):
-            reply = _decode_reply(payload) if (payload := self._joiner.add(message.data, message.headers)) else None
-        else:
-            raise _Interrupted
-        self._messages += 1
-        self._due += reply is not None
+        reply = (
+            self._decode_part(message.data, message.headers) if message.headers else self._decode_whole(message.data)
+        )
+        self._message_count += 1
         self._unacknowledged_bytes += len(message.data)
+        if reply:
+            self._next_seq += 1
         return reply
 
+    def _decode_whole(self, data: bytes) -> jobs.Reply:
+        reply = _decode_reply(data)
+        is_out_of_order = self._joiner.is_joining or reply.seq not in (None, self._next_seq)
+        if is_out_of_order and not reply.error:
+            raise _Interrupted
+        return reply
+
+    def _decode_part(self, data: bytes, headers: Headers) -> jobs.Reply | None:
+        """The reply, once its last part has come."""
+        if headers.get(COUNT) != str(self._message_count):
+            raise _Interrupted
+        payload = self._joiner.add(data, headers)
+        return _decode_reply(payload) if payload else None
+
     def _acknowledgement(self, resume: bool = False) -> bytes:
-        self._unacknowledged_bytes, self._acknowledged_at = 0, time.monotonic()
-        return msgspec.json.encode(jobs.AckRequest(self._id, self._messages, resume))
+        self._unacknowledged_bytes = 0
+        self._acknowledged_at = time.monotonic()
+        return msgspec.json.encode(jobs.AckRequest(self._id, self._message_count, resume))
 
     async def _ask(self) -> jobs.AckReply:
         # On a subject of its own, since the broker keeps the route for an answer to `ack` until its subscription ends.
         answer = await self._connection.request(jobs.ACK, self._acknowledgement(), timeout=ACK_SECONDS, old_style=True)
         state = msgspec.json.decode(answer.data, type=jobs.AckReply)
-        self._begun |= state.has_job
+        if state.has_job:
+            self._is_accepted = True
         return state
 
     async def _wait(self) -> Msg:
@@ -133,33 +155,38 @@ class ResponseReader:
                 continue
             if lost:
                 raise _Interrupted
-            lost = not (state := await self._ask()).has_job or state.sent > self._messages
+            state = await self._ask()
+            lost = not state.has_job or state.sent > self._message_count
 
     async def _recover(self) -> None:
         """Waits for the broker and the scheduler, and has what is missing sent again."""
-        broke = reachable = time.monotonic()
+        broke_at = time.monotonic()
+        unreachable_at = broke_at
         while True:
             try:
                 self._connection = await self._connect()
                 await self._connection.flush(timeout=1)
             except (MidspanError, nats.errors.Error, OSError):
-                if (reachable := time.monotonic()) - broke > self._patience:
-                    message = f"the connection to NATS was lost for more than {self._patience:g} seconds"
+                unreachable_at = time.monotonic()
+                if unreachable_at - broke_at > self._recovery_timeout:
+                    message = f"the connection to NATS was lost for more than {self._recovery_timeout:g} seconds"
                     raise MidspanError(message, "unavailable") from None
             else:
                 try:
                     return await self._resume()
                 except (nats.errors.Error, OSError) as error:
-                    absent = isinstance(error, nats.errors.NoRespondersError)
-                    if time.monotonic() - reachable > (ABSENT_SECONDS if absent else STALLED_SECONDS):
-                        message = "the scheduler has stopped" if absent else "the scheduler does not answer"
-                        raise MidspanError(message, "unavailable") from None
+                    waited = time.monotonic() - unreachable_at
+                    if isinstance(error, nats.errors.NoRespondersError) and waited > ABSENT_SECONDS:
+                        raise MidspanError("the scheduler has stopped", "unavailable") from None
+                    if waited > STALLED_SECONDS:
+                        raise MidspanError("the scheduler does not answer", "unavailable") from None
             await asyncio.sleep(RETRY_SECONDS)
 
     async def _resume(self) -> None:
-        if (await self._ask()).has_job:
+        state = await self._ask()
+        if state.has_job:
             await self._listen(self._connection, jobs.ACK, self._acknowledgement(resume=True))
-        elif self._begun or self._messages:
+        elif self._is_accepted or self._message_count:
             raise MidspanError("the scheduler restarted and lost the job, or ended it while no one read", "unavailable")
         else:
             await self.open(self._connection)

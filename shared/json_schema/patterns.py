@@ -27,8 +27,10 @@ def _strict_class(members: str) -> str:
     pieces = ["", *_IN_CLASS.findall(members), ""]
     strict = ""
     for before, piece, after in zip(pieces, pieces[1:], pieces[2:], strict=False):
-        is_no_range = piece == "-" and (_CLASS_ESCAPE.match(before) or _CLASS_ESCAPE.match(after))
-        strict += "\\" + piece if is_no_range or piece == "[" else piece
+        is_beside_class = any(_CLASS_ESCAPE.match(neighbour) for neighbour in (before, after))
+        if piece == "[" or (piece == "-" and is_beside_class):
+            strict += "\\"
+        strict += piece
     return strict
 
 

@@ -1,6 +1,6 @@
 """Reads a JSON Schema of any draft into one form: draft 2020-12, with no annotations and one flat table of `$defs`."""
 
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 import jsonschema_rs
 from referencing import Registry
@@ -9,10 +9,9 @@ from referencing.jsonschema import DRAFT202012, specification_with
 
 from midspan.shared.json_schema.patterns import in_strict_syntax
 
-if TYPE_CHECKING:
-    from referencing._core import Resolver
-
 Schema: TypeAlias = dict[str, Any] | bool
+Resolver: TypeAlias = Any
+"""What `Registry.resolver_with_root` returns. referencing has no public name for its class."""
 
 DEFINITIONS = "#/$defs/"
 STRING_KEYWORDS = ("minLength", "maxLength", "format", "pattern")
@@ -24,13 +23,14 @@ _KEYWORDS_OF_TYPE = {
     "array": ("minItems", "maxItems", "uniqueItems", "minContains", "maxContains"),
     "object": ("required", "minProperties", "maxProperties", "dependentRequired"),
 }
-HOLD_A_SCHEMA = (
+_SCHEMA_KEYWORDS = (
     *("items", "contains", "unevaluatedItems"),
     *("additionalProperties", "propertyNames", "unevaluatedProperties"),
     *("not", "if", "then", "else"),
 )
-HOLD_A_LIST = ("allOf", "anyOf", "oneOf", "prefixItems")
-HOLD_A_MAP = ("properties", "patternProperties", "dependentSchemas")
+_LIST_KEYWORDS = ("allOf", "anyOf", "oneOf", "prefixItems")
+_MAP_KEYWORDS = ("properties", "patternProperties", "dependentSchemas")
+_PATH_STEPS = {"items": "[*]", "additionalProperties": ".*"}
 _REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
 
 _HEX = "[0-9a-fA-F]"
@@ -48,8 +48,8 @@ _PATTERN_OPTIONS = jsonschema_rs.FancyRegexOptions(backtrack_limit=2**62, size_l
 class SchemaError(ValueError):
     """The schema is wrong, or no value fits it."""
 
-    def __init__(self, place: str, problem: str) -> None:
-        super().__init__(f"at {place}: {problem}")
+    def __init__(self, path: str, problem: str) -> None:
+        super().__init__(f"at {path}: {problem}")
 
 
 def validator_of(schema: Schema, mask: str | None = None) -> jsonschema_rs.Draft202012Validator:
@@ -76,51 +76,52 @@ class _Reader:
         self.definitions: dict[str, Schema] = {}
         self._names: dict[int, str] = {}
 
-    def define(self, node: Any, resolver: "Resolver[Any]", place: str) -> str:
+    def define(self, node: Any, resolver: Resolver, path: str) -> str:
         if id(node) not in self._names:
             name = str(len(self._names))
             self._names[id(node)] = name
-            self.definitions[name] = self._read(node, resolver, place)
+            self.definitions[name] = self._read(node, resolver, path)
         return DEFINITIONS + self._names[id(node)]
 
-    def _read_inner(self, node: Any, resolver: "Resolver[Any]", place: str) -> Schema:
+    def _read_inner(self, node: Any, resolver: Resolver, path: str) -> Schema:
         if isinstance(node, dict) and isinstance(node.get("$id"), str):
             resolver = resolver.in_subresource(DRAFT202012.create_resource(node))
-        return self._read(node, resolver, place)
+        return self._read(node, resolver, path)
 
-    def _read(self, node: Any, resolver: "Resolver[Any]", place: str) -> Schema:
+    def _read(self, node: Any, resolver: Resolver, path: str) -> Schema:
         if isinstance(node, bool):
             return node
         if not isinstance(node, dict):
-            raise SchemaError(place, "a schema must be an object or a boolean")
+            raise SchemaError(path, "a schema must be an object or a boolean")
         node = _in_latest_draft(node)
-        read = _assertions(node, place)
+        read = _assertions(node, path)
         for keyword, value in node.items():
             if keyword in _REFERENCES:
-                read["$ref"] = self._follow(value, resolver, place)
-            elif keyword in HOLD_A_SCHEMA:
-                inner = place + {"items": "[*]", "additionalProperties": ".*"}.get(keyword, "")
-                read[keyword] = self._read_inner(value, resolver, inner)
-            elif keyword in HOLD_A_LIST:
+                read["$ref"] = self._follow(value, resolver, path)
+            elif keyword in _SCHEMA_KEYWORDS:
+                read[keyword] = self._read_inner(value, resolver, path + _PATH_STEPS.get(keyword, ""))
+            elif keyword in _LIST_KEYWORDS:
                 if not isinstance(value, list):
-                    raise SchemaError(place, f"{keyword} must be a list")
-                if value or keyword in ("anyOf", "oneOf"):
-                    read[keyword] = [self._read_inner(one, resolver, place) for one in value or [False]]
-            elif keyword in HOLD_A_MAP:
+                    raise SchemaError(path, f"{keyword} must be a list")
+                if value:
+                    read[keyword] = [self._read_inner(one, resolver, path) for one in value]
+                elif keyword in ("anyOf", "oneOf"):
+                    read[keyword] = [False]  # With no options, no value fits.
+            elif keyword in _MAP_KEYWORDS:
                 if not isinstance(value, dict):
-                    raise SchemaError(place, f"{keyword} must be an object")
+                    raise SchemaError(path, f"{keyword} must be an object")
                 read[keyword] = {}
                 for name, one in value.items():
-                    key = _pattern(name, place) if keyword == "patternProperties" else name
-                    read[keyword][key] = self._read_inner(one, resolver, f"{place}.{name}")
+                    key = _pattern(name, path) if keyword == "patternProperties" else name
+                    read[keyword][key] = self._read_inner(one, resolver, f"{path}.{name}")
         return read
 
-    def _follow(self, reference: Any, resolver: "Resolver[Any]", place: str) -> str:
+    def _follow(self, reference: Any, resolver: Resolver, path: str) -> str:
         try:
             resolved = resolver.lookup(reference)
         except (Unresolvable, AttributeError, TypeError, ValueError):
-            raise SchemaError(place, f"the $ref {reference!r} is not in the schema, and nothing is fetched") from None
-        return self.define(resolved.contents, resolved.resolver, place)
+            raise SchemaError(path, f"the $ref {reference!r} is not in the schema, and nothing is fetched") from None
+        return self.define(resolved.contents, resolved.resolver, path)
 
 
 def _in_latest_draft(node: dict[str, Any]) -> dict[str, Any]:
@@ -147,7 +148,7 @@ def types_of(node: dict[str, Any]) -> list[str]:
     return named if isinstance(named, list) else [named]
 
 
-def _assertions(node: dict[str, Any], place: str) -> dict[str, Any]:
+def _assertions(node: dict[str, Any], path: str) -> dict[str, Any]:
     """The keywords that hold no other schema, and that bear on the node's types."""
     keywords = ["type", "const", "enum"]
     for name in types_of(node):
@@ -159,20 +160,20 @@ def _assertions(node: dict[str, Any], place: str) -> dict[str, Any]:
     if str(own.get("format")) in FORMAT_PATTERNS:
         own.setdefault("pattern", FORMAT_PATTERNS[own.pop("format")])
     if isinstance(own.get("pattern"), str):
-        own["pattern"] = _pattern(own["pattern"], place)
+        own["pattern"] = _pattern(own["pattern"], path)
     try:
         validator_of(own)
     except jsonschema_rs.ValidationError as error:
         keyword = str(error.instance_path[0]) if error.instance_path else "a keyword"
-        raise SchemaError(place, f"{keyword} cannot be {error.instance!r}") from None
+        raise SchemaError(path, f"{keyword} cannot be {error.instance!r}") from None
     return own
 
 
-def _pattern(pattern: str, place: str) -> str:
+def _pattern(pattern: str, path: str) -> str:
     for spelling in (pattern, in_strict_syntax(pattern)):
         try:
             validator_of({"pattern": spelling})
         except jsonschema_rs.ValidationError:
             continue
         return spelling
-    raise SchemaError(place, f"the pattern {pattern!r} is not a regular expression")
+    raise SchemaError(path, f"the pattern {pattern!r} is not a regular expression")

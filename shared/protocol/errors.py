@@ -18,6 +18,13 @@ class MidspanError(Exception):
         self.code = code
 
 
+def invalid(message: str, field: str | None = None) -> MidspanError:
+    """An `invalid_request`. It names the field as msgspec's own errors do."""
+    if field:
+        message += f" - at `$.{field}`"
+    return MidspanError(message, "invalid_request")
+
+
 class Rejection(MidspanError):
     """The scheduler will not have this worker, and so knows why it stops."""
 
@@ -34,4 +41,6 @@ def is_out_of_memory(error: BaseException) -> bool:
 def brief(error: BaseException) -> str:
     """The first sentence of one of torch's errors, without the place in its source. It is never empty."""
     line = str(error).strip().partition("\n")[0] or type(error).__name__
-    return (line.partition("] ")[2] if line.startswith("[/") else line).partition(". ")[0]
+    if line.startswith("[/"):
+        line = line.partition("] ")[2]
+    return line.partition(". ")[0]

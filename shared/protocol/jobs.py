@@ -1,8 +1,13 @@
 """The public job API: its subjects and JSON bodies. docs/reference.md is made from these types and docstrings."""
 
-from typing import Annotated, Any, Literal, TypedDict
+from codecs import BOM_UTF8
+from typing import Annotated, Any, Literal, TypeVar
 
-from msgspec import Meta, Struct
+from msgspec import DecodeError, Meta, Struct, json
+
+from midspan.shared.protocol.errors import MidspanError, invalid
+
+Body = TypeVar("Body")
 
 GENERATE = "midspan.v1.generate"
 SUBMIT = "midspan.v1.submit"
@@ -24,7 +29,8 @@ ERRORS = {
     "not_found": "No job has this `id`, or its result has expired or been deleted",
     "worker_lost": "A fault outlasted `--recovery-timeout`. Send the request again once the cluster is ready.",
     "not_finite": "The model's hidden states or logits held NaN or infinity",
-    "invalid_output": "The finished answer breaks a rule of its schema that no grammar can hold",
+    "invalid_output": "The finished answer breaks a rule of its schema that no grammar can hold, or a call breaks "
+    "the schema of a `strict` tool",
     "timeout": "The job ran out of time",
     "reader_stalled": "Its reader fell silent or far behind",
     "reply_too_large": "A plain request's reply exceeds the broker's payload limit; a stored result comes in parts",
@@ -50,6 +56,14 @@ Extra = Literal[
     "prompt_token_ids",
     "steps",
 ]
+
+
+def decode_body(body: bytes, kind: type[Body]) -> Body:
+    """Raises `invalid_request`. Some tools write a byte order mark, which JSON does not allow."""
+    try:
+        return json.decode(body.removeprefix(BOM_UTF8), type=kind)
+    except (DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise invalid(str(error)[:500]) from None
 
 
 class FunctionCall(Struct):
@@ -172,7 +186,7 @@ class Tuning(Struct, kw_only=True, omit_defaults=True):
     jump_forward: bool | None = None
     """Append the text that a grammar forces, without sampling it. Default: true"""
     prediction: Prediction | None = None
-    """Text that the answer will mostly repeat, to guess from."""
+    """Text that the answer will mostly repeat, to take draft tokens from."""
     priority: Annotated[int, Meta(ge=-1000, le=1000)] | None = None
     """Lower is sooner. Default: 0"""
     cache_salt: Annotated[str, Meta(min_length=1, max_length=1024)] | None = None
@@ -201,11 +215,11 @@ class Request(Tuning, kw_only=True, forbid_unknown_fields=True):
     prompt_token_ids: list[int] | None = None
     """Tokens to continue, within the vocabulary."""
     tools: Tools | None = None
-    """OpenAI's function tools, for the template."""
+    """OpenAI's function tools. Calls to them come back in `tool_calls`."""
     tool_choice: ToolChoice | None = None
     """Forces a call, or hides the tools. Default: `auto`"""
     parallel_tool_calls: bool | None = None
-    """Whether `required` allows several calls. Default: true"""
+    """Whether an answer may have several calls. Default: true"""
     continue_final_message: bool | None = None
     """Go on with the last message, in place of a new one. Default: false"""
     chat_template_kwargs: dict[str, Any] | None = None
@@ -230,58 +244,18 @@ class Request(Tuning, kw_only=True, forbid_unknown_fields=True):
 
     @property
     def stop_strings(self) -> list[str]:
-        return [self.stop] if isinstance(self.stop, str) else self.stop or []
+        if isinstance(self.stop, str):
+            return [self.stop]
+        return self.stop or []
 
     @property
     def top_count(self) -> int | None:
         """How many alternatives go with each token's logprob. None for no logprobs at all."""
-        if self.top_logprobs is None and isinstance(self.logprobs, bool):
+        if self.top_logprobs is not None:
+            return self.top_logprobs
+        if isinstance(self.logprobs, bool):
             return 0 if self.logprobs else None
-        return self.logprobs if self.top_logprobs is None else self.top_logprobs
-
-
-class Options(TypedDict, total=False):
-    """A request's fields, as the clients' keyword arguments, and the trace that it belongs to."""
-
-    id: str | None
-    messages: list[dict[str, Any]] | None
-    prompt_token_ids: list[int] | None
-    tools: list[dict[str, Any]] | None
-    tool_choice: str | dict[str, Any] | None
-    parallel_tool_calls: bool | None
-    response_format: dict[str, Any] | None
-    structured_outputs: dict[str, Any] | None
-    jump_forward: bool | None
-    prediction: dict[str, Any] | None
-    continue_final_message: bool | None
-    chat_template_kwargs: dict[str, Any] | None
-    max_tokens: int | None
-    min_tokens: int | None
-    temperature: float | None
-    top_k: int | None
-    top_p: float | None
-    min_p: float | None
-    presence_penalty: float | None
-    frequency_penalty: float | None
-    repetition_penalty: float | None
-    logit_bias: dict[int, float] | None
-    seed: int | None
-    stop: str | list[str] | None
-    stop_token_ids: list[int] | None
-    ignore_eos: bool | None
-    n: int | None
-    beam_width: int | None
-    length_penalty: float | None
-    logprobs: bool | int | None
-    top_logprobs: int | None
-    prompt_logprobs: int | None
-    include: list[Extra] | None
-    select_token_ids: list[int] | None
-    priority: int | None
-    cache_salt: str | None
-    user: str | None
-    timeout_ms: int | None
-    traceparent: str | None
+        return self.logprobs
 
 
 class Logprob(Struct, omit_defaults=True):
@@ -298,12 +272,31 @@ class Logprob(Struct, omit_defaults=True):
     """The likeliest tokens in its place."""
 
 
+class ParsedFunction(Struct, kw_only=True, omit_defaults=True):
+    name: str | None = None
+    arguments: str
+    """JSON, as the model wrote it."""
+
+
+class ParsedToolCall(Struct, kw_only=True, omit_defaults=True):
+    """A call in OpenAI's shape. In a stream it comes in pieces, and only the first has `id` and `name`."""
+
+    index: int
+    """Which of the choice's calls it is."""
+    id: str | None = None
+    type: Literal["function"]
+    function: ParsedFunction
+    content_offset: int
+    """How many characters of the `content` beside it were written before it."""
+
+
 class Choice(Struct, omit_defaults=True):
-    """Each list has an entry for each of `token_ids`."""
+    """Each list but `tool_calls` has an entry for each of `token_ids`."""
 
     index: int
     """Which of the `n` it is."""
     text: str
+    """The answer as the model wrote it, with any tool calls."""
     token_ids: list[int]
     finish_reason: FinishReason | None
     """Null until it has ended."""
@@ -319,11 +312,15 @@ class Choice(Struct, omit_defaults=True):
     all_probs: list[list[float]] | None = None
     """A row the size of the vocabulary."""
     logits: list[list[float]] | None = None
-    """Likewise, or for `select_token_ids` alone."""
+    """A row the size of the vocabulary, or for `select_token_ids` alone."""
     hidden_states: list[list[float]] | None = None
     """The final, normed state that the token was drawn from."""
     reasoning_content: str | None = None
     """What a reasoning model thought, in a chat. `text` is then its answer alone."""
+    content: str | None = None
+    """`text` without its tool calls. Only where tools are offered."""
+    tool_calls: list[ParsedToolCall] | None = None
+    """The calls to offered tools that `text` holds."""
 
 
 class Usage(Struct):
@@ -382,12 +379,12 @@ class Reply(Struct, kw_only=True, omit_defaults=True):
     prompt_text: str | None = None
     """The prompt as the model read it."""
     prompt_token_ids: list[int] | None = None
-    """Likewise."""
+    """The prompt's tokens."""
     prompt_logprobs: list[Logprob] | None = None
     loss: list[float] | None = None
     """Minus the logprob of each of the prompt's tokens but the first."""
     perplexity: float | None = None
-    """e to their mean."""
+    """The exponential of the mean of `loss`."""
     steps: list[Step] | None = None
     usage: Usage | None = None
     stats: Stats | None = None
@@ -398,6 +395,10 @@ class Reply(Struct, kw_only=True, omit_defaults=True):
     def text(self) -> str:
         """The first choice's text."""
         return self.choices[0].text
+
+
+def failure_reply(error: MidspanError, id: str | None = None, seq: int | None = None) -> Reply:
+    return Reply(id=id, seq=seq, finished=True, error=Failure(error.code, error.message))
 
 
 class ResultRequest(Struct, forbid_unknown_fields=True):
@@ -484,14 +485,14 @@ class Measured(Struct):
 
 
 class Chosen(Struct):
-    """The latest choices."""
+    """What the edge last chose."""
 
     chunk_tokens: int
     cloud_slices: int
     prefill_batches: int
     decode_batches: int
     spill: bool
-    """Whether the second tier is in use."""
+    """Whether KV offload is in use."""
     wire: str = "full"
 
 
@@ -523,17 +524,17 @@ class Status(Struct, kw_only=True):
     kv_touched_tokens: int
     """The part that takes memory."""
     kv_spilled_tokens: int
-    """What the second tier holds."""
+    """What has been offloaded."""
     restored_tokens: int
-    """Brought back from it, since the cache was last emptied."""
+    """Brought back from offload, since the cache was last emptied."""
     preemptions: int
     """Since the scheduler started."""
     recoveries: int
-    """Faults after which it served again, since then."""
+    """Faults after which it served again, since the scheduler started."""
     running: int
-    """A count of choices."""
+    """The choices that are running."""
     waiting: int
-    """Likewise."""
+    """The choices in the queue."""
     pipeline: PipelineStatus | None
     workers: dict[str, WorkerStatus]
     """For `edge` and `cloud`."""

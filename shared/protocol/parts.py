@@ -35,5 +35,8 @@ class Joiner:
         if number != len(parts) + 1:
             raise ValueError(f"part {len(parts) + 1} of {count} was lost")
         parts.append(data)
-        self._parts = parts if number < count else []
-        return None if number < count else b"".join(parts)
+        if number < count:
+            self._parts = parts
+            return None
+        self._parts = []
+        return b"".join(parts)

@@ -1,12 +1,15 @@
-"""Tool calls through both dialects, from a model that recites two of them."""
+"""Tool calls through the job API and both dialects, from a model that recites two of them."""
 
 import json
+import time
 
 import anthropic
 import openai
 import pytest
 from checkpoints import save_reciter
 from processes import cluster
+
+from midspan import Client, MidspanError
 
 PIECES = [
     "One moment.\n<tool",
@@ -28,10 +31,21 @@ CALLS = [("weather", {"city": "Bern"}), ("clock", {})]
 
 
 @pytest.fixture(scope="module")
-def url(tmp_path_factory):
+def settings(tmp_path_factory):
     model = save_reciter(tmp_path_factory.mktemp("reciter"), {"\n": PIECES})
     with cluster(model, gateway=True, unsplit=True, served_model_name="*") as running:
-        yield running.settings.http_url
+        yield running.settings
+
+
+@pytest.fixture
+def url(settings):
+    return settings.http_url
+
+
+@pytest.fixture
+def client(settings):
+    with Client(settings.broker_url) as client:
+        yield client
 
 
 @pytest.fixture
@@ -41,6 +55,63 @@ def chat(url):
 
 def calls_of(choice):
     return [(call.function.name, json.loads(call.function.arguments)) for call in choice.message.tool_calls]
+
+
+JOB = {"messages": QUESTION, "tools": CHAT["tools"]}
+
+
+def stored_result(client, **job):
+    id = client.submit(**job)
+    while not (reply := client.result(id)):
+        time.sleep(0.05)
+    return reply
+
+
+WHOLE_REPLIES = {
+    "plain": Client.generate,
+    "stored": stored_result,
+    "beams": lambda client, **job: client.generate(**job, beam_width=2, max_tokens=10),
+}
+
+
+@pytest.mark.parametrize("way", WHOLE_REPLIES)
+def test_the_job_api_parses_calls_and_keeps_them_in_the_text(client, way):
+    (choice,) = WHOLE_REPLIES[way](client, **JOB).choices
+    assert (choice.text, choice.content, choice.finish_reason) == ("".join(PIECES), "One moment.", "stop")
+    assert [(call.function.name, json.loads(call.function.arguments)) for call in choice.tool_calls] == CALLS
+
+
+@pytest.mark.parametrize("way", WHOLE_REPLIES)
+def test_the_job_api_checks_strict_calls(client, way):
+    def job(kind):
+        function = {"name": "weather", "parameters": {"properties": {"city": {"type": kind}}}, "strict": True}
+        return JOB | {"tools": [{"type": "function", "function": function}]}
+
+    assert WHOLE_REPLIES[way](client, **job("string")).choices[0].finish_reason == "stop"
+    with pytest.raises(MidspanError, match=r"'weather' .*\.city") as caught:
+        WHOLE_REPLIES[way](client, **job("integer"))
+    assert caught.value.code == "invalid_output"
+
+
+def test_the_job_api_streams_arguments_as_they_are_written(client):
+    choices = [delta.choices[0] for delta in client.stream(**JOB)]
+    pieces = [call for choice in choices for call in choice.tool_calls or ()]
+    assert [(call.index, call.function.name, call.function.arguments) for call in pieces] == [
+        (0, "weather", '{"city": '),
+        (0, None, '"Bern"'),
+        (0, None, "}"),
+        (1, "clock", "{}"),
+    ]
+    assert "".join(choice.text for choice in choices) == "".join(PIECES)
+    assert "".join(choice.content for choice in choices) == "One moment."
+
+
+def test_parsed_calls_go_back_to_the_job_api_as_they_came(client):
+    (choice,) = client.generate(**JOB).choices
+    answer = {"role": "assistant", "content": choice.content, "tool_calls": choice.tool_calls}
+    results = [{"role": "tool", "tool_call_id": call.id, "content": "Rain"} for call in choice.tool_calls]
+    reply = client.generate(**JOB | {"messages": [*QUESTION, answer, *results]}, include=["prompt_text"])
+    assert '{"name": "weather", "arguments": {"city": "Bern"}}' in reply.prompt_text
 
 
 def test_calls_are_parsed_and_streamed_as_openai_streams_them(chat):

@@ -104,11 +104,6 @@ def test_every_public_subject_is_in_the_surface(today):
     assert subjects and {f"request {subject}" for subject in subjects} <= today.keys()
 
 
-def test_the_clients_options_are_the_requests_fields():
-    own = {"prompt", "stream", "ack"}
-    assert set(jobs.Options.__annotations__) == set(jobs.Request.__struct_fields__) - own | {"traceparent"}
-
-
 def test_every_error_code_that_is_raised_by_name_is_listed():
     files = [file for folder in ("cli", "launcher", "services", "shared") for file in (ROOT / folder).rglob("*.py")]
     calls = [node for file in files for node in ast.walk(ast.parse(file.read_text())) if isinstance(node, ast.Call)]

@@ -6,7 +6,10 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from midspan.services.gateway.dialect import Json, Open, identifier, invalid, without_billing_header
+from midspan.services.gateway.dialect import Json
+from midspan.services.gateway.lenient import Lenient
+from midspan.services.gateway.prefix_cache import identifier, without_billing_header
+from midspan.shared.protocol.errors import invalid
 from midspan.shared.protocol.jobs import Function, FunctionCall, Message, StopStrings, Tool, ToolCall
 
 _BLOCK_TYPES = {
@@ -16,9 +19,9 @@ _BLOCK_TYPES = {
 }
 
 
-class Block(Open):
+class Block(Lenient):
     # `data` is thinking that only Anthropic can decrypt.
-    idle = "cache_control", "citations", "signature", "data", "caller", "parsed_output", "index"
+    ignored = "cache_control", "citations", "signature", "data", "caller", "parsed_output", "index"
 
     type: str
     text: str = ""
@@ -31,15 +34,15 @@ class Block(Open):
     is_error: bool | None = None
 
 
-class Turn(Open):
-    idle = "cache_control", "id", "type", "model", "stop_reason", "stop_sequence", "usage"
+class Turn(Lenient):
+    ignored = "cache_control", "id", "type", "model", "stop_reason", "stop_sequence", "usage"
 
     role: Literal["user", "assistant", "system"]
     content: str | list[Block]
 
 
-class OfferedTool(Open):
-    idle = "cache_control", "defer_loading", "eager_input_streaming"
+class OfferedTool(Lenient):
+    ignored = "cache_control", "defer_loading", "eager_input_streaming"
 
     name: str
     input_schema: Json | None = None
@@ -49,24 +52,24 @@ class OfferedTool(Open):
     input_examples: list[Json] | None = None
 
 
-class ToolChoice(Open):
+class ToolChoice(Lenient):
     type: Literal["auto", "none", "any", "tool"]
     name: str = ""
     disable_parallel_tool_use: bool = False
 
 
-class ThinkingConfig(Open):
-    idle = "budget_tokens", "display"
+class ThinkingConfig(Lenient):
+    ignored = "budget_tokens", "display"
 
     type: Literal["enabled", "adaptive", "between_tools", "disabled"]
 
 
-class OutputFormat(Open):
+class OutputFormat(Lenient):
     type: Literal["json_schema"]
     schema: Json
 
 
-class OutputConfig(Open):
+class OutputConfig(Lenient):
     format: OutputFormat | None = None
     effort: str | None = None
 
@@ -104,29 +107,29 @@ class MessagesRequest(Struct, kw_only=True, forbid_unknown_fields=True):
     service_tier: Any = None
     speed: Any = None
 
-    def offered_tools(self) -> list[OfferedTool]:
-        hidden = self.tool_choice and self.tool_choice.type == "none"
-        return [] if hidden else self.tools or []
-
-    def parallel(self) -> bool:
-        return not (self.tool_choice and self.tool_choice.disable_parallel_tool_use)
-
     def job(self) -> Json:
         self._refuse_server_features()
         messages = self._chat()
-        form = self.output_config and self.output_config.format
+        choice = self.tool_choice or ToolChoice("auto")
+        tools = self.tools if self.tools and choice.type != "none" else []
+        output_format = self.output_config.format if self.output_config else None
         return {
             "messages": messages,
             "continue_final_message": messages[-1].role == "assistant" and not messages[-1].tool_calls,
             "chat_template_kwargs": self._template_variables() or None,
-            "tools": [_tool(index, tool) for index, tool in enumerate(self.offered_tools())],
-            "tool_choice": self._forced_call(),
-            "parallel_tool_calls": self.parallel(),
-            "structured_outputs": {"json": form.schema} if form else None,
+            "tools": [_tool(index, tool) for index, tool in enumerate(tools)],
+            "tool_choice": _forced_call(choice),
+            "parallel_tool_calls": not choice.disable_parallel_tool_use,
+            "structured_outputs": {"json": output_format.schema} if output_format else None,
             "stop": self.stop_sequences,
+            # A stream's first event gives the prompt's length, which `usage` brings only at the end.
             "include": ["prompt_token_ids"] if self.stream else None,
             "user": self._user(),
-            **{name: getattr(self, name) for name in ("max_tokens", "temperature", "top_k", "top_p", "cache_salt")},
+            "max_tokens": self.max_tokens,
+            "temperature": self.temperature,
+            "top_k": self.top_k,
+            "top_p": self.top_p,
+            "cache_salt": self.cache_salt,
         }
 
     def _refuse_server_features(self) -> None:
@@ -161,13 +164,13 @@ class MessagesRequest(Struct, kw_only=True, forbid_unknown_fields=True):
             variables["reasoning_effort"] = self.output_config.effort
         return variables
 
-    def _forced_call(self) -> str | Json | None:
-        choice = self.tool_choice or ToolChoice("auto")
-        if choice.type == "tool":
-            return {"type": "function", "function": {"name": choice.name}}
-        if choice.name:
-            raise invalid("only a tool_choice of type tool has a name", "tool_choice.name")
-        return "required" if choice.type == "any" else None
+
+def _forced_call(choice: ToolChoice) -> str | Json | None:
+    if choice.type == "tool":
+        return {"type": "function", "function": {"name": choice.name}}
+    if choice.name:
+        raise invalid("only a tool_choice of type tool has a name", "tool_choice.name")
+    return "required" if choice.type == "any" else None
 
 
 def _tool(index: int, tool: OfferedTool) -> Tool:
@@ -192,6 +195,7 @@ def _text(content: str | list[Block], path: str, types: tuple[str, ...] = ("text
 
 
 def _messages(turn: Turn, path: str) -> Iterator[Message]:
+    """Each tool result in a turn is a message of its own."""
     text = _text(turn.content, path, _BLOCK_TYPES[turn.role])
     blocks = [] if isinstance(turn.content, str) else turn.content
     results = [block for block in blocks if block.type == "tool_result"]
@@ -200,6 +204,6 @@ def _messages(turn: Turn, path: str) -> Iterator[Message]:
         yield Message("tool", f"Error: {result}" if block.is_error else result, tool_call_id=block.tool_use_id)
     uses = [block for block in blocks if block.type == "tool_use"]
     calls = [ToolCall(id=block.id, function=FunctionCall(block.name, block.input)) for block in uses]
-    thought = "\n".join(block.thinking for block in blocks if block.type == "thinking")
+    reasoning = "\n".join(block.thinking for block in blocks if block.type == "thinking")
     if text or not results:
-        yield Message(turn.role, text, tool_calls=calls or None, reasoning_content=thought or None)
+        yield Message(turn.role, text, tool_calls=calls or None, reasoning_content=reasoning or None)

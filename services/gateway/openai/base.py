@@ -1,4 +1,4 @@
-"""What OpenAI's two routes have in common: options, errors, usage and the frame of an answer."""
+"""What OpenAI's two routes have in common: options, errors, usage and an answer's envelope."""
 
 import time
 import uuid
@@ -7,8 +7,9 @@ from typing import Any
 
 from msgspec import Struct
 
-from midspan.services.gateway.dialect import STATUSES, HttpError, Json, event, field_of, identifier, joint_salt
-from midspan.services.gateway.strict_calls import StrictCalls
+from midspan.services.gateway.dialect import STATUSES, HttpError, Json, field_of
+from midspan.services.gateway.event_stream import sse_event
+from midspan.services.gateway.prefix_cache import identifier, joint_salt
 from midspan.shared.protocol.errors import MidspanError
 from midspan.shared.protocol.jobs import Choice, Reply, Tuning, Usage
 
@@ -49,61 +50,69 @@ class OpenAi:
 
     keep_alive = b": keep-alive\n\n"
 
-    def __init__(self, request: OpenAiRequest, prefix: str, whole: str, chunk: str) -> None:
+    def __init__(self, request: OpenAiRequest, id_prefix: str, whole_object: str, chunk_object: str) -> None:
         self.model = request.model
         self.stream = bool(request.stream)
-        self._frame = {
-            "id": f"{prefix}-{uuid.uuid4().hex}",
-            "object": chunk if self.stream else whole,
+        self._envelope = {
+            "id": f"{id_prefix}-{uuid.uuid4().hex}",
+            "object": chunk_object if self.stream else whole_object,
             "created": int(time.time()),
         }
         self._streams_usage = bool(request.stream_options and request.stream_options.include_usage)
-        self._includes = bool(request.include or request.select_token_ids)
+        self._wants_extras = bool(request.include or request.select_token_ids)
         self.usage = Usage(0, 0)
-        self.strict_calls = StrictCalls({})
 
     @staticmethod
     def refuse(error: MidspanError) -> HttpError:
         status = STATUSES.get(error.code, 500)
-        kind = "rate_limit_error" if status == 429 else "invalid_request_error" if status < 500 else "server_error"
+        if status == 429:
+            kind = "rate_limit_error"
+        elif status < 500:
+            kind = "invalid_request_error"
+        else:
+            kind = "server_error"
         code = _CODES.get(error.code, error.code)
         body = {"error": {"message": error.message, "type": kind, "param": field_of(error), "code": code}}
-        return HttpError(status, body, event(body))
+        return HttpError(status, body, sse_event(body))
 
-    def choices(self, job: int, reply: Reply, choice: Choice) -> list[Json]:
-        """One, or in a stream as many as it takes chunks to say."""
+    def spell(self, job: int, choice: Choice) -> list[Json]:
+        """The choice in this route's JSON: one object, or in a stream one for each chunk that it takes."""
         raise NotImplementedError
 
     def whole(self, replies: Sequence[Reply]) -> Json:
         choices = [choice for job, reply in enumerate(replies) for choice in self._translate(job, reply)]
-        return {**self._frame, "model": self.model, "choices": choices, "usage": self._usage()}
+        return {**self._envelope, "model": self.model, "choices": choices, "usage": self._usage()}
 
     def events(self, job: int, delta: Reply) -> Iterator[bytes]:
         for choice in self._translate(job, delta):
-            chunk = {**self._frame, "model": self.model, "choices": [choice]}
-            yield event(chunk | {"usage": None} if self._streams_usage else chunk)
+            chunk: Json = {**self._envelope, "model": self.model, "choices": [choice]}
+            if self._streams_usage:
+                chunk["usage"] = None
+            yield sse_event(chunk)
 
     def closing(self) -> Iterator[bytes]:
         if self._streams_usage:
-            yield event({**self._frame, "model": self.model, "choices": [], "usage": self._usage()})
+            yield sse_event({**self._envelope, "model": self.model, "choices": [], "usage": self._usage()})
         yield b"data: [DONE]\n\n"
 
     def _translate(self, job: int, reply: Reply) -> Iterator[Json]:
-        if usage := reply.usage:
-            for name in Usage.__struct_fields__:
-                setattr(self.usage, name, getattr(self.usage, name) + getattr(usage, name))
+        if reply.usage:
+            self.usage.prompt_tokens += reply.usage.prompt_tokens
+            self.usage.completion_tokens += reply.usage.completion_tokens
+            self.usage.cached_tokens += reply.usage.cached_tokens
         for choice in reply.choices:
-            translated = self.choices(job, reply, choice)
-            if self._includes or choice.finish_reason:
+            translated = self.spell(job, choice)
+            if self._wants_extras or choice.finish_reason:
                 extras = _present(choice, _CHOICE_EXTRAS)
-                extras |= _present(reply, _REPLY_EXTRAS) if choice is reply.choices[0] else {}
+                if choice is reply.choices[0]:
+                    extras |= _present(reply, _REPLY_EXTRAS)
                 if extras:
                     translated[-1]["midspan"] = extras
             yield from translated
 
-    def speaks(self, choice: Choice) -> bool:
+    def needs_chunk(self, choice: Choice) -> bool:
         """Whether a delta with no text is still worth a chunk."""
-        return bool(self._includes or choice.finish_reason or choice.logprobs)
+        return bool(self._wants_extras or choice.finish_reason or choice.logprobs)
 
     def _usage(self) -> Json:
         usage = self.usage
@@ -120,4 +129,5 @@ def finish_reason(choice: Choice) -> str | None:
 
 
 def _present(holder: object, names: Sequence[str]) -> Json:
-    return {name: value for name in names if (value := getattr(holder, name)) is not None}
+    values = {name: getattr(holder, name) for name in names}
+    return {name: value for name, value in values.items() if value is not None}

@@ -7,9 +7,10 @@ from typing import Annotated, ClassVar, Literal
 
 from msgspec import Meta
 
-from midspan.services.gateway.dialect import Json, decode, invalid
+from midspan.services.gateway.dialect import Json
 from midspan.services.gateway.openai.base import OpenAi, OpenAiRequest, finish_reason
-from midspan.shared.protocol.jobs import MAX_CHOICES, Choice, Logprob, Reply, TopCount
+from midspan.shared.protocol.errors import invalid
+from midspan.shared.protocol.jobs import MAX_CHOICES, Choice, Logprob, Reply, TopCount, decode_body
 
 DEFAULT_MAX_TOKENS = 16
 
@@ -39,7 +40,8 @@ class Completions(OpenAi):
     request_type: ClassVar = CompletionRequest
 
     def __init__(self, body: bytes) -> None:
-        self._request = request = decode(body, self.request_type)
+        request = decode_body(body, self.request_type)
+        self._request = request
         super().__init__(request, "cmpl", "text_completion", "text_completion")
         if request.best_of not in (None, request.n or 1):
             raise invalid("best_of must equal n; beam_width searches for the best", "best_of")
@@ -54,11 +56,14 @@ class Completions(OpenAi):
             for number, job in enumerate(self.jobs):
                 job["id"] = f"{group}/{number}"
         self._echoes: dict[int, tuple[str, list[Logprob]]] = {}
+        """By job: the prompt's text and its logprobs."""
         self._offsets: dict[int, int] = {}
+        """By choice: the `text_offset` of its next token."""
 
     def _translate(self, job: int, reply: Reply) -> Iterator[Json]:
         if self._request.echo and reply.prompt_text is not None:
-            self._echoes[job] = self.jobs[job].get("prompt", reply.prompt_text), reply.prompt_logprobs or []
+            text = self.jobs[job].get("prompt", reply.prompt_text)
+            self._echoes[job] = (text, reply.prompt_logprobs or [])
             reply.prompt_text = None
         if self._request.max_tokens == 0:
             reply.choices = [Choice(choice.index, "", [], "length") for choice in reply.choices]
@@ -66,29 +71,40 @@ class Completions(OpenAi):
                 reply.usage.completion_tokens = 0
         return super()._translate(job, reply)
 
-    def choices(self, job: int, reply: Reply, choice: Choice) -> list[Json]:
-        index, text, entries = job * (self._request.n or 1) + choice.index, choice.text, choice.logprobs or []
+    def spell(self, job: int, choice: Choice) -> list[Json]:
+        index = job * (self._request.n or 1) + choice.index
+        text = choice.text
+        entries = choice.logprobs or []
         if index not in self._offsets:
-            echo, echoed = self._echoes.get(job, ("", []))
-            self._offsets[index], text, entries = 0, echo + text, echoed + entries
-        if not (text or self.speaks(choice)):
+            self._offsets[index] = 0
+            prompt_text, prompt_entries = self._echoes.get(job, ("", []))
+            text = prompt_text + text
+            entries = prompt_entries + entries
+        if not (text or self.needs_chunk(choice)):
             return []
         logprobs = None if self._request.logprobs is None else self._logprobs(index, entries)
         return [{"index": index, "text": text, "logprobs": logprobs, "finish_reason": finish_reason(choice)}]
 
     def _logprobs(self, index: int, entries: list[Logprob]) -> Json:
-        *offsets, self._offsets[index] = accumulate((len(one.token) for one in entries), initial=self._offsets[index])
+        offsets = list(accumulate((len(one.token) for one in entries), initial=self._offsets[index]))
+        self._offsets[index] = offsets.pop()
         return {
             "tokens": [_name(one) for one in entries],
             "token_logprobs": [one.logprob for one in entries],
-            "top_logprobs": [
-                None if one.logprob is None else {_name(other): other.logprob for other in [*one.top_logprobs, one]}
-                for one in entries
-            ],
+            "top_logprobs": [_alternatives(one) for one in entries],
             "text_offset": offsets,
         }
 
 
+def _alternatives(entry: Logprob) -> Json | None:
+    """They include the token itself. A prompt's first token has none."""
+    if entry.logprob is None:
+        return None
+    return {_name(other): other.logprob for other in [*entry.top_logprobs, entry]}
+
+
 def _name(entry: Logprob) -> str:
     """Here tokens are keys, so pieces of characters must not all be spelt alike."""
-    return "bytes:" + "".join(f"\\x{byte:02x}" for byte in entry.bytes) if entry.bytes else entry.token
+    if entry.bytes:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in entry.bytes)
+    return entry.token

@@ -20,7 +20,7 @@ from midspan.services.scheduler.store.records import UNKNOWN, Record, digest, no
 from midspan.services.scheduler.store.streams import NoJetStream, StoreError, Unreadable, WriteRefused
 from midspan.shared.config.settings import Settings
 from midspan.shared.protocol import jobs
-from midspan.shared.protocol.errors import MidspanError
+from midspan.shared.protocol.errors import MidspanError, invalid
 from midspan.shared.protocol.parts import HEADER_ROOM, PART, Headers
 
 log = logging.getLogger(__name__)
@@ -69,11 +69,12 @@ class DurableJobs:
         self._max_running = settings.max_running
         self._queue = JobQueue()
         self._queued_from: Index | None = None
-        self._stirred = asyncio.Event()
+        self._may_start = asyncio.Event()
         self._runs: dict[int, _Run] = {}
         """By their jobs' serials."""
         self._attempts: Counter[int] = Counter()
-        self._last_read: tuple[int, bytes] = (0, b"")
+        self._last_read_serial = 0
+        self._last_read_body = b""
         self._submitting: set[str] = set()
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._replies: asyncio.Queue[tuple[_Run, jobs.Reply]] = asyncio.Queue()
@@ -98,7 +99,7 @@ class DurableJobs:
         """`is_generating` says whether a job that was not submitted has an id."""
         for name in ("stream", "ack"):
             if getattr(request, name):
-                raise MidspanError(f"a submitted job cannot have {name}", "invalid_request")
+                raise invalid(f"a submitted job cannot have {name}")
         id = request.id or uuid.uuid4().hex
         job = Record.of_job(digest(id), request, self._retention)
         async with self._lock(job.key):
@@ -114,7 +115,7 @@ class DurableJobs:
             finally:
                 self._submitting.remove(job.key)
         self._queue.push(job)
-        self._stirred.set()
+        self._may_start.set()
         return jobs.Reply(id=id, finished=False)
 
     def _check_room(self) -> None:
@@ -138,7 +139,7 @@ class DurableJobs:
         step = limit - HEADER_ROOM
         parts = 1 if record.size <= limit else math.ceil(record.size / step)
         if request.part and request.part > parts:
-            raise MidspanError(f"part is {request.part}, and the result's last is {parts}", "invalid_request")
+            raise invalid(f"part is {request.part}, and the result's last is {parts}")
         if parts == 1:
             return await self._store.read(record)
         if not request.part:
@@ -189,7 +190,7 @@ class DurableJobs:
     async def _keep_starting(self) -> None:
         pause = RETRY_SECONDS
         while True:
-            self._stirred.clear()
+            self._may_start.clear()
             try:
                 await self._store.open()
                 await self._start_jobs()
@@ -198,7 +199,7 @@ class DurableJobs:
                 pause = min(2 * pause, MAX_RETRY_SECONDS)
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(pause):
-                    await self._stirred.wait()
+                    await self._may_start.wait()
 
     def _is_waiting(self, job: Record) -> bool:
         latest = self._store.index.get(job.key)
@@ -208,7 +209,10 @@ class DurableJobs:
         if self._queued_from is not self._store.index:
             self._queued_from = self._store.index
             self._queue = JobQueue(self._store.index.jobs())
-        while len(self._runs) < self._max_running and (job := self._queue.pop()):
+        while len(self._runs) < self._max_running:
+            job = self._queue.pop()
+            if job is None:
+                return
             if not self._is_waiting(job):
                 continue
             try:
@@ -225,9 +229,10 @@ class DurableJobs:
 
     async def _start_job(self, job: Record) -> None:
         # A cluster that is busy or not ready is offered the same job again and again.
-        if self._last_read[0] != job.serial:
-            self._last_read = (job.serial, await self._store.read(job))
-        body = self._last_read[1]
+        if self._last_read_serial != job.serial:
+            self._last_read_body = await self._store.read(job)
+            self._last_read_serial = job.serial
+        body = self._last_read_body
         async with self._lock(job.key):
             if not self._is_waiting(job):
                 return
@@ -236,8 +241,7 @@ class DurableJobs:
             try:
                 request = msgspec.json.decode(body, type=jobs.Request)
             except (msgspec.DecodeError, ValueError, RecursionError) as error:
-                failure = jobs.Failure("invalid_request", f"the stored job cannot be read: {str(error)[:200]}")
-                run.send(jobs.Reply(finished=True, error=failure))
+                run.send(jobs.failure_reply(invalid(f"the stored job cannot be read: {str(error)[:200]}")))
                 return
             run.id = request.id
             try:
@@ -290,23 +294,23 @@ class DurableJobs:
         run = self._runs.pop(job.serial, None)
         if run and run.id and not run.reply:
             self._stop(run.id)
-        self._stirred.set()
+        self._may_start.set()
 
     # Erasing.
 
     async def _keep_erasing(self) -> None:
-        complaint = None
+        has_warned = False
         while True:
             await asyncio.sleep(ERASE_SECONDS)
             if not self._store.is_open:
                 continue
             try:
                 await self._store.erase()
-                complaint = None
+                has_warned = False
             except StoreError as error:
-                if complaint is None:
+                if not has_warned:
                     log.warning("the text of ended jobs cannot be erased for now: %s", error.message)
-                complaint = error
+                has_warned = True
 
     async def close(self) -> None:
         """Once `run` has ended: erases what is due, or as much of it as a moment allows."""

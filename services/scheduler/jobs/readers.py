@@ -12,9 +12,9 @@ MAX_REPLY_BYTES = 512 << 20
 
 
 class Readers:
-    def __init__(self, tracker: RequestTracker, patience: float) -> None:
+    def __init__(self, tracker: RequestTracker, timeout: float) -> None:
         self._tracker = tracker
-        self._patience = patience
+        self._timeout = timeout
         self._responses: dict[str, ResponseStream] = {}
         """By the job's id. One outlives its job until its last reply has been read."""
 
@@ -29,22 +29,26 @@ class Readers:
         return all(response.drained for response in self._responses.values())
 
     def acknowledge(self, request: jobs.AckRequest, inbox: str) -> jobs.AckReply | None:
-        if not (response := self._responses.get(request.id)):
+        response = self._responses.get(request.id)
+        if not response:
             if request.resume:
                 raise MidspanError("the scheduler does not have this job", "not_found")
             return jobs.AckReply(request.id, has_job=False)
-        response.acknowledge(request.messages, inbox if request.resume else None)
-        return None if request.resume else jobs.AckReply(request.id, not response.done, response.sent)
+        if request.resume:
+            response.acknowledge(request.messages, new_inbox=inbox)
+            return None
+        response.acknowledge(request.messages)
+        return jobs.AckReply(request.id, has_job=not response.done, sent=response.sent)
 
     def forgive_silence(self, now: float) -> None:
         for response in self._responses.values():
-            response.heard = now
+            response.heard_at = now
 
     def watch(self, now: float) -> None:
         for id, response in list(self._responses.items()):
-            silent = response.silent_for(now) > self._patience
+            silent = response.silent_for(now) > self._timeout
             if silent and not response.drained:
-                message = f"the reader acknowledged nothing for {self._patience:g} seconds"
+                message = f"the reader acknowledged nothing for {self._timeout:g} seconds"
                 self._end(id, MidspanError(message, "reader_stalled"))
             if silent or response.done:
                 del self._responses[id]
@@ -60,7 +64,7 @@ class Readers:
     def _bound_replies(self) -> None:
         held = {id: response.held_bytes for id, response in self._responses.items()}
         for id, job in self._tracker.by_id.items():
-            held[id] = held.get(id, 0) + job.account.gathered_bytes
+            held[id] = held.get(id, 0) + job.stats.gathered_bytes
         for id in _largest_beyond(held, MAX_REPLY_BYTES):
             message = f"the replies in hand take more than {MAX_REPLY_BYTES >> 20} MiB, and this one the most"
             self._end(id, MidspanError(message, "overloaded"))
@@ -71,14 +75,16 @@ class Readers:
             self._tracker.fail(job, error)
             self._tracker.plan()
         else:
-            self._responses[id].send(jobs.Reply(id=id, finished=True, error=jobs.Failure(error.code, error.message)))
+            self._responses[id].send(jobs.failure_reply(error, id))
 
 
 def _largest_beyond(sizes: dict[str, int], bound: int) -> list[str]:
-    """The fewest whose going brings the rest within the bound."""
+    """The fewest whose removal brings the rest within the bound."""
     excess = sum(sizes.values()) - bound
+    if excess <= 0:
+        return []
     largest = []
-    for id in sorted(sizes, key=sizes.__getitem__, reverse=True) if excess > 0 else ():
+    for id in sorted(sizes, key=sizes.__getitem__, reverse=True):
         largest.append(id)
         excess -= sizes[id]
         if excess <= 0:

@@ -5,13 +5,13 @@ import time
 from midspan.services.scheduler.core.sequence import ScheduledSequence
 from midspan.services.scheduler.jobs.wall_time import WallTime
 from midspan.shared.protocol.jobs import Reply, Request, Stats, Step, Usage
-from midspan.shared.protocol.messages import Edit, Logprobs, Result
+from midspan.shared.protocol.messages import Edit, Logprobs, Result, Timing
 from midspan.shared.tracing.span import Context, Span
 from midspan.shared.tracing.tracer import Tracer
 
-JSON_BYTES_A_BYTE = 5
-"""Of a float32."""
-JSON_BYTES_A_LOGPROB = 80
+JSON_BYTES_PER_BYTE = 5
+"""How much each byte of a float32 grows when it is written as JSON."""
+JSON_BYTES_PER_LOGPROB = 80
 
 
 class RequestStats:
@@ -24,42 +24,46 @@ class RequestStats:
         context = tracer.begin(parent)
         self.context = context if context and context.sampled else None
         self.usage = Usage(0, 0)
-        self._stats = Stats(trace_id=self.context and f"{self.context.trace_id:032x}")
+        self._stats = Stats(trace_id=f"{self.context.trace_id:032x}" if self.context else None)
         self._steps: list[Step] | None = [] if request.wants("steps") else None
         self._last_step = -1
         self._wall_time = WallTime()
         self.gathered_bytes = 0
-        """About what its readings take, while they wait for the whole reply."""
-        self.progressed = time.monotonic()
-        """When it last got further."""
+        """About what its logprobs and vectors take, while they wait for the whole reply."""
+        self.progressed_at = time.monotonic()
         # Spans need the wall clock, and durations one that never jumps.
-        self._arrived, self._started = time.time_ns(), time.perf_counter()
-        self._queued, self._closed = self._arrived, 0
+        self._arrived = time.time_ns()
+        self._started = time.perf_counter()
+        self._queued = self._arrived
+        self._closed = 0
 
     def _elapsed_ms(self) -> float:
         return (time.perf_counter() - self._started) * 1000
 
-    def record(self, name: str, began: int) -> int:
+    def record_span(self, name: str, began: int) -> int:
         """A span that ends now, or with the request. Returns its end."""
         now = self._closed or time.time_ns()
         if self.context:
             self._tracer.record(Span("scheduler", name, self.context.child(), self.context, began, now))
         return now
 
-    def tokenized(self, prompt_tokens: int) -> None:
-        self.usage.prompt_tokens, self._queued = prompt_tokens, self.record("preprocess", self._arrived)
+    def on_tokenized(self, prompt_tokens: int) -> None:
+        self.usage.prompt_tokens = prompt_tokens
+        self._queued = self.record_span("preprocess", self._arrived)
 
     @property
     def has_started(self) -> bool:
         return bool(self._stats.wait_ms)
 
-    def planned(self, sequence: ScheduledSequence) -> None:
+    def on_planned(self, sequence: ScheduledSequence) -> None:
         if not self.has_started:
-            self._stats.wait_ms, self.usage.cached_tokens = self._elapsed_ms(), sequence.stats.cached_tokens or 0
-            self.record("queue", self._queued)
+            self._stats.wait_ms = self._elapsed_ms()
+            self.usage.cached_tokens = sequence.stats.cached_tokens or 0
+            self.record_span("queue", self._queued)
 
-    def rode(self, result: Result, edit: Edit) -> None:
-        stats, step = self._stats, result.timing
+    def on_step(self, result: Result, edit: Edit) -> None:
+        stats = self._stats
+        step = result.timing
         stats.forced_tokens += edit.forced
         stats.guessed_tokens += edit.drafted
         stats.accepted_tokens += edit.accepted
@@ -73,21 +77,28 @@ class RequestStats:
             return
         self._last_step = result.number
         stats.steps += 1
-        stats.round_trips += self._split
+        if self._split:
+            stats.round_trips += 1
         self._wall_time.add(step)
         if self._steps is not None:
-            places = [
-                (0, step.sent),
-                (step.sent, step.received),
-                (step.cloud_began, step.answered),
-                (step.answered, step.returned),
-                (step.resumed, step.verified),
-            ]
-            offset = step.began - self._arrived
-            pairs = ((round((offset + began) / 1e6, 3), round((offset + ended) / 1e6, 3)) for began, ended in places)
-            self._steps.append(Step(step.rows, *pairs))
+            self._steps.append(self._describe(step))
 
-    def retired(self, sequence: ScheduledSequence) -> None:
+    def _describe(self, step: Timing) -> Step:
+        offset = step.began - self._arrived
+
+        def interval(began: int, ended: int) -> tuple[float, float]:
+            return round((offset + began) / 1e6, 3), round((offset + ended) / 1e6, 3)
+
+        return Step(
+            rows=step.rows,
+            head=interval(0, step.sent),
+            uplink=interval(step.sent, step.received),
+            cloud=interval(step.cloud_began, step.answered),
+            downlink=interval(step.answered, step.returned),
+            tail=interval(step.resumed, step.verified),
+        )
+
+    def on_retired(self, sequence: ScheduledSequence) -> None:
         self._stats.recomputed_tokens += sequence.stats.recomputed
         self._stats.preemptions += sequence.stats.preemptions
 
@@ -111,7 +122,9 @@ class RequestStats:
         """The span for the whole request. It holds counts and codes: no text, no id and no sampling setting."""
         if not self.context:
             return
-        request, usage, stats = self._request, self.usage, self._stats
+        request = self._request
+        usage = self.usage
+        stats = self._stats
         attributes: dict[str, int | float | str | list[str]] = {
             "gen_ai.operation.name": "text_completion" if request.messages is None else "chat",
             "gen_ai.provider.name": "midspan",
@@ -125,17 +138,26 @@ class RequestStats:
         }
         if stats.first_token_ms:
             attributes["gen_ai.response.time_to_first_chunk"] = stats.first_token_ms / 1000
-        if error := last.error.code if last.error else None:
+        error = last.error.code if last.error else None
+        if error:
             attributes["error.type"] = error
         else:
             attributes["gen_ai.response.finish_reasons"] = [str(choice.finish_reason) for choice in last.choices]
         self._closed = time.time_ns()
-        times = self._arrived, self._closed
-        self._tracer.record(
-            Span("scheduler", "generate", self.context, self._parent, *times, attributes, (), error, True)
+        span = Span(
+            "scheduler",
+            "generate",
+            self.context,
+            self._parent,
+            self._arrived,
+            self._closed,
+            attributes,
+            error=error,
+            serves=True,
         )
+        self._tracer.record(span)
 
 
-def _json_bytes(reading: Logprobs) -> int:
-    vectors = len(reading.logits) + len(reading.probs) + len(reading.states)
-    return JSON_BYTES_A_BYTE * vectors + JSON_BYTES_A_LOGPROB * (1 + len(reading.top))
+def _json_bytes(logprobs: Logprobs) -> int:
+    vectors = len(logprobs.logits) + len(logprobs.probs) + len(logprobs.states)
+    return JSON_BYTES_PER_BYTE * vectors + JSON_BYTES_PER_LOGPROB * (1 + len(logprobs.top))

@@ -1,4 +1,4 @@
-"""The jobs in hand: hands their sequences to the planner, and turns the edge's results into replies."""
+"""The jobs in hand: hands their sequences to the scheduler, and turns the edge's results into replies."""
 
 import time
 from collections import Counter
@@ -26,8 +26,10 @@ class RequestTracker:
     spans: StepSpans
     by_id: dict[str, Job] = field(default_factory=dict)
     results: int = 0
+    """How many have come from the edge in this epoch."""
     _by_sequence: dict[ScheduledSequence, Job] = field(default_factory=dict)
     _untokenized: dict[Job, int] = field(default_factory=dict)
+    """Each job whose prompt is still being prepared, with its number of choices."""
     _callers: dict[Job, Hashable] = field(default_factory=dict)
 
     @property
@@ -68,7 +70,7 @@ class RequestTracker:
         worse = [
             job
             for job in reversed(self.by_id.values())
-            if (job.request.priority or 0) > priority and not job.account.has_started and self._callers[job] != STORED
+            if (job.request.priority or 0) > priority and not job.stats.has_started and self._callers[job] != STORED
         ]
         return sorted(worse, key=lambda job: job.request.priority or 0, reverse=True)
 
@@ -93,40 +95,49 @@ class RequestTracker:
         self.scheduler.kv_cache.moves.confirm(result.moved)
         began = time.time_ns()
         now = time.monotonic()
-        riders: dict[int, Job] = {}
+        batched: dict[int, Job] = {}
         for edit in result.edits:
-            written = run.sequence.stats.written if (run := self.scheduler.running.get(edit.handle)) else 0
-            if sequence := self.scheduler.edit(edit):
-                riders[edit.handle] = job = self._by_sequence[sequence]
-                job.account.rode(result, edit)
-                if edit.tokens or edit.written > written:
-                    job.stalled = 0.0
-                    job.account.progressed = now
-                self._advance(job, sequence, edit)
-        for job in dict.fromkeys(riders.values()):
-            self._send_news(job)
+            running = self.scheduler.running.get(edit.handle)
+            written = running.sequence.stats.written if running else 0
+            sequence = self.scheduler.edit(edit)
+            if not sequence:
+                continue
+            job = self._by_sequence[sequence]
+            batched[edit.handle] = job
+            job.stats.on_step(result, edit)
+            if edit.tokens or edit.written > written:
+                job.stalled_seconds = 0.0
+                job.stats.progressed_at = now
+            self._advance(job, sequence, edit)
+        for job in dict.fromkeys(batched.values()):
+            self._send_due_reply(job)
         for handle in result.released:
             self.scheduler.release(handle)
         self.plan()
-        if (laps := result.laps) and result.timing:
-            shown = [riders[handle].account for handle in laps.handles if handle in riders]
-            for account in shown:
-                account.record("postprocess", began)
-            contexts = [job.account.context for job in dict.fromkeys(riders.values()) if job.account.context]
-            own = [account.context for account in shown if account.context]
-            self.spans.hear_edge(result.epoch, result.timing, laps, own, contexts)
+        self._trace(result, batched, began)
+
+    def _trace(self, result: Result, batched: dict[int, Job], began: int) -> None:
+        """Records a step that the edge has timed. `batched` has the jobs that were in it, by their handles."""
+        if not result.laps or not result.timing:
+            return
+        traced = [batched[handle].stats for handle in result.laps.handles if handle in batched]
+        for stats in traced:
+            stats.record_span("postprocess", began)
+        parents = [stats.context for stats in traced if stats.context]
+        links = [job.stats.context for job in dict.fromkeys(batched.values()) if job.stats.context]
+        self.spans.hear_edge(result.epoch, result.timing, result.laps, parents, links)
 
     async def _wake(self, job: Job) -> None:
-        """The verdict on a finished answer has come."""
-        self._send_news(job)
+        """A finished answer has been checked against its schema."""
+        self._send_due_reply(job)
         self.plan()
         await self.bus.flush()
 
-    def _send_news(self, job: Job) -> None:
+    def _send_due_reply(self, job: Job) -> None:
         if not self.holds(job):
             return
         try:
-            reply = job.news()
+            reply = job.next_reply()
         except MidspanError as error:
             self.fail(job, error)
         else:
@@ -137,25 +148,25 @@ class RequestTracker:
         try:
             branching = job.advance(sequence, edit)
         except MidspanError as error:
-            return self.fail(job, error)
+            self.fail(job, error)
+            return
         if sequence not in job.sequences:
             self._drop(job, sequence)
         if branching:
-            self._by_sequence |= dict.fromkeys(branching[0], job)
-            self.scheduler.branch(*branching)
-        return None
+            self._by_sequence |= dict.fromkeys(branching.beams, job)
+            self.scheduler.branch(branching.beams, branching.spent)
 
-    def stall(self, seconds: float, patience: float, error: MidspanError) -> None:
-        """Pauses add up for a job that gets no further between them, as when it is what causes them."""
+    def stall(self, seconds: float, max_seconds: float, error: MidspanError) -> None:
+        """Outages add up for a job that makes no progress between them, as when it is what causes them."""
         for job in list(self.by_id.values()):
-            job.stalled += seconds
-            if job.stalled > patience:
+            job.stalled_seconds += seconds
+            if job.stalled_seconds > max_seconds:
                 self.fail(job, error)
 
     def resume(self, epoch: int, kv_cache: KVCacheManager | None) -> None:
         for job in list(self.by_id.values()):
             if not any(sequence.run or sequence.stats.written for sequence in job.sequences):
-                job.stalled = 0.0  # It only waits its turn.
+                job.stalled_seconds = 0.0  # It only waits its turn.
             if kv_cache:
                 self._fit(job, list(job.sequences), kv_cache)
         self.results = 0
@@ -165,7 +176,7 @@ class RequestTracker:
     def _fit(self, job: Job, sequences: list[ScheduledSequence], kv_cache: KVCacheManager) -> bool:
         """Other workers may have a smaller cache than the job was checked against."""
         room = kv_cache.max_tokens
-        if any(len(sequence.tokens) >= room for sequence in sequences) or job.longest_beam > room:
+        if any(len(sequence.tokens) >= room for sequence in sequences) or job.max_beam_length > room:
             self.fail(job, MidspanError(f"the workers that took over hold only {room} tokens", "worker_lost"))
             return False
         for sequence in sequences:
@@ -175,7 +186,7 @@ class RequestTracker:
     def plan(self) -> None:
         for sequence, message in self.scheduler.schedule():
             if isinstance(message, Plan) and message.admission:
-                self._by_sequence[sequence].account.planned(sequence)
+                self._by_sequence[sequence].stats.on_planned(sequence)
             self.bus.send(self.subjects.to("edge"), message)
 
     def cancel(self, job: Job) -> None:
@@ -194,21 +205,22 @@ class RequestTracker:
         try:
             job.response.send(reply)
         except MidspanError as error:
-            return self.fail(job, error)
+            self.fail(job, error)
+            return
         if reply.finished:
-            job.account.close(reply)
+            job.stats.close(reply)
             del self.by_id[job.id]
             del self._callers[job]
-            if job.alarm:
-                job.alarm.cancel()
-        return None
+            if job.timer:
+                job.timer.cancel()
 
     def _drop_all(self, job: Job) -> None:
         self._untokenized.pop(job, None)
         while job.sequences:
-            self._drop(job, job.sequences.popitem()[0])
+            sequence, _ = job.sequences.popitem()
+            self._drop(job, sequence)
 
     def _drop(self, job: Job, sequence: ScheduledSequence) -> None:
         del self._by_sequence[sequence]
         self.scheduler.remove(sequence)
-        job.account.retired(sequence)
+        job.stats.on_retired(sequence)

@@ -9,7 +9,7 @@ from typing import Protocol
 
 import msgspec
 
-from midspan.shared.protocol.errors import MidspanError
+from midspan.shared.protocol.errors import MidspanError, invalid
 from midspan.shared.protocol.jobs import Reply
 from midspan.shared.protocol.parts import COUNT, Headers, cut
 from midspan.shared.transport.bus import Bus
@@ -28,10 +28,14 @@ class ResponseStream:
         self._inbox = inbox
         self._acknowledged = acknowledged
         self._backlog: deque[tuple[bytes, Headers | None]] = deque()
+        """Messages that wait for room in the window."""
         self._unread: deque[tuple[bytes, Headers | None]] = deque()
-        self._backlog_bytes = self._unread_bytes = self._read = 0
+        """Messages that have been sent and not acknowledged."""
+        self._backlog_bytes = 0
+        self._unread_bytes = 0
+        self._read_count = 0
         self._latest_bytes = 0
-        self.heard = time.monotonic()
+        self.heard_at = time.monotonic()
         self._finished = False
 
     @property
@@ -41,12 +45,12 @@ class ResponseStream:
 
     @property
     def done(self) -> bool:
-        """And read."""
+        """All has been sent and read."""
         return self.drained and not self._unread
 
     @property
     def sent(self) -> int:
-        return self._read + len(self._unread)
+        return self._read_count + len(self._unread)
 
     @property
     def behind_bytes(self) -> int:
@@ -58,10 +62,11 @@ class ResponseStream:
         return self._backlog_bytes + self._unread_bytes
 
     def silent_for(self, now: float) -> float:
-        return now - self.heard if self._acknowledged else 0.0
+        return now - self.heard_at if self._acknowledged else 0.0
 
     def send(self, reply: Reply) -> None:
-        payload, limit = msgspec.json.encode(reply), self._bus.connection.max_payload
+        payload = msgspec.json.encode(reply)
+        limit = self._bus.connection.max_payload
         if not self._acknowledged:
             if len(payload) > limit and not reply.error:
                 message = f'the reply takes {len(payload)} bytes and the broker carries {limit}; use a client, or "ack"'
@@ -80,13 +85,14 @@ class ResponseStream:
 
     def acknowledge(self, messages: int, new_inbox: str | None = None) -> None:
         """All that follows the first `messages` goes again to a `new_inbox`."""
-        self.heard = time.monotonic()
-        while self._unread and self._read < messages:
-            self._unread_bytes -= len(self._unread.popleft()[0])
-            self._read += 1
+        self.heard_at = time.monotonic()
+        while self._unread and self._read_count < messages:
+            payload, _ = self._unread.popleft()
+            self._unread_bytes -= len(payload)
+            self._read_count += 1
         if new_inbox:
-            if messages != self._read:
-                raise MidspanError(f"messages must be from {self._read} to {self.sent} to resume", "invalid_request")
+            if messages != self._read_count:
+                raise invalid(f"messages must be from {self._read_count} to {self.sent} to resume")
             self._inbox = new_inbox
             for message in self._unread:
                 self._bus.send(new_inbox, *message)
@@ -99,7 +105,8 @@ class ResponseStream:
             self._put(payload, headers)
 
     def _put(self, payload: bytes, headers: Headers | None) -> None:
-        headers = headers and headers | {COUNT: str(self.sent)}
+        if headers:
+            headers = headers | {COUNT: str(self.sent)}
         self._unread_bytes += len(payload)
         self._unread.append((payload, headers))
         self._bus.send(self._inbox, payload, headers)

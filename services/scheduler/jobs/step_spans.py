@@ -10,12 +10,13 @@ from midspan.shared.tracing.tracer import Tracer
 
 T = TypeVar("T")
 Key = tuple[int, int, int]
+"""A frame's epoch, channel and number."""
 
 MAX_UNMATCHED = 256
 MAX_LINKS = 32
 
 
-class _Stay(NamedTuple):
+class _CloudVisit(NamedTuple):
     """A frame's time on the cloud, on the edge's clock, and the spans of it that await their slices."""
 
     parents: list[Context]
@@ -26,31 +27,30 @@ class _Stay(NamedTuple):
 class StepSpans:
     def __init__(self, tracer: Tracer, deployment: Deployment) -> None:
         self._tracer = tracer
-        self._head = ["embed", *_named(deployment.head)]
-        self._middle = _named(deployment.middle)
-        self._tail = [*_named(deployment.tail), "logits"]
+        self._head = ["embed", *_layer_names(deployment.head)]
+        self._middle = _layer_names(deployment.middle)
+        self._tail = [*_layer_names(deployment.tail), "logits"]
         # The two reports come by different ways, so either may be first.
-        self._stays: dict[Key, _Stay] = {}
+        self._visits: dict[Key, _CloudVisit] = {}
         self._times: dict[Key, CloudTimes] = {}
 
-    def hear_edge(self, epoch: int, step: Timing, laps: Laps, shown: list[Context], riders: Sequence[Context]) -> None:
-        """The step goes in the traces of the `shown` requests, and links to all that rode in it."""
-        stays = [self._record_step(request, step, laps, riders[:MAX_LINKS]) for request in shown]
+    def hear_edge(self, epoch: int, step: Timing, laps: Laps, traced: list[Context], links: Sequence[Context]) -> None:
+        """The step goes in the traces of the `traced` requests, and links to all that were batched in it."""
+        middles = [self._record_step(request, step, laps, links[:MAX_LINKS]) for request in traced]
         if self._middle:
-            key = epoch, laps.channel, laps.number
-            _keep(
-                self._stays,
-                key,
-                _Stay([one for one in stays if one], step.began + step.received, step.began + step.answered),
-            )
+            key = (epoch, laps.channel, laps.number)
+            parents = [middle for middle in middles if middle]
+            _keep(self._visits, key, _CloudVisit(parents, step.began + step.received, step.began + step.answered))
             self._match(key)
 
     def hear_cloud(self, times: CloudTimes) -> None:
-        if sum(max(1, len(one.laps)) for one in times.slices) <= len(self._middle):
-            _keep(self._times, key := (times.epoch, times.channel, times.number), times)
+        layers = sum(max(1, len(one.laps)) for one in times.slices)
+        if layers <= len(self._middle):  # The cloud is not trusted to keep its report small.
+            key = (times.epoch, times.channel, times.number)
+            _keep(self._times, key, times)
             self._match(key)
 
-    def _record_step(self, request: Context, step: Timing, laps: Laps, riders: Sequence[Context]) -> Context | None:
+    def _record_step(self, request: Context, step: Timing, laps: Laps, links: Sequence[Context]) -> Context | None:
         def part(service: str, name: str, began: int, ended: int) -> Context:
             return self._record(service, name, context, step.began + began, step.began + ended)
 
@@ -58,9 +58,11 @@ class StepSpans:
             "midspan.rows": step.rows,
             "midspan.channel": "decode" if laps.channel == DECODE else "prefill",
         }
-        context, ended = request.child(), step.began + step.verified
-        self._tracer.record(Span("edge", "step", context, request, step.began, ended, attributes, riders))
-        self._record_laps("edge", part("edge", "head", 0, step.sent), self._head, laps.head, step.began, ended)
+        context = request.child()
+        ended = step.began + step.verified
+        self._tracer.record(Span("edge", "step", context, request, step.began, ended, attributes, links))
+        head = part("edge", "head", 0, step.sent)
+        self._record_laps("edge", head, self._head, laps.head, step.began, ended)
         tail = part("edge", "tail", step.resumed, step.computed)
         self._record_laps("edge", tail, self._tail, laps.tail, step.began + step.resumed, ended)
         part("edge", "sample", step.computed, step.sampled)
@@ -72,9 +74,10 @@ class StepSpans:
         return part("cloud", "middle", step.received, step.answered)
 
     def _match(self, key: Key) -> None:
-        if key not in self._stays or key not in self._times:
+        if key not in self._visits or key not in self._times:
             return
-        (parents, received, answered), slices = self._stays.pop(key), self._times.pop(key).slices
+        parents, received, answered = self._visits.pop(key)
+        slices = self._times.pop(key).slices
         if slices:
             # The frame may have lain unnoticed, so it is the answer that places the cloud's times.
             received = max(received, answered - max(0, slices[-1].ended))
@@ -91,15 +94,17 @@ class StepSpans:
         self, service: str, parent: Context, names: Iterable[str], laps: list[int], began: int, latest: int
     ) -> None:
         for lap, name in zip(laps, names, strict=False):
-            self._record(service, name, parent, began, ended := min(began + max(0, lap), latest))
+            ended = min(began + max(0, lap), latest)
+            self._record(service, name, parent, began, ended)
             began = ended
 
     def _record(self, service: str, name: str, parent: Context, began: int, ended: int) -> Context:
-        self._tracer.record(Span(service, name, context := parent.child(), parent, began, ended))
+        context = parent.child()
+        self._tracer.record(Span(service, name, context, parent, began, ended))
         return context
 
 
-def _named(layers: range) -> list[str]:
+def _layer_names(layers: range) -> list[str]:
     return [f"layer {index}" for index in layers]
 
 

@@ -13,7 +13,11 @@ class WallTime:
     def __init__(self) -> None:
         self._steps: list[Timing] = []
         self._counted_until = 0
-        self._cloud = self._computing = self._busy = 0
+        self._cloud = 0
+        self._computing = 0
+        """On the cloud or the edge."""
+        self._busy = 0
+        """On either, or on the link."""
 
     def add(self, step: Timing) -> None:
         self._steps.append(step)
@@ -33,8 +37,10 @@ class WallTime:
         for step in self._steps:
             at = step.began
             cloud.append((at + step.cloud_began, at + step.answered))
-            edge += (at, at + step.sent), (at + step.resumed, at + step.verified)
-            link += (at + step.sent, at + step.received), (at + step.answered, at + step.returned)
+            edge.append((at, at + step.sent))
+            edge.append((at + step.resumed, at + step.verified))
+            link.append((at + step.sent, at + step.received))
+            link.append((at + step.answered, at + step.returned))
         self._cloud += _covered(cloud, self._counted_until, until)
         self._computing += _covered(cloud + edge, self._counted_until, until)
         self._busy += _covered(cloud + edge + link, self._counted_until, until)

@@ -54,8 +54,10 @@ async def scan(
     found = []
     finished: dict[str, int] = {}
     for name in (RESULTS, JOBS):
+        if name not in infos:
+            continue
         position = 0
-        while name in infos and (message := await streams.read_after(name, position)):
+        while message := await streams.read_after(name, position):
             assert message.seq and message.subject and message.time
             position = message.seq
             key = message.subject.rpartition(".")[2][:32]

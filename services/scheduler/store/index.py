@@ -46,13 +46,13 @@ class Index:
     def abandon(self, record: Record, segment: Segment) -> None:
         """The segment holds, or may hold, a copy of the record's bytes that nothing will read."""
         self.dirty.add(segment)
-        record.hides = _standing([*record.hides, segment])
+        record.hides = _undeleted([*record.hides, segment])
 
     def commit(self, record: Record) -> None:
         """Makes a whole record the latest of its key."""
         if previous := self._latest.get(record.key):
             places = [piece.segment for piece in previous.pieces.values()]
-            record.hides = _standing([*record.hides, *previous.hides, *places])
+            record.hides = _undeleted([*record.hides, *previous.hides, *places])
             self._remove(previous)
         self._latest[record.key] = record
         self.size += record.size
@@ -80,7 +80,7 @@ class Index:
             record = self._latest.get(key)
             if record is None or record.expires != expires:
                 continue
-            if _standing(record.hides):
+            if _undeleted(record.hides):
                 held.append((expires, key))
             else:
                 self._remove(record)
@@ -100,5 +100,5 @@ class Index:
         self.dirty.discard(segment)
 
 
-def _standing(segments: Iterable[Segment]) -> tuple[Segment, ...]:
+def _undeleted(segments: Iterable[Segment]) -> tuple[Segment, ...]:
     return tuple(segment for segment in dict.fromkeys(segments) if not segment.is_deleted)

@@ -14,13 +14,13 @@ class JobQueue:
             self.push(job)
 
     def push(self, job: Record) -> None:
-        self._line(job).append(job)
+        self._users_jobs(job).append(job)
 
     def put_back(self, job: Record) -> None:
         """As the first of its user's jobs."""
-        self._line(job).appendleft(job)
+        self._users_jobs(job).appendleft(job)
 
-    def _line(self, job: Record) -> deque[Record]:
+    def _users_jobs(self, job: Record) -> deque[Record]:
         return self._levels.setdefault(job.priority, OrderedDict()).setdefault(job.user, deque())
 
     def pop(self) -> Record | None:
@@ -28,10 +28,10 @@ class JobQueue:
             return None
         priority = min(self._levels)
         users = self._levels[priority]
-        user, line = users.popitem(last=False)
-        job = line.popleft()
-        if line:
-            users[user] = line
+        user, jobs = users.popitem(last=False)
+        job = jobs.popleft()
+        if jobs:
+            users[user] = jobs
         elif not users:
             del self._levels[priority]
         return job

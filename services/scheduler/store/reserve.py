@@ -43,7 +43,8 @@ class Reserve:
     async def release(self, keep: int) -> bool:
         """Gives one share's room back, unless only the first `keep` are left."""
         for number in reversed(range(keep, SHARES)):
-            if (name := f"{RESERVE}{number}") in self._sizes:
+            name = f"{RESERVE}{number}"
+            if name in self._sizes:
                 await self._delete(name)
                 return True
         return False

@@ -41,7 +41,7 @@ class WriteRefused(StoreError):
 
 
 @contextlib.contextmanager
-def _reaching(writes: bool = False) -> Iterator[None]:
+def _as_store_errors(writes: bool = False) -> Iterator[None]:
     try:
         yield
     except (NotFoundError, NoStreamResponseError):
@@ -69,26 +69,27 @@ class Streams:
     async def named(self, prefixes: tuple[str, ...]) -> dict[str, api.StreamInfo]:
         """The streams whose names begin so. New ones get as many replicas as an operator has given any of them."""
         everything: list[api.StreamInfo] = []
-        with _reaching():
+        with _as_store_errors():
             while page := await self._jetstream.streams_info(offset=len(everything)):
                 everything += page
-        found = {name: info for info in everything if (name := info.config.name) and name.startswith(prefixes)}
+        by_name = {info.config.name or "": info for info in everything}
+        found = {name: info for name, info in by_name.items() if name.startswith(prefixes)}
         self._replicas = max((info.config.num_replicas or 1 for info in found.values()), default=1)
         return found
 
     async def subjects(self, stream: str) -> list[str]:
-        with _reaching():
+        with _as_store_errors():
             info = await self._jetstream.stream_info(stream, subjects_filter=">")
         return list(info.state.subjects or ())
 
     async def count(self, stream: str) -> int:
-        with _reaching():
+        with _as_store_errors():
             info = await self._jetstream.stream_info(stream)
         return info.state.messages
 
     async def create(self, stream: str, subjects: str) -> api.StreamState:
         """Does nothing if it exists."""
-        with _reaching(writes=True):
+        with _as_store_errors(writes=True):
             try:
                 info = await self._jetstream.stream_info(stream)
             except NotFoundError:
@@ -97,7 +98,7 @@ class Streams:
 
     async def append(self, stream: str, subject: str, data: bytes, count: int) -> None:
         """`count` is the number of messages that the stream has with this one."""
-        with _reaching(writes=True), contextlib.suppress(TimeoutError):
+        with _as_store_errors(writes=True), contextlib.suppress(TimeoutError):
             await self._jetstream.publish(subject, data, timeout=WRITE_SECONDS)
             return
         # The disk is slow, or this is nats-server 2.15, which does not answer a write that fails.
@@ -109,17 +110,17 @@ class Streams:
             raise WriteRefused("it dropped a write")
 
     async def read(self, stream: str, subject: str) -> api.RawStreamMsg:
-        with _reaching(), contextlib.suppress(NotFoundError):
+        with _as_store_errors(), contextlib.suppress(NotFoundError):
             return await self._jetstream.get_last_msg(stream, subject)
         await self.count(stream)  # Raises Missing if the whole stream has gone.
         raise Unreadable(f"nats-server cannot read a message of the job store's stream {stream}")
 
     async def read_after(self, stream: str, position: int) -> api.RawStreamMsg | None:
-        with _reaching(), contextlib.suppress(NotFoundError):
+        with _as_store_errors(), contextlib.suppress(NotFoundError):
             return await self._jetstream.get_msg(stream, position + 1, ">", next=True)
         return None
 
     async def delete(self, stream: str) -> None:
         """Removes its files, which takes no room."""
-        with _reaching(), contextlib.suppress(NotFoundError):
+        with _as_store_errors(), contextlib.suppress(NotFoundError):
             await self._jetstream.delete_stream(stream)

@@ -1,1 +1,1 @@
-"""From a request to tokens, and from tokens to text."""
+"""The text pipeline: `input_processor.py` turns a request into tokens, and `output/` turns tokens into events."""

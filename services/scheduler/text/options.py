@@ -7,15 +7,16 @@ from typing import Annotated, TypeVar
 import msgspec
 from msgspec import Meta
 
-from midspan.shared.protocol.errors import MidspanError
+from midspan.shared.loader.checkpoint import Checkpoint
+from midspan.shared.protocol.errors import MidspanError, invalid
 from midspan.shared.protocol.jobs import Request, StopString, StopStrings
 from midspan.shared.protocol.messages import Grammar, OutputSpec, Penalties, Sampling
 from midspan.shared.split.deployment import Deployment
 
 T = TypeVar("T")
 
-# Below this, dividing by the temperature only overflows.
-GREEDY_TEMPERATURE = 1e-5
+MIN_TEMPERATURE = 1e-5
+"""Sampling is greedy below this, where dividing by the temperature only overflows."""
 MAX_NUMBERS = 8_000_000
 """In one reply, which is then about 160 MB of JSON."""
 NUMBERS_IN_A_LOGPROB = 4
@@ -50,31 +51,32 @@ class Defaults(msgspec.Struct):
     bad_words_ids: list[Annotated[list[int], Meta(min_length=1, max_length=1)]] = []
 
 
-def invalid(message: str) -> MidspanError:
-    return MidspanError(message, "invalid_request")
-
-
-def _or(given: T | None, default: T) -> T:
+def _given_or(given: T | None, default: T) -> T:
     return default if given is None else given
+
+
+def _read_defaults(checkpoint: Checkpoint) -> Defaults:
+    entries = [("eos_token_id", checkpoint.config.get("eos_token_id"))]
+    entries += checkpoint.json("generation_config.json").items()
+    values = {key: value for key, value in entries if value is not None}
+    try:
+        defaults = msgspec.convert(values, Defaults, strict=False)
+    except msgspec.ValidationError as error:
+        raise MidspanError(f"the generation config of {checkpoint.model} is wrong: {error}") from None
+    for key, neutral in UNSUPPORTED_DEFAULTS.items():
+        if values.get(key) and values[key] != neutral:
+            raise MidspanError(
+                f"generation_config.json of {checkpoint.model} sets {key}, which Midspan does not apply; "
+                "to run without it, take it out of that file in a local copy of the model"
+            )
+    return defaults
 
 
 class RequestOptions:
     def __init__(self, deployment: Deployment, turn_ends: Iterable[int]) -> None:
         """`turn_ends` are the tokens that end a turn by the tokenizer's config or the chat template."""
-        checkpoint, self._config = deployment.checkpoint, deployment.config
-        written = [("eos_token_id", checkpoint.config.get("eos_token_id"))]
-        written += checkpoint.json("generation_config.json").items()
-        try:
-            values = {key: value for key, value in written if value is not None}
-            self._defaults = msgspec.convert(values, Defaults, strict=False)
-        except msgspec.ValidationError as error:
-            raise MidspanError(f"the generation config of {checkpoint.model} is wrong: {error}") from None
-        for key, idle in UNSUPPORTED_DEFAULTS.items():
-            if values.get(key) and values[key] != idle:
-                raise MidspanError(
-                    f"generation_config.json of {checkpoint.model} sets {key}, which Midspan does not apply; "
-                    "to run without it, take it out of that file in a local copy of the model"
-                )
+        self._config = deployment.config
+        self._defaults = _read_defaults(deployment.checkpoint)
         named = self._defaults.eos_token_id
         ends = [named] if isinstance(named, int) else named
         self.eos = [one for one in dict.fromkeys([*ends, *turn_ends]) if 0 <= one < self._config.vocab_size]
@@ -94,25 +96,8 @@ class RequestOptions:
             raise invalid("top_logprobs needs logprobs")
         if not isinstance(request.logprobs, bool | None) and request.top_logprobs not in (None, request.logprobs):
             raise invalid("logprobs and top_logprobs ask for different numbers of alternatives")
-        if (form := request.response_format) and form.json_schema:
-            if form.type != "json_schema":
-                raise invalid(f"json_schema needs the type json_schema, not {form.type} - at `$.response_format.type`")
-            if form.json_schema.description and request.messages is None:
-                raise invalid("a description needs messages - at `$.response_format.json_schema.description`")
-        self._check_beams(request)
-
-    def _check_beams(self, request: Request) -> None:
-        if request.beam_width and (request.n or 1) > request.beam_width:
-            raise invalid(f"n, {request.n}, is more than beam_width, {request.beam_width}")
-        if (request.beam_width or 1) > 1 and request.stream:
-            raise invalid("a beam search cannot be streamed: give beam_width or stream, not both")
-        if not request.beam_width:
-            if request.length_penalty not in (None, 1):
-                raise invalid("length_penalty needs beam_width - at `$.length_penalty`")
-            return
-        for name, idle in {"top_k": (0, -1), "top_p": (1,), "min_p": (0,)}.items():
-            if getattr(request, name) not in (None, *idle):
-                raise invalid(f"a beam search does not sample: give beam_width or {name}, not both - at `$.{name}`")
+        _check_response_format(request)
+        _check_beams(request)
 
     def check_tokens(self, tokens: Iterable[int], name: str) -> None:
         size = self._config.vocab_size
@@ -125,7 +110,7 @@ class RequestOptions:
         return min(room, request.max_tokens or default)
 
     def length_penalty(self, request: Request) -> float:
-        return _or(request.length_penalty, self._defaults.length_penalty)
+        return _given_or(request.length_penalty, self._defaults.length_penalty)
 
     @property
     def stop_strings(self) -> list[str]:
@@ -133,35 +118,39 @@ class RequestOptions:
         return [stops] if isinstance(stops, str) else stops
 
     def grammar(self, request: Request, source: str) -> Grammar:
-        for name, given in (("beam_width", (request.beam_width or 1) > 1), ("ignore_eos", request.ignore_eos)):
-            if given:
-                raise invalid(f"{name} cannot be used with structured output")
+        if (request.beam_width or 1) > 1:
+            raise invalid("beam_width cannot be used with structured output")
+        if request.ignore_eos:
+            raise invalid("ignore_eos cannot be used with structured output")
         if not self.eos:
             raise invalid("structured output needs a model that names its end-of-sequence token")
         return Grammar(source, self.eos, jumps=request.jump_forward is not False)
 
     def stop_token_ids(self, request: Request) -> list[int]:
-        return sorted({*([] if request.ignore_eos else self.eos), *(request.stop_token_ids or [])})
+        ids = set(request.stop_token_ids or ())
+        if not request.ignore_eos:
+            ids.update(self.eos)
+        return sorted(ids)
 
     def sampling(self, request: Request) -> Sampling:
         defaults = self._defaults
-        temperature = _or(request.temperature, defaults.temperature if defaults.do_sample else 0.0)
-        top_k = _or(request.top_k, defaults.top_k)
-        top_p = _or(request.top_p, defaults.top_p)
-        is_greedy = temperature < GREEDY_TEMPERATURE or top_p == 0 or request.beam_width
+        temperature = _given_or(request.temperature, defaults.temperature if defaults.do_sample else 0.0)
+        top_k = _given_or(request.top_k, defaults.top_k)
+        top_p = _given_or(request.top_p, defaults.top_p)
+        is_greedy = temperature < MIN_TEMPERATURE or top_p == 0 or request.beam_width is not None
         penalties = Penalties(
-            _or(request.presence_penalty, defaults.presence_penalty),
-            _or(request.frequency_penalty, defaults.frequency_penalty),
-            _or(request.repetition_penalty, defaults.repetition_penalty),
+            _given_or(request.presence_penalty, defaults.presence_penalty),
+            _given_or(request.frequency_penalty, defaults.frequency_penalty),
+            _given_or(request.repetition_penalty, defaults.repetition_penalty),
             self._bias | (request.logit_bias or {}),
-            min(_or(request.min_tokens, defaults.min_new_tokens), self._config.max_position_embeddings),
+            min(_given_or(request.min_tokens, defaults.min_new_tokens), self._config.max_position_embeddings),
         )
         return Sampling(
             temperature=0.0 if is_greedy else temperature,
             top_k=top_k if 0 < top_k < self._config.vocab_size else 0,
             top_p=top_p or 1.0,
-            seed=_or(request.seed, secrets.randbits(63)),
-            min_p=_or(request.min_p, defaults.min_p),
+            seed=_given_or(request.seed, secrets.randbits(63)),
+            min_p=_given_or(request.min_p, defaults.min_p),
             penalties=None if penalties == Penalties() else penalties,
         )
 
@@ -186,10 +175,45 @@ class RequestOptions:
                 raise invalid(f"prompt_logprobs would give {numbers} numbers, and a reply holds {MAX_NUMBERS}")
         if not output_spec:
             return
-        vocabulary = self._config.vocab_size
-        each = output_spec.logits * len(output_spec.selected or range(vocabulary)) + output_spec.probs * vocabulary
-        each += output_spec.states * self._config.hidden_size + NUMBERS_IN_A_LOGPROB * (output_spec.top + 1)
-        numbers = each * (request.beam_width or request.n or 1) * (1 if request.stream else new_tokens)
+        rows = request.beam_width or request.n or 1
+        if not request.stream:
+            rows *= new_tokens
+        numbers = rows * self._numbers_per_token(output_spec)
         if numbers > MAX_NUMBERS:
             remedy = "lower n" if request.stream else "lower max_tokens or ask for a stream"
             raise invalid(f"what is asked for would give {numbers} numbers, and a reply holds {MAX_NUMBERS}; {remedy}")
+
+    def _numbers_per_token(self, output_spec: OutputSpec) -> int:
+        numbers = NUMBERS_IN_A_LOGPROB * (output_spec.top + 1)
+        if output_spec.logits:
+            numbers += len(output_spec.selected) if output_spec.selected else self._config.vocab_size
+        if output_spec.probs:
+            numbers += self._config.vocab_size
+        if output_spec.states:
+            numbers += self._config.hidden_size
+        return numbers
+
+
+def _check_response_format(request: Request) -> None:
+    response_format = request.response_format
+    if not response_format or not response_format.json_schema:
+        return
+    if response_format.type != "json_schema":
+        raise invalid(f"json_schema needs the type json_schema, not {response_format.type}", "response_format.type")
+    if response_format.json_schema.description and request.messages is None:
+        raise invalid("a description needs messages", "response_format.json_schema.description")
+
+
+def _check_beams(request: Request) -> None:
+    if not request.beam_width:
+        if request.length_penalty not in (None, 1):
+            raise invalid("length_penalty needs beam_width", "length_penalty")
+        return
+    if (request.n or 1) > request.beam_width:
+        raise invalid(f"n, {request.n}, is more than beam_width, {request.beam_width}")
+    if request.beam_width > 1 and request.stream:
+        raise invalid("a beam search cannot be streamed: give beam_width or stream, not both")
+    neutral_values = {"top_k": (None, 0, -1), "top_p": (None, 1), "min_p": (None, 0)}
+    for name, neutral in neutral_values.items():
+        if getattr(request, name) not in neutral:
+            raise invalid(f"a beam search does not sample: give beam_width or {name}, not both", name)

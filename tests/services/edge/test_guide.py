@@ -19,8 +19,8 @@ from midspan.services.edge.core.guide import MAX_RETOKENIZED_TOKENS
 from midspan.services.edge.sampling.grammars import Grammars
 from midspan.services.edge.sampling.guide import GrammarGuide
 from midspan.services.edge.sampling.vocabulary import load_vocabulary
-from midspan.services.scheduler.text.call_form import PLAIN
-from midspan.services.scheduler.text.grammar import constraint_of
+from midspan.services.scheduler.text.formats.registry import DEFAULT_TOOL_FORMAT
+from midspan.services.scheduler.text.grammar.constraint import constraint_of
 from midspan.shared.config.settings import Settings
 from midspan.shared.loader.checkpoint import Checkpoint
 from midspan.shared.protocol.jobs import Request
@@ -45,7 +45,7 @@ def guide_for():
     grammars = Grammars(Deployment(Settings(model=SMOL)))
 
     def make(markers=None, **fields):
-        held = constraint_of(msgspec.convert(fields, Request), PLAIN, markers or {})
+        held = constraint_of(msgspec.convert(fields, Request), DEFAULT_TOOL_FORMAT.layout, markers or {})
         grammar = held.completing(Grammar(held.source, [EOS], jumps=True))
         return asyncio.run(grammars.guide(Admission(1, 999, [EOS], Sampling(0, 0, 1, 0), prompt=1, grammar=grammar)))
 
@@ -125,7 +125,10 @@ def test_a_literal_that_spells_a_special_token_comes_out_as_text(guide_for, toke
         ({"structured_outputs": {"grammar": f"start: {quoted}"}}, text),
         ({"structured_outputs": {"grammar": f"root ::= {quoted}"}}, text),
         ({"structured_outputs": {"json": object_of({text: {"enum": [text]}}, [text])}}, f"{{{quoted}:{quoted}}}"),
-        ({"tools": tools, "tool_choice": "required", "markers": {text: 6}}, PLAIN.call(text, "{}")),
+        (
+            {"tools": tools, "tool_choice": "required", "markers": {text: 6}},
+            DEFAULT_TOOL_FORMAT.layout.write([(text, "{}")]),
+        ),
     ):
         guide = guide_for(**fields)
         tokens, _ = walk(guide, lambda tokens, _, guide=guide: allowed(guide, tokens)[0], jumps)

@@ -5,7 +5,7 @@ from starlette.testclient import TestClient
 
 from midspan.services.gateway import service
 from midspan.shared.config.settings import Settings
-from midspan.shared.protocol.jobs import Choice, Reply, Stats, Usage
+from midspan.shared.protocol.jobs import Choice, ParsedFunction, ParsedToolCall, Reply, Stats, Usage
 from midspan.shared.tracing.tracer import Tracer
 
 MESSAGE = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 9}
@@ -19,7 +19,7 @@ def serving(monkeypatch):
             return {"model": "any"}
 
         async def generate(_, **__):
-            return Reply(finished=True, choices=[Choice(0, answer(), [], "stop")], usage=Usage(1, 1), stats=Stats())
+            return Reply(finished=True, choices=[answer()], usage=Usage(1, 1), stats=Stats())
 
         monkeypatch.setattr(service.AsyncClient, "status", status)
         monkeypatch.setattr(service.AsyncClient, "generate", generate)
@@ -30,7 +30,9 @@ def serving(monkeypatch):
 
 @pytest.mark.parametrize(("value", "kind", "reason"), [("1", "tool_use", "tool_use"), ("one", "text", "end_turn")])
 def test_a_message_stops_for_a_tool_only_if_it_has_a_call(serving, value, kind, reason):
-    gateway = serving(lambda: f'<tool_call>{{"name": "add", "arguments": {{"a": {value}}}}}</tool_call>')
+    function = ParsedFunction(name="add", arguments=f'{{"a": {value}}}')
+    call = ParsedToolCall(index=0, id="call_1", type="function", function=function, content_offset=0)
+    gateway = serving(lambda: Choice(0, "", [], "stop", content="", tool_calls=[call]))
     message = TestClient(gateway.app).post("/v1/messages", json=MESSAGE).json()
     assert ([block["type"] for block in message["content"]], message["stop_reason"]) == ([kind], reason)
 

@@ -51,7 +51,7 @@ def run(monkeypatch, caplog):
 
         serving = asyncio.create_task(running.serve_on(listener))
         try:
-            return await asyncio.wait_for(talk(connect, running.server_state), 20)
+            return await asyncio.wait_for(talk(connect, running), 20)
         finally:
             for writer in writers:
                 writer.transport.abort()
@@ -116,7 +116,7 @@ def test_a_peer_that_stops_reading_is_dropped_and_one_that_reads_slowly_is_not(r
         for _ in range(8):
             await asyncio.sleep(PATIENCE / 3)
             last = await reader.readexactly(2 << 20)
-        await until(lambda: not state.connections and not state.tasks)
+        await until(lambda: not state.connections and not state.requests)
         return last
 
     assert run(talk) == 2 * MEGABYTE

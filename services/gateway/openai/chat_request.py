@@ -1,0 +1,136 @@
+"""A request to OpenAI's /v1/chat/completions, and the job that it stands for."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta
+
+from midspan.services.gateway.dialect import Json
+from midspan.services.gateway.lenient import Lenient
+from midspan.services.gateway.openai.base import OpenAiRequest
+from midspan.services.gateway.prefix_cache import without_billing_header
+from midspan.shared.protocol.errors import invalid
+from midspan.shared.protocol.jobs import Message, ToolCall, ToolChoice, Tools, TopCount
+
+EFFORTS = "none", "minimal", "low", "medium", "high", "xhigh", "max"
+VERBOSITIES = {"low": "Keep your answers brief.", "medium": "", "high": "Give full and detailed answers."}
+
+
+class ContentPart(Lenient):
+    ignored = "cache_control", "prompt_cache_breakpoint", "annotations", "citations", "id", "index"
+
+    type: str
+    text: str = ""
+    refusal: str = ""
+
+
+class ChatMessage(Lenient):
+    # Beside marks for caches and ids, these are what SDKs derive from the fields below.
+    ignored = (
+        *("cache_control", "id", "index", "annotations", "parsed"),
+        *("provider_specific_fields", "reasoning_details", "thinking_blocks"),
+    )
+
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[ContentPart] | None = None
+    name: str | None = None
+    tool_calls: list[ToolCall] | None = None
+    tool_call_id: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    refusal: str | None = None
+
+
+class ChatRequest(OpenAiRequest, kw_only=True, forbid_unknown_fields=True):
+    messages: list[ChatMessage]
+    max_tokens: Annotated[int, Meta(ge=1)] | None = None
+    max_completion_tokens: Annotated[int, Meta(ge=1)] | None = None
+    logprobs: bool | None = None
+    top_logprobs: TopCount | None = None
+    tools: Tools | None = None
+    tool_choice: ToolChoice | None = None
+    parallel_tool_calls: bool | None = None
+    continue_final_message: bool | None = None
+    chat_template_kwargs: Json | None = None
+    reasoning_effort: str | None = None
+    modalities: list[Literal["text"]] | None = None
+    audio: None = None
+    functions: None = None
+    function_call: None = None
+    web_search_options: None = None
+    moderation: None = None
+    verbosity: Any = None
+
+    def job(self) -> Json:
+        limits = [limit for limit in (self.max_tokens, self.max_completion_tokens) if limit]
+        return self.tuning() | {
+            "messages": self._chat(),
+            "tools": None if self.tool_choice == "none" else self.tools,
+            "tool_choice": self.tool_choice,
+            "parallel_tool_calls": self.parallel_tool_calls,
+            "continue_final_message": self.continue_final_message,
+            "chat_template_kwargs": self._template_variables(),
+            "max_tokens": min(limits, default=None),
+            "logprobs": bool(self.logprobs),
+            "top_logprobs": self.top_logprobs or None,
+        }
+
+    def _template_variables(self) -> Json | None:
+        """What `chat_template_kwargs` gives wins over `reasoning_effort`."""
+        if not self.reasoning_effort:
+            return self.chat_template_kwargs
+        if self.reasoning_effort not in EFFORTS:
+            raise invalid(f"give one of {', '.join(EFFORTS)}", "reasoning_effort")
+        given = {name: value for name, value in (self.chat_template_kwargs or {}).items() if value is not None}
+        thinks = self.reasoning_effort != "none"
+        variables: Json = {}
+        if given.keys().isdisjoint({"enable_thinking", "thinking"}):
+            variables["enable_thinking"] = thinks
+        if thinks:
+            variables["reasoning_effort"] = self.reasoning_effort
+        return variables | given
+
+    def _chat(self) -> list[Message]:
+        messages = [_message(index, message) for index, message in enumerate(self.messages)]
+        if self.verbosity is None:
+            return messages
+        if not isinstance(self.verbosity, str) or self.verbosity not in VERBOSITIES:
+            raise invalid(f"give one of {', '.join(VERBOSITIES)}", "verbosity")
+        instruction = VERBOSITIES[self.verbosity]
+        if instruction and messages:
+            if messages[0].role == "system":
+                messages[0].content = f"{messages[0].content}\n\n{instruction}"
+            else:
+                messages.insert(0, Message("system", instruction))
+        return messages
+
+
+def _message(index: int, message: ChatMessage) -> Message:
+    role = "system" if message.role == "developer" else message.role
+    content = _content(message, f"messages[{index}].content")
+    if role == "system" and content:
+        content = without_billing_header(content)
+    return Message(
+        role,
+        content,
+        name=message.name,
+        tool_calls=message.tool_calls or None,
+        tool_call_id=message.tool_call_id,
+        reasoning_content=message.reasoning_content or message.reasoning or None,
+    )
+
+
+def _content(message: ChatMessage, path: str) -> str | None:
+    if message.content is None:
+        if message.role != "assistant":
+            raise invalid(f"a {message.role} message needs content", path)
+        return message.refusal or None
+    if isinstance(message.content, str):
+        texts = [message.content]
+    else:
+        for part in message.content:
+            if part.type not in ("text", "refusal"):
+                raise invalid(f"this model reads text, not {part.type[:40]}", path)
+        texts = [part.text + part.refusal for part in message.content]
+    if message.refusal:
+        texts.append(message.refusal)
+    return "\n".join(texts)

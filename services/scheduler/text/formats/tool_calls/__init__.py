@@ -1,0 +1,1 @@
+"""One file for each way to write tool calls. Each lists its variants in `FORMATS`."""

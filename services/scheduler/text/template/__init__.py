@@ -1,0 +1,1 @@
+"""Chat templates. `chat_template.py` is the way in."""
