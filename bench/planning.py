@@ -37,18 +37,18 @@ def _sequences(count: int) -> list[ScheduledSequence]:
     """Of mixed lengths, so that each step fills and asks for its share of blocks."""
     prompts = (range(index, index + 2 + index % 30) for index in range(count))
     return [
-        ScheduledSequence([token % 64 for token in p], 2 * STEPS + 64, [], Sampling(0, 0, 1, 0), b"salt")
-        for p in prompts
+        ScheduledSequence([token % 64 for token in prompt], 2 * STEPS + 64, [], Sampling(0, 0, 1, 0), b"salt")
+        for prompt in prompts
     ]
 
 
 def _plan(deployment: Deployment, running: int, waiting: int) -> tuple[float, float, list[Result]]:
-    """The mean ms of a step in the scheduler's planner and in the edge's, and the steps' results."""
+    """The mean ms of a step in the scheduler's core and in the edge's, and the steps' results."""
     settings = deployment.settings.model_copy(update={"step_tokens": running, "speculate": "off"})
-    scheduler, chance = Scheduler(1, KVCacheManager(16 * running), running), random.Random(0)
-    pipeline = Pipeline(
-        1, settings, BatchPolicy(Route(StageCosts(), StageCosts(), StageCosts(), LinkCosts(), 0), settings)
-    )
+    scheduler = Scheduler(1, KVCacheManager(16 * running), running)
+    route = Route(StageCosts(), StageCosts(), StageCosts(), LinkCosts(), 0)
+    pipeline = Pipeline(1, settings, BatchPolicy(route, settings))
+    chance = random.Random(0)
 
     def tell(orders: Orders) -> None:
         for _, plan in orders:
@@ -59,40 +59,39 @@ def _plan(deployment: Deployment, running: int, waiting: int) -> tuple[float, fl
         scheduler.submit([sequence], 0.0)
     tell(scheduler.schedule())
     results: list[Result] = []
-    full: list[tuple[float, float]] = []
-    while len(full) < STEPS:
+    scheduler_times: list[float] = []
+    edge_times: list[float] = []
+    while len(edge_times) < STEPS:
         began = time.perf_counter()
         step = pipeline.next()
         gathered = time.perf_counter()
         assert isinstance(step, EdgeStep)
-        tokens = [chance.randrange(deployment.config.vocab_size) for span in step.batch if span.sampled]
+        tokens = [chance.randrange(deployment.config.vocab_size) for chunk in step.batch if chunk.sampled]
         results.append(Result(1, len(results), pipeline.finish(step.channel, tokens), [], Timing(*[0] * 11)))
         heard = time.perf_counter()
         for edit in results[-1].edits:
             scheduler.edit(edit)
         orders = scheduler.schedule()
         if step.channel == DECODE and len(step.batch) == running:
-            full.append((time.perf_counter() - heard, gathered - began))
+            scheduler_times.append(time.perf_counter() - heard)
+            edge_times.append(gathered - began)
         tell(orders)
-    scheduler_ms, edge_ms = (1000 * sum(times) / STEPS for times in zip(*full, strict=True))
-    return scheduler_ms, edge_ms, results
+    return 1000 * sum(scheduler_times) / STEPS, 1000 * sum(edge_times) / STEPS, results
 
 
 async def _stream(deployment: Deployment, url: str, running: int, results: list[Result]) -> float:
     """The mean ms of the scheduler's whole work on a result, with every job streaming to a real broker."""
-    await (bus := Bus()).connect(url)
+    bus = Bus()
+    await bus.connect(url)
     scheduler = Scheduler(1, KVCacheManager(16 * running), running)
-    tracker, input_processor = (
-        RequestTracker(bus, Subjects("bench"), scheduler, StepSpans(Tracer(), deployment)),
-        InputProcessor(deployment),
-    )
+    tracker = RequestTracker(bus, Subjects("bench"), scheduler, StepSpans(Tracer(), deployment))
+    input_processor = InputProcessor(deployment)
     request = Request(stream=True)
     for index, sequence in enumerate(_sequences(running)):
-        response, account = (
-            ResponseStream(bus, bus.connection.new_inbox(), True),
-            RequestStats(request, Tracer(), "", True, None),
-        )
-        tracker.accept(job := Job(str(index), request, response, account, input_processor), index)
+        response = ResponseStream(bus, bus.connection.new_inbox(), True)
+        stats = RequestStats(request, Tracer(), "", True, None)
+        job = Job(str(index), request, response, stats, input_processor)
+        tracker.accept(job, index)
         tracker.submit(job, sequence)
     times = []
     for result in results:

@@ -19,6 +19,8 @@ CROWDED_ROWS = 16
 
 @dataclass(slots=True, eq=False)
 class Task:
+    """One frame's work."""
+
     announcement: Announcement
     channel: int
     batch: list[Chunk]
@@ -26,17 +28,23 @@ class Task:
     slices: int = 1
     voided: bool = False
     done: int = 0
+    """How many of its slices have run."""
     times: list[SliceTimes] = field(default_factory=list)
 
     @property
     def sampled(self) -> int:
-        return sum(span.sampled for span in self.batch)
+        return sum(chunk.sampled for chunk in self.batch)
 
 
 class Slice(NamedTuple):
     task: Task
     layers: range
     last: bool
+
+
+def _check_order(came: int, due: int) -> None:
+    if came != due:
+        raise ValueError(f"announcement {came} came in place of {due}")
 
 
 class Backlog:
@@ -59,19 +67,19 @@ class Backlog:
 
     def announce(self, announcement: Announcement) -> list[Move]:
         """Returns the moves to make now. Raises ValueError if the frame cannot be run."""
-        channel, rows = announcement.channel, sum(extent.rows for extent in announcement.extents)
-        for came, due in (announcement.number, self._numbers[channel]), (announcement.serial, sum(self._numbers)):
-            if came != due:
-                raise ValueError(f"announcement {came} came in place of {due}")
+        channel = announcement.channel
+        _check_order(announcement.number, self._numbers[channel])
+        _check_order(announcement.serial, sum(self._numbers))
+        rows = sum(extent.rows for extent in announcement.extents)
         if not 0 < rows <= self._step_tokens:
             raise ValueError(f"a frame of {rows} rows was announced, and the limit is {self._step_tokens}")
         self._numbers[channel] += 1
         spares = list(self._partition.spares)
-        batch = [self._span(extent, spares if channel == DECODE else []) for extent in announcement.extents]
+        batch = [self._chunk(extent, spares if channel == DECODE else []) for extent in announcement.extents]
         self.announced[channel].append(Task(announcement, channel, batch, rows))
         return self._partition.place(announcement.moves)
 
-    def _span(self, extent: Extent, spares: list[int]) -> Chunk:
+    def _chunk(self, extent: Extent, spares: list[int]) -> Chunk:
         partition = self._partition
         if extent.handle == TRIAL:
             table = partition.trial_table()
@@ -82,9 +90,8 @@ class Backlog:
             if len(table) + len(extent.blocks) > self._max_table:
                 raise ValueError("more blocks were announced than a sequence can have")
             table.extend(map(partition.block, extent.blocks))
-        if not extent.sampled <= extent.rows > 0 or partition.groups * blocks_for(extent.start + extent.rows) > len(
-            table
-        ):
+        needed = partition.groups * blocks_for(extent.start + extent.rows)
+        if not extent.rows or extent.sampled > extent.rows or needed > len(table):
             raise ValueError("rows were announced that do not fit their sequence's blocks")
         if not extent.branch:
             return Chunk(extent.start, extent.rows, extent.sampled, table)
@@ -106,14 +113,17 @@ class Backlog:
     def arrive(self, channel: int) -> Task:
         if not self.announced[channel]:
             raise ValueError("a frame came that was not announced")
-        self._arrived[channel].append(task := self.announced[channel].popleft())
+        task = self.announced[channel].popleft()
+        self._arrived[channel].append(task)
         return task
 
     def _decodes_owed(self, closed: Container[int]) -> int:
         decodes, prefills = self._arrived
         if DECODE in closed:
             return 0
-        return len(decodes) if self._owed is None or not prefills or PREFILL in closed else self._owed
+        if self._owed is None or not prefills or PREFILL in closed:
+            return len(decodes)
+        return self._owed
 
     def due(self, closed: Container[int] = ()) -> Task | None:
         """The decodes that are waiting, then one slice of the oldest prefill, and so on by turns."""
@@ -121,14 +131,17 @@ class Backlog:
         return self._arrived[channel][0] if self._arrived[channel] and channel not in closed else None
 
     def next(self, crowded: bool = False, closed: Container[int] = ()) -> Slice:
-        """Of the task that is due."""
+        """The next slice of the task that is due. `crowded` says that other sites are served too."""
         owed = self._decodes_owed(closed)
         self._owed = owed - 1 if owed and self._arrived[PREFILL] else None
-        task = (tasks := self._arrived[DECODE if owed else PREFILL])[0]
+        tasks = self._arrived[DECODE if owed else PREFILL]
+        task = tasks[0]
         if not owed and not task.done and self._sliced:
-            task.slices = min(max(task.announcement.slices, crowded * task.rows // CROWDED_ROWS), self._layers)
+            min_slices = task.rows // CROWDED_ROWS if crowded else 1
+            task.slices = min(max(task.announcement.slices, min_slices), self._layers)
         layers = range(self._layers * task.done // task.slices, self._layers * (task.done + 1) // task.slices)
         task.done += 1
-        if last := task.done == task.slices:
+        last = task.done == task.slices
+        if last:
             tasks.popleft()
         return Slice(task, layers, last)

@@ -1,4 +1,4 @@
-"""The cloud's shell: runs the middle layers on its sites' frames, a slice at a time, and sends them back."""
+"""The cloud worker: runs the middle layers on its sites' frames, a slice at a time, and sends them back."""
 
 import asyncio
 import contextlib
@@ -11,8 +11,9 @@ import torch
 
 from midspan.kernels.batch import Batch
 from midspan.kernels.ops import Taps
+from midspan.services.cloud.backlog import Backlog
 from midspan.services.cloud.fair_queue import FairQueue
-from midspan.services.cloud.flights import Flight, Flights
+from midspan.services.cloud.rank_steps import RankStep, RankSteps
 from midspan.services.cloud.tenant import Parts, Tenant
 from midspan.shared.distributed.leader import Leader
 from midspan.shared.distributed.mesh import Mesh
@@ -37,8 +38,9 @@ class Cloud(Worker[Tenant]):
     inbox = ToCloud
 
     def __init__(self, deployment: Deployment, mesh: Mesh | None = None) -> None:
-        super().__init__(deployment, (settings := deployment.settings).quotas, mesh)
-        self._flights: Flights | None = None
+        settings = deployment.settings
+        super().__init__(deployment, settings.quotas, mesh)
+        self._rank_steps: RankSteps | None = None
         self._fair_queue = FairQueue(settings.step_tokens)
         self.decode_arrived = asyncio.Event()
         if self.is_dialled:
@@ -49,13 +51,13 @@ class Cloud(Worker[Tenant]):
             self._server = listen(host, settings.link_port, "--link-port")
 
     def open_up(self) -> str | None:
-        if isinstance(runner := self.resources.runner, Leader) and runner.layout.pipelined:
-            self._flights = Flights(runner, partial(self.bus.soon, self.stir))
+        runner = self.resources.runner
+        if isinstance(runner, Leader) and runner.layout.pipelined:
+            self._rank_steps = RankSteps(runner, partial(self.bus.soon, self.stir))
         if not self.credentials:
             return None
-        listener = Listener(
-            self._server, self.credentials, {site: one.reading for site, one in self.connections.items()}
-        )
+        heartbeats = {site: connection.heartbeat for site, connection in self.connections.items()}
+        listener = Listener(self._server, self.credentials, heartbeats)
         listener.on_call = lambda site, order, connections: self.bus.soon(
             self.connections[site].connect, order, connections
         )
@@ -70,45 +72,54 @@ class Cloud(Worker[Tenant]):
             connection.fault("the certificates have changed")
 
     def open_session(self, connection: SiteConnection[Tenant], link_handle: LinkHandle, epoch: int) -> Tenant:
-        if self._flights:
-            self._flights.settle()
+        if self._rank_steps:
+            self._rank_steps.settle()
         return Tenant(self, connection, link_handle, epoch, self.decode_arrived)
 
     async def work(self) -> bool:
-        for flight in self._flights.landed() if self._flights else ():
-            self._land(flight)
+        rank_steps = self._rank_steps
+        if rank_steps:
+            for step in rank_steps.finished():
+                self._answer(step)
         tenants = {site: connection.session for site, connection in self.connections.items() if connection.session}
-        closed = self._flights.closed if self._flights else ()
-        if not (turn := self._fair_queue.next({site: tenant.backlog for site, tenant in tenants.items()}, closed)):
+        backlogs = {site: tenant.backlog for site, tenant in tenants.items()}
+        turn = self._fair_queue.next(backlogs, rank_steps.closed if rank_steps else ())
+        if not turn:
             return False
-        parts, began = [(tenants[site], part) for site, part in turn.items()], time.perf_counter_ns()
-        first, taps = parts[0][1].task, Taps() if any(part.task.announcement.timed for _, part in parts) else None
+        parts = [(tenants[site], part) for site, part in turn.items()]
+        task = next(iter(turn.values())).task
+        taps = Taps() if any(part.task.announcement.timed for part in turn.values()) else None
+        began = time.perf_counter_ns()
         try:
-            if self._flights:
-                self._flights.launch(parts, _batch(parts), None if first.voided else self._inputs(parts))
-            elif not first.voided:
+            if rank_steps:
+                rank_steps.launch(task.channel, parts, _batch(parts), None if task.voided else self._inputs(parts))
+            elif not task.voided:
                 self._run(parts, taps)
         except FAULTS as error:
             for site in turn:
                 self.connections[site].fault(brief(error))
             return True
-        if not self._flights:
+        if not rank_steps:
             self._finish(parts, began, taps.laps if taps else [])
             self._fair_queue.charge(turn, (time.perf_counter_ns() - began) / 1e9)
-        backlogs = [tenant.backlog for tenant in tenants.values()]
-        # Word may have come that a decode is void, or a frame that can share the next step.
-        if first.channel != DECODE or len(backlogs) > 1 or backlogs[0].decodes_wait or backlogs[0].announced[DECODE]:
+        await self._listen(list(backlogs.values()), after_prefill=task.channel != DECODE)
+        return True
+
+    async def _listen(self, backlogs: list[Backlog], after_prefill: bool) -> None:
+        """Takes in what came during the last slice, where that could change what runs next."""
+        # A decode may have been voided, or a frame may have come that can share the next step.
+        if after_prefill or len(backlogs) > 1 or backlogs[0].decodes_wait or backlogs[0].announced[DECODE]:
             await self.bus.catch_up()
-        # One that came during the slice would otherwise sit out the next ones too.
-        if first.channel != DECODE and any(backlog.announced[DECODE] for backlog in backlogs):
+        # A decode that came during the slice would otherwise sit out the next ones too.
+        if after_prefill and any(backlog.announced[DECODE] for backlog in backlogs):
             self.decode_arrived.clear()
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(HANDOVER_SECONDS):
                     await self.decode_arrived.wait()
-        return True
 
     def _run(self, parts: Parts, taps: Taps | None) -> None:
-        runner, (tenant, first) = self.resources.runner, parts[0]
+        runner = self.resources.runner
+        tenant, first = parts[0]
         if len(parts) == 1:
             runner.stages[0].run(first.task.batch, tenant.inputs(first), tenant.outputs(first), first.layers, taps)
         else:
@@ -116,12 +127,12 @@ class Cloud(Worker[Tenant]):
             self._hand_out(parts, self._joint[:rows])
         runner.backend.wait()
 
-    def _land(self, flight: Flight) -> None:
-        if flight.rows:
-            self._hand_out(flight.parts, flight.rows.result())
+    def _answer(self, step: RankStep) -> None:
+        if step.rows:
+            self._hand_out(step.parts, step.rows.result())
             self.resources.runner.backend.wait()
-        self._finish(flight.parts, flight.began, [])
-        self._fair_queue.charge({tenant.connection.site: part for tenant, part in flight.parts}, flight.share)
+        self._finish(step.parts, step.began, [])
+        self._fair_queue.charge({tenant.connection.site: part for tenant, part in step.parts}, step.seconds)
 
     def _inputs(self, parts: Parts) -> torch.Tensor:
         return torch.cat([tenant.inputs(part).to(self._joint.device) for tenant, part in parts])
@@ -142,9 +153,11 @@ class Cloud(Worker[Tenant]):
 
     @cached_property
     def _joint(self) -> torch.Tensor:
-        backend, rows = self.resources.runner.backend, self.deployment.settings.step_tokens
+        """[step tokens, hidden size]: the output of a step that several sites share."""
+        backend = self.resources.runner.backend
+        rows = self.deployment.settings.step_tokens
         return torch.empty(rows, self.deployment.config.hidden_size, dtype=backend.dtype, device=backend.device)
 
 
 def _batch(parts: Parts) -> Batch:
-    return [span for _, part in parts for span in part.task.batch]
+    return [chunk for _, part in parts for chunk in part.task.batch]

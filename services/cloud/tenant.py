@@ -30,13 +30,16 @@ class Tenant:
         self.connection = connection
         self._epoch = epoch
         self._decode_arrived = decode_arrived
-        self._link, self._shape, backend = link_handle.link, link_handle.shape, cloud.resources.runner.backend
+        self._link = link_handle.link
+        self._shape = link_handle.shape
+        backend = cloud.resources.runner.backend
         sliced = not cloud.resources.runner.layout.pipelined
         deployment = cloud.deployment
         windowed_context = deployment.config.max_position_embeddings if any(deployment.cache_groups) else 0
         self.backlog = Backlog(self._shape.rows, connection.partition, len(deployment.middle), sliced, windowed_context)
         self._arrivals: dict[Task, Arrival] = {}
         self._carry = torch.empty(self._shape.rows, self._shape.width, dtype=backend.carry_dtype, device=backend.device)
+        """The hidden states of a prefill between two of its slices."""
         self._codecs: list[Codec] = []
         """For the way up and the way down."""
 
@@ -69,7 +72,8 @@ class Tenant:
         """Only the edge has choices to tell of."""
 
     def inputs(self, part: Slice) -> torch.Tensor:
-        hidden, announcement = self._arrivals[part.task].hidden, part.task.announcement
+        hidden = self._arrivals[part.task].hidden
+        announcement = part.task.announcement
         if part.layers.start:
             return self._carry[: len(hidden)]
         if announcement.bits:
@@ -81,17 +85,18 @@ class Tenant:
 
     def finish(self, part: Slice, began: int, laps: list[int]) -> None:
         """The slice has run. A voided frame is answered with what the outbox held, which is this site's own."""
-        task, link, channel = part.task, self._link, part.task.channel
-        arrived, payload_spec = (
-            self._arrivals[task].time_ns,
-            payload_spec_of(task.announcement, not self._cloud.deployment.tail),
-        )
+        task = part.task
+        channel = task.channel
+        link = self._link
+        arrived = self._arrivals[task].time_ns
+        payload_spec = payload_spec_of(task.announcement, sampled_only=not self._cloud.deployment.tail)
         if part.last and payload_spec.bits and not task.voided:
             self._codecs[1].pack(link.outbox(channel)[: payload_spec.rows], payload_spec)
         held = time.perf_counter_ns() - arrived
         task.times.append(SliceTimes(began - arrived, held, laps if task.announcement.timed else []))
         if part.last:
-            link.send(channel, payload_spec, held, sum(one.ended - one.began for one in task.times))
+            busy = sum(times.ended - times.began for times in task.times)
+            link.send(channel, payload_spec, held, busy)
             link.release(channel)
             del self._arrivals[task]
             if task.announcement.timed:
@@ -100,4 +105,4 @@ class Tenant:
 
 
 Parts: TypeAlias = list[tuple[Tenant, Slice]]
-"""Those that share a step."""
+"""The slices that share a step."""

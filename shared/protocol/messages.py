@@ -14,7 +14,7 @@ from midspan.shared.protocol.jobs import PipelineStatus, WorkerStatus
 PROTOCOL = 3
 DECODE, PREFILL = CHANNELS = (0, 1)
 FRAMES_IN_FLIGHT = 32
-"""The most that a channel carries before the first is answered."""
+"""How many frames a channel may carry before the first is answered."""
 HEARTBEAT_SECONDS = 0.5
 QUIET_SECONDS = 1.2
 """A peer that has been silent for this long has missed two heartbeats."""
@@ -91,6 +91,7 @@ class Heartbeat(Greeting):
     """None while the weights load."""
     kv_blocks: Count = 0
     spill_blocks: Count = 0
+    """The slots for KV offload."""
     banks: Annotated[int, Meta(ge=1, le=MAX_RANKS)] = 1
     """Block or slot n is in bank n % banks, and a sequence keeps to one bank."""
     epoch: Epoch = 0
@@ -337,13 +338,17 @@ class CloudTimes(Struct):
 
 
 class Edit(Struct, array_like=True, gc=False):
-    """Keep this many of a sequence's tokens, and append these. Every layer has the KV of the first `written`."""
+    """Keep this many of a sequence's tokens, and append these. Every layer has the KV of the first `written`.
+
+    No later step starts before `written`, so the scheduler may free the blocks that sliding windows have left.
+    """
 
     handle: int
     written: int
     keep: int
     tokens: list[int]
     end: Ending | None = None
+    """`broken` is NaN or infinity, and `refused` a grammar that cannot be used."""
     logprobs: list[Logprobs] | None = None
     """One for each of `tokens`."""
     prompt_logprobs: list[Logprobs] | None = None

@@ -39,7 +39,9 @@ class Worker(ABC, Generic[S]):
 
     def __init__(self, deployment: Deployment, quotas: Mapping[str, int | None], mesh: Mesh | None) -> None:
         self._mesh = mesh
-        self.deployment, self.quotas, settings = deployment, quotas, deployment.settings
+        self.deployment = deployment
+        self.quotas = quotas
+        settings = deployment.settings
         tls = settings.link == "tls" and bool(deployment.middle)
         self.is_dialled = tls and self.role == "cloud"
         self.credentials = Credentials(settings.certificates, self.is_dialled) if tls else None
@@ -69,16 +71,18 @@ class Worker(ABC, Generic[S]):
             await self.bus.subscribe(connection.subjects.link_keys(self.role), LinkKey, connection.learn_key)
         await self.bus.settle()
         # Heartbeats start first, so that a mismatch is refused before a long load.
-        await asyncio.gather(self.bus.watch(), in_background(lambda: asyncio.run(self._beat())), self._work(stages))
+        heartbeats = in_background(lambda: asyncio.run(self._beat()))
+        await asyncio.gather(self.bus.watch(), heartbeats, self._work(stages))
 
     async def drain(self) -> None:
         """Returns once it holds no sequence. Its schedulers admit no more, or move to a standby."""
         for connection in self.connections.values():
             connection.report(leaving=True)
         settled = time.monotonic() + SETTLED_SECONDS
-        while time.monotonic() < settled and (
-            sessions := [one.session for one in self.connections.values() if one.session]
-        ):
+        while time.monotonic() < settled:
+            sessions = [connection.session for connection in self.connections.values() if connection.session]
+            if not sessions:
+                return
             if any(session.busy for session in sessions):
                 settled = time.monotonic() + SETTLED_SECONDS
             await asyncio.sleep(0.02)
@@ -89,7 +93,7 @@ class Worker(ABC, Generic[S]):
         while True:
             if bus.connection.is_connected:
                 for connection in self.connections.values():
-                    bus.send(connection.subjects.heartbeats(self.role), connection.reading())
+                    bus.send(connection.subjects.heartbeats(self.role), connection.heartbeat())
                 await bus.flush()
             await asyncio.sleep(HEARTBEAT_SECONDS if bus.connection.is_connected else 0.05)
 
@@ -99,7 +103,9 @@ class Worker(ABC, Generic[S]):
 
     def _lose_messages(self, reason: str) -> None:
         """A cloud that is dialled gets all that matters over its links."""
-        for connection in () if self.is_dialled else self.connections.values():
+        if self.is_dialled:
+            return
+        for connection in self.connections.values():
             connection.fault(reason)
             if self.bus.connection.is_connected:
                 connection.report(losses=connection.state.losses + 1)
@@ -113,12 +119,15 @@ class Worker(ABC, Generic[S]):
             raise MidspanError(brief(error)) from error  # Starting again would meet the same.
         runner = self.resources.runner
         # A thread has its own current device, and the weights were loaded on another.
-        if (device := runner.backend.device).type != "cpu":
+        device = runner.backend.device
+        if device.type != "cpu":
             getattr(torch, device.type).set_device(device)
-        status, address = self.resources.status(), self.open_up()
+        status = self.resources.status()
+        address = self.open_up()
         log.info("loaded %.0f MB of weights on %s", status.weight_bytes / 1e6, status.backend)
         for site, connection in self.connections.items():
-            connection.partition = own = self.resources.partitions[site]
+            own = self.resources.partitions[site]
+            connection.partition = own
             connection.report(
                 worker=status, kv_blocks=own.blocks, spill_blocks=own.slots, banks=runner.layout.dp, address=address
             )
@@ -126,4 +135,7 @@ class Worker(ABC, Generic[S]):
             self._stirred.clear()
             worked = await self.work()
             await self.bus.flush()
-            await (asyncio.sleep(0) if worked else self._stirred.wait())
+            if worked:
+                await asyncio.sleep(0)
+            else:
+                await self._stirred.wait()

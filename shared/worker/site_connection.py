@@ -43,7 +43,7 @@ log = logging.getLogger(__name__)
 
 # How torch reports a dead link, and how kernels and sessions report a message that makes no sense.
 FAULTS = (RuntimeError, ValueError, OverflowError, OSError, MemoryError)
-UNHANDLED_BYTES = 1 << 20
+MAX_UNHANDLED_BYTES = 1 << 20
 """Of notices, after which a link reads no more until the loop has caught up."""
 
 
@@ -90,7 +90,8 @@ class SiteConnection(Generic[S]):
 
     def __init__(self, worker: Owner[S], site: str, state: Heartbeat) -> None:
         self._worker = worker
-        self.site, self.subjects = site, Subjects(site)
+        self.site = site
+        self.subjects = Subjects(site)
         self._prefix = f"{site}: " if len(worker.quotas) > 1 else ""
         self.state = state
         self.session: S | None = None
@@ -102,20 +103,23 @@ class SiteConnection(Generic[S]):
 
     # What it says.
 
-    def reading(self) -> Heartbeat:
+    def heartbeat(self) -> Heartbeat:
         """Safe to call from any thread."""
-        state, session, link = self.state, self.session, self._link
+        # Each is read once, since the event loop may replace it meanwhile.
+        state = self.state
+        session = self.session
+        link = self._link
         return replace(
             state,
-            worker=state.worker and self._worker.resources.status(),
+            worker=self._worker.resources.status() if state.worker else None,
             linked=session is not None and state.linked and session.prepared,
-            pipeline=session and session.describe(),
+            pipeline=session.describe() if session else None,
             hears_cloud=isinstance(link, TlsLink) and time.monotonic() - link.heard < QUIET_SECONDS,
         )
 
     def report(self, **changes: Any) -> None:
         self.state = replace(self.state, **changes)
-        self._send_soon(self.subjects.heartbeats(self._worker.role), self.reading())
+        self._send_soon(self.subjects.heartbeats(self._worker.role), self.heartbeat())
 
     def tell(self, notice: Notice) -> None:
         if isinstance(self._link, TlsLink):
@@ -123,7 +127,7 @@ class SiteConnection(Generic[S]):
         else:
             self._worker.bus.send(self.subjects.to("cloud"), notice)
 
-    def _send_soon(self, subject: str, message: Heartbeat | LinkKey) -> None:
+    def _send_soon(self, subject: str, message: Heartbeat | LinkKey | bytes) -> None:
         self._worker.bus.send(subject, message)
         self._worker.stir()
 
@@ -141,7 +145,7 @@ class SiteConnection(Generic[S]):
                 refusal = f"the scheduler refused this {self._worker.role}: {ascii(message.reason[:500])[1:-1]}"
                 if not self._prefix:
                     raise Rejection(refusal)
-                self._complain(refusal)  # One site's word must not stop what serves the others.
+                self._complain(refusal)  # One site's refusal must not stop what serves the others.
         elif self._worker.is_dialled:
             return
         elif isinstance(message, Connect):
@@ -160,8 +164,9 @@ class SiteConnection(Generic[S]):
         """On a TLS link's thread."""
         self._worker.bus.soon(self._hear_notice, epoch, notice)
         self._unhandled += max(size, 256)
-        if self._unhandled > UNHANDLED_BYTES:
-            self._unhandled, caught_up = 0, threading.Event()
+        if self._unhandled > MAX_UNHANDLED_BYTES:
+            self._unhandled = 0
+            caught_up = threading.Event()
             self._worker.bus.soon(caught_up.set)
             caught_up.wait()
 
@@ -195,10 +200,11 @@ class SiteConnection(Generic[S]):
             store.fail("the epoch has ended")
         if self._link:
             self._link.close()
-        self._link = self.session = None
+        self._link = None
+        self.session = None
 
     def _store(self, epoch: int) -> Rendezvous:
-        """The other end's keys may arrive before the scheduler's word that the epoch has begun."""
+        """The other end's keys may arrive before the scheduler's message that the epoch has begun."""
         if epoch not in self._stores:
             subject = self.subjects.link_keys("cloud" if self._worker.role == "edge" else "edge")
 
@@ -210,7 +216,8 @@ class SiteConnection(Generic[S]):
         return self._stores[epoch]
 
     def connect(self, order: Connect, connections: list[ssl.SSLSocket] | None = None) -> None:
-        if (epoch := order.epoch) <= self.state.epoch or not self.state.worker:
+        epoch = order.epoch
+        if epoch <= self.state.epoch or not self.state.worker:
             return
         self._hang_up()
         self.report(epoch=epoch, linked=False, fault=None)
@@ -218,35 +225,41 @@ class SiteConnection(Generic[S]):
             return
         if not order.keep:
             self.partition.moved = 0
-
-        def linked(building: asyncio.Future[LinkHandle]) -> None:
-            # The last link and its callbacks refer to each other, and hold threads, sockets and frames. A worker
-            # keeps so few new objects that the collector would not come for many epochs.
-            gc.collect()
-            if isinstance(error := building.exception(), Refused) and error.heartbeat:
-                self._worker.bus.send(self.subjects.heartbeats("cloud"), error.heartbeat)
-                self._worker.stir()
-            if error:
-                return self.fault(f"the link could not be built: {brief(error)}", epoch)
-            link_handle = building.result()
-            if epoch != self.state.epoch or self.state.fault:
-                return link_handle.link.close()
-            self._link, self._last_complaint = link_handle.link, ""
-            try:
-                self.session = self._worker.open_session(self, link_handle, epoch)
-            except (*FAULTS, LookupError, ArithmeticError) as unusable:
-                return self.fault(f"the other end's costs make no sense: {unusable!r}")
-            if self._worker.role == "cloud":
-                # The edge waits for this, so its word that it is linked speaks for both.
-                link_handle.store.set("costs", msgpack.encode(self._worker.resources.costs))
-            return self.report(linked=True)
-
         building = in_background(partial(self._build, order, self._store(epoch), connections))
-        building.add_done_callback(partial(self._worker.bus.soon, linked))
+        building.add_done_callback(partial(self._worker.bus.soon, self._link_built, epoch))
+
+    def _link_built(self, epoch: int, building: asyncio.Future[LinkHandle]) -> None:
+        # The last link and its callbacks refer to each other, and hold threads, sockets and frames. A worker
+        # keeps so few new objects that the collector would not come for many epochs.
+        gc.collect()
+        error = building.exception()
+        if isinstance(error, Refused) and error.heartbeat:
+            self._send_soon(self.subjects.heartbeats("cloud"), error.heartbeat)
+        if error:
+            self.fault(f"the link could not be built: {brief(error)}", epoch)
+        elif epoch != self.state.epoch or self.state.fault:
+            building.result().link.close()
+        else:
+            self._open_session(building.result(), epoch)
+
+    def _open_session(self, link_handle: LinkHandle, epoch: int) -> None:
+        self._link = link_handle.link
+        self._last_complaint = ""
+        try:
+            self.session = self._worker.open_session(self, link_handle, epoch)
+        except (*FAULTS, LookupError, ArithmeticError) as error:
+            self.fault(f"the other end's costs make no sense: {error!r}")
+            return
+        if self._worker.role == "cloud":
+            # The edge waits for this, so its report that it is linked speaks for both.
+            link_handle.store.set("costs", msgpack.encode(self._worker.resources.costs))
+        self.report(linked=True)
 
     def _build(self, order: Connect, store: Rendezvous, connections: list[ssl.SSLSocket] | None) -> LinkHandle:
         """On a thread of its own."""
-        worker, epoch, soon = self._worker, order.epoch, self._worker.bus.soon
+        worker = self._worker
+        epoch = order.epoch
+        soon = worker.bus.soon
         device = worker.resources.runner.backend.device
         if not worker.deployment.middle:
             shape = FrameShape.of(worker.deployment)

@@ -126,15 +126,15 @@ def test_sigterm_lets_the_gateway_finish_its_streams(running, client):
 
 
 SPOILING_CLOUD = """
-from midspan.cli.main import main
-from midspan.services.cloud.tenant import Tenant
+from midchunk.cli.main import main
+from midchunk.services.cloud.tenant import Tenant
 
 def finish(self, part, *rest, finish=Tenant.finish, spoilt=[]):
     row = 0
-    for span in part.task.batch:
-        if part.last and span.start <= 70 < span.start + span.rows and span.rows > 1 and not spoilt:
-            spoilt.append(self.outputs(part)[row + 70 - span.start, :1].fill_(float("nan")))
-        row += span.rows
+    for chunk in part.task.batch:
+        if part.last and chunk.start <= 70 < chunk.start + chunk.rows and chunk.rows > 1 and not spoilt:
+            spoilt.append(self.outputs(part)[row + 70 - chunk.start, :1].fill_(float("nan")))
+        row += chunk.rows
     finish(self, part, *rest)
 
 Tenant.finish = finish

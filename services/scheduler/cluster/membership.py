@@ -10,22 +10,27 @@ SILENCE_SECONDS = 8.0
 LINKING_SECONDS = 60.0
 RETRY_SECONDS = 0.2
 MAX_WORKERS = 16
-"""That are remembered for a role."""
+"""How many are remembered for each role."""
+MAX_REASON_CHARS = 500
 
 
 def mismatch(theirs: Identity, ours: Identity, other: str) -> str | None:
     # The same folder may have a different path on each site; its config and weights speak for it.
-    from_hub = theirs.revision and ours.revision
-    checks = [
-        *([("model", theirs.model, ours.model), ("revision", theirs.revision, ours.revision)] if from_hub else []),
+    checks = []
+    if theirs.revision and ours.revision:
+        checks += [("model", theirs.model, ours.model), ("revision", theirs.revision, ours.revision)]
+    checks += [
         ("model config", theirs.config, ours.config),
         ("split", theirs.split, ours.split),
         ("dtype", theirs.dtype, ours.dtype),
         ("--step-tokens", str(theirs.step_tokens), str(ours.step_tokens)),
         ("--link", theirs.link, ours.link),
-        *((f"revision of {name}", digest, ours.shards.get(name, digest)) for name, digest in theirs.shards.items()),
     ]
-    return next((f"its {what} is {own}, but the {other}'s is {due}" for what, own, due in checks if own != due), None)
+    checks += [(f"revision of {name}", digest, ours.shards.get(name, digest)) for name, digest in theirs.shards.items()]
+    for what, actual, expected in checks:
+        if actual != expected:
+            return f"its {what} is {actual}, but the {other}'s is {expected}"
+    return None
 
 
 def is_farewell(heartbeat: Heartbeat) -> bool:
@@ -68,9 +73,12 @@ class Membership:
         """This epoch's workers hold the KV of the last that served."""
         self.pipeline: PipelineStatus | None = None
         self._holders: list[int] = []
+        """The instances that last served, and so hold the KV."""
         self._began: float | None = None
         """When this epoch's link was ordered. None between epochs."""
-        self._ended = self._not_before = self._now = 0.0
+        self._ended = 0.0
+        self._not_before = 0.0
+        self._now = 0.0
         self._refused: dict[Role, str] = {}
         self._failures: dict[Role, WorkerFailure] = {}
         self.last_fault = ""
@@ -86,8 +94,9 @@ class Membership:
     @property
     def spill_blocks(self) -> int:
         """0 unless the edge has found that bringing a block back beats computing it again."""
-        pays = self.pipeline and self.pipeline.chosen.spill
-        return min(member.heartbeat.spill_blocks for member in self.members.values()) if pays else 0
+        if not (self.pipeline and self.pipeline.chosen.spill):
+            return 0
+        return min(member.heartbeat.spill_blocks for member in self.members.values())
 
     @property
     def present(self) -> dict[Role, Member]:
@@ -96,7 +105,8 @@ class Membership:
     @property
     def shortage(self) -> str | None:
         for role, member in self.present.items():
-            if (worker := member.heartbeat.worker) and worker.short_of_memory:
+            worker = member.heartbeat.worker
+            if worker and worker.short_of_memory:
                 return f"the {role} is short of memory, with {worker.free_bytes >> 20} MiB free"
         return None
 
@@ -107,12 +117,13 @@ class Membership:
     @property
     def problem(self) -> str | None:
         if self.ready:
-            return self.leaving and f"the {self.leaving} is stopping"
+            return f"the {self.leaving} is stopping" if self.leaving else None
         if failures := [self._failure_of(role) for role in self.roles if role in self._failures]:
             return "; ".join(failures)
-        after = self.last_fault and f", after: {self.last_fault}"
+        after = f", after: {self.last_fault}" if self.last_fault else ""
         for role in self.roles:
-            if not (alive := self._alive(role, QUIET_SECONDS)):
+            alive = self._alive(role)
+            if not alive:
                 return self._refused.get(role, f"waiting for the {role}{after}")
             if not any(member.heartbeat.worker for member in alive):
                 return f"the {role} is loading its weights"
@@ -120,24 +131,28 @@ class Membership:
 
     def _failure_of(self, role: Role) -> str:
         cause, heard = self._failures[role]
-        if any(member.appeared > heard for member in self._alive(role, QUIET_SECONDS)):
+        if any(member.appeared > heard for member in self._alive(role)):
             return f"the {role} is starting again, after: {cause}"
         return cause if cause.startswith(f"the {role} ") else f"the {role} stopped: {cause}"
 
-    def _alive(self, role: Role, within: float) -> list[Member]:
-        return [member for member in self._known[role].values() if self._now - member.heard <= within]
+    def _alive(self, role: Role) -> list[Member]:
+        return [member for member in self._known[role].values() if self._now - member.heard <= QUIET_SECONDS]
 
     def broker_works(self) -> bool:
-        return bool(self._alive("edge", QUIET_SECONDS))
+        return bool(self._alive("edge"))
 
     def vet(self, role: Role, heartbeat: Heartbeat) -> str | None:
         """Why this worker cannot join, if it cannot."""
         if is_farewell(heartbeat):
             return None
         others = [("scheduler", self._identity)]
-        for other in (other for other in self.roles if other != role):
-            others += [(other, member.heartbeat.identity) for member in self._alive(other, QUIET_SECONDS)]
-        return next(filter(None, (mismatch(heartbeat.identity, ours, other) for other, ours in others)), None)
+        for other in self.roles:
+            if other != role:
+                others += [(other, member.heartbeat.identity) for member in self._alive(other)]
+        for name, identity in others:
+            if reason := mismatch(heartbeat.identity, identity, name):
+                return reason
+        return None
 
     def refuse(self, role: Role, reason: str) -> None:
         self._failures.pop(role, None)
@@ -147,31 +162,42 @@ class Membership:
         self._pass_time(now)
         self._refused.pop(role, None)
         if is_farewell(heartbeat):
-            self._failures[role] = WorkerFailure(str(heartbeat.fault)[:500], now)
+            self._failures[role] = WorkerFailure(str(heartbeat.fault)[:MAX_REASON_CHARS], now)
             return
-        known = self._known[role]
-        if heartbeat.instance not in known and len(known) >= MAX_WORKERS:
-            others = (one for one in known.values() if one is not self.members.get(role))
-            del known[min(others, key=lambda one: one.heard).heartbeat.instance]
-        member = known.setdefault(heartbeat.instance, Member(heartbeat, now, now, now, heartbeat.losses))
+        member = self._member_for(role, heartbeat, now)
         member.note_life(now)
         # Heartbeats come by two connections, so an older one can arrive late. Nothing here goes backwards.
         if heartbeat.worker:
             member.heartbeat = heartbeat
             self._forget_failure(role, member, now)
-        lost, member.losses = heartbeat.losses > member.losses, max(heartbeat.losses, member.losses)
+        lost_messages = heartbeat.losses > member.losses
+        member.losses = max(heartbeat.losses, member.losses)
         member.leaving |= heartbeat.leaving
         if member is self.members.get(role) and self._began is not None:
-            if heartbeat.epoch == self.epoch and heartbeat.fault:
-                self.fault(f"the {role} reported: {heartbeat.fault[:500]}", now)
-            elif lost:
-                self.fault(f"the {role} lost its connection to NATS", now)
-            elif role == "edge" and heartbeat.epoch == self.epoch and heartbeat.linked:
-                self.ready, self.pipeline = True, heartbeat.pipeline or self.pipeline
-                self._holders = self._instances()
-                if heartbeat.hears_cloud:
-                    self.members["cloud"].note_life(now)
+            self._hear_chosen(role, heartbeat, lost_messages, now)
         self._choose(now)
+
+    def _member_for(self, role: Role, heartbeat: Heartbeat, now: float) -> Member:
+        known = self._known[role]
+        if heartbeat.instance not in known:
+            if len(known) >= MAX_WORKERS:
+                standbys = (member for member in known.values() if member is not self.members.get(role))
+                stalest = min(standbys, key=lambda member: member.heard)
+                del known[stalest.heartbeat.instance]
+            known[heartbeat.instance] = Member(heartbeat, now, now, now, heartbeat.losses)
+        return known[heartbeat.instance]
+
+    def _hear_chosen(self, role: Role, heartbeat: Heartbeat, lost_messages: bool, now: float) -> None:
+        if heartbeat.epoch == self.epoch and heartbeat.fault:
+            self.fault(f"the {role} reported: {heartbeat.fault[:MAX_REASON_CHARS]}", now)
+        elif lost_messages:
+            self.fault(f"the {role} lost its connection to NATS", now)
+        elif role == "edge" and heartbeat.epoch == self.epoch and heartbeat.linked:
+            self.ready = True
+            self.pipeline = heartbeat.pipeline or self.pipeline
+            self._holders = self._instances()
+            if heartbeat.hears_cloud:
+                self.members["cloud"].note_life(now)
 
     def _forget_failure(self, role: Role, loaded: Member, now: float) -> None:
         """Once another worker has loaded. The one that failed may send a few more heartbeats itself."""
@@ -183,23 +209,26 @@ class Membership:
         self._pass_time(now)
         self._choose(now)
         watched = self.roles if self.ready else self.ordered
-        if self._began is not None and (silent := [role for role in watched if role not in self.present]):
+        silent = [role for role in watched if role not in self.present]
+        if silent:
             self.fault(f"the {' and the '.join(silent)} stopped answering", now)
         elif self._began is not None and not self.ready and now - self._began > LINKING_SECONDS:
             self.fault(f"no link after {LINKING_SECONDS:.0f} seconds", now)
 
     def _pass_time(self, now: float) -> None:
         """Ticks come several times a second. A longer gap was the scheduler's own stall, and no worker's silence."""
-        if (gap := now - self._now) > QUIET_SECONDS:
-            for member in (member for known in self._known.values() for member in known.values()):
-                member.heard += gap
-                member.steady_since += gap
+        gap = now - self._now
+        if gap > QUIET_SECONDS:
+            for known in self._known.values():
+                for member in known.values():
+                    member.heard += gap
+                    member.steady_since += gap
         self._now = now
 
     def _choose(self, now: float) -> None:
         for role in self.roles:
             chosen = self.members.get(role)
-            for other in self._alive(role, QUIET_SECONDS):
+            for other in self._alive(role):
                 if other is chosen or other.leaving or not other.heartbeat.worker:
                     continue
                 if not chosen or self._gives_way(chosen, other, now):
@@ -208,8 +237,11 @@ class Membership:
                     break
 
     def _gives_way(self, chosen: Member, other: Member, now: float) -> bool:
-        if chosen.leaving or other.appeared > chosen.heard:  # Likely the same one, started again.
-            return chosen.leaving or now - chosen.heard > QUIET_SECONDS
+        if chosen.leaving:
+            return True
+        if other.appeared > chosen.heard:
+            # It is likely the same worker, started again.
+            return now - chosen.heard > QUIET_SECONDS
         # A cut silences a standby too, so only the time in which it was heard counts.
         return now - max(chosen.heard, other.steady_since) > (SILENCE_SECONDS if self.ready else QUIET_SECONDS)
 
@@ -217,7 +249,10 @@ class Membership:
         """Ends the epoch, if one is running."""
         if self._began is not None:
             self._not_before = now if self.ready else self._began + RETRY_SECONDS
-            self._began, self._ended, self.ready, self.last_fault = None, now, False, reason
+            self._began = None
+            self._ended = now
+            self.ready = False
+            self.last_fault = reason
 
     def _instances(self) -> list[int]:
         return [self.members[role].heartbeat.instance for role in self.roles]
@@ -229,6 +264,8 @@ class Membership:
         if any(self.members[role].heard < max(self._ended, now - QUIET_SECONDS) for role in self.ordered):
             return None
         self.epoch = max(self.epoch, *(member.heartbeat.epoch for member in self.members.values())) + 1
-        self._began, self.kept = now, self._instances() == self._holders
-        self._holders = self._holders if self.kept else []
+        self._began = now
+        self.kept = self._instances() == self._holders
+        if not self.kept:
+            self._holders = []
         return Connect(self.epoch, self._instances(), self.kept, self.members[self.roles[-1]].heartbeat.address)

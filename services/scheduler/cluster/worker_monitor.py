@@ -1,13 +1,14 @@
 """The scheduler's side toward the workers: their heartbeats, the epochs, and the jobs that wait out a fault."""
 
 import logging
+import math
 import time
 from functools import partial
 
 import msgspec
 from nats.aio.msg import Msg
 
-from midspan.services.scheduler.cluster.membership import Membership
+from midspan.services.scheduler.cluster.membership import MAX_REASON_CHARS, Membership, is_farewell
 from midspan.services.scheduler.core.kv_cache_manager import KVCacheManager
 from midspan.services.scheduler.core.scheduler import Scheduler
 from midspan.services.scheduler.jobs.request_tracker import RequestTracker
@@ -33,7 +34,8 @@ log = logging.getLogger(__name__)
 
 class WorkerMonitor:
     def __init__(self, deployment: Deployment, tracer: Tracer) -> None:
-        self._settings = settings = deployment.settings
+        settings = deployment.settings
+        self._settings = settings
         self._cache_groups = deployment.cache_groups
         self._subjects = Subjects(settings.site)
         self._spans = StepSpans(tracer, deployment)
@@ -43,7 +45,8 @@ class WorkerMonitor:
         scheduler = Scheduler(0, KVCacheManager(0), settings.max_running)
         scheduler.pause()
         self.tracker = RequestTracker(self.bus, self._subjects, scheduler, self._spans)
-        self._paused_at = self._ticked = -float("inf")
+        self._paused_at = -math.inf
+        self._ticked = -math.inf
         self._last_refusal = ""
         self.recoveries = 0
 
@@ -59,10 +62,12 @@ class WorkerMonitor:
         return self.membership.ready or time.monotonic() - self._paused_at < self._settings.recovery_timeout
 
     def tick(self) -> None:
-        self.membership.tick(now := time.monotonic())
+        now = time.monotonic()
+        self.membership.tick(now)
         self._update()
         if self.tracker.scheduler.paused:
-            seconds, problem = self._settings.recovery_timeout, self.membership.problem
+            seconds = self._settings.recovery_timeout
+            problem = self.membership.problem
             error = MidspanError(f"the cluster did not recover within {seconds:g} seconds: {problem}", "worker_lost")
             self.tracker.stall(min(now - self._ticked, QUIET_SECONDS), seconds, error)
         self._ticked = now
@@ -78,19 +83,24 @@ class WorkerMonitor:
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
             log.warning("ignored an unreadable heartbeat")
             return
-        stranger = f"its protocol version is {greeting.protocol}, but the scheduler's is {PROTOCOL}"
-        if reason := self.membership.vet(role, heartbeat) if heartbeat else stranger:
-            if (reason := reason[:500]) != self._last_refusal:
-                log.warning("refused the %s: %r", role, reason)
-            self._last_refusal = reason
-            self.membership.refuse(role, reason)
-            self.bus.send(self._subjects.to(role), Refusal(greeting.instance, reason))
-        elif heartbeat:
+        if not heartbeat:
+            reason = f"its protocol version is {greeting.protocol}, but the scheduler's is {PROTOCOL}"
+            self._refuse(role, greeting.instance, reason)
+        elif mismatch := self.membership.vet(role, heartbeat):
+            self._refuse(role, greeting.instance, mismatch[:MAX_REASON_CHARS])
+        else:
             self.membership.hear(role, heartbeat, time.monotonic())
-            if heartbeat.fault and not heartbeat.worker:
+            if is_farewell(heartbeat):
                 # It could not load, and waits only to know that it has been heard.
                 self.bus.send(self._subjects.to(role), Refusal(greeting.instance, "it has failed"))
             self._update()
+
+    def _refuse(self, role: Role, instance: int, reason: str) -> None:
+        if reason != self._last_refusal:
+            log.warning("refused the %s: %r", role, reason)
+        self._last_refusal = reason
+        self.membership.refuse(role, reason)
+        self.bus.send(self._subjects.to(role), Refusal(instance, reason))
 
     def _on_result(self, result: Result) -> None:
         if result.epoch == self.tracker.scheduler.epoch and not self.tracker.scheduler.paused:
@@ -100,7 +110,9 @@ class WorkerMonitor:
                 self._fault("a result from the edge was lost")
 
     def _update(self) -> None:
-        membership, scheduler, now = self.membership, self.tracker.scheduler, time.monotonic()
+        membership = self.membership
+        scheduler = self.tracker.scheduler
+        now = time.monotonic()
         if not membership.ready and not scheduler.paused:
             log.warning("paused: %r", membership.last_fault)
             self._paused_at = now
@@ -110,7 +122,8 @@ class WorkerMonitor:
                 self.bus.send(self._subjects.to(role), connect)
         if membership.ready and scheduler.paused:
             self._resume()
-        if bool(shortage := membership.shortage) != scheduler.kv_cache.short_of_memory:
+        shortage = membership.shortage
+        if bool(shortage) != scheduler.kv_cache.short_of_memory:
             log.warning("%s", f"admitting nothing: {shortage}" if shortage else "there is memory again")
             scheduler.set_short_of_memory(bool(shortage))
         scheduler.closed = membership.leaving is not None
@@ -118,7 +131,8 @@ class WorkerMonitor:
 
     def _resume(self) -> None:
         membership = self.membership
-        self.recoveries += bool(self.tracker.scheduler.epoch)
+        if self.tracker.scheduler.epoch:
+            self.recoveries += 1
         if membership.kept:
             log.info("serving again, with the KV cache as it was")
             self.tracker.resume(membership.epoch, None)

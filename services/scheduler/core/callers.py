@@ -1,4 +1,4 @@
-"""Who a job counts for when the cluster is shared out, and a queue that serves callers by turns."""
+"""Who a job counts for when the cluster is shared out, and a queue that serves callers round-robin."""
 
 import asyncio
 from collections import OrderedDict, deque

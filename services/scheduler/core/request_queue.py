@@ -1,4 +1,4 @@
-"""Who gets the next place among the running, and who gives one up. A state machine with no I/O.
+"""Who gets the next of the --max-running places, and who gives one up. A state machine with no I/O.
 
 A caller with no place comes first, in order of arrival. The other places go by priority, and then in equal shares.
 """
@@ -68,24 +68,24 @@ class RequestQueue(Generic[T]):
     # Changes.
 
     def add(self, ticket: Ticket[T]) -> None:
-        self._unlist(ticket.caller)
+        self._remove_placeless(ticket.caller)
         insort(self._waiting.setdefault(ticket.caller, []), ticket, key=_within_caller)
-        self._list(ticket.caller)
+        self._add_placeless(ticket.caller)
 
     def discard(self, ticket: Ticket[T]) -> None:
-        """If it waits."""
+        """Does nothing if it is not waiting."""
         own = self._waiting.get(ticket.caller, [])
-        at = bisect_left(own, _within_caller(ticket), key=_within_caller)
-        if own[at : at + 1] == [ticket]:
-            self._unlist(ticket.caller)
-            del own[at]
+        index = bisect_left(own, _within_caller(ticket), key=_within_caller)
+        if index < len(own) and own[index] is ticket:
+            self._remove_placeless(ticket.caller)
+            del own[index]
             if not own:
                 del self._waiting[ticket.caller]
-            self._list(ticket.caller)
+            self._add_placeless(ticket.caller)
 
     def start(self, ticket: Ticket[T]) -> None:
         self.discard(ticket)
-        self._unlist(ticket.caller)
+        self._remove_placeless(ticket.caller)
         self._running.setdefault(ticket.caller, set()).add(ticket)
         ticket.started = self._now
 
@@ -94,19 +94,20 @@ class RequestQueue(Generic[T]):
         own.remove(ticket)
         if not own:
             del self._running[ticket.caller]
-            self._list(ticket.caller)
+            self._add_placeless(ticket.caller)
 
     def charge(self, ticket: Ticket[T]) -> None:
         """For one that is displaced: the time for which it ran does not count as waiting."""
         ticket.due = self._due_if_displaced(ticket)
 
-    def _list(self, caller: Hashable) -> None:
+    def _add_placeless(self, caller: Hashable) -> None:
         if caller in self._waiting and caller not in self._running:
             insort(self._placeless, self._waiting[caller][0], key=_by_arrival)
 
-    def _unlist(self, caller: Hashable) -> None:
+    def _remove_placeless(self, caller: Hashable) -> None:
         if caller in self._waiting and caller not in self._running:
-            del self._placeless[bisect_left(self._placeless, _by_arrival(self._waiting[caller][0]), key=_by_arrival)]
+            first = self._waiting[caller][0]
+            del self._placeless[bisect_left(self._placeless, _by_arrival(first), key=_by_arrival)]
 
     # Questions.
 
@@ -121,7 +122,7 @@ class RequestQueue(Generic[T]):
 
     def standing(self, ticket: Ticket[T]) -> Standing:
         own = self._running.get(ticket.caller, ())
-        places = len(own) - (ticket in own)
+        places = len(own) - 1 if ticket in own else len(own)
         return Standing(True, ticket.priority, places) if places else Standing()
 
     def rank(self, ticket: Ticket[T]) -> tuple[Standing, bool, float, int]:
@@ -137,7 +138,8 @@ class RequestQueue(Generic[T]):
         outranks = ticket.priority < other.priority and ticket.due < self._due_if_displaced(other)
         if ticket.caller == other.caller:
             return outranks if ticket.extra == other.extra else other.extra
-        ours, theirs = self.standing(ticket), self.standing(other)
+        ours = self.standing(ticket)
+        theirs = self.standing(other)
         return ours < theirs if ours.has_place or theirs.has_place else outranks
 
     def _due_if_displaced(self, ticket: Ticket[T]) -> float:

@@ -110,18 +110,19 @@ class Scheduler:
             sequence.held = edit.held
         if edit.prompt_logprobs:
             sequence.unscored -= len(edit.prompt_logprobs)
-        run.written = edit.written
-        if edit.written > sequence.stats.written:
-            sequence.stats.written = edit.written
+        written = edit.written
+        run.written = written
+        if written > sequence.stats.written:
+            sequence.stats.written = written
         if edit.drafted or run.lookahead > LOOKAHEAD_TOKENS:
             bank = run.table.bank
             plenty = 2 * bank.free > bank.capacity and not self.waiting
             run.lookahead = SPECULATIVE_LOOKAHEAD_TOKENS if plenty else LOOKAHEAD_TOKENS
-        if edit.written >= run.table.next_due and edit.end != "broken":
+        if written >= run.table.next_due and edit.end != "broken":
             self._advance(run)
         if edit.end:
             self._finish(run, broken=edit.end == "broken")
-        elif len(sequence.tokens) + run.lookahead > run.table.room or sequence.is_throttled:
+        elif len(sequence.tokens) + run.lookahead > run.table.room or run.is_throttled:
             self._growing.add(run)
         return sequence
 
@@ -182,7 +183,7 @@ class Scheduler:
             self._growing.remove(run)
         elif len(sequence.tokens) > run.table.room and not self._blocks_are_coming(run):
             self._preempt(max(self._runs_in(run.table.bank), key=self._rank))
-        if blocks or sequence.is_throttled:
+        if blocks or run.is_throttled:
             return [(sequence, Plan(self.epoch, run.handle, limit, blocks, moves=self.kv_cache.moves.take()))]
         return []
 
@@ -306,7 +307,7 @@ class Scheduler:
         table, cached = allocation
         if inherited and cached == shareable * BLOCK_TOKENS and self.kv_cache.copy_partial(table, inherited):
             cached = len(sequence.tokens) - 1
-        run = Run(next(self._handles), sequence, table, cached)
+        run = Run(next(self._handles), sequence, table, cached, sequence.is_throttled)
         sequence.run = run
         self.running[run.handle] = run
         self.waiting.start(sequence.ticket)

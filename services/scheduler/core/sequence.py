@@ -149,12 +149,14 @@ class Run:
     table: BlockTable
     written: int
     """The tokens whose KV both sites hold. After a fault that keeps the blocks, it goes on from here."""
+    is_throttled: bool
+    """The sequence's, kept here since every token asks for it."""
     lookahead: int = LOOKAHEAD_TOKENS
 
     @property
     def limit(self) -> int:
         """How many tokens the edge may compute."""
         sequence = self.sequence
-        if sequence.is_throttled:
+        if self.is_throttled:
             return min(self.table.room, len(sequence.tokens) - sequence.held.final + THROTTLED_TOKENS - 1)
         return self.table.room
