@@ -106,7 +106,7 @@ def cache_early(self, run, bulk, first_plans=scheduler.Scheduler._first_plans):
         (Batcher, "_open", forget_the_moves),
         (Sequence, "confirm", accept_any_draft_token),
         (Sequence, "_roll_back", keep_voided_kv),
-        (BlockPool, "copy", lambda self, name, target: True),
+        (BlockPool, "copy", lambda self, key, target: None),
         (BlockPool, "release", lambda self, blocks, release=BlockPool.release: release(self, blocks[1:])),
         (block_hashes, "hash_block", lambda _, tokens, hash_block=block_hashes.hash_block: hash_block(b"", tokens)),
     ],
@@ -139,8 +139,9 @@ def free_early(self, written, first_held=SlidingWindow.first_held):
         (SlidingWindow, "longest_hit", lambda self, is_cached, limit: limit),
         (SlidingWindow, "peak", lambda self, length: min(length, 2)),
         (SeparateModelProposer, "_origin", lambda self, sequence: 0),
+        (BlockPool, "copy", lambda self, key, target: None),
     ],
-    ids=["freed-early", "hit-without-its-window", "peak-too-low", "draft-in-freed-blocks"],
+    ids=["freed-early", "hit-without-its-window", "peak-too-low", "draft-in-freed-blocks", "lost-copy"],
 )
 def test_a_planted_fault_in_windows_is_found(monkeypatch, owner, name, fault):
     monkeypatch.setattr(owner, name, fault)
