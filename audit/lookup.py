@@ -9,9 +9,9 @@ from tokenizers import Tokenizer
 from torch.nn import functional
 
 from midspan.audit.stage import Stage
-from midspan.kernels.ops import Backend
+from midspan.kernels.backend import Backend
 from midspan.shared.models.config import ModelConfig
-from midspan.shared.models.families import Model
+from midspan.shared.models.decoder import Model
 
 CONTEXT = "user\nHere is a note. It says:"
 """The table's tokens are run after this text, since a sequence's first hidden states are unlike any others."""

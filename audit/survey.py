@@ -13,7 +13,7 @@ from midspan.audit.stage import Stage
 from midspan.audit.victim import Answer, Victim
 from midspan.shared.link.encoding import BITS
 from midspan.shared.loader.weights import Weights
-from midspan.shared.models.families import build_model
+from midspan.shared.models.decoder import Model
 from midspan.shared.protocol.errors import MidspanError
 from midspan.shared.runner.backends import open_backend
 from midspan.shared.split.deployment import Deployment
@@ -61,8 +61,8 @@ class Survey:
         # Every chat opens with its template's first token, so the cloud knows that one.
         bos_id = deployment.checkpoint.config.get("bos_token_id")
         self._bos_id = bos_id if isinstance(bos_id, int) and 0 <= bos_id < config.vocab_size else 0
-        self._public_model = build_model(config, Weights(deployment.checkpoint))
-        self._edge_models = {split: build_model(config, edge_weights(self._split_at(split))) for split in self.splits}
+        self._public_model = Model(config, Weights(deployment.checkpoint))
+        self._edge_models = {split: Model(config, edge_weights(self._split_at(split))) for split in self.splits}
 
     def _choose_splits(self, depths: Sequence[int] | None) -> list[tuple[int, int]]:
         num_layers = self._deployment.config.num_hidden_layers

@@ -6,11 +6,11 @@ from typing import NamedTuple
 import torch
 
 from midspan.audit.stage import Stage
-from midspan.kernels.ops import Backend
+from midspan.kernels.backend import Backend
 from midspan.kernels.sampling import BROKEN, SamplingParams, draw_key
 from midspan.shared.link.calibration import calibration_prompts, secret_of
 from midspan.shared.link.encoding import Codec, PayloadSpec
-from midspan.shared.models.families import Model
+from midspan.shared.models.decoder import Model
 from midspan.shared.protocol.errors import MidspanError
 from midspan.shared.split.deployment import Deployment
 

@@ -22,7 +22,7 @@ from midspan.kernels.batch import Batch, Chunk, blocks_for
 from midspan.shared.link.calibration import calibration_prompts, secret_of
 from midspan.shared.link.encoding import BITS, Codec, PayloadSpec
 from midspan.shared.loader.weights import Weights
-from midspan.shared.models.families import build_model
+from midspan.shared.models.decoder import Model
 from midspan.shared.protocol.errors import MidspanError
 from midspan.shared.runner.model_runner import ModelRunner
 from midspan.shared.split.deployment import Deployment
@@ -72,8 +72,8 @@ def _logprobs(deployment: Deployment, passages: list[list[int]], overrides: dict
 
 def _load(deployment: Deployment) -> ModelRunner:
     """Loads the stages of both sites into this process."""
-    edge = build_model(deployment.config, edge_weights(deployment))
-    cloud = build_model(deployment.config, Weights(deployment.checkpoint))
+    edge = Model(deployment.config, edge_weights(deployment))
+    cloud = Model(deployment.config, Weights(deployment.checkpoint))
     stages = [edge.head(deployment.head), cloud.layers(deployment.middle), edge.tail(deployment.tail)]
     runner = ModelRunner(deployment, [ops for ops in stages if ops])
     runner.allocate()
@@ -82,7 +82,7 @@ def _load(deployment: Deployment) -> ModelRunner:
 
 def _calibrate(runner: ModelRunner) -> list[Codec]:
     """Fits a codec for each direction of the link, as the edge does."""
-    prompts = calibration_prompts(runner.deployment, secret_of(runner.ops[0]))
+    prompts = calibration_prompts(runner.deployment, secret_of(runner.graphs[0]))
     by_prompt = [_hidden_states(runner, prompt, len(prompt)) for prompt in prompts]
     by_direction = zip(*by_prompt, strict=True)
     return [Codec.fit(torch.cat([rows[1:] for rows in direction])) for direction in by_direction]

@@ -16,7 +16,7 @@ from midspan.launcher.cluster import Cluster
 from midspan.launcher.relay import NO_EMULATION
 from midspan.shared.clients.client import Client
 from midspan.shared.loader.weights import Weights
-from midspan.shared.models.families import build_model
+from midspan.shared.models.decoder import Model
 from midspan.shared.split.deployment import Deployment
 
 BARE_SETTINGS = {
@@ -99,6 +99,6 @@ def _write_tiny_model(folder: Path, deployment: Deployment) -> None:
         return tensors.setdefault(name, torch.ones(shape, dtype=torch.bfloat16))
 
     speck = Deployment(deployment.settings.model_copy(update={"model": str(folder), "unsplit": True}))
-    model = build_model(speck.config, cast(Weights, make))
+    model = Model(speck.config, cast(Weights, make))
     model.embed(), model.layers(speck.head), model.logits()
     save_file(tensors, folder / "model.safetensors")

@@ -8,9 +8,11 @@ import torch
 from midspan.doctor import trials
 from midspan.doctor.finding import Finding, cause_of
 from midspan.doctor.trials import Trial
+from midspan.kernels.backend import Backend
 from midspan.kernels.deviation import ROUNDING, row_errors
-from midspan.kernels.ops import Attention, Backend
-from midspan.kernels.reference import ReferenceBackend
+from midspan.kernels.graph import ops_of
+from midspan.kernels.primitives import Attend
+from midspan.kernels.reference.backend import ReferenceBackend
 from midspan.kernels.sampling import SamplingParams, draw_key
 from midspan.shared.config.settings import Settings
 from midspan.shared.runner.backends import open_backend
@@ -28,7 +30,7 @@ def check_kernels(settings: Settings, deployment: Deployment | None) -> Iterator
     summary = f"{backend.name} on {backend.device}, {name}, quantize {settings.quantize}, torch {torch.__version__}"
     yield Finding("back end", "ok", summary)
     layer = made_up_model(deployment).layers(range(1)) if deployment else []
-    own = next((op for op in layer if isinstance(op, Attention)), None)
+    own = next((op for op in ops_of(layer, Attend) if not op.cache.latent_dim), None)
     stored = getattr(torch, deployment.config.dtype if deployment else name)
     eight_bits = settings.quantize != "none" or settings.kv_cache_dtype == "int8"
     yield from compare(backend, trials.every_trial(stored, own), eight_bits)
@@ -66,11 +68,11 @@ def _sampling(backend: Backend) -> Finding:
         "all at once": SamplingParams(0, 0.9, 0.8, 40, 0.02),
     }
     names = [name for name in kinds for _ in range(12)]
-    draws = [kinds[name]._replace(key=draw_key(1, 0, position)) for position, name in enumerate(names)]
-    logits = 2 * torch.randn(len(draws), 4099)
+    params = [kinds[name]._replace(key=draw_key(1, 0, position)) for position, name in enumerate(names)]
+    logits = 2 * torch.randn(len(params), 4099)
     logits[0, 7], logits[1, 100:], logits[-1, :4000] = torch.nan, -torch.inf, -torch.inf
-    expected = ReferenceBackend(torch.device("cpu"), torch.float32).sample(logits, draws)
-    actual = backend.sample(logits.to(backend.device), draws)
+    expected = ReferenceBackend(torch.device("cpu"), torch.float32).sample(logits, params)
+    actual = backend.sample(logits.to(backend.device), params)
     if wrong := dict.fromkeys(name for name, one, other in zip(names, actual, expected, strict=True) if one != other):
         return Finding("sampling", "failed", f"other tokens than the reference's: {', '.join(wrong)}", REMEDY)
-    return Finding("sampling", "ok", f"{len(draws)} draws equal the reference's")
+    return Finding("sampling", "ok", f"{len(params)} draws equal the reference's")

@@ -1,20 +1,22 @@
 """What this machine's ranks need, from the model's shapes alone, against what is free."""
 
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 import torch
 
 from midspan.doctor import specimens
 from midspan.doctor.finding import Finding
+from midspan.kernels.backend import Backend
 from midspan.kernels.batch import BLOCK_TOKENS, MAX_BRANCHES, blocks_for
-from midspan.kernels.ops import Backend, Embed, Logits, Op, linears
-from midspan.shared.distributed.sharding import shard
+from midspan.kernels.graph import Graph, matrices_of
 from midspan.shared.host.machine import free_memory
 from midspan.shared.protocol.messages import Role
 from midspan.shared.runner.backends import free_bytes, open_backend
 from midspan.shared.split.deployment import Deployment
-from midspan.shared.split.stages import edge_ops
+from midspan.shared.split.sharding import rank_graphs
+from midspan.shared.split.stages import edge_graphs, within_groups
 from midspan.simulator.forecast import RUNTIME_BYTES
 from midspan.simulator.roofline import Roofline, made_up_model, parameters
 
@@ -34,18 +36,21 @@ class _Need(NamedTuple):
 
 def check_memory(deployment: Deployment, roles: Sequence[Role]) -> Iterator[Finding]:
     settings = deployment.settings
-    if "cloud" in roles and (size := deployment.layout("cloud").size) % settings.hosts:
+    size = deployment.layout("cloud").size if "cloud" in roles else 0
+    if size % settings.hosts:
         cause = f"--hosts {settings.hosts} does not divide the cloud's {size} ranks"
         yield Finding("memory", "failed", cause, "give every host the same number of ranks")
         return
     backend = open_backend(settings, getattr(torch, deployment.dtype), cached=False)
     needs = [need for role in roles for need in _needs(deployment, role, backend)]
-    runtime, kind = len(needs) * RUNTIME_BYTES + (settings.memory_reserve_mb << 20), backend.device.type
+    runtime = len(needs) * RUNTIME_BYTES + (settings.memory_reserve_mb << 20)
+    kind = backend.device.type
     yield _judge("memory", needs if kind == "cpu" else [], runtime, free_memory())
     if kind == "cpu":
         return
     # An edge and a cloud on one machine both count their cards from the first.
-    wanted, cards = 1 + max(need.card for need in needs), getattr(torch, kind).device_count()
+    wanted = 1 + max(need.card for need in needs)
+    cards = getattr(torch, kind).device_count()
     detail = f"the ranks here need {wanted} {kind} devices, and there are {cards}"
     if wanted > cards:
         yield Finding("cards", "failed", detail, "use fewer ranks, or spread them with --hosts")
@@ -65,39 +70,49 @@ def _judge(name: str, needs: Sequence[_Need], runtime: int, free: int) -> Findin
 
 def _needs(deployment: Deployment, role: Role, backend: Backend) -> Iterator[_Need]:
     """A pipeline stage's ranks all count as its first, which has the largest shard."""
-    settings, layout, model = deployment.settings, deployment.layout(role), made_up_model(deployment)
-    local, first = layout.size, 0
-    if role == "cloud":
-        local = layout.size // settings.hosts
-        first = settings.host_index * local
-    blocks = -(-blocks_for(settings.kv_cache_tokens or 1) // layout.shards)
-    tokens = (blocks + MAX_BRANCHES * (len(settings.quotas) if role == "cloud" else 1)) * BLOCK_TOKENS
+    settings = deployment.settings
+    layout = deployment.layout(role)
+    local = layout.size // settings.hosts if role == "cloud" else layout.size
+    first = settings.host_index * local if role == "cloud" else 0
+    groups = len(deployment.cache_groups)
+    blocks = -(-groups * blocks_for(settings.kv_cache_tokens or 1) // layout.shards)
+    spares = MAX_BRANCHES * (len(settings.quotas) if role == "cloud" else 1)
+    tokens = (blocks + spares) * BLOCK_TOKENS // groups
     sizes: dict[int, tuple[int, int]] = {}
     for card, seat in enumerate(layout.seats[first : first + local]):
         if seat.pp not in sizes:
-            if role == "cloud":
-                kv_cache = [(deployment, model.layers(layout.layers(deployment.middle, seat.pp)))]
-            else:
-                kv_cache = [(deployment, [op for ops in edge_ops(deployment, model).values() for op in ops])]
-                if draft := deployment.draft:
-                    kv_cache.append((draft, [*(small := made_up_model(draft)).head(draft.head), small.logits()]))
-            sizes[seat.pp] = (
-                sum(_weight_bytes(backend, [shard(op, layout, 0) for op in ops]) for _, ops in kv_cache),
-                tokens * sum(Roofline(deployment, layout).kv_bytes_per_token(ops) for _, ops in kv_cache),
-            )
+            models = _models(deployment, role, seat.pp)
+            weights = sum(_weight_bytes(backend, rank_graphs(list(chain(*stages)), layout)) for stages in models)
+            token_bytes = sum(map(Roofline(deployment, layout).kv_bytes_per_token, chain(*models)))
+            sizes[seat.pp] = weights, tokens * token_bytes
         yield _Need(card, *sizes[seat.pp])
 
 
-def _weight_bytes(backend: Backend, ops: Sequence[Op]) -> int:
+def _models(deployment: Deployment, role: Role, pipeline_stage: int) -> list[list[list[Graph]]]:
+    """The stages of the served model, and then those of any draft model."""
+    model = made_up_model(deployment)
+    if role == "cloud":
+        return [[model.layers(deployment.layout(role).layers(deployment.middle, pipeline_stage))]]
+    models = [list(edge_graphs(deployment, model).values())]
+    if deployment.draft:
+        small = made_up_model(deployment.draft)
+        models.append([within_groups([*small.head(deployment.draft.head), small.logits()], deployment.cache_groups)])
+    return models
+
+
+def _weight_bytes(backend: Backend, graphs: Sequence[Graph]) -> int:
     """Back ends hold weights differently, so this one is given a small matrix of each kind to weigh."""
     rates: dict[tuple[bool, torch.dtype], float] = {}
     sizes = {}
-    for op in ops:
-        for linear in linears(op):
-            if (kind := (isinstance(op, Embed | Logits), linear.weight.dtype)) not in rates:
-                small = Embed(specimens.linear(512, 512, kind[1])) if kind[0] else specimens.mlp(512, 512, kind[1])
-                before = backend.weight_bytes
-                backend.compile([small])
-                rates[kind] = (backend.weight_bytes - before) / parameters(list(linears(small)))
-            sizes[linear.weight.name] = parameters([linear]) * (4 if linear.exact else rates[kind])
+    for linear in matrices_of(graphs):
+        dtype = linear.weight.dtype
+        kind = linear.table, dtype
+        if kind not in rates:
+            small = (
+                specimens.embed(specimens.table(512, 512, dtype)) if linear.table else specimens.mlp(512, 512, dtype)
+            )
+            before = backend.weight_bytes
+            backend.compile([small])
+            rates[kind] = (backend.weight_bytes - before) / parameters(matrices_of([small]))
+        sizes[linear.weight.name] = parameters([linear]) * (4 if linear.exact else rates[kind])
     return round(sum(sizes.values()))

@@ -1,15 +1,15 @@
-"""Ops with random weights."""
+"""Small graphs with random weights."""
 
 from collections.abc import Callable
 from dataclasses import replace
 from itertools import count
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
-from midspan.kernels.ops import Attention, Experts, GatedMlp, LatentAttention, Linear, Norm, Op, Rotary, Routing
-
-AnyOp = TypeVar("AnyOp", bound=Op)
+from midspan.kernels import primitives as ops
+from midspan.kernels.graph import Buffer, Graph, GraphBuilder
+from midspan.kernels.primitives import Linear
 
 ROUTINGS: dict[str, dict[str, Any]] = {
     "plain": {},
@@ -24,8 +24,12 @@ class Held:
     """A weight that is in memory."""
 
     def __init__(self, tensor: torch.Tensor, origin: str = "memory", version: str = "1") -> None:
-        self.tensor, self.origin, self.version = tensor, origin, version
-        self.name, self.shape, self.dtype = f"weight{next(_names)}", tuple(tensor.shape), tensor.dtype
+        self.tensor = tensor
+        self.origin = origin
+        self.version = version
+        self.name = f"weight{next(_names)}"
+        self.shape = tuple(tensor.shape)
+        self.dtype = tensor.dtype
         self.reads = 0
 
     def read(self, first: int = 0, end: int | None = None) -> torch.Tensor:
@@ -38,12 +42,36 @@ def linear(outputs: int, inputs: int, dtype: torch.dtype = torch.float32, bias: 
     return Linear(Held(weight), Held(torch.randn(outputs).to(dtype)) if bias else None)
 
 
-def norm(width: int) -> Norm:
-    return Norm(Held(1 + 0.2 * torch.randn(width)), 1e-5)
+def table(vocab_size: int, width: int, dtype: torch.dtype = torch.float32) -> Linear:
+    return replace(linear(vocab_size, width, dtype), table=True)
 
 
-def rotary(turned: int) -> Rotary:
-    return Rotary(tuple((1000 ** -torch.linspace(0, 1, turned // 2)).tolist()), 1.1)
+def norm(size: int, head_dim: int = 0, offset: float = 0.0) -> ops.RmsNorm:
+    return ops.RmsNorm(Held(1 - offset + 0.2 * torch.randn(size)), 1e-5, head_dim, offset)
+
+
+def rope(rotary_dim: int, head_dim: int) -> ops.Rope:
+    return ops.Rope(Held(1000 ** -torch.linspace(0, 1, rotary_dim // 2)), head_dim, 1.1)
+
+
+def chain(width: int, *primitives: ops.Primitive) -> Graph:
+    """Each takes the output of the one before."""
+    b = GraphBuilder(width)
+    x = b.input
+    for op in primitives:
+        x = b.apply(op, x)
+    return b.finish(x)
+
+
+def embed(tokens: Linear) -> Graph:
+    return chain(0, ops.Embed(replace(tokens, table=True), tokens.weight.shape[0]))
+
+
+def logits(last_norm: ops.RmsNorm, tokens: Linear, sampled_only: bool = False) -> Graph:
+    b = GraphBuilder(tokens.weight.shape[1])
+    states = b.apply(last_norm, b.input)
+    b.emit(ops.Tap(), states)
+    return b.finish(b.apply(replace(tokens, table=True), states), gives_logits=True, sampled_only=sampled_only)
 
 
 def attention(
@@ -53,12 +81,22 @@ def attention(
     head_dim: int,
     dtype: torch.dtype = torch.float32,
     bias: bool = False,
-    narrow: bool = False,
-) -> Attention:
-    own, queries, keys = norm(width), kv_heads * sharing * head_dim, kv_heads * head_dim
-    shapes = (queries, width), (keys, width), (keys, width), (width, queries)
-    query, key, value, output = (linear(*shape, dtype, bias) for shape in shapes)
-    return Attention(own, query, key, value, output, rotary(head_dim), narrow)
+    sampled_only: bool = False,
+    window: int = 0,
+    qk_norm: bool = False,
+    rotates: bool = True,
+) -> Graph:
+    b = GraphBuilder(width)
+    x = b.apply(norm(width), b.input)
+    queries, keys, values = (
+        b.apply(linear(heads * head_dim, width, dtype, bias), x) for heads in (kv_heads * sharing, kv_heads, kv_heads)
+    )
+    if qk_norm:
+        queries = b.apply(norm(head_dim, head_dim), queries)
+        keys = b.apply(norm(head_dim, head_dim), keys)
+    cache = ops.CacheSpec(f"kv{next(_names)}", kv_heads, head_dim, window)
+    heads = _attend(b, cache, rope(head_dim, head_dim) if rotates else None, queries, keys, values)
+    return _residual(b, b.apply(linear(width, heads.width, dtype, bias), heads), sampled_only)
 
 
 def latent(
@@ -66,68 +104,112 @@ def latent(
     heads: int,
     rank: int,
     plain: int,
-    turned: int,
+    rotary_dim: int,
     value: int,
-    low: int = 0,
+    query_rank: int = 0,
     dtype: torch.dtype = torch.float32,
     bias: bool = False,
-    narrow: bool = False,
-) -> LatentAttention:
-    return LatentAttention(
-        norm=norm(width),
-        query=linear(heads * (plain + turned), low or width, dtype),
-        key=linear(rank + turned, width, dtype, bias),
-        key_norm=norm(rank),
-        keys=tuple(linear(rank, plain, dtype) for _ in range(heads)),
-        values=tuple(linear(value, rank, dtype) for _ in range(heads)),
-        output=linear(width, heads * value, dtype, bias),
-        rotary=rotary(turned),
-        scale=(rank + turned) ** -0.5,
-        narrow=narrow,
-        query_down=linear(low, width, dtype, bias) if low else None,
-        query_norm=norm(low) if low else None,
-    )
+    sampled_only: bool = False,
+) -> Graph:
+    b = GraphBuilder(width)
+    key_dim = rank + rotary_dim
+    x = b.apply(norm(width), b.input)
+    key = b.apply(linear(key_dim, width, dtype, bias), x)
+    if query_rank:
+        x = b.apply(linear(query_rank, width, dtype, bias), x)
+        x = b.apply(norm(query_rank), x)
+    queries = b.apply(linear(heads * (plain + rotary_dim), x.width, dtype), x)
+    queries = b.apply(ops.HeadLinear(tuple(linear(rank, plain, dtype) for _ in range(heads))), queries)
+    cache = ops.CacheSpec(f"kv{next(_names)}", 1, key_dim, latent_dim=rank)
+    h = _attend(b, cache, rope(rotary_dim, key_dim), queries, b.apply(norm(rank, key_dim), key))
+    h = b.apply(ops.HeadLinear(tuple(linear(value, rank, dtype) for _ in range(heads))), h)
+    return _residual(b, b.apply(linear(width, h.width, dtype, bias), h), sampled_only)
 
 
-def mlp(width: int, inner: int, dtype: torch.dtype = torch.float32, bias: bool = False) -> GatedMlp:
-    shapes = (inner, width), (inner, width), (width, inner)
-    return GatedMlp(norm(width), *(linear(*shape, dtype, bias) for shape in shapes))
+def mlp(
+    width: int,
+    inner: int,
+    dtype: torch.dtype = torch.float32,
+    bias: bool = False,
+    activation: ops.Activation = "silu",
+    offset: float = 0.0,
+    post_norm: bool = False,
+) -> Graph:
+    b = GraphBuilder(width)
+    h = _gated(b, b.apply(norm(width, offset=offset), b.input), inner, dtype, bias, activation)
+    return _residual(b, b.apply(norm(width, offset=offset), h) if post_norm else h)
 
 
 def experts(
     width: int,
     inner: int,
     count: int = 8,
-    chosen: int = 3,
+    top_k: int = 3,
     routing: str = "plain",
     shared: int = 0,
     gated: bool = False,
     dtype: torch.dtype = torch.float32,
-) -> Experts:
-    own, mlps = norm(width), [mlp(width, inner, dtype) for _ in range(count)]
-    return Experts(
-        own,
-        replace(linear(count, width, dtype), exact=True),
-        Routing(chosen, bias=Held(0.2 * torch.randn(count)) if routing == "biased" else None, **ROUTINGS[routing]),
-        gates=tuple(one.gate for one in mlps),
-        ups=tuple(one.up for one in mlps),
-        downs=tuple(one.down for one in mlps),
-        shared=replace(mlp(width, shared, dtype), norm=own) if shared else None,
-        shared_gate=replace(linear(1, width, dtype), exact=True) if shared and gated else None,
-    )
+    activation: ops.Activation = "silu",
+) -> Graph:
+    b = GraphBuilder(width)
+    x = b.apply(norm(width), b.input)
+    route = ops.Route(top_k, bias=Held(0.2 * torch.randn(count)) if routing == "biased" else None, **ROUTINGS[routing])
+    picks = b.apply(route, b.apply(replace(linear(count, width, dtype), exact=True), x))
+    shapes = (inner, width), (inner, width), (width, inner)
+    gates, ups, downs = (tuple(linear(*shape, dtype) for _ in range(count)) for shape in shapes)
+    h = b.apply(ops.Experts(gates, ups, downs, count, activation), x, picks)
+    if shared:
+        own = _gated(b, x, shared, dtype, False, activation)
+        if gated:
+            own = b.apply(ops.SigmoidGate(), own, b.apply(replace(linear(1, width, dtype), exact=True), x))
+        h = b.apply(ops.Add(), h, own)
+    return _residual(b, h)
 
 
-def with_weights(op: AnyOp, change: Callable[[Linear], torch.Tensor]) -> AnyOp:
-    """The same op, with change(linear) as the values of each matrix."""
+def partial_attention(graph: Graph) -> Graph:
+    """An attention graph as a context-parallel rank runs it, up to the merge."""
+    b = GraphBuilder(graph.input.width)
+    copies = {graph.input: b.input}
+    last = next(index for index, node in enumerate(graph.nodes) if isinstance(node.op, ops.Attend))
+    b.copy(graph.nodes[:last], copies)
+    op, (queries,), _ = graph.nodes[last]
+    assert isinstance(op, ops.Attend)
+    return b.finish(b.apply(replace(op, partial=True), copies[queries]))
+
+
+def _attend(
+    b: GraphBuilder, cache: ops.CacheSpec, rotation: ops.Rope | None, queries: Buffer, keys: Buffer, *values: Buffer
+) -> Buffer:
+    if rotation:
+        queries = b.apply(rotation, queries)
+        keys = b.apply(rotation, keys)
+    b.emit(ops.WriteKV(cache), keys, *values)
+    return b.apply(ops.Attend(cache, queries.width // cache.head_dim, cache.head_dim**-0.5), queries)
+
+
+def _gated(
+    b: GraphBuilder, x: Buffer, inner: int, dtype: torch.dtype, bias: bool, activation: ops.Activation
+) -> Buffer:
+    gate = b.apply(linear(inner, x.width, dtype, bias), x)
+    up = b.apply(linear(inner, x.width, dtype, bias), x)
+    return b.apply(linear(x.width, inner, dtype, bias), b.apply(ops.GatedActivation(activation), gate, up))
+
+
+def _residual(b: GraphBuilder, added: Buffer, sampled_only: bool = False) -> Graph:
+    return b.finish(b.apply(ops.Add(), b.input, added), sampled_only=sampled_only)
+
+
+def with_weights(graph: Graph, change: Callable[[Linear], torch.Tensor]) -> Graph:
+    """The same graph, with change(linear) as the values of each matrix that may be quantised."""
 
     def changed(value: Any) -> Any:
-        if isinstance(value, Linear) and not value.exact:
-            return replace(value, weight=Held(change(value)))
-        if isinstance(value, tuple):
-            return tuple(map(changed, value))
-        return with_weights(value, change) if isinstance(value, GatedMlp) else value
+        if isinstance(value, Linear):
+            return value if value.exact else replace(value, weight=Held(change(value)))
+        if isinstance(value, ops.Primitive):
+            return replace(value, **{name: changed(field) for name, field in vars(value).items()})
+        return tuple(map(changed, value)) if isinstance(value, tuple) else value
 
-    return replace(op, **{name: changed(value) for name, value in vars(op).items()})
+    return graph.with_ops(changed)
 
 
 def on_a_grid(matrix: Linear) -> torch.Tensor:

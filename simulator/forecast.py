@@ -6,7 +6,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from midspan.kernels.batch import BLOCK_TOKENS, blocks_for
-from midspan.kernels.ops import Op
+from midspan.kernels.graph import Graph
 from midspan.services.scheduler.core.kv_cache_manager import KVCacheManager
 from midspan.services.scheduler.core.sequence import ScheduledSequence
 from midspan.shared.config.settings import Settings
@@ -17,7 +17,7 @@ from midspan.shared.protocol.jobs import Chosen
 from midspan.shared.protocol.messages import Sampling
 from midspan.shared.split.deployment import Deployment
 from midspan.shared.split.parallel_layout import ParallelLayout
-from midspan.shared.split.stages import edge_ops
+from midspan.shared.split.stages import edge_graphs
 from midspan.simulator.roofline import Hardware, Roofline, made_up_model
 from midspan.simulator.world import Model, World
 
@@ -99,19 +99,22 @@ def forecast(deployment: Deployment, workload: Workload, edge: Hardware, cloud: 
         pass
 
     def size_up(
-        ops: list[Op], roofline: Roofline, layout: ParallelLayout, hardware: Hardware, logits: int
+        stages: list[list[Graph]], roofline: Roofline, layout: ParallelLayout, hardware: Hardware, logits: int
     ) -> SiteForecast:
         tokens = -(-needed_blocks // layout.shards) * BLOCK_TOKENS // len(groups)
-        weights, kv = roofline.weight_bytes(ops), roofline.kv_bytes_per_token(ops) * tokens
+        weights = roofline.weight_bytes([graph for graphs in stages for graph in graphs])
+        kv = tokens * sum(map(roofline.kv_bytes_per_token, stages))
         numbers = settings.step_tokens * (4 * config.hidden_size + config.intermediate_size)
         memory = RUNTIME_BYTES + weights + kv + 4 * (numbers + logits * config.vocab_size)
         return SiteForecast(hardware.bytes_per_second / 1e9, hardware.flops / 1e12, weights, kv, memory, layout.size)
 
-    kept = [op for ops in edge_ops(deployment, model).values() for op in ops]
+    kept = list(edge_graphs(deployment, model).values())
     sites = {"edge": size_up(kept, here, near, edge, running)}
     if middle:
         stages = (model.layers(far.layers(deployment.middle, stage)) for stage in range(far.pp))
-        sites["cloud"] = max((size_up(ops, there, far, cloud, 0) for ops in stages), key=lambda one: one.memory_bytes)
+        sites["cloud"] = max(
+            (size_up([graphs], there, far, cloud, 0) for graphs in stages), key=lambda one: one.memory_bytes
+        )
     times = list(world.token_times.values())
     return Forecast(
         sites=sites,

@@ -1,19 +1,23 @@
 """Stage times and sizes from a model's shapes and a machine's two roofs. It needs no weights."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 
-from midspan.kernels.ops import Attending, Embed, Experts, Linear, Logits, Op, linears
+from midspan.kernels.batch import BLOCK_TOKENS
+from midspan.kernels.graph import Graph, Node, cache_specs, matrices_of, ops_of, with_row_selection
+from midspan.kernels.kv_cache import CacheLayout, lane_bytes
+from midspan.kernels.primitives import Attend, Collective, Embed, Experts, Linear, SelectRows
 from midspan.shared.cost_model.costs import StageCosts, doublings
 from midspan.shared.distributed.rank_batch import MIN_PIECE
-from midspan.shared.distributed.sharding import shard
-from midspan.shared.models.families import Model, build_model
+from midspan.shared.models.decoder import Model
+from midspan.shared.split.collectives import with_collectives
 from midspan.shared.split.deployment import Deployment
 from midspan.shared.split.parallel_layout import ParallelLayout
+from midspan.shared.split.sharding import rank_graphs
 
 STAGE_SECONDS = 0.0004
 """What a service adds to each stage."""
@@ -54,20 +58,21 @@ def made_up_model(deployment: Deployment) -> Model:
     def weight(name: str, *shape: int) -> MadeUpWeight:
         return MadeUpWeight(name, shape, torch.float32 if widened and name.startswith("model.layers.") else stored)
 
-    return build_model(deployment.config, weight)
+    return Model(deployment.config, weight)
 
 
-def parameters(matrices: Sequence[Linear]) -> int:
+def parameters(matrices: Iterable[Linear]) -> int:
     return sum(math.prod(linear.weight.shape) for linear in matrices)
 
 
-def pair_flops(ops: Sequence[Op]) -> int:
+def pair_flops(graphs: Sequence[Graph]) -> int:
     """For one row to attend to one token, in the layers that do so for every row."""
-    return sum(2 * op.heads * (op.head_dim + op.value_dim) for op in ops if isinstance(op, Attending) and not op.narrow)
+    attentions = ops_of((graph for graph in graphs if not graph.sampled_only), Attend)
+    return sum(2 * op.heads * (op.cache.head_dim + op.cache.value_dim) for op in attentions)
 
 
 class _Work(NamedTuple):
-    """One rank's, for some of an op's matrices."""
+    """One rank's, for one primitive's matrices."""
 
     bytes: float
     parameters: float
@@ -79,65 +84,83 @@ class Roofline:
     """Its sizes are those of the first rank of a pipeline stage, which has the largest shard."""
 
     def __init__(self, deployment: Deployment, layout: ParallelLayout = ALONE, streams: int = 1) -> None:
-        self._deployment, self._layout = deployment, layout
+        self._deployment = deployment
+        self._layout = layout
         self._cells = min(layout.dp, streams)
         """The data-parallel cells that have a sequence."""
 
-    def _own(self, ops: Sequence[Op]) -> list[Op]:
-        return [shard(op, self._layout, 0) for op in ops]
-
-    def weight_bytes(self, ops: Sequence[Op]) -> int:
+    def weight_bytes(self, graphs: Sequence[Graph]) -> int:
         """A tied table counts once."""
-        sizes = {linear.weight.name: self._bytes(op, linear) for op in self._own(ops) for linear in linears(op)}
-        return round(sum(sizes.values()))
+        matrices = matrices_of(rank_graphs(graphs, self._layout))
+        return round(sum({linear.weight.name: self._bytes(linear) for linear in matrices}.values()))
 
-    def kv_bytes_per_token(self, ops: Sequence[Op]) -> int:
-        exact, int8 = self._deployment.dtype == "float32", self._deployment.settings.kv_cache_dtype == "int8"
-        layers = self._own([op for op in ops if isinstance(op, Attending)])
-        sizes = ((op.cached_dims, op.head_dim) for op in layers if isinstance(op, Attending))
-        return sum(dims + 4 * dims // head if int8 else dims * (4 if exact else 2) for dims, head in sizes)
+    def kv_bytes_per_token(self, stage: Sequence[Graph]) -> int:
+        """Of one stage, for a token that is within every window."""
+        deployment = self._deployment
+        dtype = torch.int8 if deployment.settings.kv_cache_dtype == "int8" else getattr(torch, deployment.dtype)
+        groups = deployment.cache_groups
+        lanes = CacheLayout(cache_specs(rank_graphs(stage, self._layout)), groups).lanes
+        return len(groups) * sum(lane_bytes(lane, dtype) for lane in lanes) // BLOCK_TOKENS
 
-    def _bytes(self, op: Op, linear: Linear) -> float:
-        if (quantize := self._deployment.settings.quantize) == "none" or linear.exact:
+    def _bytes(self, linear: Linear) -> float:
+        quantize = self._deployment.settings.quantize
+        if quantize == "none" or linear.exact:
             return parameters([linear]) * (4 if linear.exact else linear.weight.dtype.itemsize)
-        return parameters([linear]) * _QUANTISED_BYTES["int8" if isinstance(op, Embed | Logits) else quantize]
+        return parameters([linear]) * _QUANTISED_BYTES["int8" if linear.table else quantize]
 
-    def costs(self, ops: Sequence[Op], hardware: Hardware) -> StageCosts:
+    def costs(self, graphs: Sequence[Graph], hardware: Hardware) -> StageCosts:
         """Of a step through all the pipeline stages."""
-        own, narrowed = self._own(ops), False
-        every_row: list[_Work] = []
-        sampled_rows: list[_Work] = []
-        for op in (op for op in own if not isinstance(op, Embed)):
-            narrowed |= isinstance(op, Logits) or (isinstance(op, Attending) and op.narrow)
-            if isinstance(op, Experts):
-                routed = self._work(op, [*op.gates, *op.ups, *op.downs])
-                chance = op.routing.chosen / op.router.weight.shape[0]
-                (sampled_rows if narrowed else every_row).append(routed._replace(chance=chance))
-                op = replace(op, gates=(), ups=(), downs=())
-            writes_kv = [getattr(op, name, None) for name in ("key", "value")]
-            for linear in linears(op):
-                (sampled_rows if narrowed and linear not in writes_kv else every_row).append(self._work(op, [linear]))
-
-        counts, fixed = doublings(self._deployment.settings.step_tokens), STAGE_SECONDS * self._layout.pp * bool(ops)
+        own = rank_graphs(graphs, self._layout)
+        every_row, sampled_rows = self._works(own)
+        exchanges = self._exchanges(graphs)
+        counts = doublings(self._deployment.settings.step_tokens)
+        fixed = STAGE_SECONDS * self._layout.pp if graphs else 0.0
         sharers = self._cells * self._layout.cp
+
+        def seconds(rows: int) -> float:
+            return fixed + self._seconds(every_row, rows, hardware) + self._talk(exchanges, rows, hardware)
+
         return StageCosts(
-            layers=sum(isinstance(op, Attending) for op in ops),
-            rows=[(n, fixed + self._seconds(every_row, n, hardware) + self._talk(ops, n, hardware)) for n in counts],
+            layers=sum(graph.is_layer for graph in graphs),
+            rows=[(count, seconds(count)) for count in counts],
             sampled=[(count, self._seconds(sampled_rows, count, hardware)) for count in counts],
-            read=self.kv_bytes_per_token(ops) / hardware.bytes_per_second / sharers,
+            read=self.kv_bytes_per_token(graphs) / hardware.bytes_per_second / sharers,
             pair=pair_flops(own) / hardware.attention_flops / sharers,
         )
 
-    def _work(self, op: Op, matrices: Sequence[Linear]) -> _Work:
-        return _Work(sum(self._bytes(op, linear) for linear in matrices), parameters(matrices))
+    def _works(self, graphs: Sequence[Graph]) -> tuple[list[_Work], list[_Work]]:
+        """Those for every row, and those for the sampled rows alone."""
+        every_row: list[_Work] = []
+        sampled_rows: list[_Work] = []
+        works = every_row
+        for graph in graphs:
+            if graph.gives_logits:
+                works = sampled_rows
+            for op, inputs, _ in with_row_selection(graph).nodes:
+                if isinstance(op, SelectRows):
+                    works = sampled_rows
+                elif op.matrices() and not isinstance(op, Embed):
+                    chance = inputs[1].width // 2 / op.count if isinstance(op, Experts) else 1.0
+                    works.append(_Work(sum(map(self._bytes, op.matrices())), parameters(op.matrices()), chance))
+        return every_row, sampled_rows
+
+    def _exchanges(self, graphs: Sequence[Graph]) -> list[Node]:
+        layout = self._layout
+        if layout.tp * layout.cp * layout.ep == 1:
+            return []
+        nodes = (node for graph in with_collectives(graphs, layout, 0, divided=False) for node in graph.nodes)
+        return [node for node in nodes if isinstance(node.op, Collective)]
 
     def _rows(self, rows: int) -> float:
         """Of a step's, those that a rank multiplies by a matrix that is not an expert's."""
-        layout, own = self._layout, -(-rows // self._cells)
+        layout = self._layout
+        own = -(-rows // self._cells)
         return own / layout.cp if own >= MIN_PIECE * layout.cp * layout.tp else own
 
     def _seconds(self, works: Sequence[_Work], rows: int, hardware: Hardware) -> float:
-        layout, reading, multiplying = self._layout, 0.0, 0.0
+        layout = self._layout
+        reading = 0.0
+        multiplying = 0.0
         for work in works:
             spread = work.chance < 1 and layout.ep > 1
             own = max(1, rows * layout.ep / layout.stage_size) if spread else self._rows(rows)
@@ -145,15 +168,26 @@ class Roofline:
             multiplying += 2 * work.parameters * work.chance * own / hardware.flops
         return float((reading**KNEE + multiplying**KNEE) ** (1 / KNEE))
 
-    def _talk(self, ops: Sequence[Op], rows: int, hardware: Hardware) -> float:
+    def _talk(self, exchanges: Sequence[Node], rows: int, hardware: Hardware) -> float:
         """In collectives, none of which overlaps with arithmetic."""
-        layout, own, calls, size = self._layout, self._rows(rows), 0, 0.0
-        for op in ops:
-            if isinstance(op, Experts) and layout.ep > 1:
-                calls += 3 + (layout.cp * layout.tp > 1)
-                size += 2 * own / layout.tp * min(op.routing.chosen, layout.ep) * self._deployment.row_bytes
-            elif layout.tp > 1:
-                calls, size = calls + 1, size + 2 * own * self._deployment.row_bytes
-            if isinstance(op, Attending) and layout.cp > 1:
-                calls, size = calls + 2, size + own * layout.cp * op.heads / layout.tp * 6 * op.head_dim
+        layout = self._layout
+        own = self._rows(rows)
+        row_bytes = self._deployment.row_bytes
+        calls = 0
+        size = 0.0
+        for op, inputs, _ in exchanges:
+            assert isinstance(op, Collective)
+            if op.kind in ("all_reduce", "gather_logits"):
+                calls += 1
+                size += 2 * own * row_bytes
+            elif op.kind == "dispatch":
+                # The counts, the rows, and their results on the way back.
+                calls += 3
+                size += 2 * own / layout.tp * min(inputs[1].width // 2, layout.ep) * row_bytes
+            elif op.kind == "join_pieces":
+                calls += 1
+            elif op.kind == "merge_attention":
+                # Queries go out in 16 bits, and outputs come back in 32.
+                calls += 2
+                size += own * layout.cp * 6 * inputs[0].width
         return calls * COLLECTIVE_SECONDS + size / hardware.fabric

@@ -7,7 +7,7 @@ from array import array
 import torch
 
 from midspan.kernels.batch import Chunk, blocks_for
-from midspan.kernels.ops import multiplied
+from midspan.kernels.graph import multiplied
 from midspan.shared.runner.backends import open_backend
 from midspan.shared.split.deployment import Deployment
 from midspan.simulator.roofline import Hardware, Roofline, made_up_model, pair_flops, parameters
@@ -19,16 +19,18 @@ SECONDS = 4.0
 
 
 def measure_hardware(deployment: Deployment) -> Hardware:
-    config, model, roofline = deployment.config, made_up_model(deployment), Roofline(deployment)
+    config = deployment.config
+    model = made_up_model(deployment)
+    roofline = Roofline(deployment)
     layer = model.layers(range(1))
     # The model's last layer skips most of its work, so it is left out.
     layers = max(1, min(config.num_hidden_layers - 1, ENOUGH_BYTES // roofline.weight_bytes(layer)))
-    ops = model.layers(range(layers))
     backend = open_backend(deployment.settings, getattr(torch, deployment.dtype), cached=False)
-    stage = backend.compile(ops)
+    stage = backend.compile(model.layers(range(layers)))
     stage.allocate(1)
     hidden = torch.ones(ROWS, config.hidden_size, dtype=backend.dtype, device=backend.device)
-    out, carry = torch.empty_like(hidden), torch.empty_like(hidden, dtype=backend.carry_dtype)
+    out = torch.empty_like(hidden)
+    carry = torch.empty_like(hidden, dtype=backend.carry_dtype)
 
     def seconds(rows: int, start: int, part: range | None) -> float:
         batch = [Chunk(start, rows, rows, array("i", [0]) * blocks_for(start + rows))]
@@ -41,6 +43,6 @@ def measure_hardware(deployment: Deployment) -> Hardware:
     while len(rounds) < 3 or sum(map(sum, rounds)) < SECONDS:
         rounds.append((seconds(1, 0, None), seconds(ROWS, 0, range(1)), seconds(ROWS, FAR_CONTEXT, range(1))))
     one, near, far = map(statistics.median, zip(*rounds, strict=True))
-    flops = 2 * ROWS * parameters(list(multiplied(layer))) / near
-    attention = pair_flops(layer) * ROWS * FAR_CONTEXT / max(far - near, 1e-9)
+    flops = 2 * ROWS * parameters(multiplied(layer)) / near
+    attention = pair_flops(layer) * ROWS * min(FAR_CONTEXT, config.window(0) or FAR_CONTEXT) / max(far - near, 1e-9)
     return Hardware(stage.step_bytes / one, flops, attention or flops)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import count
 
-from midspan.kernels.batch import Chunk
+from midspan.kernels.batch import CacheGroups, Chunk
 from midspan.services.cloud.backlog import Backlog, Slice
 from midspan.services.edge.core.batch_policy import BatchPolicy, Observation
 from midspan.services.edge.core.guide import Guide
@@ -22,7 +22,6 @@ from midspan.services.scheduler.core.sequence import ScheduledSequence
 from midspan.shared.config.settings import Settings
 from midspan.shared.cost_model.costs import Load, Route, StageCosts, Trip
 from midspan.shared.protocol.messages import CHANNELS, DECODE, Admission, Announcement, Clean, Edit, Move, Plan, Role
-from midspan.shared.split.cache_groups import CacheGroups
 from midspan.shared.worker.kv_partition import KVPartition
 
 Action = Callable[[], object]

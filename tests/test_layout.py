@@ -89,8 +89,7 @@ def test_shared_has_no_module_outside_its_rooms():
 
 
 def test_no_modules_import_each_other_in_a_cycle():
-    graph = {module: names for module, names in imports().items() if not within(module, "kernels")}
-    assert len(list(graphlib.TopologicalSorter(graph).static_order())) >= len(graph)
+    assert len(list(graphlib.TopologicalSorter(imports()).static_order())) >= len(imports())
 
 
 @pytest.mark.slow

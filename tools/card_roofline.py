@@ -7,14 +7,19 @@ import sys
 import time
 from array import array
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 
+from midspan.kernels.backend import Backend
 from midspan.kernels.batch import BLOCK_TOKENS, Chunk, blocks_for
 from midspan.kernels.cuda.needs import cuda_obstacle
-from midspan.kernels.ops import Attention, Backend, Embed, GatedMlp, Linear, Logits, Norm, Op, Rotary, multiplied
+from midspan.kernels.graph import Graph, multiplied
 from midspan.kernels.sampling import GREEDY
+from midspan.shared.models.decoder import Model
+from midspan.shared.models.llama import Llama
+from midspan.shared.models.rope import RopeConfig
 from midspan.simulator.roofline import MadeUpWeight, pair_flops, parameters
 
 DECODE_TARGET, PREFILL_TARGET = 0.70, 0.55
@@ -43,27 +48,25 @@ class RandomWeight(MadeUpWeight):
         return (values / math.sqrt(self.shape[-1]) + (len(shape) == 1)).to(self.dtype)
 
 
-def made_up_ops(shape: Shape, dtype: torch.dtype) -> list[Op]:
-    """The last layer does not narrow, so that every operation that is counted is done."""
-
-    def linear(name: str, outputs: int, inputs: int = shape.width) -> Linear:
-        return Linear(RandomWeight(name, (outputs, inputs), dtype))
-
-    norm, head = Norm(RandomWeight("norm", (shape.width,), dtype), 1e-5), shape.width // shape.heads
-    rotary, keys = Rotary(tuple(5e5 ** (-at / head) for at in range(0, head, 2))), shape.kv_heads * head
-    ops: list[Op] = [Embed(linear("embedding", shape.vocabulary))]
-    for at in range(shape.layers):
-        query, output = (linear(f"{name} {at}", shape.width) for name in ("query", "output"))
-        ops.append(Attention(norm, query, linear(f"key {at}", keys), linear(f"value {at}", keys), output, rotary))
-        gate, up = (linear(f"{name} {at}", shape.inner) for name in ("gate", "up"))
-        ops.append(GatedMlp(norm, gate, up, linear(f"down {at}", shape.width, shape.inner)))
-    return [*ops, Logits(norm, linear("logits", shape.vocabulary), narrow=True)]
+def made_up_graphs(shape: Shape, dtype: torch.dtype) -> list[Graph]:
+    """The last layer computes every row, so that every operation that is counted is done."""
+    config = Llama(
+        vocab_size=shape.vocabulary,
+        hidden_size=shape.width,
+        intermediate_size=shape.inner,
+        num_hidden_layers=shape.layers,
+        num_attention_heads=shape.heads,
+        num_key_value_heads=shape.kv_heads,
+        rope_parameters=RopeConfig(rope_theta=5e5),
+    )
+    model = Model(config, lambda name, *sizes: RandomWeight(name, sizes, dtype))
+    return [model.embed(), *map(model.layer, range(shape.layers)), replace(model.logits(), sampled_only=True)]
 
 
-def prefill_flops(ops: Sequence[Op], tokens: int) -> int:
+def prefill_flops(graphs: Sequence[Graph], tokens: int) -> int:
     """With logits for one row."""
-    products = tokens * parameters(list(multiplied(ops[:-1]))) + parameters(list(multiplied(ops[-1:])))
-    return 2 * products + pair_flops(ops) * tokens * (tokens + 1) // 2
+    products = tokens * parameters(multiplied(graphs[:-1])) + parameters(multiplied(graphs[-1:]))
+    return 2 * products + pair_flops(graphs) * tokens * (tokens + 1) // 2
 
 
 def add_peaks(parser: argparse.ArgumentParser) -> None:
@@ -71,17 +74,17 @@ def add_peaks(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--tflops", type=float, default=989, help="its dense bfloat16 peak (989)")
 
 
-def measure(backend: Backend, ops: Sequence[Op], tokens: int, rounds: int) -> tuple[Timed, Timed]:
+def measure(backend: Backend, graphs: Sequence[Graph], tokens: int, rounds: int) -> tuple[Timed, Timed]:
     """A decode step after a prompt, and that prompt's prefill. Each is timed from token ids to the sampled token."""
-    last = ops[-1]
-    assert isinstance(last, Logits)
-    program, table = backend.compile(ops), array("i", range(blocks_for(tokens + 1)))
-    vocabulary = last.table.weight.shape[0]
+    program = backend.compile(graphs)
+    table = array("i", range(blocks_for(tokens + 1)))
+    vocabulary = graphs[-1].output.width
     program.allocate(len(table))
     logits = torch.empty(1, vocabulary, device=backend.device)
 
     def seconds(start: int, rows: int) -> float:
-        times, ids = [], torch.randint(vocabulary, (rows,)).tolist()
+        times = []
+        ids = torch.randint(vocabulary, (rows,)).tolist()
         for _ in range(1 + rounds):  # The first compiles.
             began = time.perf_counter()
             program.run([Chunk(start, rows, 1, table)], ids, logits)
@@ -89,7 +92,7 @@ def measure(backend: Backend, ops: Sequence[Op], tokens: int, rounds: int) -> tu
             times.append(time.perf_counter() - began)
         return statistics.median(times[1:])
 
-    prefill = Timed(prefill_flops(ops, tokens), seconds(0, tokens))
+    prefill = Timed(prefill_flops(graphs, tokens), seconds(0, tokens))
     return Timed(program.step_bytes + (tokens + 1) * program.block_bytes // BLOCK_TOKENS, seconds(tokens, 1)), prefill
 
 
@@ -99,13 +102,15 @@ def main() -> int:
     parser.add_argument("--rounds", type=int, default=30, help="of which the median counts (30)")
     parser.add_argument("--quantize", choices=["none", "int8", "int4"], default="none")
     add_peaks(parser)
-    options, device = parser.parse_args(), torch.device("cuda", 0)
-    if obstacle := cuda_obstacle(device) if torch.cuda.is_available() else "torch finds no card":
+    options = parser.parse_args()
+    device = torch.device("cuda", 0)
+    obstacle = cuda_obstacle(device) if torch.cuda.is_available() else "torch finds no card"
+    if obstacle:
         sys.exit(f"the CUDA kernels cannot run: {obstacle}")
     from midspan.kernels.cuda.backend import CudaBackend
 
     backend = CudaBackend(device, torch.bfloat16, options.quantize)
-    decode, prefill = measure(backend, made_up_ops(Shape(), backend.dtype), options.tokens, options.rounds)
+    decode, prefill = measure(backend, made_up_graphs(Shape(), backend.dtype), options.tokens, options.rounds)
     print(f"{torch.cuda.get_device_name(device)}, torch {torch.__version__}, {options.tokens} tokens")
     met = True
     for name, (amount, seconds), unit, size, peak, target in (

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
-from card_roofline import DECODE_TARGET, PREFILL_TARGET, Shape, made_up_ops, prefill_flops
+from card_roofline import DECODE_TARGET, PREFILL_TARGET, Shape, made_up_graphs, prefill_flops
 
 
 class Result(NamedTuple):
@@ -21,7 +21,7 @@ def results(
     rate = plain["decode_tokens_per_s"]
     step_bytes = sum(worker["step_bytes"] for worker in plain["status"]["workers"].values())
     # A server's last layer does little but for the sampled row, so it is not counted.
-    flops = prefill_flops(made_up_ops(shape._replace(layers=shape.layers - 1), torch.bfloat16), prefill_tokens)
+    flops = prefill_flops(made_up_graphs(shape._replace(layers=shape.layers - 1), torch.bfloat16), prefill_tokens)
     found = {
         "batch-1 decode, of memory bandwidth": Result(rate * step_bytes / gb_per_s / 1e9, DECODE_TARGET),
         "prefill, of peak FLOPs": Result(flops / plain["prefill_ms"] / tflops / 1e9, PREFILL_TARGET),

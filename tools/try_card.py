@@ -87,15 +87,17 @@ def run_doctor(trial: Trial) -> Figures:
 
 def run_roofline(trial: Trial) -> Figures:
     from midspan.kernels.cuda.backend import CudaBackend
-    from midspan.kernels.reference import ReferenceBackend
+    from midspan.kernels.reference.backend import ReferenceBackend
 
     figures = {}
-    ops = card_roofline.made_up_ops(trial.shape, torch.bfloat16)
+    graphs = card_roofline.made_up_graphs(trial.shape, torch.bfloat16)
     for name, quantize in FORMATS.items():
         backend: Any = ReferenceBackend(torch.device("cpu"), torch.bfloat16)
         if trial.device == "cuda":
             backend = CudaBackend(torch.device("cuda", 0), torch.bfloat16, quantize)  # type: ignore[arg-type]
-        decode, prefill = card_roofline.measure(backend, ops, trial.workload.prefill_tokens, 5 * trial.workload.rounds)
+        decode, prefill = card_roofline.measure(
+            backend, graphs, trial.workload.prefill_tokens, 5 * trial.workload.rounds
+        )
         figures[name] = {
             "decode_ms": 1e3 * decode.seconds,
             "decode_gb_per_s": decode.amount / decode.seconds / 1e9,

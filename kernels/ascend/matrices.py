@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Self
 
 import torch
 
-from midspan.kernels.ops import Linear
+from midspan.kernels.primitives import Linear
 
 GROUP = 32
 """The inputs that share a scale in int4. int8 has one scale an output: the grouped product takes no more."""

@@ -9,8 +9,9 @@ from typing import NamedTuple, TypeAlias
 
 import torch
 
-from midspan.kernels.batch import BLOCK_TOKENS, ELSEWHERE, Batch, Chunk, blocks_for
-from midspan.kernels.ops import Rotary
+from midspan.kernels.batch import BLOCK_TOKENS, ELSEWHERE, Batch, Chunk, blocks_for, branch
+from midspan.kernels.primitives import Weight
+from midspan.kernels.reference.attention import held_slots
 
 LATENT_PAGE = 16
 """Latent attention takes pages of 16 or 128 tokens, so a block is two. It takes as many rows of a sequence at most."""
@@ -19,17 +20,21 @@ FEW_ROWS = 8
 LONGEST_CONTEXT = 262144
 MAX_PIECES = 65536
 
-Key: TypeAlias = tuple[tuple[int, int, bytes, int | None], ...]
+Key: TypeAlias = tuple[tuple[int, int, bytes, tuple[int, ...]], ...]
 
 
 def key_of(batch: Batch) -> Key:
     """By value, since a sequence's block table is changed in place."""
-    return tuple((chunk.start, chunk.rows, chunk.blocks.tobytes(), chunk.source) for chunk in batch)
+    return tuple((chunk.start, chunk.rows, chunk.blocks.tobytes(), tuple(chunk.path)) for chunk in batch)
+
+
+def _chunk(start: int, rows: int, blocks: "array[int]", path: Sequence[int]) -> Chunk:
+    if not path:
+        return Chunk(start, rows, 0, blocks)
+    return branch(blocks, start, path[-1], _chunk(start - 1, 1, blocks, path[:-1]) if path[1:] else None)
 
 
 class Write(NamedTuple):
-    copies: list[tuple[int, int]]
-    """Blocks to copy first: from, to."""
     rows: torch.Tensor | slice
     slots: torch.Tensor
 
@@ -41,11 +46,11 @@ class Paged(NamedTuple):
     table: torch.Tensor
     lengths: list[int]
     hidden: torch.Tensor | None
-    """The tokens before a window, in the page where it starts."""
+    """The tokens in those pages that lie before a window, or off a branch's path."""
 
 
 class Gathered(NamedTuple):
-    """One call for a span, on a copy of its context."""
+    """One call for a chunk, on a copy of its context."""
 
     rows: slice
     slots: torch.Tensor
@@ -59,66 +64,70 @@ class _Piece(NamedTuple):
     rows: range
     pages: list[int]
     length: int
-    skipped: int
+    hidden: list[int]
+    """The places in its pages, before `length`, that its row may not see."""
 
 
 class AscendInputs:
     def __init__(self, key: Key, device: torch.device, dtype: torch.dtype) -> None:
-        chunks = [Chunk(start, rows, 0, array("i", blocks), source) for start, rows, blocks, source in key]
-        self._spans = list(zip(accumulate((chunk.rows for chunk in chunks), initial=0), chunks, strict=False))
+        chunks = [_chunk(start, rows, array("i", blocks), path) for start, rows, blocks, path in key]
+        self._chunks = list(zip(accumulate((chunk.rows for chunk in chunks), initial=0), chunks, strict=False))
         """Each after its first row."""
-        self._device, self._dtype = device, dtype
-        self._turns: dict[Rotary, tuple[torch.Tensor, ...]] = {}
+        self._device = device
+        self._dtype = dtype
+        self._angles: dict[str, tuple[torch.Tensor, ...]] = {}
         self._calls: dict[tuple[int, int, bool], list[Paged | Gathered] | None] = {}
 
-    def turns(self, rotary: Rotary) -> tuple[torch.Tensor, ...]:
-        """Cosines and sines, [1, rows, 1, dimensions], without the scale: the op wants them within [-1, 1]."""
-        if rotary not in self._turns:
-            positions = [at for _, chunk in self._spans for at in range(chunk.start, chunk.start + chunk.rows)]
-            angles = torch.tensor(positions).float()[None, :, None, None] * torch.tensor(2 * rotary.frequencies)
-            self._turns[rotary] = torch.stack([angles.cos(), angles.sin()]).to(self._device, self._dtype).unbind()
-        return self._turns[rotary]
+    def cos_and_sin(self, frequencies: Weight) -> tuple[torch.Tensor, ...]:
+        """[1, rows, 1, dimensions], without RoPE's scale: the op wants them within [-1, 1]."""
+        if frequencies.name not in self._angles:
+            positions = [at for _, chunk in self._chunks for at in range(chunk.start, chunk.end)]
+            angles = torch.tensor(positions).float()[None, :, None, None] * frequencies.read().repeat(2)
+            both = torch.stack([angles.cos(), angles.sin()])
+            self._angles[frequencies.name] = both.to(self._device, self._dtype).unbind()
+        return self._angles[frequencies.name]
 
     @cached_property
-    def writes(self) -> list[Write]:
-        """The branches come second, since they copy what the others have written."""
-        writes = []
-        for branching in (False, True):
-            copies, rows, slots = [], [], []
-            for first, chunk in (one for one in self._spans if (one[1].source is not None) == branching):
-                for row, position in enumerate(range(chunk.start, chunk.start + chunk.rows), first):
-                    if (block := chunk.blocks[position // BLOCK_TOKENS]) != ELSEWHERE:
-                        copies += [(chunk.source, block)] if chunk.source is not None and row == first else []
-                        rows.append(row)
-                        slots.append([block * BLOCK_TOKENS + position % BLOCK_TOKENS])
-            if rows:
-                writes.append(Write(copies, self._index(rows), torch.tensor(slots, device=self._device)))
-        return writes
+    def write(self) -> Write | None:
+        """None if other ranks have every row's block."""
+        rows: list[int] = []
+        slots = []
+        for first, chunk in self._chunks:
+            positions, own = held_slots(chunk, chunk.start)
+            rows += (positions - chunk.start + first).tolist()
+            slots.append(own)
+        return Write(self._index(rows), torch.cat(slots)[:, None].to(self._device)) if rows else None
 
     @cached_property
     def renumbered(self) -> tuple[torch.Tensor, Batch]:
         """The blocks that it reads, and the batch as it would read a copy of just those."""
-        tables = [chunk.blocks[: blocks_for(chunk.start + chunk.rows)] for _, chunk in self._spans]
-        blocks = sorted({block for table in tables for block in table} - {ELSEWHERE})
+        chunks = [chunk for _, chunk in self._chunks]
+        read = {block for chunk in chunks for block in chunk.blocks[: blocks_for(chunk.end)]}
+        read |= {slot // BLOCK_TOKENS for chunk in chunks for slot in chunk.path}
+        blocks = sorted(read - {ELSEWHERE})
         numbers = {block: number for number, block in enumerate(blocks)} | {ELSEWHERE: ELSEWHERE}
-        batch = [
-            Chunk(chunk.start, chunk.rows, 0, array("i", [numbers[block] for block in table]))
-            for (_, chunk), table in zip(self._spans, tables, strict=True)
-        ]
+        batch = []
+        for chunk in chunks:
+            table = array("i", [numbers[block] for block in chunk.blocks[: blocks_for(chunk.end)]])
+            path = [numbers[slot // BLOCK_TOKENS] * BLOCK_TOKENS + slot % BLOCK_TOKENS for slot in chunk.path]
+            batch.append(_chunk(chunk.start, chunk.rows, table, path))
         return torch.tensor(blocks or [0], device=self._device), batch
 
     def calls(self, window: int, pages: int, latent: bool) -> list[Paged | Gathered] | None:
         """Those that attend for every row that sees a token, if a call may be given so many pages. None if none can."""
-        if (key := (window, pages, latent)) not in self._calls:
+        key = window, pages, latent
+        if key not in self._calls:
             self._calls[key] = self._plan(*key)
         return self._calls[key]
 
     def _plan(self, window: int, pages: int, latent: bool) -> list[Paged | Gathered] | None:
         calls: list[Paged | Gathered] = []
         by_size: defaultdict[int, list[_Piece]] = defaultdict(list)
-        for first, chunk in self._spans:
+        for first, chunk in self._chunks:
             if min(chunk.start + chunk.rows, window or LONGEST_CONTEXT + 1) > LONGEST_CONTEXT - BLOCK_TOKENS:
                 return None
+            if latent and chunk.is_branch:
+                return None  # The op takes no mask of ours for latents.
             paged = latent or chunk.rows <= FEW_ROWS
             pieces = [piece for piece in _pieces(first, chunk, window, latent) if piece.pages] if paged else []
             if paged and all(max(len(piece.pages) - 1, *piece.pages) < pages for piece in pieces):
@@ -131,26 +140,30 @@ class AscendInputs:
         return calls + [self._paged(run) for pieces in by_size.values() for run in _runs(pieces, pages)]
 
     def _paged(self, pieces: Sequence[_Piece]) -> Paged:
-        width, hidden = max(len(piece.pages) for piece in pieces), None
+        width = max(len(piece.pages) for piece in pieces)
         table = torch.tensor([piece.pages + [0] * (width - len(piece.pages)) for piece in pieces], dtype=torch.int32)
-        if any(skipped := [piece.skipped for piece in pieces]):
-            hidden = (torch.arange(width * BLOCK_TOKENS) < torch.tensor(skipped).view(-1, 1, 1, 1)).to(self._device)
+        hidden = None
+        if any(piece.hidden for piece in pieces):
+            hidden = torch.zeros(len(pieces), 1, 1, width * BLOCK_TOKENS, dtype=torch.bool)
+            for mask, piece in zip(hidden, pieces, strict=True):
+                mask[..., piece.hidden] = True
+            hidden = hidden.to(self._device)
         rows = self._index([row for piece in pieces for row in piece.rows])
         return Paged(rows, table.to(self._device), [piece.length for piece in pieces], hidden)
 
     def _gathered(self, first: int, chunk: Chunk, window: int) -> list[Gathered]:
-        end, hidden, blind = chunk.start + chunk.rows, None, None
-        positions = torch.arange(max(0, chunk.start + 1 - window) if window else 0, end)
-        blocks = torch.tensor(chunk.blocks.tolist())[positions // BLOCK_TOKENS]
-        if not (here := blocks != ELSEWHERE).any():
+        oldest = max(0, chunk.start + 1 - window) if window else 0
+        positions, slots = held_slots(chunk, oldest)
+        if not len(slots):
             return []
-        if chunk.rows > 1 and (0 < window < end or not here.all()):
-            back = torch.arange(chunk.start, end)[:, None] - positions[here]
-            hidden = (back < 0) | (back >= (window or end))
-            blind = unseeing.to(self._device) if (unseeing := hidden.all(1)).any() else None
+        hidden = blind = None
+        if chunk.rows > 1 and (0 < window < chunk.end or len(slots) < chunk.end - oldest):
+            back = torch.arange(chunk.start, chunk.end)[:, None] - positions
+            hidden = (back < 0) | (back >= (window or chunk.end))
+            if hidden.all(1).any():
+                blind = hidden.all(1).to(self._device)
             hidden = hidden[None, None].to(self._device)
-        slots = (blocks * BLOCK_TOKENS + positions % BLOCK_TOKENS)[here].to(self._device)
-        return [Gathered(slice(first, first + chunk.rows), slots, hidden, blind)]
+        return [Gathered(slice(first, first + chunk.rows), slots.to(self._device), hidden, blind)]
 
     def _index(self, rows: list[int]) -> torch.Tensor | slice:
         """Of rising rows. A slice costs the device nothing."""
@@ -161,7 +174,12 @@ class AscendInputs:
 
 def _pieces(first: int, chunk: Chunk, window: int, latent: bool) -> Iterator[_Piece]:
     """Rows with the pages that they see, closed up where another rank has a block."""
-    start, end, page = chunk.start, chunk.start + chunk.rows, LATENT_PAGE if latent else BLOCK_TOKENS
+    if chunk.is_branch:
+        yield _branch_piece(first, chunk, window)
+        return
+    start = chunk.start
+    end = chunk.end
+    page = LATENT_PAGE if latent else BLOCK_TOKENS
     while start < end:
         # Several rows are masked as the last tokens of their context, which they are only if their block is here.
         here = chunk.blocks[start // BLOCK_TOKENS] != ELSEWHERE
@@ -173,8 +191,18 @@ def _pieces(first: int, chunk: Chunk, window: int, latent: bool) -> Iterator[_Pi
         if latent:
             pages = [2 * block + half for block in pages for half in (0, 1)][: -(-length // page)]
         rows = range(first + start - chunk.start, first + stop - chunk.start)
-        yield _Piece(rows, pages, length, oldest % BLOCK_TOKENS if blocks[0] != ELSEWHERE else 0)
+        skipped = oldest % BLOCK_TOKENS if blocks[0] != ELSEWHERE else 0
+        yield _Piece(rows, pages, length, list(range(skipped)))
         start = stop
+
+
+def _branch_piece(row: int, chunk: Chunk, window: int) -> _Piece:
+    """The sequence's pages and its path's, with all but the tokens that it sees masked."""
+    _, slots = held_slots(chunk, max(0, chunk.end - window) if window else 0)
+    pages = (slots // BLOCK_TOKENS).unique()
+    every_slot = (pages[:, None] * BLOCK_TOKENS + torch.arange(BLOCK_TOKENS)).flatten()
+    hidden = (~torch.isin(every_slot, slots)).nonzero().flatten().tolist()
+    return _Piece(range(row, row + 1), pages.tolist(), len(every_slot), hidden)
 
 
 def _runs(pieces: Sequence[_Piece], pages: int) -> Iterator[list[_Piece]]:
@@ -184,7 +212,8 @@ def _runs(pieces: Sequence[_Piece], pages: int) -> Iterator[list[_Piece]]:
     for piece in pieces:
         if named + len(piece.pages) > pages or len(run) == MAX_PIECES:
             yield run
-            run, named = [], 0
+            run = []
+            named = 0
         run.append(piece)
         named += len(piece.pages)
     yield run

@@ -11,7 +11,7 @@ from midspan.kernels.batch import BLOCK_TOKENS
 from midspan.kernels.cuda.pdl import pdl_options, wait_for_inputs
 from midspan.kernels.cuda.step import CudaInputs
 from midspan.kernels.kv_cache import kv_scales
-from midspan.kernels.ops import Attending
+from midspan.kernels.primitives import Attend
 
 MAX_SPLITS = 32
 MIN_SPLIT_TOKENS = 512
@@ -19,44 +19,43 @@ MIN_SPLIT_TOKENS = 512
 
 
 def attend(
-    op: Attending, cache: torch.Tensor, step: CudaInputs, queries: torch.Tensor, processors: int
+    op: Attend, lane: torch.Tensor, group: int, step: CudaInputs, queries: torch.Tensor, processors: int
 ) -> torch.Tensor:
     """From contiguous [rows, heads, head_dim] to each head's output."""
-    return _launch(op, cache, step, queries, processors, partly=False)[0]
+    return attend_partly(op, lane, group, step, queries, processors)[0]
 
 
 def attend_partly(
-    op: Attending, cache: torch.Tensor, step: CudaInputs, queries: torch.Tensor, processors: int
+    op: Attend, lane: torch.Tensor, group: int, step: CudaInputs, queries: torch.Tensor, processors: int
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Where blocks may be on other ranks: each head's output, and the log of its sum of weights, in float32."""
-    return _launch(op, cache, step, queries, processors, partly=True)
-
-
-def _launch(
-    op: Attending, cache: torch.Tensor, step: CudaInputs, queries: torch.Tensor, processors: int, partly: bool
-) -> tuple[torch.Tensor, torch.Tensor]:
-    rows, sharing, rest = len(queries), op.heads // op.kv_heads, op.head_dim - op.value_dim
-    pairs, tokens, warps = _tile(op.value_dim, queries.itemsize, step.tile_rows * sharing)
-    chunks = triton.cdiv(step.tile_rows * sharing, pairs)
-    splits = min(MAX_SPLITS, 2 * processors // (len(step.tiles) * chunks * op.kv_heads))
-    splits = max(1, splits if step.tile_rows == 1 else min(splits, step.context // MIN_SPLIT_TOKENS))
-    out = queries.new_empty(rows, op.heads, op.value_dim, dtype=torch.float32 if partly else queries.dtype)
+    """Each head's output, in float32 if the op is partial, and the log-sum-exp of its scores."""
+    spec = op.cache
+    rows = len(queries)
+    sharing = op.heads // spec.kv_heads
+    rest = spec.head_dim - spec.value_dim
+    pairs, tokens, warps = _tile(spec.value_dim, queries.itemsize, step.tile_rows * sharing)
+    bundles = triton.cdiv(step.tile_rows * sharing, pairs)
+    splits = min(MAX_SPLITS, 2 * processors // (len(step.tiles) * bundles * spec.kv_heads))
+    if step.tile_rows > 1:
+        splits = min(splits, min(step.context, spec.window or step.context) // MIN_SPLIT_TOKENS)
+    splits = max(1, splits)
+    out = queries.new_empty(rows, op.heads, spec.value_dim, dtype=torch.float32 if op.partial else queries.dtype)
     logs = queries.new_empty(rows, op.heads, 1, dtype=torch.float32)
     pieces, piece_logs = out, logs
     if splits > 1:
-        pieces, piece_logs = (logs.new_empty(rows, op.heads, splits, width) for width in (op.value_dim, 1))
-    skips_masks = step.tile_rows > 1 and not partly and not op.window
-    values = cache[1] if len(cache) > 1 else None
-    key_scales, value_scales = kv_scales(op, cache)
-    _attend[len(step.tiles) * chunks, op.kv_heads, splits](
-        queries, cache[0], values, key_scales, value_scales, step.tiles, step.blocks, pieces, piece_logs,
-        op.scale * math.log2(math.e), chunks, op.window, op.kv_heads, sharing, op.value_dim, rest, BLOCK_TOKENS,
-        cache.stride(1), pairs, tokens, _block(op.value_dim), _block(rest), skips_masks,
-        num_warps=warps, num_stages=2, **pdl_options(queries.device),
+        pieces = logs.new_empty(rows, op.heads, splits, spec.value_dim)
+        piece_logs = logs.new_empty(rows, op.heads, splits, 1)
+    skips_masks = step.tile_rows > 1 and not op.partial and not spec.window
+    values = lane[1] if len(lane) > 1 else None
+    _attend[len(step.tiles) * bundles, spec.kv_heads, splits](
+        queries, lane[0], values, *kv_scales(spec, lane), step.tiles, step.blocks, pieces, piece_logs,
+        op.scale * math.log2(math.e), bundles, group, step.groups, spec.window, spec.kv_heads, sharing,
+        spec.value_dim, rest, BLOCK_TOKENS, lane.stride(1), pairs, tokens, _block(spec.value_dim), _block(rest),
+        skips_masks, step.may_branch, num_warps=warps, num_stages=2, **pdl_options(queries.device),
     )  # fmt: skip
     if splits > 1:
         _merge[(rows * op.heads,)](
-            pieces, piece_logs, out, logs, splits, op.value_dim, MAX_SPLITS, _block(op.value_dim),
+            pieces, piece_logs, out, logs, splits, spec.value_dim, MAX_SPLITS, _block(spec.value_dim),
             **pdl_options(queries.device),
         )  # fmt: skip
     return out, logs
@@ -74,21 +73,28 @@ def _tile(value_dim: int, itemsize: int, wanted: int) -> tuple[int, int, int]:
     return pairs, tokens, 8 if pairs * _block(value_dim) > 8192 else 4
 
 
-@triton.jit(do_not_specialize=["chunks"])
+@triton.jit(do_not_specialize=["bundles", "group"])
 def _attend(
     queries: tl.tensor, keys: tl.tensor, values: tl.tensor, key_scales: tl.tensor, value_scales: tl.tensor,
-    tiles: tl.tensor, blocks: tl.tensor, out: tl.tensor, logs: tl.tensor, scale: tl.tensor, chunks: tl.tensor,
+    tiles: tl.tensor, blocks: tl.tensor, out: tl.tensor, logs: tl.tensor, scale: tl.tensor, bundles: tl.tensor,
+    group: tl.tensor, GROUPS: tl.constexpr,
     WINDOW: tl.constexpr, KV_HEADS: tl.constexpr, SHARING: tl.constexpr, VALUE: tl.constexpr, REST: tl.constexpr,
     BLOCK_TOKENS: tl.constexpr, SLOT_STRIDE: tl.constexpr, PAIRS: tl.constexpr, TOKENS: tl.constexpr,
-    VALUE_BLOCK: tl.constexpr, REST_BLOCK: tl.constexpr, SKIPS_MASKS: tl.constexpr, PDL: tl.constexpr,
+    VALUE_BLOCK: tl.constexpr, REST_BLOCK: tl.constexpr, SKIPS_MASKS: tl.constexpr, MAY_BRANCH: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """The query heads that share a KV head share its loads. A key is as wide as a value, and then has a REST."""
     wait_for_inputs(PDL)
     # Later rows see more tokens, so they start first.
     work, kv_head = tl.num_programs(0) - 1 - tl.program_id(0), tl.program_id(1)
     split, splits = tl.program_id(2), tl.num_programs(2)
-    tile, first_pair = tiles + 4 * (work // chunks), work % chunks * PAIRS
-    pair_count, start, table = tl.load(tile + 1) * SHARING, tl.load(tile + 2), blocks + tl.load(tile + 3)
+    tile = tiles + 6 * (work // bundles)
+    first_pair = work % bundles * PAIRS
+    pair_count = tl.load(tile + 1) * SHARING
+    start = tl.load(tile + 2)
+    table = blocks + tl.load(tile + 3) + group
+    fork = tl.load(tile + 4)
+    path = blocks + tl.load(tile + 5)
     if first_pair >= pair_count:
         return
     pairs = first_pair + tl.arange(0, PAIRS)
@@ -119,12 +125,15 @@ def _attend(
             tokens = base + tl.arange(0, TOKENS)
             if masked:
                 # Slots that were never written may hold NaN, so they are not read.
-                block = tl.load(table + tokens // BLOCK_TOKENS, tokens < end, -1)
+                block = tl.load(table + tokens // BLOCK_TOKENS * GROUPS, tokens < end, -1)
                 here = block >= 0
             else:
-                block = tl.load(table + tokens // BLOCK_TOKENS)
+                block = tl.load(table + tokens // BLOCK_TOKENS * GROUPS)
                 here = tl.full((TOKENS,), True, tl.int1)
             slots = block.to(tl.int64) * BLOCK_TOKENS + tokens % BLOCK_TOKENS
+            if MAY_BRANCH:
+                on_path = here & (tokens >= fork)
+                slots = tl.where(on_path, tl.load(path + tokens - fork, on_path, 0).to(tl.int64), slots)
             lines = (slots * SLOT_STRIDE + kv_head * (VALUE + REST))[:, None]
             scale_places = slots * (SLOT_STRIDE // 4) + kv_head
             key = _load(keys + lines + dims, here, dims < VALUE, key_scales, scale_places).to(query.dtype)

@@ -1,28 +1,21 @@
-"""The back end for NVIDIA cards. It holds the weights, which its programs share."""
+"""The back end for NVIDIA cards."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 import torch
 import triton
 
-from midspan.kernels.cuda import matrices
-from midspan.kernels.cuda.graphs import CudaRecorder, Recorder
-from midspan.kernels.cuda.kernel_set import KernelSet
-from midspan.kernels.cuda.matrices import Matrices
-from midspan.kernels.cuda.program import CudaProgram
+from midspan.kernels.batch import FULL_ATTENTION, CacheGroups
+from midspan.kernels.cuda.card import Card
+from midspan.kernels.cuda.program import CudaProgram, compile_on
 from midspan.kernels.cuda.self_check import SelfCheck
-from midspan.kernels.cuda.staging import Staging
 from midspan.kernels.cuda.verdicts import VerdictFile
-from midspan.kernels.ops import Linear, Op, Rotary, Weight
-from midspan.kernels.sampling import SamplingParams
+from midspan.kernels.graph import Graph
 
 log = logging.getLogger(__name__)
-
-H100_PROCESSORS = 132
-_BITS = {"none": 0, "int8": 8, "int4": 4}
 
 
 class Checking(NamedTuple):
@@ -33,7 +26,7 @@ class Checking(NamedTuple):
     step_tokens: int
 
 
-class CudaBackend:
+class CudaBackend(Card):
     """On a CPU it runs only under Triton's interpreter."""
 
     def __init__(
@@ -44,47 +37,32 @@ class CudaBackend:
         checking: Checking | None = None,
         int8_kv: bool = False,
     ) -> None:
-        self.kernels = KernelSet(device)
+        super().__init__(device, dtype, quantize, int8_kv)
         self._checking = checking
-        self.device = device
-        self.dtype = self.carry_dtype = dtype
-        self.int8_kv = int8_kv
-        self.staging = Staging(device)
-        self.processors = H100_PROCESSORS
-        self.recorders: Callable[[], Recorder] | None = None
-        if device.type == "cuda":
-            self.processors = torch.cuda.get_device_properties(device).multi_processor_count
-            self.recorders = CudaRecorder.on(device)
-        self._bits = _BITS[quantize]
-        self._matrices: dict[tuple[str, ...], Matrices] = {}
-        self._vectors: dict[str, torch.Tensor] = {}
-        self._frequencies: dict[Rotary, torch.Tensor] = {}
-        self._sizes: dict[str, int] = {}
 
     @property
     def name(self) -> str:
-        failed = ", ".join(self.kernels.failures)
-        return f"triton (cuda; without {failed})" if failed else "triton (cuda)"
+        notes = ["cuda", *self.fallback.notes]
+        if self.kernels.failures:
+            notes.append(f"without {', '.join(self.kernels.failures)}")
+        return f"triton ({'; '.join(notes)})"
 
-    @property
-    def weight_bytes(self) -> int:
-        return sum(one.nbytes for one in self._matrices.values()) + sum(one.nbytes for one in self._vectors.values())
-
-    def compile(self, ops: Sequence[Op]) -> CudaProgram:
-        program = CudaProgram(self, ops)
-        self.wait()  # Under PDL, a kernel reads its weights without waiting for the work before it.
-        if self._checking and ops:
-            self._check(ops, *self._checking)
+    def compile(self, graphs: Sequence[Graph], groups: CacheGroups = FULL_ATTENTION) -> CudaProgram:
+        program = compile_on(self, graphs, groups)
+        if self._checking and graphs:
+            self._check(graphs, groups, *self._checking)
         return program
 
-    def _check(self, ops: Sequence[Op], folder: Path, step_tokens: int) -> None:
-        options = triton.__version__, self.dtype, self._bits, self.int8_kv, step_tokens
-        file = VerdictFile(folder, self.device, ops, *options)
+    def _check(self, graphs: Sequence[Graph], groups: CacheGroups, folder: Path, step_tokens: int) -> None:
+        options = triton.__version__, self.dtype, self.weights.bits, self.kv_dtype, groups, step_tokens
+        file = VerdictFile(folder, self.device, graphs, *options)
         known = set(self.kernels.failures)
-        if (failures := file.read()) is None:
+        failures = file.read()
+        if failures is None:
             log.info("comparing the CUDA kernels with torch, once")
-            SelfCheck(self, ops, step_tokens).run()
-            file.write(failures := self.kernels.failures)
+            SelfCheck(self, graphs, groups, step_tokens).run()
+            failures = self.kernels.failures
+            file.write(failures)
             torch.cuda.empty_cache()  # The KV cache is sized by what is free.
         for name in [name for name in failures if name not in known]:
             self.kernels.give_way(name, failures[name])
@@ -92,41 +70,3 @@ class CudaBackend:
                 "%s failed the self-check (%s), so the slower torch code runs in its place; delete %s to check again",
                 *(name, failures[name], folder),
             )
-
-    def wait(self) -> None:
-        if self.device.type == "cuda":
-            torch.cuda.current_stream(self.device).synchronize()
-
-    def sample(self, logits: torch.Tensor, draws: Sequence[SamplingParams]) -> list[int]:
-        if not draws:
-            return []
-        rows = self.staging.upload(logits[: len(draws)]).contiguous()
-        return self.kernels.sampling(rows, draws, self.staging).tolist()
-
-    # What a program loads. Each is held once, however many programs ask for it.
-
-    def fused(self, *linears: Linear, table: bool = False) -> Matrices:
-        """A token table keeps 8 bits."""
-        return self.stacked([linears], min(self._bits, 1) * 8 if table else None)
-
-    def stacked(self, stack: Sequence[Sequence[Linear]], bits: int | None = None) -> Matrices:
-        linears = [linear for fused in stack for linear in fused]
-        if (names := tuple(linear.weight.name for linear in linears)) not in self._matrices:
-            bits, dtype = (0, torch.float32) if linears[0].exact else (self._bits if bits is None else bits, self.dtype)
-            self._matrices[names] = held = matrices.load(stack, bits, dtype, self.device)
-            row_bytes = held.row_bytes
-            self._sizes |= {linear.weight.name: linear.weight.shape[0] * row_bytes for linear in linears}
-        return self._matrices[names]
-
-    def vector(self, weight: Weight, dtype: torch.dtype | None = None) -> torch.Tensor:
-        if weight.name not in self._vectors:
-            self._vectors[weight.name] = weight.read().to(self.device, dtype or self.dtype, copy=True).contiguous()
-        return self._vectors[weight.name]
-
-    def frequencies(self, rotary: Rotary) -> torch.Tensor:
-        if rotary not in self._frequencies:
-            self._frequencies[rotary] = torch.tensor(rotary.frequencies, dtype=torch.float32, device=self.device)
-        return self._frequencies[rotary]
-
-    def size(self, linear: Linear) -> int:
-        return self._sizes[linear.weight.name]

@@ -12,7 +12,9 @@ import triton
 import triton.language as tl
 
 from midspan.kernels.cuda.matrices import GROUP, Matrices
+from midspan.kernels.cuda.norm import activate
 from midspan.kernels.cuda.pdl import pdl_options, wait_for_inputs
+from midspan.kernels.primitives import Activation
 
 LINES, WARPS = 8, 4
 """The matrix's rows that a program takes, and the warps that share their inputs."""
@@ -33,17 +35,18 @@ def gemv(
     matrix: Matrices,
     x: torch.Tensor,
     norm: RowNorm | None = None,
-    gated: bool = False,
+    activation: Activation | None = None,
     residual: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """From [1, inputs] to [1, outputs]. If `gated`, the outputs are gates and then ups, and half as many come back."""
+    """From [1, inputs] to [1, outputs]. With an activation, the outputs are gates and then ups, and half come back."""
+    gated = activation is not None
     count = matrix.outputs // 2 if gated else matrix.outputs
     out = x.new_empty(1, count)
     values = matrix.values.view(torch.int32) if matrix.bits else matrix.values
     weight, epsilon = norm or (None, 0.0)
     _gemv[(triton.cdiv(matrix.outputs, LINES),)](
         x, weight, values, matrix.scales, matrix.bias, residual, out, epsilon,
-        count, matrix.inputs, matrix.bits, GROUP, gated, LINES, 32 * WARPS,
+        count, matrix.inputs, matrix.bits, GROUP, gated, activation == "gelu_tanh", LINES, 32 * WARPS,
         num_warps=WARPS, maxnreg=MAX_REGISTERS, **pdl_options(x.device),
     )  # fmt: skip
     return out
@@ -54,7 +57,7 @@ def _gemv(
     x: tl.tensor, norm: tl.tensor, values: tl.tensor, scales: tl.tensor, bias: tl.tensor, residual: tl.tensor,
     out: tl.tensor, epsilon: tl.tensor,
     COUNT: tl.constexpr, INPUTS: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr, GATED: tl.constexpr,
-    LINES: tl.constexpr, THREADS: tl.constexpr, PDL: tl.constexpr,
+    GELU: tl.constexpr, LINES: tl.constexpr, THREADS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program takes LINES rows of the matrix. A thread takes a chunk of each of them at a time."""
     CHUNK: tl.constexpr = 128 // BITS if BITS else 8
@@ -99,7 +102,7 @@ def _gemv(
         result += tl.load(bias + tl.reshape(lines, (LINES,))).to(tl.float32)
     if GATED:
         gate, up = tl.split(tl.trans(tl.reshape(result, (2, OUTPUTS))))
-        result = gate / (1 + tl.exp(-gate)) * up
+        result = activate(gate, GELU) * up
     outputs = first_output + tl.arange(0, OUTPUTS)
     if residual is not None:
         result += tl.load(residual + outputs, outputs < COUNT, 0.0).to(tl.float32)

@@ -1,17 +1,22 @@
 """Each Triton kernel's twin in plain torch, which it is compared with, and gives way to if it fails."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import torch
+from msgspec import structs
 from torch.nn import functional
 
-from midspan.kernels.batch import Batch, Chunk
+from midspan.kernels.batch import Batch, in_group
 from midspan.kernels.cuda.gemv import RowNorm
 from midspan.kernels.cuda.matrices import GROUP, PIECE_WEIGHTS, Matrices
+from midspan.kernels.cuda.rope import Rotation
 from midspan.kernels.cuda.staging import Staging
 from midspan.kernels.cuda.step import CudaInputs
-from midspan.kernels.ops import Attending, Experts, Routing
-from midspan.kernels.reference import ReferenceBackend
+from midspan.kernels.primitives import Activation, Attend, CacheSpec, Experts
+from midspan.kernels.reference.attention import apply_rope, attend, write_kv
+from midspan.kernels.reference.backend import activate, route
+from midspan.kernels.reference.sampling import sample_row
 from midspan.kernels.sampling import SamplingParams
 
 ATTENDING_ROWS = 128
@@ -19,7 +24,8 @@ ATTENDING_ROWS = 128
 
 
 def norm(x: torch.Tensor, weight: torch.Tensor, epsilon: float, in_place: bool = False) -> torch.Tensor:
-    out = functional.rms_norm(x.float(), x.shape[-1:], eps=epsilon).to(x.dtype) * weight
+    out = functional.rms_norm(x.float(), x.shape[-1:], eps=epsilon).to(x.dtype)
+    out = (out * weight).to(x.dtype)
     return x.copy_(out) if in_place else out.contiguous()
 
 
@@ -30,20 +36,19 @@ def add_and_norm(
     return total, norm(total, weight, epsilon)
 
 
-def silu_mul(both: torch.Tensor) -> torch.Tensor:
-    gate, up = both.chunk(2, 1)
-    return functional.silu(gate) * up
+def gated_activation(both: torch.Tensor, activation: Activation) -> torch.Tensor:
+    return activate(activation, *both.chunk(2, 1))
 
 
 def gemv(
     matrix: Matrices,
     x: torch.Tensor,
     row_norm: RowNorm | None = None,
-    gated: bool = False,
+    activation: Activation | None = None,
     residual: torch.Tensor | None = None,
 ) -> torch.Tensor:
     out = product(matrix, norm(x, *row_norm) if row_norm else x)
-    out = silu_mul(out) if gated else out
+    out = gated_activation(out, activation) if activation else out
     return out if residual is None else out + residual
 
 
@@ -67,61 +72,68 @@ def _pieces(stack: Matrices, index: int) -> Iterator[torch.Tensor]:
         yield (levels.view(len(codes), -1, GROUP) * scales[..., None]).flatten(1)[:, : stack.inputs]
 
 
-def rotary(
-    op: Attending, frequencies: torch.Tensor, cache: torch.Tensor, step: CudaInputs, opened: torch.Tensor
+def rope_and_write(
+    spec: CacheSpec | None,
+    lane: torch.Tensor | None,
+    group: int,
+    rotation: Rotation | None,
+    step: CudaInputs,
+    queries: torch.Tensor,
+    *halves: torch.Tensor,
 ) -> torch.Tensor:
-    heads = opened[: step.rows].unflatten(1, (-1, op.head_dim))
-    return _padded(_reference(opened).turn_and_write(op, cache, step.batch, heads), len(opened))
+    def rotated(x: torch.Tensor) -> torch.Tensor:
+        return apply_rope(*rotation, step.batch, x[: step.rows]) if rotation and x.shape[1] else x[: step.rows]
+
+    if spec and lane is not None:
+        values = [half[: step.rows] for half in halves[1:]]
+        write_kv(spec, lane, in_group(step.batch, group, step.groups), rotated(halves[0]), *values)
+    return _padded(rotated(queries), len(queries))
 
 
 def attention(
-    op: Attending, cache: torch.Tensor, step: CudaInputs, queries: torch.Tensor, processors: int
+    op: Attend, lane: torch.Tensor, group: int, step: CudaInputs, queries: torch.Tensor, processors: int
 ) -> torch.Tensor:
-    heads, _ = partial_attention(op, cache, step, queries[: step.rows], processors)
+    heads, _ = partial_attention(op, lane, group, step, queries[: step.rows], processors)
     return _padded(heads.to(queries.dtype), len(queries))
 
 
 def partial_attention(
-    op: Attending, cache: torch.Tensor, step: CudaInputs, queries: torch.Tensor, processors: int
+    op: Attend, lane: torch.Tensor, group: int, step: CudaInputs, queries: torch.Tensor, processors: int
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    both = _reference(queries).attend_partly(op, cache, _short_spans(step.batch), queries)
+    batch = _short_chunks(in_group(step.batch, group, step.groups))
+    both = attend(replace(op, partial=True), lane, batch, queries.flatten(1)).unflatten(1, (op.heads, -1))
     return both[..., :-1], both[..., -1:]
 
 
-def _short_spans(batch: Batch) -> Batch:
+def _short_chunks(batch: Batch) -> Batch:
     return [
-        Chunk(chunk.start + first, min(ATTENDING_ROWS, chunk.rows - first), 0, chunk.blocks)
+        structs.replace(chunk, start=chunk.start + first, rows=min(ATTENDING_ROWS, chunk.rows - first), sampled=0)
         for chunk in batch
         for first in range(0, chunk.rows, ATTENDING_ROWS)
     ]
 
 
-def routing(rule: Routing, logits: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-    reference = _reference(logits)
-    if rule.bias and bias is not None:
-        reference.tensors[rule.bias.name] = bias
-    return reference.route(rule, logits)
+routing = route
 
 
 def experts(
     op: Experts, gates_and_ups: Matrices, downs: Matrices, x: torch.Tensor, picks: torch.Tensor
 ) -> torch.Tensor:
     numbers, weights = picks.chunk(2, 1)
-    held, total = numbers.long() - op.first, torch.zeros_like(x, dtype=torch.float32)
+    held = numbers.long() - op.first
+    total = torch.zeros_like(x, dtype=torch.float32)
     for expert in held[(held >= 0) & (held < len(op.gates))].unique().tolist():
         rows, places = torch.where(held == expert)
-        added = product(downs, silu_mul(product(gates_and_ups, x[rows], expert)), expert)
+        inner = gated_activation(product(gates_and_ups, x[rows], expert), op.activation)
+        added = product(downs, inner, expert)
         total.index_add_(0, rows, added * weights[rows, places, None])
     return total.to(x.dtype)
 
 
-def sampling(logits: torch.Tensor, draws: Sequence[SamplingParams], staging: Staging) -> torch.Tensor:
-    return torch.tensor(_reference(logits).sample(logits, draws), dtype=torch.int32, device=logits.device)
-
-
-def _reference(like: torch.Tensor) -> ReferenceBackend:
-    return ReferenceBackend(like.device, like.dtype)
+def sampling(logits: torch.Tensor, params: Sequence[SamplingParams], staging: Staging) -> torch.Tensor:
+    tokens = [sample_row(row, own) for row, own in zip(logits.cpu(), params, strict=True)]
+    return torch.tensor(tokens, dtype=torch.int32, device=logits.device)
 
 
 def _padded(own: torch.Tensor, rows: int) -> torch.Tensor:
-    return functional.pad(own, (0, 0, 0, 0, 0, rows - len(own))).contiguous()
+    return torch.cat([own, own.new_zeros(rows - len(own), *own.shape[1:])])

@@ -1,14 +1,15 @@
-"""The kernels that a back end's layers call. Each is Triton's until it gives way to its twin in torch."""
+"""The kernels that a back end launches. Each is Triton's until it gives way to its twin in torch."""
 
 import torch
 
-from midspan.kernels.cuda import attention, experts, gemv, in_torch, norm, product, rotary, sampling
+from midspan.kernels.cuda import attention, experts, gemv, in_torch, norm, product, rope, sampling
 from midspan.kernels.cuda.matrices import Matrices
 from midspan.kernels.cuda.pdl import turn_pdl_off
 
+H100_PROCESSORS = 132
 PDL, GRAPHS = "PDL", "graphs"
 """These are no kernels, but they can give way too: to plain launches."""
-UNCAPTURABLE = {"rotary", "attention", "experts"}
+UNCAPTURABLE = {"rope_and_write", "attention", "experts"}
 """Their twins read a step on the host, which a graph would not do again."""
 
 
@@ -16,11 +17,11 @@ class KernelSet:
     def __init__(self, device: torch.device) -> None:
         self.norm = norm.norm
         self.add_and_norm = norm.add_and_norm
-        self.silu_mul = norm.silu_mul
+        self.gated_activation = norm.gated_activation
         self.gemv = gemv.gemv
         self.product = product.product
         self.product_by_head = product.product_by_head
-        self.rotary = rotary.turn_and_write
+        self.rope_and_write = rope.rope_and_write
         self.attention = attention.attend
         self.partial_attention = attention.attend_partly
         self.routing = experts.route
@@ -31,11 +32,12 @@ class KernelSet:
         self.failures: dict[str, str] = {}
         """For each that has given way, why."""
         self.use_graphs = True
+        self.processors = H100_PROCESSORS
+        if device.type == "cuda":
+            self.processors = torch.cuda.get_device_properties(device).multi_processor_count
         self._device = device
 
     def linear(self, matrix: Matrices, x: torch.Tensor) -> torch.Tensor:
-        if not matrix.bits:
-            x = x.to(matrix.values.dtype)
         if len(x) == 1 and gemv.suits_gemv(matrix):
             return self.gemv(matrix, x.contiguous())
         return self.product(matrix, x)

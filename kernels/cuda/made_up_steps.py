@@ -4,23 +4,24 @@ from collections.abc import Sequence
 
 import torch
 
+from midspan.kernels.backend import Inputs, Program
 from midspan.kernels.batch import Batch
-from midspan.kernels.ops import Backend, Embed, Logits, Op, Program, width_of
+from midspan.kernels.graph import Graph, ops_of
+from midspan.kernels.primitives import Embed
 
 
-def run_made_up(backend: Backend, ops: Sequence[Op], stage: Program, batch: Batch, seed: int = 0) -> torch.Tensor:
-    first, last = ops[0], ops[-1]
-    rows, width = sum(chunk.rows for chunk in batch), width_of(first)
+def run_made_up(
+    graphs: Sequence[Graph], stage: Program, batch: Batch, device: torch.device, dtype: torch.dtype, seed: int = 0
+) -> torch.Tensor:
+    rows = sum(chunk.rows for chunk in batch)
     random = torch.Generator().manual_seed(seed)
-    inputs: list[int] | torch.Tensor
-    if isinstance(first, Embed):
-        inputs = torch.randint(first.table.weight.shape[0], (rows,), generator=random).tolist()
+    inputs: Inputs
+    if embed := next(ops_of(graphs[:1], Embed), None):
+        inputs = torch.randint(embed.vocab_size, (rows,), generator=random).tolist()
     else:
-        inputs = torch.randn(rows, width, generator=random).to(backend.device, backend.dtype)
-    if isinstance(last, Logits):
-        narrows = any(getattr(op, "narrow", False) for op in ops)
-        count = sum(chunk.sampled for chunk in batch) if narrows else rows
-        out = torch.empty(count, last.table.weight.shape[0], device=backend.device)
-    else:
-        out = torch.empty(rows, width, dtype=backend.dtype, device=backend.device)
+        inputs = torch.randn(rows, graphs[0].input.width, generator=random).to(device, dtype)
+    if any(graph.sampled_only for graph in graphs):
+        rows = sum(chunk.sampled for chunk in batch)
+    last = graphs[-1]
+    out = torch.empty(rows, last.output.width, dtype=torch.float32 if last.gives_logits else dtype, device=device)
     return out[: stage.run(batch, inputs, out)]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch.nn import functional
 
-from midspan.kernels.ops import Linear
+from midspan.kernels.primitives import Linear
 
 GROUP = 32
 PIECE_WEIGHTS = 1 << 23
@@ -57,8 +57,7 @@ def load(stack: Sequence[Sequence[Linear]], bits: int, dtype: torch.dtype, devic
     else:
         values = torch.empty(len(stack), outputs, inputs, dtype=dtype, device=device)
     if any(linear.bias for fused in stack for linear in fused):
-        if len(stack) > 1:
-            raise ValueError(f"the CUDA kernels take no bias on {stack[0][0].weight.name} or the rest of its stack")
+        assert len(stack) == 1
         biases = [one.bias.read() if one.bias else torch.zeros(one.weight.shape[0]) for one in stack[0]]
         bias = torch.cat([one.to(device, dtype) for one in biases])
     at_once = max(1, PIECE_WEIGHTS // inputs)
@@ -67,7 +66,8 @@ def load(stack: Sequence[Sequence[Linear]], bits: int, dtype: torch.dtype, devic
         for weight in (linear.weight for linear in fused):
             for first in range(0, weight.shape[0], at_once):
                 piece = weight.read(first, min(first + at_once, weight.shape[0])).to(device)
-                place = index, slice(done, done := done + len(piece))
+                place = index, slice(done, done + len(piece))
+                done += len(piece)
                 if scales is None:
                     values[place] = piece
                 else:

@@ -1,4 +1,4 @@
-"""The two kernels that act on a row by itself: the norm, with the residual's addition, and SiLU-mul."""
+"""The two kernels that act on a row by itself: the norm, with the residual's addition, and the gated activation."""
 # mypy: allow-untyped-decorators
 
 import torch
@@ -6,7 +6,9 @@ import triton
 import triton.language as tl
 
 from midspan.kernels.cuda.pdl import pdl_options, wait_for_inputs
+from midspan.kernels.primitives import Activation
 
+ACTIVATIONS = "silu", "gelu_tanh"
 GATED_AT_ONCE = 1024
 
 
@@ -62,18 +64,32 @@ def _norm(
     tl.store(out + row * out_stride + places, scaled, inside)
 
 
-def silu_mul(both: torch.Tensor) -> torch.Tensor:
+def gated_activation(both: torch.Tensor, activation: Activation) -> torch.Tensor:
     """From contiguous rows of gates and then ups."""
-    out = both.new_empty(len(both), inner := both.shape[1] // 2)
-    _silu_mul[len(both), triton.cdiv(inner, GATED_AT_ONCE)](both, out, inner, GATED_AT_ONCE, **pdl_options(both.device))
+    inner = both.shape[1] // 2
+    out = both.new_empty(len(both), inner)
+    grid = len(both), triton.cdiv(inner, GATED_AT_ONCE)
+    _gated_activation[grid](both, out, inner, activation == "gelu_tanh", GATED_AT_ONCE, **pdl_options(both.device))
     return out
 
 
 @triton.jit
-def _silu_mul(both: tl.tensor, out: tl.tensor, inner: tl.tensor, BLOCK: tl.constexpr, PDL: tl.constexpr) -> None:
+def activate(x: tl.tensor, GELU: tl.constexpr) -> tl.tensor:
+    """SiLU, or GELU with tanh. Both are x * sigmoid(y), since 1 + tanh(z) is 2 * sigmoid(2 z)."""
+    y = x
+    if GELU:
+        y = (x + 0.044715 * x * x * x) * 1.5957691216057308
+    return x / (1 + tl.exp(-y))
+
+
+@triton.jit
+def _gated_activation(
+    both: tl.tensor, out: tl.tensor, inner: tl.tensor, GELU: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr
+) -> None:
     wait_for_inputs(PDL)
-    first, columns = tl.program_id(0).to(tl.int64) * inner, tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    first = tl.program_id(0).to(tl.int64) * inner
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < inner
     gate = tl.load(both + 2 * first + columns, inside, 0.0).to(tl.float32)
     up = tl.load(both + 2 * first + inner + columns, inside, 0.0).to(tl.float32)
-    tl.store(out + first + columns, gate / (1 + tl.exp(-gate)) * up, inside)
+    tl.store(out + first + columns, activate(gate, GELU) * up, inside)

@@ -7,69 +7,82 @@ with the twin's result. So a fault is put down to the kernel that has it.
 from array import array
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from midspan.kernels.batch import BLOCK_TOKENS, ELSEWHERE, Batch, Chunk, blocks_for, branch
+from midspan.kernels.batch import BLOCK_TOKENS, ELSEWHERE, Batch, CacheGroups, Chunk, blocks_for, branch
 from midspan.kernels.cuda import in_torch
+from midspan.kernels.cuda.card import Card
 from midspan.kernels.cuda.kernel_set import GRAPHS, PDL
+from midspan.kernels.cuda.launches import Launches
 from midspan.kernels.cuda.made_up_steps import run_made_up
 from midspan.kernels.cuda.pdl import pdl_options
-from midspan.kernels.cuda.program import CudaProgram
-from midspan.kernels.cuda.step import CudaInputs
+from midspan.kernels.cuda.program import compile_on
+from midspan.kernels.cuda.step import CudaInputs, Packed
 from midspan.kernels.cuda.verdicts import outline
 from midspan.kernels.deviation import ROUNDING, row_errors
-from midspan.kernels.kv_cache import codes_of, scales_of
-from midspan.kernels.ops import Attending, Logits, Op, Part, part_widths
+from midspan.kernels.graph import Graph, ops_of
+from midspan.kernels.interpreter import Run
+from midspan.kernels.kv_cache import codes_of, scales_of, write_slots
+from midspan.kernels.primitives import Attend, CacheSpec
 from midspan.kernels.sampling import SamplingParams, draw_key
 
-if TYPE_CHECKING:
-    from midspan.kernels.cuda.backend import CudaBackend
-
 CONTEXT = 35 * BLOCK_TOKENS - 1
-"""Long enough for attention to split it. A branch here fills its block, so every slot of that can be compared."""
+"""Long enough for attention to split it."""
 DECODE_ROWS = 1, 3, 48
 FIRST_PREFILL_ROWS = 75
 MAX_SAMPLED_ROWS = 256
-DRAWS = SamplingParams(), SamplingParams(temperature=1.3), SamplingParams(0, 0.9, 0.8, 40, 0.02)
+SAMPLINGS = SamplingParams(), SamplingParams(temperature=1.3), SamplingParams(0, 0.9, 0.8, 40, 0.02)
 TIES = 0.02
 """The share of rows that may pick other experts, since a near tie can fall either way."""
 
 
 class SelfCheck:
-    def __init__(self, backend: "CudaBackend", ops: Sequence[Op], step_tokens: int) -> None:
-        self._backend, self._kernels, self._ops = backend, backend.kernels, ops
-        self._stage = CudaProgram(backend, ops)
+    def __init__(self, card: Card, graphs: Sequence[Graph], groups: CacheGroups, step_tokens: int) -> None:
+        self._card = card
+        self._kernels = card.kernels
+        self._graphs = graphs
+        self._groups = len(groups)
+        self._stage = compile_on(card, graphs, groups)
         # A stage without layers has no tiles of attention or experts, and its logits are large.
         self._step_tokens = step_tokens if self._stage.layers else min(step_tokens, MAX_SAMPLED_ROWS)
-        self._limit = ROUNDING[backend.dtype]
-        self._random = torch.Generator(backend.device).manual_seed(0)
+        self._limit = ROUNDING[card.dtype]
+        self._random = torch.Generator(card.device).manual_seed(0)
         self._compared: set[Hashable] = set()
-        self._table = array("i", reversed(range(blocks_for(CONTEXT + step_tokens))))
-        self._stage.allocate(len(self._table) + max(DECODE_ROWS))
-        self._stage.fill_cache(self._random)
+        self._table = array("i", reversed(range(self._groups * blocks_for(CONTEXT + step_tokens))))
+        self._stage.allocate(len(self._table) + self._groups * max(DECODE_ROWS))
+        cache = self._stage.cache.in_torch
+        for spec, lane in zip(cache.layout.lanes, cache.lanes, strict=True):
+            heads = self._normal(*lane.shape[:2], spec.kv_heads, spec.head_dim)
+            write_slots(spec, lane, torch.arange(lane.shape[1], device=card.device), heads)
 
     def run(self) -> None:
         """What fails gives way, in the back end's kernel set."""
         decodes = [self._decode(rows, CONTEXT) for rows in DECODE_ROWS if rows <= self._step_tokens]
         with self._calling_through(self._compare):
             for batch in (*decodes, *self._prefills()):
-                run_made_up(self._backend, self._ops, self._stage, batch)
+                self._run(batch)
             self._attend_partly()
             self._sample()
-        for name in (PDL, GRAPHS) if pdl_options(self._backend.device)["PDL"] else (GRAPHS,):
-            if not (cause := self._replay_fault(decodes[:2])):
+        for name in (PDL, GRAPHS) if pdl_options(self._card.device)["PDL"] else (GRAPHS,):
+            cause = self._replay_fault(decodes[:2])
+            if not cause:
                 return
             self._kernels.give_way(name, cause)
 
+    def _run(self, batch: Batch, seed: int = 0) -> torch.Tensor:
+        return run_made_up(self._graphs, self._stage, batch, self._card.device, self._card.dtype, seed)
+
     def _decode(self, rows: int, start: int) -> Batch:
-        """The rows read one context, and each writes to a block of its own."""
-        context, spare = self._table[: start // BLOCK_TOKENS], len(self._table)
-        batch = [Chunk(start, 1, 1, context + array("i", [spare + row])) for row in range(rows)]
+        """The rows read one context, and each writes to blocks of its own."""
+        context = self._table[: start // BLOCK_TOKENS * self._groups]
+        firsts = range(len(self._table), len(self._table) + rows * self._groups, self._groups)
+        batch = [Chunk(start, 1, 1, context + array("i", range(first, first + self._groups))) for first in firsts]
         if rows == DECODE_ROWS[1]:
-            batch[-1] = branch(batch[0].blocks, start, spare + rows - 1)
+            batch[-1] = branch(batch[0].blocks, start, firsts[-1] * BLOCK_TOKENS)
         return batch
 
     def _prefills(self) -> Iterator[Batch]:
@@ -84,36 +97,44 @@ class SelfCheck:
             rows *= 4
 
     def _attend_partly(self) -> None:
-        table = array("i", (block if block % 2 else ELSEWHERE for block in self._table))
-        for index, op in enumerate(self._ops):
-            for rows in (1, min(FIRST_PREFILL_ROWS, self._step_tokens)) if isinstance(op, Attending) else ():
-                opened = self._normal(rows, part_widths(op, Part.ATTEND)[0])
-                self._stage.part(index, Part.ATTEND, opened, [Chunk(CONTEXT, rows, 1, table)])
+        card = self._card
+        table = array("i", (block if at // self._groups % 2 else ELSEWHERE for at, block in enumerate(self._table)))
+        for op in ops_of(self._graphs, Attend):
+            for rows in 1, min(FIRST_PREFILL_ROWS, self._step_tokens):
+                batch = [Chunk(CONTEXT, rows, 1, table)]
+                packed = Packed(batch, self._groups)
+                step = packed.at(card.staging.upload(packed.words))
+                queries = self._normal(rows, op.heads * op.cache.head_dim).to(card.dtype)
+                run = Run(batch, self._stage.cache, self._groups, prepared=step)
+                Launches(self._kernels).attend(replace(op, partial=True), run, queries)
 
     def _sample(self) -> None:
-        if isinstance(last := self._ops[-1], Logits):
-            mixed = [draw._replace(key=draw_key(1, 0, position)) for position, draw in enumerate(4 * DRAWS)]
-            for draws in (DRAWS[:1], mixed):
-                self._backend.sample(2 * self._normal(len(draws), last.table.weight.shape[0]), draws)
+        last = self._graphs[-1]
+        if last.gives_logits:
+            mixed = [params._replace(key=draw_key(1, 0, position)) for position, params in enumerate(4 * SAMPLINGS)]
+            for params in SAMPLINGS[:1], mixed:
+                self._card.sample(2 * self._normal(len(params), last.output.width), params)
 
     def _normal(self, *shape: int) -> torch.Tensor:
-        return torch.randn(shape, generator=self._random, device=self._backend.device)
+        return torch.randn(shape, generator=self._random, device=self._card.device)
 
     @contextmanager
     def _calling_through(self, wrapper: Callable[..., Any]) -> Iterator[None]:
         """Meanwhile no graph is used, and a call of a kernel is one of wrapper(name, kernel, its arguments)."""
-        kernels, failed = self._kernels, self._kernels.failures
-        own, use_graphs = {name: getattr(kernels, name) for name in kernels.names}, kernels.use_graphs
+        kernels = self._kernels
+        own = {name: getattr(kernels, name) for name in kernels.names}
+        use_graphs = kernels.use_graphs
         vars(kernels).update({name: partial(wrapper, name, own[name]) for name in own}, use_graphs=False)
         try:
             yield
         finally:
             vars(kernels).update(own, use_graphs=use_graphs)
-            for name, cause in failed.items():
+            for name, cause in kernels.failures.items():
                 kernels.give_way(name, cause)
 
     def _compare(self, name: str, kernel: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-        twin, kernel = partial(getattr(in_torch, name), **options), partial(kernel, **options)
+        twin = partial(getattr(in_torch, name), **options)
+        kernel = partial(kernel, **options)
         shape = name, outline([*arguments, *options.items()])
         if name in self._kernels.failures:
             return twin(*arguments)
@@ -133,7 +154,8 @@ class SelfCheck:
             errors = [_error(one[:rows], other[:rows]) for one, other in results]
             for one, other in zip(copies, arguments, strict=True):
                 if isinstance(one, torch.Tensor) and one.dtype == torch.int8:
-                    errors.append(_int8_cache_error(arguments[0], one, other))
+                    spec = arguments[0].cache if isinstance(arguments[0], Attend) else arguments[0]
+                    errors.append(_int8_cache_error(spec, one, other))
                 elif isinstance(one, torch.Tensor):
                     errors.append(_error(one, other))
             return max(errors)
@@ -143,22 +165,21 @@ class SelfCheck:
         return expected
 
     def _alone(self, name: str, kernel: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-        self._backend.wait()
+        self._card.wait()
         result = kernel(*arguments, **options)
-        self._backend.wait()
+        self._card.wait()
         return result
 
     def _replay_fault(self, decodes: Sequence[Batch]) -> str | None:
         """A graph is captured on one step, and replayed on another that has other inputs, positions and blocks."""
-        run = partial(run_made_up, self._backend, self._ops, self._stage)
 
         def error(batch: Batch) -> float:
-            run(self._decode(len(batch), 1), 2)
+            self._run(self._decode(len(batch), 1), 2)
             with self._calling_through(self._alone):
-                expected = run(batch, 1)
-            return _error(run(batch, 1), expected)
+                expected = self._run(batch, 1)
+            return _error(self._run(batch, 1), expected)
 
-        self._stage.graphs.drop()
+        self._stage.cuda_graphs.drop()
         return self._fault(lambda: max(map(error, decodes)), "launches in turn")
 
     def _fault(self, error: Callable[[], float], reference: str) -> str | None:
@@ -167,7 +188,7 @@ class SelfCheck:
         except torch.OutOfMemoryError:
             raise
         except Exception as failure:
-            self._backend.wait()  # This raises if the card is now unusable, and then there is no verdict to keep.
+            self._card.wait()  # This raises if the card is now unusable, and then there is no verdict to keep.
             return " ".join([f"{type(failure).__name__}:", *str(failure).strip().splitlines()[-1:]])
         return f"off {reference} by {found:.2g}, and the limit is {self._limit:g}" if found > self._limit else None
 
@@ -179,17 +200,19 @@ def _copy(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _error(actual: torch.Tensor, expected: torch.Tensor) -> float:
+    if not expected.numel():
+        return 0.0
     if not expected.is_floating_point():
         return 0.0 if torch.equal(actual, expected) else torch.inf
     rows = (torch.atleast_2d(one).flatten(0, -2).float() for one in (actual, expected))
     return float(row_errors(*rows).max())
 
 
-def _int8_cache_error(op: Attending, actual: torch.Tensor, expected: torch.Tensor) -> float:
+def _int8_cache_error(spec: CacheSpec, actual: torch.Tensor, expected: torch.Tensor) -> float:
     """A value that lies near the middle between two codes can get either."""
-    if (codes_of(op, actual).short() - codes_of(op, expected)).abs().max() > 1:
+    if (codes_of(spec, actual).short() - codes_of(spec, expected)).abs().max() > 1:
         return torch.inf
-    return _error(scales_of(op, actual), scales_of(op, expected))
+    return _error(scales_of(spec, actual), scales_of(spec, expected))
 
 
 def _routing_error(actual: torch.Tensor, expected: torch.Tensor, experts: int) -> float:

@@ -3,23 +3,23 @@
 from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
 from typing import NamedTuple
 
 import torch
 
-from midspan.kernels.batch import BLOCK_TOKENS, ELSEWHERE, Batch, narrowed, sampled_rows
+from midspan.kernels.batch import Batch, sampled_chunks, sampled_rows
 
-SHORT_SPAN = 16
-"""Where no span is longer, each row attends by itself, so that launches depend on the number of rows alone."""
+SHORT_CHUNK = 16
+"""Where no chunk is longer, each row attends by itself, so that launches depend on the number of rows alone."""
 TILE_ROWS = 128
 BUCKETS = 1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128
 """The sizes to which such a batch is padded."""
+NONE = -1
 
 
 @dataclass
 class CudaInputs:
-    """A padding row has no slot and sees no token."""
+    """A padding row has no block table, and sees no token."""
 
     batch: Batch
     rows: int
@@ -27,18 +27,24 @@ class CudaInputs:
     tile_rows: int
     context: int
     """The longest."""
+    groups: int
     places: torch.Tensor
-    """For each row: its position, and its slot or a negative number."""
+    """For each row: its position, the start of its block table in `blocks`, and its slot if it is a branch."""
     tiles: torch.Tensor
-    """For each run of a span's rows: the first, their count, the first's position, and the start of its `blocks`."""
-    copies: torch.Tensor
-    """For each branch: the source block, its own, and how many tokens it inherits."""
+    """For each run of a chunk's rows: the first, their count, the first's position, the start of its block table,
+    the position at which its path begins, and the start of that path."""
     kept: torch.Tensor
     """The sampled rows."""
     blocks: torch.Tensor
+    """Each chunk's block table, followed by its path."""
     tokens: torch.Tensor
-    narrowed: "CudaInputs | None"
-    """Of the sampled rows alone, if an op narrows."""
+    sampled: "CudaInputs | None"
+    """Of the sampled rows alone, if the stage selects them."""
+
+    @property
+    def may_branch(self) -> bool:
+        """Always so in a decode step, so that one CUDA graph serves with and without branches."""
+        return self.tile_rows == 1 or any(chunk.is_branch for chunk in self.batch)
 
 
 class _Tables(NamedTuple):
@@ -47,27 +53,34 @@ class _Tables(NamedTuple):
     tile_rows: int
     context: int
     sections: tuple[list[int], ...]
-    """Those of a Step, from `places` to `kept`."""
+    """`places`, `tiles` and `kept`."""
 
 
 class Packed:
     """A step on the host."""
 
-    def __init__(self, batch: Batch, tokens: Sequence[int] = (), narrows: bool = False, bucket: int = 0) -> None:
-        starts = list(accumulate((len(chunk.blocks) for chunk in batch), initial=0))
+    def __init__(
+        self, batch: Batch, groups: int = 1, tokens: Sequence[int] = (), selects: bool = False, bucket: int = 0
+    ) -> None:
+        self._groups = groups
+        blocks = array("i")
+        starts = []
+        for chunk in batch:
+            starts.append(len(blocks))
+            blocks.extend(chunk.blocks)
+            blocks.extend(chunk.path)
         self._tables = [_tables(batch, starts, bucket)]
-        if narrows:
-            starts = [start for start, chunk in zip(starts, batch, strict=False) if chunk.sampled]
-            self._tables.append(_tables(narrowed(batch), starts, bucket if starts else 0))
-        sections = [_padded(list(tokens), [0], bucket), *(part for one in self._tables for part in one.sections)]
+        if selects:
+            starts = [start for start, chunk in zip(starts, batch, strict=True) if chunk.sampled]
+            self._tables.append(_tables(sampled_chunks(batch), starts, bucket if starts else 0))
+        sections = [_padded(list(tokens), bucket), *(part for one in self._tables for part in one.sections)]
         self.shape = tuple(map(len, sections))
         """Padded steps of one shape make the same launches."""
         words = array("i")
         for section in sections:
             # Triton compiles a kernel anew for a pointer that is not a multiple of 16 bytes.
             words.extend(section + [0] * (-len(section) % 4))
-        for chunk in batch:
-            words.extend(chunk.blocks)
+        words.extend(blocks)
         words.append(0)  # torch takes no empty buffer.
         self.words = torch.frombuffer(words, dtype=torch.int32)
 
@@ -76,9 +89,9 @@ class Packed:
         tokens, *sections, blocks = self._split(words)
         step = None
         for index, (batch, rows, tile_rows, context, _) in reversed(list(enumerate(self._tables))):
-            places, tiles, copies, kept = sections[4 * index : 4 * index + 4]
-            shaped = places.view(-1, 2), tiles.view(-1, 4), copies.view(-1, 3)
-            step = CudaInputs(batch, rows, tile_rows, context, *shaped, kept, blocks, tokens, step)
+            places, tiles, kept = sections[3 * index : 3 * index + 3]
+            tables = places.view(-1, 3), tiles.view(-1, 6), kept, blocks, tokens
+            step = CudaInputs(batch, rows, tile_rows, context, self._groups, *tables, step)
         assert step
         return step
 
@@ -92,34 +105,36 @@ class Packed:
 
 def bucket_for(batch: Batch) -> int:
     """0 unless it is like a decode step."""
+    if not batch or _tile_rows(batch) > 1:
+        return 0
     rows = sum(chunk.rows for chunk in batch)
-    return next((size for size in BUCKETS if size >= rows), 0) if batch and _tile_rows(batch) == 1 else 0
+    return next((size for size in BUCKETS if size >= rows), 0)
 
 
 def _tile_rows(batch: Batch) -> int:
-    return 1 if all(chunk.rows <= SHORT_SPAN for chunk in batch) else TILE_ROWS
+    return 1 if all(chunk.rows <= SHORT_CHUNK for chunk in batch) else TILE_ROWS
 
 
 def _tables(batch: Batch, starts: Sequence[int], bucket: int) -> _Tables:
     places: list[int] = []
     tiles: list[int] = []
-    copies: list[int] = []
-    rows, tile_rows = 0, _tile_rows(batch)
-    for chunk, start in zip(batch, starts, strict=False):
-        for position in range(chunk.start, chunk.start + chunk.rows):
-            places += position, chunk.blocks[position // BLOCK_TOKENS] * BLOCK_TOKENS + position % BLOCK_TOKENS
+    rows = 0
+    tile_rows = _tile_rows(batch)
+    for chunk, start in zip(batch, starts, strict=True):
+        slot = NONE if chunk.slot is None else chunk.slot
+        path = chunk.end - len(chunk.path), start + len(chunk.blocks)
+        for position in range(chunk.start, chunk.end):
+            places += position, start, slot
         for first in range(0, chunk.rows, tile_rows):
-            tiles += rows + first, min(tile_rows, chunk.rows - first), chunk.start + first, start
-        if chunk.source is not None and (own := chunk.blocks[chunk.start // BLOCK_TOKENS]) != ELSEWHERE:
-            copies += chunk.source, own, chunk.start % BLOCK_TOKENS
+            tiles += rows + first, min(tile_rows, chunk.rows - first), chunk.start + first, start, *path
         rows += chunk.rows
     for row in range(rows, bucket):
-        places += 0, ELSEWHERE
-        tiles += row, 1, -1, 0
-    sections = places, tiles, _padded(copies, [0, 0, 0], bucket), _padded(sampled_rows(batch), [0], bucket)
-    return _Tables(batch, rows, tile_rows, max((chunk.start + chunk.rows for chunk in batch), default=0), sections)
+        places += 0, NONE, NONE
+        tiles += row, 1, -1, 0, 0, 0
+    context = max((chunk.end for chunk in batch), default=0)
+    return _Tables(batch, rows, tile_rows, context, (places, tiles, _padded(sampled_rows(batch), bucket)))
 
 
-def _padded(entries: list[int], blank: list[int], bucket: int) -> list[int]:
-    """A table that is empty stays so, and its kernel is not launched."""
-    return entries and entries + blank * (bucket - len(entries) // len(blank))
+def _padded(entries: list[int], bucket: int) -> list[int]:
+    """A table that is empty stays so, and its kernels are not launched."""
+    return entries + [0] * (bucket - len(entries)) if entries else []

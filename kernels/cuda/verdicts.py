@@ -3,7 +3,7 @@
 import hashlib
 import logging
 from collections.abc import Hashable, Sequence
-from dataclasses import is_dataclass
+from dataclasses import is_dataclass, replace
 from pathlib import Path
 
 import msgspec
@@ -11,7 +11,8 @@ import torch
 
 from midspan.kernels.cuda.needs import driver_version
 from midspan.kernels.cuda.step import CudaInputs
-from midspan.kernels.ops import Op
+from midspan.kernels.graph import Graph
+from midspan.kernels.primitives import CacheSpec
 from midspan.kernels.whole_file import write_whole
 
 log = logging.getLogger(__name__)
@@ -27,7 +28,9 @@ class _Stored(msgspec.Struct):
 def outline(value: object) -> Hashable:
     """All of an op or an argument that may decide which code runs: shapes and options, without the numbers held."""
     if isinstance(value, CudaInputs):
-        return value.rows, value.tile_rows, value.context, len(value.copies)
+        return value.rows, value.tile_rows, value.context, any(chunk.is_branch for chunk in value.batch)
+    if isinstance(value, CacheSpec):
+        value = replace(value, name="")
     if isinstance(value, bool | int | float | str | None):
         return value
     if hasattr(value, "shape"):
@@ -40,11 +43,12 @@ def outline(value: object) -> Hashable:
 class VerdictFile:
     """Named for the card, the driver, torch's version, the kernels' source, the stage and `options`."""
 
-    def __init__(self, folder: Path, device: torch.device, ops: Sequence[Op], *options: object) -> None:
+    def __init__(self, folder: Path, device: torch.device, graphs: Sequence[Graph], *options: object) -> None:
         card = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
-        conditions = card, driver_version(), torch.__version__, outline(ops), options
+        conditions = card, driver_version(), torch.__version__, outline(graphs), options
         digest = hashlib.sha256(repr(conditions).encode())
-        for source in sorted(Path(__file__).parent.glob("*.py")):
+        kernels = Path(__file__).parent.parent
+        for source in sorted(file for folder in ("", "cuda", "reference") for file in (kernels / folder).glob("*.py")):
             digest.update(source.read_bytes())
         self.path = folder / f"{digest.hexdigest()[:32]}.json"
 

@@ -3,7 +3,7 @@
 import ctypes
 import weakref
 from ctypes import POINTER, c_char_p, c_double, c_float, c_int, c_int32, c_int64, c_size_t, c_uint64, c_void_p
-from enum import IntEnum
+from enum import IntEnum, auto
 from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,8 @@ PATH = Path(__file__).with_name("_library.abi3.so")
 PIECE = 32
 MAX_HEAD_DIM = 576
 MAX_EXPERTS = 1024
+NONE = -1
+ACTIVATIONS = "silu", "gelu_tanh"
 
 
 class Format(IntEnum):
@@ -26,54 +28,78 @@ class Matrix(ctypes.Structure):
     _fields_ = (("data", c_void_p), ("bias", c_void_p), ("outputs", c_int32), ("inputs", c_int32), ("format", c_int32))
 
 
+class Opcode(IntEnum):
+    LOAD = 0
+    STORE = auto()
+    EMBED = auto()
+    NORM = auto()
+    PROJECT = auto()
+    MLP = auto()
+    PROJECT_HEADS = auto()
+    WRITE_KV = auto()
+    ATTEND = auto()
+    ROUTE = auto()
+    EXPERTS = auto()
+    ADD = auto()
+    SCALE = auto()
+    SIGMOID_GATE = auto()
+    SELECT_ROWS = auto()
+    LAP = auto()
+
+
+def _ints(*names: str) -> list[tuple[str, Any]]:
+    return [(name, c_int32) for name in names]
+
+
 class Norm(ctypes.Structure):
-    _fields_ = (("weights", c_void_p), ("epsilon", c_float))
+    _fields_ = (("weights", c_void_p), ("epsilon", c_float), *_ints("size", "head_dim"))
+
+
+class Rope(ctypes.Structure):
+    _fields_ = (("frequencies", c_void_p), ("rotary_dim", c_int32), ("scale", c_float))
+
+
+class CacheSpec(ctypes.Structure):
+    _fields_ = (("offset", c_int64), *_ints("group", "kv_heads", "head_dim", "value_dim", "latent", "window"))
 
 
 class Routing(ctypes.Structure):
     _fields_ = (
         ("bias", c_void_p),
-        *((name, c_int32) for name in ("chosen", "sigmoid", "groups", "kept_groups", "group_best", "normalise")),
+        *_ints("top_k", "sigmoid", "groups", "kept_groups", "group_best", "normalise"),
         ("scale", c_float),
-        ("first", c_int32),
-        ("held", c_int32),
     )
 
 
-class Op(ctypes.Structure):
+class Instruction(ctypes.Structure):
     _fields_ = (
-        ("kind", c_int32),
-        ("norm", Norm),
-        ("matrices", Matrix * 5),
-        *((name, c_int32) for name in ("heads", "kv_heads", "head_dim", "value_dim", "turned_dim")),
-        ("frequencies", c_void_p),
-        ("rotary_scale", c_float),
+        ("opcode", c_int32),
+        ("inputs", c_int32 * 2),
+        ("outputs", c_int32 * 3),
+        *_ints("residual", "port"),
+        ("matrices", POINTER(Matrix)),
+        *_ints("matrix_count", "first", "heads", "partial", "activation"),
         ("scale", c_float),
-        ("cache", c_void_p),
-        ("narrow", c_int32),
-        ("window", c_int32),
-        ("query_norm", Norm),
-        ("key_norm", Norm),
-        ("stack", POINTER(Matrix)),
+        ("norm", Norm),
+        ("rope", Rope),
+        ("cache", CacheSpec),
         ("routing", Routing),
     )
 
 
 class Program(ctypes.Structure):
     _fields_ = (
-        ("ops", POINTER(Op)),
-        ("op_count", c_int32),
-        ("width", c_int32),
-        ("blocks", c_int32),
-        ("exact", c_int32),
-        ("block_bytes", c_int64),
-        ("cache_format", c_int32),
-        ("input_format", c_int32),
-        ("output_format", c_int32),
+        ("instructions", POINTER(Instruction)),
+        ("widths", POINTER(c_int32)),
+        *_ints("instruction_count", "buffer_count", "exact"),
     )
 
 
-class Draw(ctypes.Structure):
+class KVCache(ctypes.Structure):
+    _fields_ = (("memory", c_void_p), ("block_bytes", c_int64), *_ints("blocks", "groups", "lowest_block", "format"))
+
+
+class SamplingParams(ctypes.Structure):
     _fields_ = (("key", c_uint64), ("temperature", c_float), ("top_p", c_float), ("top_k", c_int32), ("min_p", c_float))
 
 
@@ -82,23 +108,21 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "open": (c_void_p, c_int, c_int),
     "close": (None, c_void_p),
     "matrix_bytes": (c_size_t, c_int32, c_int, c_int),
-    "cache_head_bytes": (c_size_t, c_int32, POINTER(Op)),
+    "cache_head_bytes": (c_size_t, c_int32, POINTER(CacheSpec)),
     "pack": (None, c_void_p, POINTER(Matrix), c_void_p, c_int32, c_int, c_int),
-    "run": (c_int, c_void_p, POINTER(Program), c_void_p, c_int, c_int, c_void_p, c_void_p, c_void_p, c_void_p),
-    "part": (c_int, c_void_p, POINTER(Program), c_int32, c_void_p, c_int, c_int, c_void_p, c_void_p, c_void_p),
-    "sample": (c_int, c_void_p, c_void_p, c_int, POINTER(Draw), c_int, c_void_p),
+    "run": (c_int, c_void_p, POINTER(Program), POINTER(KVCache), c_void_p, c_int, c_void_p, c_int, c_void_p),
+    "sample": (c_int, c_void_p, c_void_p, c_int, POINTER(SamplingParams), c_int, c_void_p),
     "rings_bytes": (c_size_t, c_int),
-    "swap": (None, c_void_p, c_int, c_int, c_void_p),
+    "all_to_all": (None, c_void_p, c_int, c_int, c_void_p),
     "all_reduce": (None, c_void_p, c_int, c_int, c_void_p, c_void_p, c_size_t),
     "read_memory": (c_float, c_void_p, c_void_p, c_size_t, c_int),
     "multiply_add": (c_double, c_void_p, c_int),
 }
 
 _FAILURES = {
-    -1: (ValueError, "the batch's spans do not match its rows and blocks"),
+    -1: (ValueError, "the batch's chunks do not match its rows and blocks"),
     -2: (ValueError, "a block number is outside the KV cache"),
-    -3: (ValueError, "a token id is outside the vocabulary"),
-    -4: (MemoryError, "no memory is left for the kernels' buffers"),
+    -3: (MemoryError, "no memory is left for the kernels' buffers"),
 }
 
 

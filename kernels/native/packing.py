@@ -1,16 +1,18 @@
 """Brings weights from a checkpoint into the kernels' layouts."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import groupby
 from pathlib import Path
 from typing import TypeAlias
 
 import torch
 
+from midspan.kernels.graph import Graph
 from midspan.kernels.native.library import PIECE, Engine, Format, Matrix
 from midspan.kernels.native.pages import Pages
 from midspan.kernels.native.weight_cache import CacheFile, Mapped
-from midspan.kernels.ops import Embed, Linear, Logits, Op, Weight, linears
+from midspan.kernels.primitives import Add, Linear, Weight
 
 log = logging.getLogger(__name__)
 
@@ -18,6 +20,14 @@ FORMATS = {torch.float32: Format.FLOAT32, torch.bfloat16: Format.BFLOAT16, torch
 READ_BYTES = 4 << 20
 
 Pairs: TypeAlias = Sequence[tuple[Weight, Matrix]]
+
+
+def _in_stored_order(graphs: Sequence[Graph]) -> Iterator[Linear]:
+    """The weight cache's format depends on this order. A sublayer ends where it is added to the residual."""
+    for graph in graphs:
+        for _, sublayer in groupby(graph.nodes, key=lambda node: isinstance(node.op, Add)):
+            matrices = [linear for node in sublayer for linear in node.op.matrices()]
+            yield from sorted(matrices, key=lambda linear: linear.cache_order)
 
 
 class PackedWeights:
@@ -28,16 +38,16 @@ class PackedWeights:
         self._quantize = quantize
         self._cache = cache
         self._matrices: dict[str, Matrix] = {}
-        self._vectors: dict[object, torch.Tensor] = {}
+        self._vectors: dict[tuple[str, float], torch.Tensor] = {}
         self._regions: list[Pages | Mapped] = []
         self.bytes = 0
 
-    def load(self, ops: Sequence[Op]) -> None:
+    def load(self, graphs: Sequence[Graph]) -> None:
         wanted: dict[str, tuple[Weight, Matrix]] = {}
-        for op in ops:
-            for linear in linears(op):
-                if (weight := linear.weight).name not in self._matrices:
-                    wanted[weight.name] = weight, Matrix(None, None, *weight.shape, self._format(op, linear))
+        for linear in _in_stored_order(graphs):
+            weight = linear.weight
+            if weight.name not in self._matrices:
+                wanted[weight.name] = weight, Matrix(None, None, *weight.shape, self.format_of(linear))
         if not wanted:
             return
         pairs = list(wanted.values())
@@ -55,21 +65,20 @@ class PackedWeights:
     def size(self, matrix: Matrix) -> int:
         return int(self._engine.library.midspan_matrix_bytes(matrix.format, matrix.outputs, matrix.inputs))
 
-    def vector(self, source: Weight | tuple[float, ...]) -> int:
-        """The address of a float32 copy, padded with zeros."""
-        key = source if isinstance(source, tuple) else source.name
+    def vector(self, weight: Weight, offset: float = 0.0) -> int:
+        """The address of a float32 copy, with the offset added and padded with zeros."""
+        key = weight.name, offset
         if key not in self._vectors:
-            values = torch.tensor(source) if isinstance(source, tuple) else source.read()
-            self._vectors[key] = torch.cat([values.float(), torch.zeros(-len(values) % PIECE)])
+            values = weight.read().float() + offset
+            self._vectors[key] = torch.cat([values, torch.zeros(-len(values) % PIECE)])
         return self._vectors[key].data_ptr()
 
-    def _format(self, op: Op, linear: Linear) -> Format:
+    def format_of(self, linear: Linear) -> Format:
         if linear.exact:
             return Format.FLOAT32
         if self._quantize is None:
             return FORMATS[linear.weight.dtype]
-        # The token table's errors go straight into the logits, so it never drops below 8 bits.
-        return Format.INT8 if isinstance(op, Embed | Logits) else self._quantize
+        return Format.INT8 if linear.table else self._quantize
 
     def _place(self, pairs: Pairs, region: Pages | Mapped) -> None:
         address = region.address
@@ -100,5 +109,7 @@ class PackedWeights:
         step = max(1, READ_BYTES // (matrix.inputs * weight.dtype.itemsize * PIECE)) * PIECE
         for first in range(0, matrix.outputs, step):
             rows = weight.read(first, min(first + step, matrix.outputs)).contiguous()
-            engine, rows = self._engine, rows.float() if matrix.format == Format.FLOAT32 else rows
+            if matrix.format == Format.FLOAT32:
+                rows = rows.float()
+            engine = self._engine
             engine.library.midspan_pack(engine.handle, matrix, rows.data_ptr(), FORMATS[rows.dtype], first, len(rows))

@@ -24,7 +24,7 @@ class Rings:
     def all_to_all(self, outgoing: Sequence[torch.Tensor], incoming: Sequence[torch.Tensor]) -> None:
         """One contiguous tensor to each rank, and one from each. Both ends must agree on every size."""
         parcels = array("Q", [word for one in (*outgoing, *incoming) for word in (one.data_ptr(), one.nbytes)])
-        self._library.midspan_swap(*self._place, parcels.buffer_info()[0])
+        self._library.midspan_all_to_all(*self._place, parcels.buffer_info()[0])
 
     def all_reduce(self, total: torch.Tensor, own: torch.Tensor) -> None:
         """Both are contiguous float32, of one shape."""

@@ -9,7 +9,7 @@ from collections.abc import Container
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from midspan.kernels.batch import Chunk, blocks_for, branch
+from midspan.kernels.batch import BLOCK_TOKENS, Chunk, blocks_for, branch
 from midspan.shared.protocol.messages import CHANNELS, DECODE, PREFILL, TRIAL, Announcement, Extent, Move, SliceTimes
 from midspan.shared.worker.kv_partition import KVPartition
 
@@ -97,7 +97,7 @@ class Backlog:
             return Chunk(extent.start, extent.rows, extent.sampled, table)
         if not spares or not extent.rows == extent.sampled == 1:
             raise ValueError("a branch was announced where there can be none")
-        return branch(table, extent.start, spares.pop(0))
+        return branch(table, extent.start, spares.pop(0) * BLOCK_TOKENS)
 
     def void(self, numbers: list[int]) -> None:
         for task in (*self.announced[DECODE], *self._arrived[DECODE]):

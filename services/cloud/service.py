@@ -9,8 +9,8 @@ from functools import cached_property, partial
 
 import torch
 
+from midspan.kernels.backend import Taps
 from midspan.kernels.batch import Batch
-from midspan.kernels.ops import Taps
 from midspan.services.cloud.backlog import Backlog
 from midspan.services.cloud.fair_queue import FairQueue
 from midspan.services.cloud.rank_steps import RankStep, RankSteps

@@ -5,8 +5,8 @@ from collections import deque
 
 import torch
 
+from midspan.kernels.backend import Program
 from midspan.kernels.batch import Chunk
-from midspan.kernels.ops import Program
 from midspan.shared.link.encoding import Codec, PayloadSpec
 from midspan.shared.link.frames import Link
 from midspan.shared.protocol.messages import PREFILL

@@ -159,7 +159,7 @@ class EdgeSession:
     def _calibrate(self) -> bool:
         """Nothing else runs meanwhile."""
         if not self._calibration:
-            prompts = calibration_prompts(self._edge.deployment, secret_of(self._runner.ops[0]))
+            prompts = calibration_prompts(self._edge.deployment, secret_of(self._runner.graphs[0]))
             table = self._connection.partition.trial_table()
             self._calibration = Calibration(prompts, self._runner.stages[0], self._link, table)
         if unsent := self._calibration.unsent:

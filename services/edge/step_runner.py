@@ -7,8 +7,8 @@ from typing import TypeAlias
 
 import torch
 
+from midspan.kernels.backend import Taps
 from midspan.kernels.batch import sampled_rows
-from midspan.kernels.ops import Taps
 from midspan.services.edge.core.pipeline import Pipeline
 from midspan.services.edge.core.proposer import Proposer
 from midspan.services.edge.core.step import EdgeStep

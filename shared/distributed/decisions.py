@@ -11,22 +11,23 @@ from midspan.shared.distributed.control_channel import ControlChannel
 from midspan.shared.protocol.messages import Move
 
 
-class Rows(Struct, array_like=True, gc=False):
-    """A span, as it travels."""
-
+class PackedChunk(Struct, array_like=True, gc=False):
     start: int
     rows: int
     sampled: int
     blocks: bytes
-    source: int | None
+    slot: int | None
+    parent: "PackedChunk | None"
 
     @classmethod
-    def of(cls, chunk: Chunk) -> Self:
-        blocks = chunk.blocks[: blocks_for(chunk.start + chunk.rows)].tobytes()
-        return cls(chunk.start, chunk.rows, chunk.sampled, blocks, chunk.source)
+    def of(cls, chunk: Chunk, groups: int) -> Self:
+        blocks = chunk.blocks[: blocks_for(chunk.end) * groups].tobytes()
+        parent = cls.of(chunk.parent, groups) if chunk.parent else None
+        return cls(chunk.start, chunk.rows, chunk.sampled, blocks, chunk.slot, parent)
 
-    def chunk(self) -> Chunk:
-        return Chunk(self.start, self.rows, self.sampled, array("i", self.blocks), self.source)
+    def unpacked(self) -> Chunk:
+        parent = self.parent.unpacked() if self.parent else None
+        return Chunk(self.start, self.rows, self.sampled, array("i", self.blocks), self.slot, parent)
 
 
 class Run(Struct, tag=True, array_like=True):
@@ -34,7 +35,7 @@ class Run(Struct, tag=True, array_like=True):
 
     stage: int
     rows: int
-    batch: list[Rows]
+    batch: list[PackedChunk]
     layers: tuple[int, int] | None = None
     pool: int = 0
     fetched: list[int] = []
@@ -64,17 +65,19 @@ Decision: TypeAlias = Run | Install | Allocate | OpenTier | Moves
 
 
 class Decisions:
-    def __init__(self, line: ControlChannel) -> None:
-        self._line = line
+    def __init__(self, channel: ControlChannel) -> None:
+        self._channel = channel
         self._numbers = count()
-        self._encode, self._decode = msgpack.Encoder().encode, msgpack.Decoder(tuple[int, Decision]).decode
+        self._encode = msgpack.Encoder().encode
+        self._decode = msgpack.Decoder(tuple[int, Decision]).decode
 
     def publish(self, decision: Decision) -> None:
-        self._line.publish(self._encode((next(self._numbers), decision)))
+        self._channel.publish(self._encode((next(self._numbers), decision)))
 
     def next(self) -> Decision:
         """Raises ValueError on a gap."""
-        number, decision = self._decode(self._line.next() or b"")
-        if number != (due := next(self._numbers)):
+        number, decision = self._decode(self._channel.next() or b"")
+        due = next(self._numbers)
+        if number != due:
             raise ValueError(f"decision {number} came in place of {due}")
         return decision

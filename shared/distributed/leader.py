@@ -1,15 +1,15 @@
 """The leader's side: stages that look like any others to its worker, and run on all the ranks."""
 
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import torch
 
-from midspan.kernels.batch import BLOCK_TOKENS, Batch, blocks_for
-from midspan.kernels.ops import Taps
+from midspan.kernels.backend import Taps
+from midspan.kernels.batch import BLOCK_TOKENS, Batch, CacheGroups, blocks_for
 from midspan.kernels.streams import take_own_stream
-from midspan.shared.distributed.decisions import Allocate, Decision, Install, Moves, OpenTier, Rows, Run
+from midspan.shared.distributed.decisions import Allocate, Decision, Install, Moves, OpenTier, PackedChunk, Run
 from midspan.shared.distributed.mesh import Mesh
 from midspan.shared.distributed.rank import Rank
 from midspan.shared.host.machine import free_memory
@@ -23,12 +23,20 @@ from midspan.shared.split.stages import Stages
 
 class Leader(ModelRunner):
     def __init__(self, deployment: Deployment, mesh: Mesh, stages: Stages) -> None:
-        self.deployment, self.ops, self.layout, self.mesh = deployment, list(stages.ops.values()), mesh.layout, mesh
+        self.deployment = deployment
+        self.graphs = list(stages.graphs.values())
+        self.layout = mesh.layout
+        self.mesh = mesh
         with mesh.watchdog.shared():
-            self.rank = rank = Rank(deployment, mesh, stages)
-        self.backend, self.threads, self.kv_blocks = rank.backend, rank.threads * mesh.place.local_ranks, 0
-        self.stages = [LeaderProgram(self, index) for index in range(len(self.ops))]
-        self.weight_bytes = [sum(one.stages[at].weight_bytes for one in rank.reports) for at in range(len(self.ops))]
+            self.rank = Rank(deployment, mesh, stages)
+        self.backend = self.rank.backend
+        self.threads = self.rank.threads * mesh.place.local_ranks
+        self.kv_blocks = 0
+        indices = range(len(self.graphs))
+        self.stages = [LeaderProgram(self, index) for index in indices]
+        self.weight_bytes = [
+            sum(report.stages[index].weight_bytes for report in self.rank.reports) for index in indices
+        ]
         self._landings = [ThreadPoolExecutor(1, "", take_own_stream, (mesh.device,)) for _ in range(self.layout.pools)]
         self._fresh: set[int] = set()
         """The blocks that the prefill pool has as they are. The decode pool has every block."""
@@ -52,7 +60,7 @@ class Leader(ModelRunner):
 
     def open_tier(self, slots: int) -> float:
         self.decide(OpenTier(slots))
-        return self.rank.kv_cache.spill.time_restore()
+        return self.rank.kv_cache.offload.time_restore()
 
     def move(self, moves: Sequence[Move]) -> None:
         if moves:
@@ -63,14 +71,15 @@ class Leader(ModelRunner):
         self, stage: int, batch: Batch, inputs: torch.Tensor, layers: range | None, pool: int, taps: Taps | None = None
     ) -> Future[torch.Tensor]:
         """Returns once the leader has done its own part. In each pool, steps end in the order that they began."""
+        groups = self.deployment.cache_groups
         ends = (layers.start, layers.stop) if layers else None
-        order = Run(stage, len(inputs), [Rows.of(chunk) for chunk in batch], ends, pool)
+        order = Run(stage, len(inputs), [PackedChunk.of(chunk, len(groups)) for chunk in batch], ends, pool)
         if pool == PREFILL_POOL:
-            read = dict.fromkeys(block for chunk in batch for block in chunk.blocks[: blocks_for(chunk.start)])
-            order.fetched, order.shipped = [block for block in read if block not in self._fresh], list(_written(batch))
+            order.fetched = [block for block in dict.fromkeys(_read(batch, groups)) if block not in self._fresh]
+            order.shipped = list(dict.fromkeys(_written(batch, groups)))
             self._fresh.update(order.fetched, order.shipped)
         elif self._fresh:
-            self._fresh.difference_update(_written(batch))
+            self._fresh.difference_update(_written(batch, groups))
         with self.mesh.watchdog.shared():
             self.mesh.decisions.publish(order)
             rows = self.rank.run(order, inputs, taps)
@@ -78,17 +87,17 @@ class Leader(ModelRunner):
             done: Future[torch.Tensor] = Future()
             done.set_result(rows)
             return done
-        narrows = self.rank.reports[-1].stages[stage].narrows and (
-            not layers or layers.stop == self.stages[stage].layers
-        )
-        count = sum(chunk.sampled for chunk in batch) if narrows else len(inputs)
+        is_last_slice = not layers or layers.stop == self.stages[stage].layers
+        selects_rows = is_last_slice and self.rank.reports[-1].stages[stage].selects_rows
+        count = sum(chunk.sampled for chunk in batch) if selects_rows else len(inputs)
         landing = self._landings[pool].submit(self._land, count, pool)
         if pool == PREFILL_POOL:
             self._shipments.append(landing)
         return landing
 
     def _land(self, rows: int, pool: int) -> torch.Tensor:
-        room, layout = self.rank.room(rows, self.deployment.config.hidden_size), self.layout
+        layout = self.layout
+        room = self.rank.room(rows, self.deployment.config.hidden_size)
         with self.mesh.watchdog.shared():
             self.mesh.answers.receive(room, ((pool + 1) * layout.pp - 1) * layout.stage_size)
             self.backend.wait()
@@ -101,22 +110,32 @@ class Leader(ModelRunner):
             self.decide(Install())
 
 
-def _written(batch: Batch) -> Iterable[int]:
-    return (
-        block for one in batch for block in one.blocks[one.start // BLOCK_TOKENS : blocks_for(one.start + one.rows)]
-    )
+def _read(batch: Batch, groups: CacheGroups) -> Iterator[int]:
+    """The blocks of earlier tokens. An entry behind a window may be another sequence's block by now."""
+    for chunk in batch:
+        for group, window in enumerate(groups):
+            oldest = max(0, chunk.start + 1 - window) if window else 0
+            yield from chunk.blocks[group :: len(groups)][oldest // BLOCK_TOKENS : blocks_for(chunk.start)]
+
+
+def _written(batch: Batch, groups: CacheGroups) -> Iterator[int]:
+    for chunk in batch:
+        if not chunk.is_branch:
+            yield from chunk.blocks[chunk.start // BLOCK_TOKENS * len(groups) : blocks_for(chunk.end) * len(groups)]
 
 
 class LeaderProgram:
-    def __init__(self, lead: Leader, index: int) -> None:
-        self._lead, self._index, layout = lead, index, lead.layout
-        reports = [report.stages[index] for report in lead.rank.reports[: layout.size // layout.pools]]
+    def __init__(self, leader: Leader, index: int) -> None:
+        self._leader = leader
+        self._index = index
+        layout = leader.layout
+        reports = [report.stages[index] for report in leader.rank.reports[: layout.size // layout.pools]]
         self.layers = sum(report.layers for report in reports[:: layout.stage_size])
         self.block_bytes = sum(report.block_bytes for report in reports) // layout.shards
         self.step_bytes = sum(report.step_bytes for report in reports) // layout.shards
 
     def allocate(self, blocks: int) -> None:
-        self._lead.decide(Allocate(self._index, blocks))
+        self._leader.decide(Allocate(self._index, blocks))
 
     def run(
         self,
@@ -126,11 +145,11 @@ class LeaderProgram:
         layers: range | None = None,
         taps: Taps | None = None,
     ) -> int:
-        backend = self._lead.backend
+        backend = self._leader.backend
         if isinstance(inputs, torch.Tensor):
             inputs = inputs.to(backend.device, backend.carry_dtype)
         else:
             inputs = torch.tensor(inputs, dtype=torch.int32, device=backend.device)
-        rows = self._lead.launch(self._index, batch, inputs, layers, DECODE_POOL, taps).result()
+        rows = self._leader.launch(self._index, batch, inputs, layers, DECODE_POOL, taps).result()
         out[: len(rows)] = rows
         return len(rows)

@@ -1,4 +1,4 @@
-"""Brings a worker's ranks together on torch.distributed, and forms their teams."""
+"""Brings a worker's ranks together on torch.distributed, and forms their process groups."""
 
 import logging
 import os
@@ -26,7 +26,7 @@ T = TypeVar("T")
 
 SHARED_MEMORY = Path("/dev/shm")
 PATIENCE = timedelta(days=7)
-"""A rank may be slow to come or to load. That it is still alive is for `Fate` to say."""
+"""A rank may be slow to come or to load. That it is still alive is for the `Watchdog` to say."""
 COLLECTIVES = {"cpu": "gloo", "cuda": "nccl", "npu": "hccl"}
 
 
@@ -70,16 +70,16 @@ class Mesh:
         notes = (self._store.get(f"{topic}/{rank}") for rank in range(self.layout.size))
         return [msgpack.decode(one, type=type(note)) for one in notes]
 
-    def form_teams(self, device: torch.device, shared_memory: bool) -> None:
+    def form_groups(self, device: torch.device, shared_memory: bool) -> None:
         self._shares_memory = shared_memory and device.type == "cpu" and sys.platform == "linux"
         layout, collectives, self.device = self.layout, COLLECTIVES[device.type], device
         os.environ.setdefault(f"{collectives.upper()}_SOCKET_IFNAME", interface_of(self.place.address))
         dist.init_process_group(
             collectives, store=self._store, rank=self.rank, world_size=layout.size, timeout=PATIENCE
         )
-        self._teams: dict[tuple[int, int], ProcessGroup] = {}
-        self.tp, self.cp = self._team(layout.tp), self._team(layout.cp, layout.tp)
-        self.ep, self.stage = self._team(layout.ep), self._team(layout.stage_size)
+        self._groups: dict[tuple[int, int], ProcessGroup] = {}
+        self.tp, self.cp = self._group(layout.tp), self._group(layout.cp, layout.tp)
+        self.ep, self.stage = self._group(layout.ep), self._group(layout.stage_size)
         # Each kind of traffic between two ranks has its own order, and so its own group.
         self.rows = PointToPoint(dist.group.WORLD, layout.pp + 1)
         self.answers = PointToPoint(self._everyone(layout.pipelined), layout.pp + 1)
@@ -88,17 +88,17 @@ class Mesh:
     def _everyone(self, needed: bool) -> Any:
         return dist.new_group(timeout=PATIENCE) if needed else None
 
-    def _team(self, size: int, step: int = 1) -> ProcessGroup:
+    def _group(self, size: int, step: int = 1) -> ProcessGroup:
         if size == 1:
             return ProcessGroup(None, 1, 0)
-        if (size, step) not in self._teams:
+        if (size, step) not in self._groups:
             group, _ = dist.new_subgroups_by_enumeration(self.layout.groups(size, step), PATIENCE)
             index = self.rank // step % size
-            self._teams[size, step] = ProcessGroup(group, size, index, self._rings(size, step, index))
-        return self._teams[size, step]
+            self._groups[size, step] = ProcessGroup(group, size, index, self._rings(size, step, index))
+        return self._groups[size, step]
 
     def _rings(self, size: int, step: int, index: int) -> Rings | None:
-        """For teams that each lie on one host. gloo's thread would wait for a core, which takes a millisecond."""
+        """For groups that each lie on one host. gloo's thread would wait for a core, which takes a millisecond."""
         token = self.compare(f"rings/{size}/{step}", secrets.token_hex(16))[self.rank - index * step]
         path, rings = SHARED_MEMORY / f"midspan-{token}", None
         if self._shares_memory and self.place.local_ranks % (size * step) == 0:

@@ -10,8 +10,9 @@ import torch.distributed as dist
 from midspan.kernels.native.rings import Rings
 
 
-def add_in_order(total: torch.Tensor, terms: torch.Tensor) -> torch.Tensor:
-    """In place, and rank by rank as the rings do, so that a row has the same bits however it was exchanged."""
+def _sum_in_order(terms: torch.Tensor) -> torch.Tensor:
+    """Rank by rank, as the rings do, so that a row has the same bits however it was exchanged."""
+    total = torch.zeros_like(terms[0])
     for term in terms:
         total.add_(term)
     return total
@@ -21,8 +22,10 @@ class ProcessGroup:
     """Ranks that all make the same calls, in the same order."""
 
     def __init__(self, group: Any, size: int, index: int, rings: Rings | None = None) -> None:
-        self._group, self._rings = group, rings
-        self.size, self.index = size, index
+        self._group = group
+        self._rings = rings
+        self.size = size
+        self.index = index
 
     def all_to_all(self, outgoing: Sequence[torch.Tensor], incoming: Sequence[torch.Tensor]) -> None:
         """One contiguous tensor to each rank, and one from each."""
@@ -60,34 +63,39 @@ class ProcessGroup:
         return self.all_gather(rows[None], [1] * self.size)
 
     def scatter_pieces(self, rows: torch.Tensor, counts: Sequence[int]) -> torch.Tensor:
-        """The same, of this rank's piece of the rows alone."""
+        """Every rank's copy of this rank's piece of the rows, along a new first axis."""
         own = counts[self.index]
         return self.all_to_all_rows(rows, counts, [own] * self.size).view(self.size, own, *rows.shape[1:])
 
-    def all_reduce(self, total: torch.Tensor, own: torch.Tensor) -> torch.Tensor:
-        """Adds every rank's rows to `total`, in place, and may overwrite them. Every rank gets the same bits."""
+    def reduce_scatter(self, rows: torch.Tensor, counts: Sequence[int]) -> torch.Tensor:
+        return _sum_in_order(self.scatter_pieces(rows, counts))
+
+    def all_reduce(self, own: torch.Tensor) -> torch.Tensor:
+        """May overwrite its contiguous input. Every rank gets the same bits."""
         if self._rings and own.dtype == torch.float32:
+            total = torch.zeros_like(own)
             self._rings.all_reduce(total, own)
             return total
-        if self.size > 1 and own.is_cpu:
-            return add_in_order(total, self.stack(own))
-        if self.size > 1 and len(own):
+        if own.is_cpu:
+            return _sum_in_order(self.stack(own))
+        if len(own):
             dist.all_reduce(own, group=self._group)
-        return total.add_(own)
+        return own
 
     def gather(self, rows: torch.Tensor, counts: Sequence[int]) -> torch.Tensor:
         """The first rank gets them all."""
-        return self.all_to_all_rows(
-            rows, [len(rows)] + [0] * (self.size - 1), [0] * self.size if self.index else counts
-        )
+        sent = [len(rows)] + [0] * (self.size - 1)
+        return self.all_to_all_rows(rows, sent, [0] * self.size if self.index else counts)
 
     def broadcast(self, rows: torch.Tensor) -> None:
         """From the first rank."""
-        if self.size > 1:
-            none = [rows[:0]] * self.size
-            self.all_to_all(
-                none if self.index else [none[0]] + [rows] * (self.size - 1), [rows, *none[1:]] if self.index else none
-            )
+        if self.size == 1:
+            return
+        nothing = [rows[:0]] * self.size
+        if self.index:
+            self.all_to_all(nothing, [rows, *nothing[1:]])
+        else:
+            self.all_to_all([nothing[0]] + [rows] * (self.size - 1), nothing)
 
 
 class PointToPoint:

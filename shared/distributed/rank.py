@@ -11,7 +11,7 @@ from typing import NoReturn
 import torch
 from msgspec import Struct
 
-from midspan.kernels.ops import Taps
+from midspan.kernels.backend import Taps
 from midspan.shared.distributed.decisions import Allocate, Decision, Install, Moves, OpenTier, Run
 from midspan.shared.distributed.mesh import Mesh
 from midspan.shared.distributed.rank_batch import RankBatch
@@ -34,7 +34,7 @@ class Terms(Struct):
 
 class StageReport(Struct):
     layers: int
-    narrows: bool
+    selects_rows: bool
     weight_bytes: int
     step_bytes: int
     block_bytes: int
@@ -52,36 +52,47 @@ class Report(Struct):
 
 class Rank:
     def __init__(self, deployment: Deployment, mesh: Mesh, stages: Stages) -> None:
-        self._mesh, self._settings = mesh, (settings := deployment.settings)
+        settings = deployment.settings
+        self._mesh = mesh
+        self._settings = settings
         self.threads = settings.threads or max(1, usable_cores() // mesh.place.local_ranks)
+        self._programs: list[RankProgram] = []
+        reports: list[StageReport] = []
         with loading(settings):
-            dtype, own = getattr(torch, deployment.dtype), settings.model_copy(update={"threads": self.threads})
-            self.backend = backend = open_backend(own, dtype, card=mesh.place.local_rank)
+            own_settings = settings.model_copy(update={"threads": self.threads})
+            backend = open_backend(own_settings, getattr(torch, deployment.dtype), card=mesh.place.local_rank)
+            self.backend = backend
             self._agree(deployment, stages.files)
-            mesh.form_teams(backend.device, settings.shared_memory)
+            mesh.form_groups(backend.device, settings.shared_memory)
             first_layer = mesh.layout.layers(range(len(deployment.middle)), mesh.seat.pp).start
-            self._programs: list[RankProgram] = []
-            reports: list[StageReport] = []
-            for ops in stages.ops.values():
-                self._programs.append(program := RankProgram(mesh, backend, ops, first_layer))
-                weights, local = backend.weight_bytes - sum(one.weight_bytes for one in reports), program.local
-                reports.append(StageReport(local.layers, program.narrows, weights, local.step_bytes, local.block_bytes))
+            for graphs in stages.graphs.values():
+                program = RankProgram(mesh, backend, graphs, deployment.cache_groups, first_layer)
+                self._programs.append(program)
+                weight_bytes = backend.weight_bytes - sum(report.weight_bytes for report in reports)
+                local = program.local
+                reports.append(
+                    StageReport(local.layers, program.selects_rows, weight_bytes, local.step_bytes, local.block_bytes)
+                )
         self.kv_cache = RankKVCache(mesh, [program.local for program in self._programs])
         mesh.compare("loaded", True)
         free = free_bytes(backend.device) // (mesh.place.local_ranks if backend.device.type == "cpu" else 1)
         self.reports = mesh.compare("report", Report(socket.gethostname(), os.getpid(), free, reports))
 
     def _agree(self, deployment: Deployment, files: Mapping[str, str]) -> None:
-        settings, identity = self._settings, deployment.identity()
+        settings = self._settings
+        identity = deployment.identity()
         values = {
             "protocol": PROTOCOL,
             "model config": identity.config,
             "split": identity.split,
             "dtype": identity.dtype,
+            "layout": asdict(self._mesh.layout),
+            "kind of back end": self.backend.name.split()[0],
+            "--device": self.backend.device.type,
+            "--quantize": settings.quantize,
+            "--kv-cache-dtype": settings.kv_cache_dtype,
+            **{f"copy of {name}": digest for name, digest in files.items()},
         }
-        values |= {"layout": asdict(self._mesh.layout), "kind of back end": self.backend.name.split()[0]}
-        values |= {"--device": self.backend.device.type, "--quantize": settings.quantize}
-        values |= {"--kv-cache-dtype": settings.kv_cache_dtype, **{f"copy of {name}": files[name] for name in files}}
         own = {name: str(value) for name, value in values.items()}
         for rank, terms in enumerate(self._mesh.compare("terms", Terms(own))):
             for name in (name for name in own if terms.values.get(name, own[name]) != own[name]):
@@ -104,8 +115,10 @@ class Rank:
                 self._mesh.compare("ready", True)
 
     def run(self, order: Run, inputs: torch.Tensor | None = None, taps: Taps | None = None) -> torch.Tensor | None:
-        """The leader has the inputs. Unless it is in the last pipeline stage, its result comes by courier."""
-        mesh, layout, kv_cache = self._mesh, self._mesh.layout, self.kv_cache
+        """The leader has the inputs. Unless it is in the last pipeline stage, its result is sent to it."""
+        mesh = self._mesh
+        layout = mesh.layout
+        kv_cache = self.kv_cache
         if order.pool != mesh.seat.pool:
             if inputs is not None:
                 mesh.rows.send(inputs.clone(), layout.size // 2)
@@ -116,14 +129,13 @@ class Rank:
         if order.fetched:
             kv_cache.expect(order.fetched)
             kv_cache.install()
-        program, rank_batch = (
-            self._programs[order.stage],
-            RankBatch(mesh, [rows.chunk() for rows in order.batch], order.rows),
-        )
-        layers = order.layers and range(*order.layers)
+        program = self._programs[order.stage]
+        rank_batch = RankBatch(mesh, [chunk.unpacked() for chunk in order.batch], order.rows)
+        layers = range(*order.layers) if order.layers else None
         hidden = program.run(rank_batch, self._take(order, program, rank_batch, inputs), layers, taps)
-        if is_last := mesh.seat.pp == layout.pp - 1:
-            hidden = rank_batch.collect(hidden)
+        is_last = mesh.seat.pp == layout.pp - 1
+        if is_last:
+            hidden = rank_batch.gather(hidden)
             if mesh.rank and not mesh.stage.index:
                 mesh.answers.send(hidden, 0)
         else:
@@ -135,20 +147,19 @@ class Rank:
     def _take(
         self, order: Run, program: RankProgram, rank_batch: RankBatch, inputs: torch.Tensor | None
     ) -> torch.Tensor:
-        mesh, device = self._mesh, self.backend.device
+        mesh = self._mesh
         if mesh.seat.pp:
             return mesh.rows.receive(self.room(rank_batch.rows, program.width), mesh.rank - mesh.layout.stage_size)
-        embeds = program.embeds and not (order.layers and order.layers[0])
+        takes_tokens = program.takes_tokens and (order.layers is None or order.layers[0] == 0)
         if inputs is None:
-            inputs = (
-                torch.empty(order.rows, dtype=torch.int32, device=device)
-                if embeds
-                else self.room(order.rows, program.width)
-            )
+            if takes_tokens:
+                inputs = torch.empty(order.rows, dtype=torch.int32, device=self.backend.device)
+            else:
+                inputs = self.room(order.rows, program.width)
             if not mesh.stage.index:
                 mesh.rows.receive(inputs, 0)
         mesh.stage.broadcast(inputs)
-        return rank_batch.own(program.embed(inputs) if embeds else inputs)
+        return inputs if takes_tokens else rank_batch.own(inputs)
 
     def room(self, rows: int, width: int) -> torch.Tensor:
         return torch.empty(rows, width, dtype=self.backend.carry_dtype, device=self.backend.device)

@@ -10,7 +10,7 @@ from itertools import accumulate
 import numpy as np
 import torch
 
-from midspan.kernels.batch import BLOCK_TOKENS, ELSEWHERE, Batch, Chunk, narrowed, sampled_rows
+from midspan.kernels.batch import BLOCK_TOKENS, ELSEWHERE, Batch, Chunk, sampled_chunks
 from midspan.shared.distributed.mesh import Mesh
 from midspan.shared.split.parallel_layout import even
 
@@ -19,38 +19,45 @@ MIN_PIECE = 16
 
 class RankBatch:
     def __init__(self, mesh: Mesh, batch: Batch, rows: int) -> None:
-        self._mesh, self._layout = mesh, mesh.layout
+        self._mesh = mesh
+        self._layout = mesh.layout
         self._arrange(batch, rows, may_divide=True)
 
     def _arrange(self, batch: Batch, rows: int, may_divide: bool) -> None:
-        layout, seat, self._all = self._layout, self._mesh.seat, batch
+        layout = self._layout
+        seat = self._mesh.seat
+        self._all = batch
         self._order: list[list[int]] = [[] for _ in range(layout.dp)]
         """Each cell's rows, if there are several cells."""
+        self._counts = [rows]
         if layout.dp > 1:
             for chunk, end in zip(batch, accumulate(chunk.rows for chunk in batch), strict=True):
                 self._order[self._bank(chunk)] += range(end - chunk.rows, end)
-        self._counts = [len(one) for one in self._order] if layout.dp > 1 else [rows]
+            self._counts = [len(own) for own in self._order]
         cell = layout.cp * layout.tp
         self._divided = [may_divide and cell > 1 and count >= MIN_PIECE * cell for count in self._counts]
         self.divided = self._divided[seat.dp]
-        self.batch = (
-            [self._local(chunk) for chunk in batch if self._bank(chunk) == seat.dp] if layout.shards > 1 else batch
-        )
+        self.chunks = batch
+        """This cell's, with this rank's own block numbers."""
+        if layout.shards > 1:
+            self.chunks = [self._local(chunk) for chunk in batch if self._bank(chunk) == seat.dp]
         self.cp_counts = even(self._counts[seat.dp], layout.cp)
         self.tp_counts = even(self.cp_counts[seat.cp], layout.tp)
 
     def _bank(self, chunk: Chunk) -> int:
-        return (chunk.blocks[0] if chunk.source is None else chunk.source) % self._layout.dp
+        return chunk.blocks[0] % self._layout.dp
 
     def _local(self, chunk: Chunk) -> Chunk:
-        """A branch's spare block has the same place in every shard, and is used beside its source."""
-        layout, seat, source = self._layout, self._mesh.seat, chunk.source
+        """A branch's spare block has the same place in every shard. It is used on the rank that has its position."""
+        layout = self._layout
         places, shards = np.divmod(np.frombuffer(chunk.blocks, np.int32), layout.shards)
-        if source is not None:
-            source, shards[chunk.start // BLOCK_TOKENS] = divmod(source, layout.shards)
-        places[shards // layout.dp != seat.cp] = ELSEWHERE
-        here = places[chunk.start // BLOCK_TOKENS] != ELSEWHERE
-        return Chunk(chunk.start, chunk.rows, chunk.sampled, array("i", places.tobytes()), source if here else None)
+        places[shards // layout.dp != self._mesh.seat.cp] = ELSEWHERE
+        slot = None
+        if chunk.slot is not None:
+            block, offset = divmod(chunk.slot, BLOCK_TOKENS)
+            slot = block // layout.shards * BLOCK_TOKENS + offset
+        parent = self._local(chunk.parent) if chunk.parent else None
+        return Chunk(chunk.start, chunk.rows, chunk.sampled, array("i", places.tobytes()), slot, parent)
 
     @property
     def rows(self) -> int:
@@ -58,7 +65,8 @@ class RankBatch:
 
     def own(self, rows: torch.Tensor) -> torch.Tensor:
         """From all the step's."""
-        rows = rows[self._order[self._mesh.seat.dp]] if self._layout.dp > 1 else rows
+        if self._layout.dp > 1:
+            rows = rows[self._order[self._mesh.seat.dp]]
         return self.piece(rows) if self.divided else rows
 
     def piece(self, rows: torch.Tensor) -> torch.Tensor:
@@ -70,27 +78,24 @@ class RankBatch:
     def joined(self, piece: torch.Tensor) -> torch.Tensor:
         return self._mesh.cp.all_gather(self._mesh.tp.all_gather(piece, self.tp_counts), self.cp_counts)
 
-    def undivide(self, rows: torch.Tensor) -> torch.Tensor:
-        rows = self.joined(rows) if self.divided else rows
-        self.divided, self._divided = False, [False] * self._layout.dp
-        return rows
+    def undivide(self, piece: torch.Tensor) -> torch.Tensor:
+        self.divided = False
+        self._divided = [False] * self._layout.dp
+        return self.joined(piece)
 
-    def narrow(self, rows: torch.Tensor) -> torch.Tensor:
-        rows = self.undivide(rows)[sampled_rows(self.batch)]
-        self.note_narrowed()
-        return rows
+    def keep_sampled_rows(self) -> None:
+        self._arrange(sampled_chunks(self._all), sum(chunk.sampled for chunk in self._all), may_divide=False)
 
-    def note_narrowed(self) -> None:
-        self._arrange(narrowed(self._all), sum(chunk.sampled for chunk in self._all), may_divide=False)
-
-    def collect(self, rows: torch.Tensor) -> torch.Tensor:
+    def gather(self, rows: torch.Tensor) -> torch.Tensor:
         """The first rank of the pipeline stage gets all the step's, in their order."""
-        layout, stage, counts = self._layout, self._mesh.stage, []
+        layout = self._layout
         if layout.dp == 1 and not self.divided:
             return rows
+        counts = []
         for count, divided in zip(self._counts, self._divided, strict=True):
             pieces = [piece for some in even(count, layout.cp) for piece in even(some, layout.tp)]
             counts += pieces if divided else [count] + [0] * (len(pieces) - 1)
+        stage = self._mesh.stage
         rows = stage.gather(rows[: counts[stage.index]], counts)
         if layout.dp == 1 or stage.index:
             return rows

@@ -1,4 +1,4 @@
-"""One rank's KV blocks and second tier, and their ways to other ranks."""
+"""One rank's KV blocks and offload slots, and their ways to other ranks."""
 
 from collections import deque
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from midspan.kernels.ops import LocalProgram
+from midspan.kernels.backend import LocalProgram
 from midspan.shared.distributed.mesh import Mesh
 from midspan.shared.protocol.messages import Move
 from midspan.shared.runner.kv_offload import KVOffload
@@ -18,7 +18,9 @@ class RankKVCache:
     """It takes the worker's block numbers."""
 
     def __init__(self, mesh: Mesh, stages: Sequence[LocalProgram]) -> None:
-        self._mesh, self._stages, self._shards = mesh, stages, mesh.layout.shards
+        self._mesh = mesh
+        self._stages = stages
+        self._shards = mesh.layout.shards
         self._block_bytes = sum(stage.block_bytes for stage in stages)
         self._twin = mesh.layout.rank(mesh.seat._replace(pool=1 - mesh.seat.pool))
         self._expected: deque[tuple[list[int], torch.Tensor, Any]] = deque()
@@ -30,28 +32,33 @@ class RankKVCache:
         self._stages[stage].allocate(self._transit + 1)
 
     def open_tier(self, slots: int, folder: Path | None) -> None:
-        self.spill = KVOffload(self._stages, -(-slots // self._shards) * (self._mesh.seat.pool == DECODE_POOL), folder)
+        own_slots = -(-slots // self._shards) if self._mesh.seat.pool == DECODE_POOL else 0
+        self.offload = KVOffload(self._stages, own_slots, folder)
 
     def move(self, moves: Sequence[Move]) -> None:
-        mesh, transit = self._mesh, self._transit
-        for move in moves if mesh.seat.pool == DECODE_POOL else ():
+        mesh = self._mesh
+        transit = self._transit
+        if mesh.seat.pool != DECODE_POOL:
+            return
+        for move in moves:
             giver, taker = (mesh.layout.holder(number, mesh.seat) for number in (move.source, move.target))
             source, target = move.source // self._shards, move.target // self._shards
             if mesh.rank == giver == taker:
-                self.spill.apply([Move(move.way, source, target)])
+                self.offload.apply([Move(move.way, source, target)])
             elif mesh.rank == giver:
-                self.spill.apply([Move("restore" if move.way == "restore" else "copy", source, transit)])
+                self.offload.apply([Move("restore" if move.way == "restore" else "copy", source, transit)])
                 mesh.blocks.send(self._read([transit]), taker)
             elif mesh.rank == taker:
                 self._write([transit], mesh.blocks.receive(self._room(1), giver))
-                self.spill.apply([Move("spill" if move.way == "spill" else "copy", transit, target)])
+                self.offload.apply([Move("spill" if move.way == "spill" else "copy", transit, target)])
 
     def ship(self, blocks: Sequence[int]) -> None:
         """To the other pool."""
         self._mesh.blocks.send(self._read(self._own(blocks)), self._twin)
 
     def expect(self, blocks: Sequence[int]) -> None:
-        room = self._room(len(own := self._own(blocks)))
+        own = self._own(blocks)
+        room = self._room(len(own))
         self._expected.append((own, room, self._mesh.blocks.expect(room, self._twin)))
 
     def install(self) -> None:
@@ -71,7 +78,8 @@ class RankKVCache:
         return [part for block in blocks for stage in self._stages for part in stage.block(block)]
 
     def _read(self, blocks: Sequence[int]) -> torch.Tensor:
-        return torch.cat(parts) if (parts := self._parts(blocks)) else self._room(0)
+        parts = self._parts(blocks)
+        return torch.cat(parts) if parts else self._room(0)
 
     def _write(self, blocks: Sequence[int], data: torch.Tensor) -> None:
         if parts := self._parts(blocks):

@@ -10,8 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from midspan.kernels.ops import Op
-from midspan.shared.loader.weights import weights_of
+from midspan.kernels.graph import Graph, weights_of
 from midspan.shared.split.deployment import Deployment
 
 NUM_PROMPTS = 8
@@ -21,13 +20,13 @@ ZIPF_OFFSET = 30
 """An id is sampled in proportion to 1 / (id + ZIPF_OFFSET). Low ids are frequent, but the lowest are special."""
 
 
-def secret_of(ops: Sequence[Op]) -> bytes:
+def secret_of(graphs: Sequence[Graph]) -> bytes:
     """A digest of a few rows of each weight.
 
     The rows are spaced geometrically, since training moves the embeddings of frequent tokens, the low ids, most.
     """
     digest = hashlib.sha256()
-    for weight in weights_of(ops):
+    for weight in weights_of(graphs):
         num_rows = weight.shape[0]
         for shift in (1, 3, 5, 7):
             first = num_rows >> shift

@@ -7,7 +7,7 @@ from typing import Protocol
 
 import torch
 
-from midspan.kernels.ops import Weight
+from midspan.kernels.primitives import Weight
 from midspan.shared.loader.checkpoint import Entry
 from midspan.shared.loader.quantisation import Scheme
 from midspan.shared.loader.safetensors_file import FLOATS

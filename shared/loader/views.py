@@ -1,11 +1,15 @@
 """Weights that are pieces or rearrangements of others. Each reads only the rows that it is asked for."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import TYPE_CHECKING
 
-import torch
+from midspan.kernels.primitives import Linear, Weight
 
-from midspan.kernels.ops import Linear, Weight
+if TYPE_CHECKING:
+    import torch
 
 
 @dataclass(frozen=True)
@@ -30,20 +34,6 @@ class View:
 
 
 @dataclass(frozen=True)
-class Widened(View):
-    @property
-    def name(self) -> str:
-        return self.source.name
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return torch.float32
-
-    def read(self, first: int = 0, end: int | None = None) -> torch.Tensor:
-        return self.source.read(first, end).float()
-
-
-@dataclass(frozen=True)
 class Cut(View):
     axis: int
     kept: range
@@ -59,7 +49,8 @@ class Cut(View):
     def read(self, first: int = 0, end: int | None = None) -> torch.Tensor:
         if self.axis:
             return self.source.read(first, end)[:, self.kept.start : self.kept.stop]
-        return self.source.read((rows := self.kept[first:end]).start, rows.stop)
+        rows = self.kept[first:end]
+        return self.source.read(rows.start, rows.stop)
 
 
 @dataclass(frozen=True)
@@ -78,24 +69,26 @@ class Transposed(View):
 
 @dataclass(frozen=True)
 class Unpaired(View):
-    """Of the last `turned` rows of each head, the even ones and then the odd ones: the order that `Rotary` turns."""
+    """Of the last `rotary_dim` rows of each head, the even ones and then the odd ones: the order that `Rope` takes."""
 
     head_dim: int
-    turned: int
+    rotary_dim: int
 
     @cached_property
     def name(self) -> str:
         return f"{self.source.name}.unpaired"
 
     def read(self, first: int = 0, end: int | None = None) -> torch.Tensor:
-        wanted, size, rest = range(self.shape[0])[first:end], self.head_dim, self.head_dim - self.turned
+        wanted = range(self.shape[0])[first:end]
+        size = self.head_dim
+        rest = size - self.rotary_dim
         heads = self.source.read(wanted.start // size * size, -(-wanted.stop // size) * size).unflatten(0, (-1, size))
-        rows = torch.cat([heads[:, :rest], heads[:, rest::2], heads[:, rest + 1 :: 2]], 1).flatten(0, 1)
+        rows: torch.Tensor = heads[:, [*range(rest), *range(rest, size, 2), *range(rest + 1, size, 2)]].flatten(0, 1)
         return rows[wanted.start % size :][: len(wanted)]
 
 
 def outputs_of(linear: Linear, kept: range) -> Linear:
-    return replace(linear, weight=Cut(linear.weight, 0, kept), bias=linear.bias and Cut(linear.bias, 0, kept))
+    return replace(linear, weight=Cut(linear.weight, 0, kept), bias=Cut(linear.bias, 0, kept) if linear.bias else None)
 
 
 def inputs_of(linear: Linear, kept: range) -> Linear:

@@ -1,14 +1,31 @@
 """A checkpoint's weights by name, whichever files hold them and however they are stored."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection
+from dataclasses import dataclass
 
-from midspan.kernels.ops import Op, Weight, linears, vectors
+import torch
+
+from midspan.kernels.primitives import Weight
 from midspan.shared.loader.checkpoint import Checkpoint, Entry
 from midspan.shared.loader.dequantise import comes_quantised, dequantised
 from midspan.shared.loader.quantisation import read_schemes, scheme_for
 from midspan.shared.loader.safetensors_file import FLOATS, SafetensorsFile
-from midspan.shared.loader.views import Widened
+from midspan.shared.loader.views import View
 from midspan.shared.protocol.errors import MidspanError
+
+
+@dataclass(frozen=True)
+class Widened(View):
+    @property
+    def name(self) -> str:
+        return self.source.name
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.float32
+
+    def read(self, first: int = 0, end: int | None = None) -> torch.Tensor:
+        return self.source.read(first, end).float()
 
 
 class Weights:
@@ -28,7 +45,7 @@ class Weights:
                 raise MidspanError(f"{module} of {model} is quantised, but no quantization_config says how")
             return dequantised(self, scheme, module, self._prefix + name, *shape)
         weight = self.stored(name, *shape)
-        # The kernels want an op's matrices in one dtype, so those left unquantised are widened like their neighbours.
+        # Matrices are fused only if they have one dtype, so those left unquantised are widened like their neighbours.
         return Widened(weight) if self._schemes and len(shape) == 2 and name.startswith("model.layers.") else weight
 
     def entry(self, name: str) -> Entry | None:
@@ -42,9 +59,3 @@ class Weights:
         if shard not in self.shards:
             self.shards[shard] = SafetensorsFile(self._checkpoint, shard, self._prefix)
         return self.shards[shard]
-
-
-def weights_of(ops: Iterable[Op]) -> Iterator[Weight]:
-    for op in ops:
-        yield from vectors(op)
-        yield from (linear.weight for linear in linears(op))

@@ -1,78 +1,203 @@
-"""DeepSeek V2 and V3: latent attention, a few dense layers, then shared and routed experts."""
+"""DeepSeek V2 and V3: multi-head latent attention (MLA), a few dense layers, then shared and routed experts."""
 
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import partial
+from typing import Any, ClassVar, Literal
 
-from midspan.kernels.ops import Attending, LatentAttention, Linear, Logits, Norm, Op, Routing
+from midspan.kernels.graph import Buffer, Graph
+from midspan.kernels.primitives import CacheSpec, HeadLinear, Linear, Route
 from midspan.shared.loader.views import Cut, Transposed, Unpaired, inputs_of
-from midspan.shared.models.llama import Llama
-from midspan.shared.models.rope import yarn_growth
+from midspan.shared.models.builder import Builder
+from midspan.shared.models.config import Count, ExpertCount, Positive, Size, Values
+from midspan.shared.models.decoder import Decoder, Model
 
 LATENT_EPSILON = 1e-6
 """The inner norms do not follow rms_norm_eps."""
+LATENT_SIZES = "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"
 
 
-class DeepSeek(Llama):
-    def predictor(self) -> tuple[list[Op], list[Op], list[Op]]:
-        """V3's multi-token-prediction layer, and the two stages whose sum is its input: of a token, and of the state
-        that the token was drawn from. It shares the model's token tables."""
-        index, width = self._config.num_hidden_layers, self._config.hidden_size
-        name, logits = f"model.layers.{index}", self.logits()
-        attention, feed_forward = self._layer(index, name)
-        assert isinstance(attention, LatentAttention) and isinstance(logits, Logits)
-        joining = self._linear(f"{name}.eh_proj", width, 2 * width)
-        return (
-            [
-                replace(attention, narrow=True),
-                feed_forward,
-                Logits(self._norm(f"{name}.shared_head.norm"), logits.table),
-            ],
-            [self.embed(), Logits(self._norm(f"{name}.enorm"), inputs_of(joining, range(width)))],
-            [Logits(self._norm(f"{name}.hnorm"), inputs_of(joining, range(width, 2 * width)))],
-        )
+class DeepSeek(Decoder, frozen=True, kw_only=True):
+    attention_bias: bool = False
+    q_lora_rank: Count | None = 1536
+    kv_lora_rank: Size = 512
+    qk_nope_head_dim: Size = 128
+    qk_rope_head_dim: Size = 64
+    v_head_dim: Size = 128
+    num_experts: ExpertCount | None
+    num_experts_per_tok: Size
+    moe_intermediate_size: Size
+    first_k_dense_replace: Count = 0
+    n_shared_experts: Count | None = 2
+    routed_scaling_factor: Positive = 1.0
+    n_group: Size | None = 1
+    topk_group: Size | None = 1
 
-    def _attention(self, index: int, name: str, norm: Norm) -> Attending:
-        config, width, bias = self._config, self._config.hidden_size, self._config.attention_bias
-        heads, rank, low = config.num_attention_heads, config.kv_lora_rank, config.q_lora_rank
-        plain, turned, value = config.qk_nope_head_dim, config.qk_rope_head_dim, config.v_head_dim
-        query = self._linear(f"{name}.{'q_b_proj' if low else 'q_proj'}", heads * (plain + turned), low or width)
-        expand = self._linear(f"{name}.kv_b_proj", heads * (plain + value), rank).weight
-        firsts = range(0, heads * (plain + value), plain + value)
-        return LatentAttention(
-            norm,
-            self._unpaired(query, plain + turned),
-            self._unpaired(self._linear(f"{name}.kv_a_proj_with_mqa", rank + turned, width, bias), rank + turned),
-            self._inner_norm(f"{name}.kv_a_layernorm", rank),
-            keys=tuple(Linear(Transposed(Cut(expand, 0, range(at, at + plain)))) for at in firsts),
-            values=tuple(Linear(Cut(expand, 0, range(at + plain, at + plain + value))) for at in firsts),
-            output=self._linear(f"{name}.o_proj", width, heads * value, bias),
-            rotary=self._rotary,
-            scale=(plain + turned) ** -0.5 * yarn_growth(rope := config.rope_parameters, rope.mscale_all_dim or 0) ** 2,
-            narrow=index == config.num_hidden_layers - 1,
-            query_down=self._linear(f"{name}.q_a_proj", low, width, bias) if low else None,
-            query_norm=self._inner_norm(f"{name}.q_a_layernorm", low) if low else None,
-        )
+    @classmethod
+    def modernise(cls, values: Values) -> Values:
+        for name in LATENT_SIZES:
+            if name in values and not values[name]:
+                raise ValueError(f"its {name} is missing or 0")
+        return super().modernise(values)
 
-    def _feed_forward(self, index: int, layer: str, norm: Norm) -> Op:
-        config, name = self._config, f"{layer}.mlp"
-        if index < config.first_k_dense_replace or not config.num_experts:
-            return super()._feed_forward(index, layer, norm)
-        routing = Routing(
-            config.num_experts_per_tok, normalise=config.norm_topk_prob, scale=config.routed_scaling_factor
-        )
-        if config.topk_method != "greedy":
-            routing = replace(routing, groups=config.n_group, kept_groups=config.topk_group)
-        if config.topk_method == "noaux_tc":
-            bias = self._weights(f"{name}.gate.e_score_correction_bias", config.num_experts)
-            routing = replace(routing, sigmoid=True, bias=bias, group_best=2)
-        inner = config.n_shared_experts * config.moe_intermediate_size
-        shared = self._mlp(f"{name}.shared_experts", norm, inner, config.mlp_bias) if inner else None
-        return self._experts(name, norm, routing, shared=shared)
+    @property
+    def head_size(self) -> int:
+        return self.qk_rope_head_dim
 
-    def _inner_norm(self, name: str, size: int) -> Norm:
-        return replace(self._norm(name, size), epsilon=LATENT_EPSILON)
+    @property
+    def has_mlp_bias(self) -> bool:
+        return False
+
+    @property
+    def interleaves_rope(self) -> bool:
+        return True
+
+    def routing(self) -> Route:
+        raise NotImplementedError
+
+    def problems(self) -> Iterator[str]:
+        yield from super().problems()
+        if not self.num_experts:
+            return
+        route = self.routing()
+        size, left_over = divmod(self.num_experts, route.groups)
+        if left_over or route.kept_groups > route.groups or size < route.group_best:
+            yield (
+                f"its {self.num_experts} experts do not make n_group groups, {route.groups}, "
+                f"of which to keep {route.kept_groups}"
+            )
+        if route.top_k > route.kept_groups * size:
+            yield f"its num_experts_per_tok is over the {route.kept_groups * size} that a token can pick from"
+
+    def attention(self, b: Builder, x: Buffer, index: int) -> Buffer:
+        """The cache holds one key for all heads: a normed latent, which is the value too, and the rotated part.
+
+        Each head's query is brought into the latent's space, and its output out of it, so the cache is never expanded.
+        """
+        heads = self.num_attention_heads
+        rank = self.kv_lora_rank
+        plain = self.qk_nope_head_dim
+        key_dim = rank + self.qk_rope_head_dim
+        query_dim = plain + self.qk_rope_head_dim
+
+        key = b.apply(self._unpaired(b.matrix("kv_a_proj_with_mqa", key_dim, x.width, self.attention_bias), key_dim), x)
+        source = x
+        if self.q_lora_rank:
+            down = b.matrix("q_a_proj", self.q_lora_rank, x.width, self.attention_bias)
+            source = b.norm(b.apply(replace(down, cache_order=1), x), "q_a_layernorm", epsilon=LATENT_EPSILON)
+        up = b.matrix("q_b_proj" if self.q_lora_rank else "q_proj", heads * query_dim, source.width)
+        queries = b.apply(replace(self._unpaired(up, query_dim), cache_order=-1), source)
+        key = b.norm(key, "kv_a_layernorm", key_dim, size=rank, epsilon=LATENT_EPSILON)
+
+        expanded_dim = plain + self.v_head_dim
+        expand = b.weight("kv_b_proj.weight", heads * expanded_dim, rank)
+        firsts = range(0, heads * expanded_dim, expanded_dim)
+        into_latent = tuple(Linear(Transposed(Cut(expand, 0, range(at, at + plain)))) for at in firsts)
+        out_of_latent = tuple(Linear(Cut(expand, 0, range(at + plain, at + expanded_dim))) for at in firsts)
+
+        rope = self.rope_parameters
+        scale = query_dim**-0.5 * rope.yarn_growth(rope.mscale_all_dim or 0) ** 2
+        cache = CacheSpec("latent", 1, key_dim, latent_dim=rank)
+        h = b.attend(cache, b.rope(head_dim=key_dim), scale, b.apply(HeadLinear(into_latent), queries), key)
+        return b.linear(b.apply(HeadLinear(out_of_latent), h), "o_proj", x.width, self.attention_bias)
+
+    def feed_forward(self, b: Builder, x: Buffer, index: int) -> Buffer:
+        b = b.at("mlp")
+        if index < self.first_k_dense_replace or not self.num_experts:
+            return b.gated_mlp(x, self.intermediate_size, self.has_mlp_bias)
+        route = self.routing()
+        if route.sigmoid:
+            route = replace(route, bias=b.weight("gate.e_score_correction_bias", self.num_experts))
+        routed = b.experts(x, route, self.moe_intermediate_size)
+        if not self.n_shared_experts:
+            return routed
+        inner = self.n_shared_experts * self.moe_intermediate_size
+        return b.add(routed, b.at("shared_experts").gated_mlp(x, inner, self.has_mlp_bias))
 
     def _unpaired(self, linear: Linear, head_dim: int) -> Linear:
-        if not self._config.rope_interleave:
+        if not self.interleaves_rope:
             return linear
-        sizes = head_dim, self._config.qk_rope_head_dim
-        return Linear(Unpaired(linear.weight, *sizes), linear.bias and Unpaired(linear.bias, *sizes))
+        sizes = head_dim, self.qk_rope_head_dim
+        return Linear(Unpaired(linear.weight, *sizes), Unpaired(linear.bias, *sizes) if linear.bias else None)
+
+
+class DeepSeekV2(DeepSeek, frozen=True, kw_only=True):
+    model_type = "deepseek_v2"
+    architecture = "DeepseekV2ForCausalLM"
+    fixed: ClassVar[Mapping[str, Any]] = {
+        "scoring_func": "softmax",
+        "moe_layer_freq": 1,
+        "sliding_window": 0,
+        "norm_topk_prob": False,
+    }
+
+    topk_method: Literal["greedy", "group_limited_greedy"] = "greedy"
+    mlp_bias: bool = False
+
+    @property
+    def has_mlp_bias(self) -> bool:
+        return self.mlp_bias
+
+    def routing(self) -> Route:
+        route = Route(self.num_experts_per_tok, scale=self.routed_scaling_factor)
+        if self.topk_method == "greedy":
+            return route
+        return replace(route, groups=self.n_group or 1, kept_groups=self.topk_group or 1)
+
+
+class DeepSeekV3(DeepSeek, frozen=True, kw_only=True):
+    model_type = "deepseek_v3"
+    architecture = "DeepseekV3ForCausalLM"
+    fixed: ClassVar[Mapping[str, Any]] = {
+        "scoring_func": "sigmoid",
+        "moe_layer_freq": 1,
+        "sliding_window": 0,
+        "topk_method": "noaux_tc",
+    }
+
+    max_position_embeddings: Size = 4096
+    first_k_dense_replace: Count = 3
+    n_shared_experts: Count | None = 1
+    routed_scaling_factor: Positive = 2.5
+    norm_topk_prob: bool | None = True
+    n_group: Size | None = 8
+    topk_group: Size | None = 4
+    num_nextn_predict_layers: Count | None = 1
+    rope_interleave: bool = True
+
+    @property
+    def interleaves_rope(self) -> bool:
+        return self.rope_interleave
+
+    @property
+    def has_mtp(self) -> bool:
+        return bool(self.num_nextn_predict_layers)
+
+    def routing(self) -> Route:
+        return Route(
+            self.num_experts_per_tok,
+            sigmoid=True,
+            groups=self.n_group or 1,
+            kept_groups=self.topk_group or 1,
+            group_best=2,
+            normalise=bool(self.norm_topk_prob),
+            scale=self.routed_scaling_factor,
+        )
+
+    def mtp(self, model: Model) -> tuple[list[Graph], list[Graph], list[Graph]]:
+        """It shares the model's token tables."""
+        name = f"model.layers.{self.num_hidden_layers}"
+        width = self.hidden_size
+
+        def logits(b: Builder, x: Buffer) -> Buffer:
+            return self.scored(b, b.norm(x, f"{name}.shared_head.norm"), self.output_table(b))
+
+        def half_of_input(b: Builder, x: Buffer, norm: str, first: int) -> Buffer:
+            joining = replace(b.matrix(f"{name}.eh_proj", width, 2 * width), table=True)
+            return b.apply(inputs_of(joining, range(first, first + width)), b.norm(x, f"{name}.{norm}"))
+
+        return (
+            [model.layer(self.num_hidden_layers, sampled_only=True), model.graph(logits, gives_logits=True)],
+            [model.embed(), model.graph(partial(half_of_input, norm="enorm", first=0), gives_logits=True)],
+            [model.graph(partial(half_of_input, norm="hnorm", first=width), gives_logits=True)],
+        )

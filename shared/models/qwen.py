@@ -1,28 +1,101 @@
-"""Qwen2 and 2.5, which bias their heads, and Qwen3, which norms them. Each comes dense or with experts."""
+"""Qwen2 and 2.5, which bias their heads, and Qwen3, which norms them. Each comes dense or as an MoE."""
 
-from dataclasses import replace
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar
 
-from midspan.kernels.ops import Attending, Norm, Op, Routing
-from midspan.shared.models.llama import Llama
-
-
-class Qwen2(Llama):
-    def _attention(self, index: int, name: str, norm: Norm) -> Attending:
-        return self._plain_attention(index, name, norm, self._config.qkv_bias, False)
-
-    def _feed_forward(self, index: int, layer: str, norm: Norm) -> Op:
-        config, name = self._config, f"{layer}.mlp"
-        if not config.num_experts or index in config.mlp_only_layers or (index + 1) % config.decoder_sparse_step:
-            return super()._feed_forward(index, layer, norm)
-        experts = self._experts(name, norm, Routing(config.num_experts_per_tok, normalise=config.norm_topk_prob))
-        if not (inner := config.shared_expert_intermediate_size):
-            return experts
-        shared = self._mlp(f"{name}.shared_expert", norm, inner)
-        return replace(experts, shared=shared, shared_gate=self._scorer(f"{name}.shared_expert_gate", 1))
+from midspan.kernels.graph import Buffer
+from midspan.kernels.primitives import Route, SigmoidGate
+from midspan.shared.models.builder import Builder
+from midspan.shared.models.config import Count, ExpertCount, LayerTypes, Size, Values, layer_types_of
+from midspan.shared.models.decoder import Decoder
 
 
-class Qwen3(Qwen2):
-    def _attention(self, index: int, name: str, norm: Norm) -> Attending:
-        bias, size = self._config.attention_bias, self._config.head_size
-        query_norm, key_norm = self._norm(f"{name}.q_norm", size), self._norm(f"{name}.k_norm", size)
-        return replace(self._plain_attention(index, name, norm, bias, bias), query_norm=query_norm, key_norm=key_norm)
+class Qwen2(Decoder, frozen=True, kw_only=True):
+    model_type = "qwen2"
+    architecture = "Qwen2ForCausalLM"
+    fixed: ClassVar[Mapping[str, Any]] = {"use_mrope": False}
+
+    max_position_embeddings: Size = 32768
+    sliding_window: Count | None = 4096
+    layer_types: LayerTypes = ()
+
+    @classmethod
+    def modernise(cls, values: Values) -> Values:
+        values = super().modernise(values)
+        if not values.get("use_sliding_window"):
+            return values | {"sliding_window": None, "layer_types": ()}
+        first_windowed = int(values.get("max_window_layers", 28) or 0)
+        return values | {"layer_types": layer_types_of(values, lambda layer: layer >= first_windowed)}
+
+    def window(self, layer: int) -> int:
+        return self.sliding_window if self.sliding_window and self.layer_types[layer] == "sliding_attention" else 0
+
+    def attention(self, b: Builder, x: Buffer, index: int) -> Buffer:
+        return b.attention(x, b.rope(), self.window(index), qkv_bias=True)
+
+
+class Qwen3(Qwen2, frozen=True, kw_only=True):
+    model_type = "qwen3"
+    architecture = "Qwen3ForCausalLM"
+    fixed: ClassVar[Mapping[str, Any]] = {}
+
+    head_dim: Size | None = 128
+    attention_bias: bool = False
+
+    def attention(self, b: Builder, x: Buffer, index: int) -> Buffer:
+        bias = self.attention_bias
+        return b.attention(x, b.rope(), self.window(index), qkv_bias=bias, output_bias=bias, qk_norm=True)
+
+
+class QwenMoe(Decoder, frozen=True, kw_only=True):
+    fixed: ClassVar[Mapping[str, Any]] = {"use_sliding_window": False}
+
+    max_position_embeddings: Size = 32768
+    num_experts: ExpertCount
+    num_experts_per_tok: Size
+    moe_intermediate_size: Size
+    norm_topk_prob: bool = False
+    decoder_sparse_step: Size = 1
+    mlp_only_layers: tuple[int, ...] = ()
+
+    def problems(self) -> Iterator[str]:
+        yield from super().problems()
+        if self.num_experts_per_tok > self.num_experts > 0:
+            yield f"its num_experts_per_tok is over the {self.num_experts} that a token can pick from"
+
+    def feed_forward(self, b: Builder, x: Buffer, index: int) -> Buffer:
+        if not self.num_experts or index in self.mlp_only_layers or (index + 1) % self.decoder_sparse_step:
+            return super().feed_forward(b, x, index)
+        return self.experts(b.at("mlp"), x)
+
+    def experts(self, b: Builder, x: Buffer) -> Buffer:
+        route = Route(self.num_experts_per_tok, normalise=self.norm_topk_prob)
+        return b.experts(x, route, self.moe_intermediate_size)
+
+
+class Qwen2Moe(QwenMoe, frozen=True, kw_only=True):
+    model_type = "qwen2_moe"
+    architecture = "Qwen2MoeForCausalLM"
+
+    qkv_bias: bool = True
+    shared_expert_intermediate_size: Count
+
+    def attention(self, b: Builder, x: Buffer, index: int) -> Buffer:
+        return b.attention(x, b.rope(), qkv_bias=self.qkv_bias)
+
+    def experts(self, b: Builder, x: Buffer) -> Buffer:
+        routed = super().experts(b, x)
+        if not self.shared_expert_intermediate_size:
+            return routed
+        shared = b.at("shared_expert").gated_mlp(x, self.shared_expert_intermediate_size)
+        return b.add(routed, b.apply(SigmoidGate(), shared, b.scores(x, "shared_expert_gate", 1)))
+
+
+class Qwen3Moe(QwenMoe, frozen=True, kw_only=True):
+    model_type = "qwen3_moe"
+    architecture = "Qwen3MoeForCausalLM"
+
+    attention_bias: bool = False
+
+    def attention(self, b: Builder, x: Buffer, index: int) -> Buffer:
+        return b.attention(x, b.rope(), qkv_bias=self.attention_bias, output_bias=self.attention_bias, qk_norm=True)

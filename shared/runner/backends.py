@@ -7,11 +7,11 @@ from importlib.util import find_spec
 
 import torch
 
+from midspan.kernels.backend import Backend
 from midspan.kernels.cuda.needs import cuda_obstacle, why_no_card
 from midspan.kernels.native import library
 from midspan.kernels.native.backend import NativeBackend
-from midspan.kernels.ops import Backend
-from midspan.kernels.reference import ReferenceBackend
+from midspan.kernels.reference.backend import ReferenceBackend
 from midspan.shared.config.settings import Settings
 from midspan.shared.host.machine import free_memory, mappable_memory, usable_cores
 from midspan.shared.protocol.errors import MidspanError

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from midspan.kernels.ops import LocalProgram
+from midspan.kernels.backend import LocalProgram
 from midspan.shared.host.machine import free_memory
 from midspan.shared.protocol.errors import MidspanError
 from midspan.shared.protocol.messages import Move

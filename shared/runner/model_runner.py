@@ -1,4 +1,4 @@
-"""A worker's stages, loaded in its own process, with their KV cache and its second tier."""
+"""A worker's stages, loaded in its own process, with their KV cache and its offload slots."""
 
 import sys
 from collections.abc import Sequence
@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import torch
 
+from midspan.kernels.backend import LocalProgram, Program
 from midspan.kernels.batch import BLOCK_TOKENS, MAX_BRANCHES, blocks_for
-from midspan.kernels.ops import LocalProgram, Op, Program
+from midspan.kernels.graph import Graph
 from midspan.shared.host.machine import free_memory, usable_cores
 from midspan.shared.protocol.errors import MidspanError
 from midspan.shared.protocol.jobs import RankStatus
@@ -31,8 +32,10 @@ class Room(NamedTuple):
 class ModelRunner:
     layout = ParallelLayout()
 
-    def __init__(self, deployment: Deployment, stages: Sequence[Sequence[Op]]) -> None:
-        self.deployment, self.ops, settings = deployment, stages, deployment.settings
+    def __init__(self, deployment: Deployment, stages: Sequence[Sequence[Graph]]) -> None:
+        self.deployment = deployment
+        self.graphs = stages
+        settings = deployment.settings
         self.threads = settings.threads or usable_cores()
         self._programs: list[LocalProgram] = []
         self.stages: Sequence[Program] = self._programs
@@ -41,8 +44,8 @@ class ModelRunner:
         self.kv_blocks = 0
         with loading(settings):
             self.backend = open_backend(settings, getattr(torch, deployment.dtype))
-            for ops in stages:
-                self._programs.append(self.backend.compile(ops))
+            for graphs in stages:
+                self._programs.append(self.backend.compile(graphs, deployment.cache_groups))
                 self.weight_bytes.append(self.backend.weight_bytes - sum(self.weight_bytes))
 
     @property
@@ -68,26 +71,31 @@ class ModelRunner:
             stage.allocate(self.kv_blocks + sites * MAX_BRANCHES * shards)
 
     def _kv_blocks(self, room: Room, kept_back: int, most_bytes: int) -> int:
-        settings, shards, (free, block_bytes) = self.deployment.settings, self.layout.shards, room
+        settings = self.deployment.settings
+        shards = self.layout.shards
+        groups = len(self.deployment.cache_groups)
+        free, block_bytes = room
         if settings.kv_cache_tokens:
-            blocks = -(-blocks_for(settings.kv_cache_tokens) // shards)
+            blocks = -(-groups * blocks_for(settings.kv_cache_tokens) // shards)
         else:
-            longest = blocks_for(self.deployment.config.max_position_embeddings)
+            longest = groups * blocks_for(self.deployment.config.max_position_embeddings)
             useful = -(-settings.max_running // self.layout.dp) * -(-longest // self.layout.cp)
             share = KV_SHARE_OF_HOST if self.backend.device.type == "cpu" else KV_SHARE_OF_DEVICE
             size = min(int((free - kept_back) * share), most_bytes)
-            blocks = max(1, min(useful, size // block_bytes)) if block_bytes else useful
+            blocks = max(groups, min(useful, size // block_bytes)) if block_bytes else useful
         if blocks * block_bytes > free:
+            tokens = blocks * shards * BLOCK_TOKENS // groups
+            unit = "GiB a rank" if self.layout.size > 1 else "GiB"
             raise MidspanError(
-                f"a KV cache of {blocks * shards * BLOCK_TOKENS} tokens takes {blocks * block_bytes / 2**30:.1f} GiB"
-                f"{' a rank' * (self.layout.size > 1)}, and {free / 2**30:.1f} GiB are free; lower --kv-cache-tokens"
+                f"a KV cache of {tokens} tokens takes {blocks * block_bytes / 2**30:.1f} {unit}, "
+                f"and {free / 2**30:.1f} GiB are free; lower --kv-cache-tokens"
             )
         return blocks
 
     def open_tier(self, slots: int) -> float:
-        """Returns the seconds that a block takes to come back from it."""
-        self._spill = KVOffload(self._programs, slots, self.deployment.settings.kv_spill_dir)
-        return self._spill.time_restore()
+        """Makes room for offloaded blocks. Returns the seconds that one takes to come back."""
+        self._offload = KVOffload(self._programs, slots, self.deployment.settings.kv_spill_dir)
+        return self._offload.time_restore()
 
     def move(self, moves: Sequence[Move]) -> None:
-        self._spill.apply(moves)
+        self._offload.apply(moves)

@@ -9,7 +9,7 @@ import msgspec
 import torch
 from msgspec import Struct
 
-from midspan.kernels.ops import Weight
+from midspan.kernels.primitives import Weight
 from midspan.shared.loader.checkpoint import Checkpoint
 from midspan.shared.loader.safetensors_file import SafetensorsFile
 from midspan.shared.models.config import Size

@@ -5,19 +5,14 @@ the positions from `i * BLOCK_TOKENS` is `blocks[i * G + g]`. That i is the inde
 """
 
 from collections.abc import Iterable
-from typing import TypeAlias
 
-from midspan.kernels.batch import BLOCK_TOKENS
+from midspan.kernels.batch import BLOCK_TOKENS, CacheGroups
 
-CacheGroups: TypeAlias = tuple[int, ...]
-"""Each group's window in tokens, or 0 for full attention. Full groups come first."""
-
-FULL_ATTENTION: CacheGroups = (0,)
 MAX_CACHE_GROUPS = 8
 
 
 def group_layers(windows: Iterable[int]) -> CacheGroups:
-    """Takes each layer's window. Windowed layers all get the widest window among them."""
+    """Takes each layer's window. Full groups come first, and the others all get the widest window."""
     windows = list(windows)
     widest = max(windows, default=0)
     full_layers = windows.count(0)

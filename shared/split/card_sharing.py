@@ -3,10 +3,14 @@
 Each works out its own part from the config, so the order in which they start, or start again, makes no difference.
 """
 
-from midspan.shared.models.config import ModelConfig
+from midspan.kernels.graph import cache_specs
+from midspan.kernels.kv_cache import CacheLayout
 from midspan.shared.protocol.messages import Role
 from midspan.shared.split.deployment import Deployment
 from midspan.shared.split.footprint import weight_bytes
+from midspan.shared.split.shapes import model_of_shapes
+from midspan.shared.split.sharding import rank_graphs
+from midspan.shared.split.stages import edge_graphs, within_groups
 
 ROLES: tuple[Role, ...] = "edge", "cloud"
 
@@ -25,18 +29,15 @@ def kv_bytes_of(deployment: Deployment, role: Role, card_bytes: int) -> int:
 
 
 def _cached_numbers(deployment: Deployment, role: Role) -> float:
-    """For each token that the worker holds, on its first rank."""
+    """In one block, for each token, on the worker's first rank."""
     layout = deployment.layout(role)
+    model = model_of_shapes(deployment.config)
     if role == "cloud":
-        return len(deployment.middle) * _per_layer(deployment.config, layout.tp) / (layout.pp * layout.shards)
-    layers = len(deployment.head) + len(deployment.tail) + (deployment.settings.speculate == "mtp")
-    numbers = layers * _per_layer(deployment.config, layout.tp)
-    if draft := deployment.draft:
-        numbers += len(draft.head) * _per_layer(draft.config, layout.tp)
-    return numbers
-
-
-def _per_layer(config: ModelConfig, tp: int) -> int:
-    if config.kv_lora_rank:
-        return config.kv_lora_rank + config.qk_rope_head_dim
-    return 2 * config.head_size * -(-config.kv_heads // tp)
+        stages = [model.layers(layout.layers(deployment.middle, 0))]
+    else:
+        stages = list(edge_graphs(deployment, model).values())
+        if deployment.draft:
+            draft = model_of_shapes(deployment.draft.config).layers(deployment.draft.head)
+            stages.append(within_groups(draft, deployment.cache_groups))
+    layouts = (CacheLayout(cache_specs(rank_graphs(graphs, layout)), deployment.cache_groups) for graphs in stages)
+    return sum(lane.numbers for own in layouts for lane in own.lanes) / layout.shards

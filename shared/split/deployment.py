@@ -4,12 +4,13 @@ from collections.abc import Mapping, Sized
 from functools import cached_property
 from typing import Any
 
+from midspan.kernels.batch import CacheGroups
 from midspan.shared.config.settings import Settings
 from midspan.shared.loader.checkpoint import Checkpoint
-from midspan.shared.models.config import read_config
+from midspan.shared.models.families import read_config
 from midspan.shared.protocol.errors import MidspanError
 from midspan.shared.protocol.messages import Identity, Role
-from midspan.shared.split.cache_groups import FULL_ATTENTION, CacheGroups, group_layers
+from midspan.shared.split.cache_groups import group_layers
 from midspan.shared.split.parallel_layout import ParallelLayout
 
 
@@ -28,22 +29,25 @@ class Deployment:
                 f"--edge-layers {first},{last} leaves the cloud none of the model's {layers} layers; "
                 "keep fewer on the edge, or use --unsplit"
             )
-        self.head, self.middle, self.tail = range(first), range(first, layers - last), range(layers - last, layers)
+        self.head = range(first)
+        self.middle = range(first, layers - last)
+        self.tail = range(layers - last, layers)
 
     def layout(self, role: Role) -> ParallelLayout:
         """Refuses one that cannot run this model."""
         layout = ParallelLayout.of(self.settings, role)
         if role == "cloud" and not self.middle and layout != ParallelLayout():
             raise MidspanError("--unsplit has no cloud to divide among ranks; the edge has --edge-tp")
-        for model in filter(None, (self, self.draft if role == "edge" else None)):
-            layout.check(model.config, len(self.middle), "--edge-tp" if role == "edge" else "--tp")
+        layout.check(self.config, len(self.middle), "--edge-tp" if role == "edge" else "--tp")
+        if role == "edge" and self.draft:
+            layout.check(self.draft.config, len(self.middle), "--edge-tp")
         return layout
 
     @cached_property
     def draft(self) -> "Deployment | None":
         """The edge's draft model, if it is to use one."""
         settings = self.settings
-        if settings.speculate == "mtp" and not self.config.num_nextn_predict_layers:
+        if settings.speculate == "mtp" and not self.config.has_mtp:
             raise MidspanError(f"--speculate mtp needs a multi-token-prediction layer, and {settings.model} has none")
         if settings.speculate == "mtp" and self.middle and not self.tail:
             raise MidspanError("--speculate mtp needs the model's last layer on the edge; see --edge-layers")
@@ -64,12 +68,11 @@ class Deployment:
 
     @cached_property
     def cache_groups(self) -> CacheGroups:
-        groups = group_layers(map(self.config.window, range(self.config.num_hidden_layers)))
-        return groups if len(groups) == 1 else FULL_ATTENTION  # TEMPORARY: until the kernels take several groups.
+        return group_layers(map(self.config.window, range(self.config.num_hidden_layers)))
 
     @property
     def draft_vocab_size(self) -> int:
-        """The rows of the token table that guesses come from."""
+        """The rows of the token table that draft tokens come from."""
         return (self.draft or self).config.vocab_size
 
     @property
@@ -98,7 +101,7 @@ def _holds_int8(settings: Settings) -> bool:
 def _difference(draft: dict[str, Any], served: dict[str, Any]) -> str | None:
     """Between two tokenizer.json files, in what an id stands for. The tables may be padded to different sizes.
 
-    A fine-tune may add control tokens past the vocabulary, which only makes the guesses of those few wrong.
+    A fine-tune may add control tokens past the vocabulary, which only makes drafts of those few wrong.
     """
     ours, theirs = _vocabulary(draft), _vocabulary(served)
     if ours == theirs:

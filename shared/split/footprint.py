@@ -7,10 +7,10 @@ import psutil
 
 from midspan.shared.config.settings import Settings
 from midspan.shared.host.machine import free_memory, process_limits, usable_cores
-from midspan.shared.models.config import ModelConfig
 from midspan.shared.protocol.errors import MidspanError
 from midspan.shared.protocol.messages import Role
 from midspan.shared.split.deployment import Deployment
+from midspan.shared.split.shapes import count_parameters, model_of_shapes
 
 MIB = 1 << 20
 RESIDENT = "free memory"
@@ -81,40 +81,20 @@ class Footprint:
 
 def weight_bytes(deployment: Deployment, role: Role) -> int:
     """Of one of its ranks, were they all to hold the same."""
-    config, settings = deployment.config, deployment.settings
+    config = deployment.config
+    settings = deployment.settings
+    model = model_of_shapes(config)
     layers = deployment.middle if role == "cloud" else [*deployment.head, *deployment.tail]
     held_as: str = settings.quantize
     if held_as == "none":
         held_as = deployment.dtype if config.schemes or settings.kernels == "reference" else config.dtype
-    size = _WEIGHT_BYTES[held_as] * sum(layer_parameters(config, layer) for layer in layers)
+    size = _WEIGHT_BYTES[held_as] * count_parameters(model.layer(index) for index in layers)
     if role == "edge":
-        size += _WEIGHT_BYTES["int8" if held_as == "int4" else held_as] * table_parameters(config)
+        size += _WEIGHT_BYTES["int8" if held_as == "int4" else held_as] * count_parameters(
+            [model.embed(), model.logits()]
+        )
     layout = deployment.layout(role)
     size /= layout.pp * max(layout.tp, layout.ep)
     if role == "edge" and deployment.draft:
         size += weight_bytes(deployment.draft, role)
     return round(size)
-
-
-def table_parameters(config: ModelConfig) -> int:
-    return config.vocab_size * config.hidden_size * (1 if config.tie_word_embeddings else 2)
-
-
-def layer_parameters(config: ModelConfig, layer: int) -> int:
-    """Of its matrices."""
-    width, heads = config.hidden_size, config.num_attention_heads
-    if config.kv_lora_rank:
-        queries = heads * (config.qk_nope_head_dim + config.qk_rope_head_dim)
-        attention = (width + queries) * config.q_lora_rank or width * queries
-        attention += width * (config.kv_lora_rank + config.qk_rope_head_dim)
-        attention += config.kv_lora_rank * heads * (config.qk_nope_head_dim + config.v_head_dim)
-        attention += heads * config.v_head_dim * width
-    else:
-        attention = 2 * width * config.head_size * (heads + config.kv_heads)
-
-    is_skipped = layer in config.mlp_only_layers or (layer + 1) % config.decoder_sparse_step
-    if not config.num_experts or layer < config.first_k_dense_replace or is_skipped:
-        return attention + 3 * width * config.intermediate_size
-    experts = config.num_experts + config.n_shared_experts
-    inner = experts * (config.moe_intermediate_size or config.intermediate_size)
-    return attention + width * (3 * (inner + config.shared_expert_intermediate_size) + config.num_experts)

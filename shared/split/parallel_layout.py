@@ -11,6 +11,14 @@ from midspan.shared.protocol.messages import MAX_RANKS, Role
 
 DECODE_POOL, PREFILL_POOL = 0, 1
 """The first has the leader, and does everything where there is no second."""
+DIVIDED_SIZES = (
+    "num_attention_heads",
+    "intermediate_size",
+    "moe_intermediate_size",
+    "shared_expert_intermediate_size",
+    "vocab_size",
+)
+"""The options whose sizes tensor parallelism divides, in the families that have them."""
 
 
 def even(total: int, parts: int) -> list[int]:
@@ -46,7 +54,8 @@ class ParallelLayout:
     def of(cls, settings: Settings, role: Role) -> Self:
         if role == "edge":
             return cls(tp=settings.edge_tp)
-        dp, cell = settings.dp, settings.cp * settings.tp
+        dp = settings.dp
+        cell = settings.cp * settings.tp
         if dp == 1 and settings.ep % cell == 0:
             dp = settings.ep // cell
         return cls(1 + settings.disaggregate, settings.pp, dp, settings.cp, settings.tp, settings.ep)
@@ -84,7 +93,7 @@ class ParallelLayout:
         return self.rank(like._replace(dp=dp, cp=cp))
 
     def groups(self, size: int, step: int = 1) -> list[list[int]]:
-        """All the ranks, in teams of `size` that are `step` apart."""
+        """All the ranks, in groups of `size` that are `step` apart."""
         firsts = (first + offset for first in range(0, self.size, size * step) for offset in range(step))
         return [list(range(first, first + size * step, step)) for first in firsts]
 
@@ -97,18 +106,13 @@ class ParallelLayout:
             raise MidspanError(f"that takes {self.size} ranks, and the limit is {MAX_RANKS}")
         if self.pp > max(layers, 1):
             raise MidspanError(f"--pp {self.pp} is more than the cloud's {layers} layers")
-        sizes = {
-            "num_attention_heads": config.num_attention_heads,
-            "intermediate_size": config.intermediate_size,
-            "moe_intermediate_size": config.moe_intermediate_size,
-            "shared_expert_intermediate_size": config.shared_expert_intermediate_size,
-            "vocab_size": config.vocab_size,
-        }
-        for name in (name for name, size in sizes.items() if 0 < size < self.tp):
-            raise MidspanError(f"{tp_flag} {self.tp} is more than the model's {name}, {sizes[name]}")
-        if self.ep > max(config.num_experts, 1):
+        for name in DIVIDED_SIZES:
+            size = getattr(config, name, 0)
+            if 0 < size < self.tp:
+                raise MidspanError(f"{tp_flag} {self.tp} is more than the model's {name}, {size}")
+        if self.ep > max(config.expert_count, 1):
             raise MidspanError(
-                f"--ep {self.ep} needs as many experts, and the model has {config.num_experts or 'none'}"
+                f"--ep {self.ep} needs as many experts, and the model has {config.expert_count or 'none'}"
             )
         if self.stage_size % self.ep:
             raise MidspanError(f"--ep {self.ep} must divide --dp x --cp x --tp, which is {self.stage_size}")

@@ -8,12 +8,13 @@ from itertools import groupby
 import msgspec
 import torch
 
-from midspan.kernels.ops import Weight
+from midspan.kernels.graph import weights_of
+from midspan.kernels.primitives import Weight
 from midspan.shared.loader.checkpoint import Checkpoint
-from midspan.shared.loader.weights import Weights, weights_of
-from midspan.shared.models.config import ModelConfig, read_config
-from midspan.shared.models.families import build_model
-from midspan.shared.models.llama import TOKEN_TABLE
+from midspan.shared.loader.weights import Weights
+from midspan.shared.models.config import ModelConfig
+from midspan.shared.models.decoder import TOKEN_TABLE, Model
+from midspan.shared.models.families import read_config
 from midspan.shared.protocol.errors import MidspanError
 from midspan.shared.split.adapter import Adapter
 from midspan.shared.split.deployment import Deployment
@@ -36,7 +37,8 @@ class _Private(Weights):
 
     def __init__(self, deployment: Deployment) -> None:
         super().__init__(deployment.checkpoint)
-        self._deployment, settings = deployment, deployment.settings
+        self._deployment = deployment
+        settings = deployment.settings
         self._own: Weights | None = None
         self._adapter: Adapter | None = None
         if settings.edge_model:
@@ -57,18 +59,24 @@ class _Private(Weights):
     def _used(self) -> dict[str, Weight]:
         deployment = self._deployment
         used: dict[str, Weight] = {}
-        model = build_model(deployment.config, lambda name, *shape: used.setdefault(name, self(name, *shape)))
-        model.head(deployment.head), model.tail(deployment.tail)
+        model = Model(deployment.config, lambda name, *shape: used.setdefault(name, self(name, *shape)))
+        model.head(deployment.head)
+        model.tail(deployment.tail)
         return used
 
     def _take_model(self, checkpoint: Checkpoint) -> None:
         config = self._deployment.config
         theirs = read_config(checkpoint)
-        own, public = _described(theirs), _described(config)
-        if differences := [f"{key} is {own[key]}, not {public[key]}" for key in own if own[key] != public[key]]:
+        own = _described(theirs)
+        public = _described(config)
+        differences = [
+            f"{key} is {own[key]}, not {public[key]}" for key in own if own[key] != public.get(key, own[key])
+        ]
+        if differences:
             raise MidspanError(f"{checkpoint.model} is built otherwise than the model: its {'; '.join(differences)}")
         self._own = Weights(checkpoint)
-        table, output = self._used()[INPUT_TABLE], None
+        table = self._used()[INPUT_TABLE]
+        output = None
         if config.tie_word_embeddings:
             with suppress(MidspanError):  # As a rule it has none.
                 output = self._own(OUTPUT_TABLE, *table.shape)
@@ -82,10 +90,11 @@ class _Private(Weights):
 
     def _differs(self, own: Weights, layer: int) -> bool:
         """A checkpoint need not have the cloud's layers. Where it does, a few rows tell whether they were trained."""
-        config, layers = self._deployment.config, range(layer, layer + 1)
+        config = self._deployment.config
+        layers = range(layer, layer + 1)
         try:
-            ours = list(weights_of(build_model(config, own).layers(layers)))
-            theirs = weights_of(build_model(config, Weights(self._deployment.checkpoint)).layers(layers))
+            ours = list(weights_of(Model(config, own).layers(layers)))
+            theirs = weights_of(Model(config, Weights(self._deployment.checkpoint)).layers(layers))
         except MidspanError:
             return False
         return not all(torch.equal(a.read(0, 8), b.read(0, 8).to(a.dtype)) for a, b in zip(ours, theirs, strict=True))
@@ -115,7 +124,7 @@ def _blaming(flag: str) -> Iterator[None]:
 
 def _described(config: ModelConfig) -> dict[str, object]:
     """Less the dtype and the quantisation, which may differ."""
-    fields = msgspec.structs.asdict(config) | {"num_key_value_heads": config.kv_heads, "head_dim": config.head_size}
+    fields = config.described()
     del fields["dtype"], fields["schemes"], fields["rope_parameters"]
     return fields | msgspec.structs.asdict(config.rope_parameters)
 
@@ -132,8 +141,10 @@ def _borders(layers: range) -> list[int]:
 
 
 def _require_on_edge(changed: set[int], deployment: Deployment) -> None:
-    middle, count = deployment.middle, deployment.config.num_hidden_layers
-    if not (clouded := changed.intersection(middle)):
+    middle = deployment.middle
+    count = deployment.config.num_hidden_layers
+    clouded = changed.intersection(middle)
+    if not clouded:
         return
     free = max(_runs(set(middle) - changed), key=len, default=None)
     flag = f"--edge-layers {free.start},{count - free.stop}" if free else "--unsplit"

@@ -1,4 +1,4 @@
-"""The ops that each worker runs. Naming them downloads their files, and loads no weights."""
+"""The graphs that each worker runs. Naming them downloads their files, and loads no weights."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 import torch
 
-from midspan.kernels.ops import Attending, Logits, Op
+from midspan.kernels.batch import CacheGroups
+from midspan.kernels.graph import Graph
+from midspan.kernels.primitives import Attend, Primitive, WriteKV
 from midspan.shared.loader.dequantise import comes_quantised
 from midspan.shared.loader.weights import Weights
-from midspan.shared.models.deepseek import DeepSeek
-from midspan.shared.models.families import Model, build_model
-from midspan.shared.models.llama import TOKEN_TABLE
+from midspan.shared.models.decoder import TOKEN_TABLE, Model
 from midspan.shared.protocol.errors import MidspanError
 from midspan.shared.protocol.messages import Role
 from midspan.shared.split.deployment import Deployment
@@ -22,26 +22,23 @@ TIE_SAMPLES = 16
 
 
 class Stages(NamedTuple):
-    ops: Mapping[str, Sequence[Op]]
+    graphs: Mapping[str, Sequence[Graph]]
     files: dict[str, str]
     """A digest for each of the public model's files that they read."""
 
 
 def name_stages(deployment: Deployment, role: Role, pipeline_stage: int = 0) -> Stages:
     weights = edge_weights(deployment) if role == "edge" else Weights(deployment.checkpoint)
-    model = build_model(deployment.config, weights)
+    model = Model(deployment.config, weights)
     if role == "cloud":
-        ops = {
-            "middle": model.layers(
-                ParallelLayout.of(deployment.settings, role).layers(deployment.middle, pipeline_stage)
-            )
-        }
+        layers = ParallelLayout.of(deployment.settings, role).layers(deployment.middle, pipeline_stage)
+        graphs = {"middle": model.layers(layers)}
     else:
-        ops = edge_ops(deployment, model)
+        graphs = edge_graphs(deployment, model)
         _check_tie(deployment, weights)
-        if draft := deployment.draft:
-            ops["draft"] = whole_model(draft, "draft ")
-    return Stages(ops, deployment.checkpoint.digests(weights.shards))
+        if deployment.draft:
+            graphs["draft"] = within_groups(whole_model(deployment.draft, "draft "), deployment.cache_groups)
+    return Stages(graphs, deployment.checkpoint.digests(weights.shards))
 
 
 def _check_tie(deployment: Deployment, weights: Weights) -> None:
@@ -61,22 +58,33 @@ def _check_tie(deployment: Deployment, weights: Weights) -> None:
             )
 
 
-def whole_model(deployment: Deployment, prefix: str = "") -> list[Op]:
+def whole_model(deployment: Deployment, prefix: str = "") -> list[Graph]:
     """An unsplit one, from tokens to logits. `prefix` tells its weights from another model's on the same back end."""
-    model = build_model(deployment.config, Weights(deployment.checkpoint, prefix))
+    model = Model(deployment.config, Weights(deployment.checkpoint, prefix))
     return [*model.head(deployment.head), model.logits()]
 
 
-def edge_ops(deployment: Deployment, model: Model) -> dict[str, list[Op]]:
+def edge_graphs(deployment: Deployment, model: Model) -> dict[str, list[Graph]]:
     """All that come from the served model."""
     stages = {"head": model.head(deployment.head), "tail": model.tail(deployment.tail)}
     if deployment.settings.speculate != "mtp":
         return stages
-    assert isinstance(model, DeepSeek)
-    stages = {name: list(map(_keeping_rows, ops)) for name, ops in stages.items()}
-    return stages | dict(zip(("draft", "draft tokens", "draft states"), model.predictor(), strict=True))
+    # The MTP layer needs every row's last state, so rows are dropped only for the logits.
+    for name, graphs in stages.items():
+        stages[name] = [replace(graph, sampled_only=graph.gives_logits) for graph in graphs]
+    return stages | dict(zip(("draft", "draft tokens", "draft states"), model.config.mtp(model), strict=True))
 
 
-def _keeping_rows(op: Op) -> Op:
-    """The multi-token-prediction layer needs every row's last state, so rows are dropped only for the logits."""
-    return replace(op, narrow=isinstance(op, Logits)) if isinstance(op, Attending | Logits) else op
+def within_groups(draft: Sequence[Graph], groups: CacheGroups) -> list[Graph]:
+    """A draft model's KV lies in the served model's blocks. If those all have a window, it sees no further back.
+
+    That can lower its acceptance rate, and changes no answer.
+    """
+    widest = 0 if 0 in groups else max(groups)
+
+    def limited(op: Primitive) -> Primitive:
+        if widest and isinstance(op, Attend | WriteKV):
+            return replace(op, cache=replace(op.cache, window=min(op.cache.window or widest, widest)))
+        return op
+
+    return [graph.with_ops(limited) for graph in draft]

@@ -31,9 +31,9 @@ class Resources:
     ) -> None:
         self._settings = settings = deployment.settings
         self._groups = len(deployment.cache_groups)
-        self._names = list(stages.ops)
+        self._names = list(stages.graphs)
         with turn(settings.cache_dir / "costs", alone=False):
-            runner = Leader(deployment, mesh, stages) if mesh else ModelRunner(deployment, list(stages.ops.values()))
+            runner = Leader(deployment, mesh, stages) if mesh else ModelRunner(deployment, list(stages.graphs.values()))
         self.runner = runner
         fitted = self._fitted(deployment)
         self._working_bytes = sum(stage.working_bytes for stage in fitted)

@@ -8,8 +8,8 @@ from array import array
 import psutil
 import torch
 
+from midspan.kernels.backend import Inputs
 from midspan.kernels.batch import BLOCK_TOKENS, Chunk, blocks_for
-from midspan.kernels.ops import Embed, Logits
 from midspan.kernels.sampling import SamplingParams
 from midspan.shared.cost_model.costs import Curve, Load, StageCosts, along, doublings
 from midspan.shared.runner.model_runner import ModelRunner
@@ -21,9 +21,11 @@ ENOUGH_SECONDS = 0.1
 
 def fit(runner: ModelRunner, index: int) -> StageCosts:
     """Leaves the stage with a KV cache of one block."""
-    settings, stage = runner.deployment.settings, runner.stages[index]
+    settings = runner.deployment.settings
+    stage = runner.stages[index]
     stage.allocate(1)
-    before, trial = _memory(runner), _Trial(runner, index)
+    before = _memory(runner)
+    trial = _Trial(runner, index)
     rows = _tidied([(count, trial.seconds(count)) for count in doublings(settings.step_tokens)])
     sampled = []
     if trial.samples:
@@ -35,7 +37,8 @@ def fit(runner: ModelRunner, index: int) -> StageCosts:
         extra = trial.seconds(count, start=FAR_CONTEXT) - along(rows, count)
         pair = max(0.0, extra) / Load.chunk(count, FAR_CONTEXT).pairs
         # KV is read as fast as weights are.
-        read = (along(rows, 1) + along(sampled, 1)) / stage.step_bytes * stage.block_bytes / BLOCK_TOKENS
+        token_bytes = stage.block_bytes * len(runner.deployment.cache_groups) / BLOCK_TOKENS
+        read = (along(rows, 1) + along(sampled, 1)) / stage.step_bytes * token_bytes
     return StageCosts(stage.layers, rows, sampled, read, pair, max(0, _memory(runner) - before))
 
 
@@ -59,16 +62,20 @@ class _Trial:
     """Runs one stage on made-up rows. Every position maps to block 0, so that no KV memory is taken."""
 
     def __init__(self, runner: ModelRunner, index: int) -> None:
-        self._backend = backend = runner.backend
+        backend = runner.backend
+        graphs = runner.graphs[index]
+        self._backend = backend
+        self._groups = len(runner.deployment.cache_groups)
         self._stage = runner.stages[index]
-        self._embeds = isinstance(runner.ops[index][0], Embed)
-        self.samples = isinstance(runner.ops[index][-1], Logits)
-        config, rows = runner.deployment.config, runner.deployment.settings.step_tokens
+        self._embeds = graphs[0].takes_tokens
+        self.samples = graphs[-1].gives_logits
+        config = runner.deployment.config
+        rows = runner.deployment.settings.step_tokens
         self._hidden = torch.ones(rows, config.hidden_size, dtype=backend.dtype, device=backend.device)
         self._carry = torch.empty(rows, config.hidden_size, dtype=backend.carry_dtype, device=backend.device)
         self._out = torch.empty_like(self._hidden)
-        if isinstance(last := runner.ops[index][-1], Logits):
-            self._out = torch.empty(rows, last.table.weight.shape[0], device=backend.device)
+        if self.samples:
+            self._out = torch.empty(rows, graphs[-1].output.width, device=backend.device)
         self._turns = itertools.count()
 
     def seconds(self, rows: int, sampled: int = 0, start: int = 0) -> float:
@@ -86,7 +93,8 @@ class _Trial:
         return max(1, min(layers, layers * 4 // rows))
 
     def _run(self, rows: int, sampled: int, start: int) -> float:
-        stage, width = self._stage, self._width(rows)
+        stage = self._stage
+        width = self._width(rows)
         if not stage.layers and self.samples and not sampled:
             return 0.0
         # Other layers each time, so that their weights are not in the processor's cache. The model's last layer
@@ -95,8 +103,10 @@ class _Trial:
         layers = range(first, first + width) if width < stage.layers else None
         if first:
             self._carry[:rows] = 1
-        inputs = self._carry[:rows] if first else [0] * rows if self._embeds else self._hidden[:rows]
-        batch = [Chunk(start, rows, sampled, array("i", [0]) * blocks_for(start + rows))]
+            inputs: Inputs = self._carry[:rows]
+        else:
+            inputs = [0] * rows if self._embeds else self._hidden[:rows]
+        batch = [Chunk(start, rows, sampled, array("i", [0]) * blocks_for(start + rows) * self._groups)]
         began = time.perf_counter()
         stage.run(batch, inputs, self._carry if layers else self._out, layers)
         if sampled:

@@ -12,7 +12,7 @@ from midspan.audit.survey import Survey
 from midspan.audit.victim import Victim
 from midspan.shared.config.settings import Settings
 from midspan.shared.loader.weights import Weights
-from midspan.shared.models.families import build_model
+from midspan.shared.models.decoder import Model
 from midspan.shared.runner.backends import open_backend
 from midspan.shared.split.deployment import Deployment
 
@@ -28,7 +28,7 @@ def load(model, **settings):
     deployment = Deployment(Settings(model=model, threads=1, **settings))
     return deployment, (
         open_backend(deployment.settings, torch.float32),
-        build_model(deployment.config, Weights(deployment.checkpoint)),
+        Model(deployment.config, Weights(deployment.checkpoint)),
     )
 
 

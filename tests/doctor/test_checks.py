@@ -213,7 +213,7 @@ def test_the_weights_counted_are_those_that_a_worker_holds(tmp_path, changes):
     model = save_tiny(tmp_path, hidden_size=128, intermediate_size=256, vocab_size=1024)
     deployment = Deployment(Settings(model=str(model), device="cpu", cache_dir=tmp_path, **changes))
     for role in ("edge", "cloud"):
-        runner = ModelRunner(deployment, list(name_stages(deployment, role).ops.values()))
+        runner = ModelRunner(deployment, list(name_stages(deployment, role).graphs.values()))
         held = sum(runner.weight_bytes)
         (need,) = memory._needs(deployment, role, runner.backend)
         assert need.weights == pytest.approx(held, rel=0.03)

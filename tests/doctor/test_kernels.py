@@ -2,16 +2,18 @@
 
 from dataclasses import replace
 
+import msgspec
 import pytest
 import torch
 
 from midspan.doctor.kernels import compare
 from midspan.doctor.trials import every_trial
-from midspan.kernels.eager import EagerProgram
+from midspan.kernels.interpreter import InterpretedProgram
 from midspan.kernels.native import library
 from midspan.kernels.native.backend import NativeBackend
-from midspan.kernels.ops import Op, Part
-from midspan.kernels.reference import ReferenceBackend
+from midspan.kernels.primitives import Collective, Primitive
+from midspan.kernels.reference import attention
+from midspan.kernels.reference.backend import ReferenceBackend
 
 CPU = torch.device("cpu")
 RIGHT = ReferenceBackend
@@ -34,43 +36,46 @@ def test_the_native_kernels_pass(trials, dtype, format, int8_kv):
     assert not failures(NativeBackend(library.Engine(library.load(), 1), dtype, format, int8_kv), trials, int8_kv)
 
 
-def test_the_trials_meet_every_kind_of_op_and_every_part(trials, monkeypatch):
-    kinds, parts, part = set(), set(), EagerProgram.part
-    monkeypatch.setattr(EagerProgram, "part", lambda *given: parts.add(given[2]) or part(*given))
+def test_the_trials_meet_every_primitive_that_does_arithmetic(trials):
+    kinds = set()
 
     class Watched(ReferenceBackend):
-        def compile(self, ops):
-            kinds.update(map(type, ops))
-            return super().compile(ops)
+        def call(self, node):
+            kinds.add(type(node.op))
+            return super().call(node)
 
     for trial in trials.values():
         list(trial(Watched(CPU, torch.float32)))
-    assert kinds == set(Op.__args__) and parts == set(Part)
+    own = {kind for kind in Primitive.__subclasses__() if kind.__module__ == Primitive.__module__}
+    assert kinds == own - {Collective}
 
 
-def unturned(self, op, cache, batch, heads):
-    rotary = replace(op.rotary, frequencies=(0.0, *op.rotary.frequencies[1:]))
-    return RIGHT.turn_and_write(self, replace(op, rotary=rotary), cache, batch, heads)
+def unrotated(self, op):
+    return RIGHT.frequencies(self, op) * (torch.arange(op.rotary_dim // 2) > 0)
 
 
-def wrong_decode(self, op, cache, batch, queries):
-    return RIGHT.attend(self, op, cache, batch, queries.roll(1, 0) if len(queries) == len(batch) else queries)
+def wrong_decode(self, op, run, queries):
+    return RIGHT.attend(self, op, run, queries.roll(1, 0) if len(queries) == len(run.batch) else queries)
 
 
-def unbranched(self, op, cache, batch, heads):
-    cache[:, 9 * 32 : 10 * 32] = 0
-    return RIGHT.turn_and_write(
-        self, op, cache, [type(one)(one.start, one.rows, 0, one.blocks) for one in batch], heads
-    )
+def longer_window(self, op, run, queries):
+    return attention.attend(replace(op, cache=replace(op.cache, window=41)), *run.kv(op.cache), queries)
 
 
-def sums_in_base_two(self, *given):
-    heads = RIGHT.attend_partly(self, *given)
-    return torch.cat([heads[..., :-1], heads[..., -1:] * 1.4427], 2)
+def orphaned(self, op, run, queries):
+    batch = [msgspec.structs.replace(chunk, parent=None) for chunk in run.batch]
+    return RIGHT.attend(self, op, replace(run, batch=batch), queries)
 
 
-def one_bad_row(self, op, x):
-    return RIGHT.mlp(self, op, x) * (torch.arange(len(x)) != 64)[:, None]
+def sums_in_base_two(self, op, *given):
+    heads = RIGHT.attend(self, op, *given).unflatten(1, (op.heads, -1)).clone()
+    if op.partial:
+        heads[..., -1] *= 1.4427
+    return heads.flatten(1)
+
+
+def one_bad_row(self, op, run, gate, up):
+    return RIGHT.gated_activation(self, op, run, gate, up) * (torch.arange(len(up)) != 64)[:, None]
 
 
 def out_of_memory(*_):
@@ -78,30 +83,30 @@ def out_of_memory(*_):
 
 
 FAULTS = {
-    "one frequency lost": ("turn_and_write", unturned, "latent attention", "prefill"),
+    "one frequency lost": ("frequencies", unrotated, "latent attention", "prefill"),
     "decode rows swapped": ("attend", wrong_decode, "attention", ": decode by"),
     "a window one too long": (
         "attend",
-        lambda self, op, *rest: RIGHT.attend(self, replace(op, window=41), *rest),
+        longer_window,
         "attention, windowed",
         "prefill",
     ),
-    "no copy for a branch": ("turn_and_write", unbranched, "block copies", ": a branch by"),
-    "log-sum-exp in base 2": ("attend_partly", sums_in_base_two, "attention", ": ATTEND's log-sum-exp by"),
-    "one row of 70": ("mlp", one_bad_row, "mlp", ": prefill by"),
+    "a branch's parent ignored": ("attend", orphaned, "block copies", ": a draft tree by"),
+    "log-sum-exp in base 2": ("attend", sums_in_base_two, "attention", ": its log-sum-exp by"),
+    "one row of 70": ("gated_activation", one_bad_row, "mlp", ": prefill by"),
     "a tenth too large": ("linear", lambda *given: 1.1 * RIGHT.linear(*given), "logits", "decode"),
     "NaN": ("embed", lambda *given: RIGHT.embed(*given) * torch.nan, "embed", "rows by inf"),
     "the routing bias ignored": (
         "route",
-        lambda self, routing, x: RIGHT.route(self, replace(routing, bias=None), x),
+        lambda self, op, *rest: RIGHT.route(self, replace(op, bias=None), *rest),
         "experts, biased",
-        "ROUTE",
+        "routing by",
     ),
     "a rank's experts misnumbered": (
         "experts",
         lambda self, op, *rest: RIGHT.experts(self, replace(op, first=0), *rest),
         "experts, plain",
-        ": ROUTED on a rank by",
+        ": on a rank by",
     ),
     "top-p ignored": (
         "sample",
@@ -109,7 +114,7 @@ FAULTS = {
         "sampling",
         ": top-p",
     ),
-    "an exception": ("norm", out_of_memory, "slices", "RuntimeError: no room"),
+    "an exception": ("rms_norm", out_of_memory, "slices", "RuntimeError: no room"),
 }
 
 
@@ -123,14 +128,13 @@ def test_a_wrong_kernel_fails_even_the_widest_tolerance(trials, fault):
 
 
 def test_a_replay_of_an_earlier_steps_tables_fails(trials):
-    class Stale(EagerProgram):
+    class Stale(InterpretedProgram):
         def run(self, batch, inputs, out, layers=None, taps=None):
             return super().run(recorded.setdefault((self, len(batch), len(inputs)), batch), inputs, out, layers, taps)
 
     class Replaying(ReferenceBackend):
-        def compile(self, ops):
-            super().compile(ops)
-            return Stale(self, ops)
+        def compile(self, graphs):
+            return Stale(self, graphs, super().compile(graphs).cache, 1)
 
     recorded = {}
     found = failures(Replaying(CPU, torch.bfloat16), {"attention": trials["attention"]}, eight_bits=True)

@@ -28,35 +28,41 @@ int main() {
     };
     constexpr int BLOCKS = 16;
     const int queries = heads * head_dim, keys = kv_heads * head_dim;
-    Op ops[] = {
-        {ATTENTION,
-         {take<float>(width), 1e-5f},
-         {matrix(queries, width), matrix(keys, width), matrix(keys, width), matrix(width, queries)},
-         heads,
-         kv_heads,
-         head_dim,
-         head_dim,
-         head_dim,
-         take<float>(head_dim / 2),
-         *take<float>(1),
-         1 / sqrtf(head_dim)},
-        {GATED_MLP, {take<float>(width), 1e-5f}, {matrix(inner, width), matrix(inner, width), matrix(width, inner)}},
-        {LOGITS, {take<float>(width), 1e-5f}, {matrix(vocabulary, width)}},
+    const auto norm = [&] { return Norm{take<float>(width), 1e-5f, width, width}; };
+    const Norm first_norm = norm();
+    const Matrix qkv[] = {matrix(queries, width), matrix(keys, width), matrix(keys, width)};
+    const Matrix output = matrix(width, queries);
+    const Rope rope{take<float>(head_dim / 2), head_dim, *take<float>(1)};
+    const Norm second_norm = norm();
+    const Matrix mlp[] = {matrix(inner, width), matrix(inner, width), matrix(width, inner)};
+    const Norm last_norm = norm();
+    const Matrix table = matrix(vocabulary, width);
+    const CacheSpec spec{0, 0, kv_heads, head_dim, head_dim, 0, 0};
+
+    enum { HIDDEN, QUERIES, KEYS, VALUES, HEADS };
+    const int32_t widths[] = {width, queries, keys, keys, queries};
+    const Instruction instructions[] = {
+        {LOAD, {NONE, NONE}, {HIDDEN, NONE, NONE}, NONE, 0},
+        {PROJECT, {HIDDEN, NONE}, {QUERIES, KEYS, VALUES}, NONE, NONE, qkv, 3, 0, 0, 0, SILU, 0, first_norm},
+        {WRITE_KV, {KEYS, VALUES}, {NONE, NONE, NONE}, NONE, NONE, nullptr, 0, 0, 0, 0, SILU, 0, {}, rope, spec},
+        {ATTEND, {QUERIES, NONE}, {HEADS, NONE, NONE}, NONE, NONE, nullptr, 0, 0, heads, 0, SILU, 1 / sqrtf(head_dim), {}, rope, spec},
+        {PROJECT, {HEADS, NONE}, {HIDDEN, NONE, NONE}, HIDDEN, NONE, &output, 1},
+        {MLP, {HIDDEN, NONE}, {HIDDEN, NONE, NONE}, HIDDEN, NONE, mlp, 3, 0, 0, 0, SILU, 0, second_norm},
+        {PROJECT, {HIDDEN, NONE}, {NONE, NONE, NONE}, NONE, 1, &table, 1, 0, 0, 0, SILU, 0, last_norm},
     };
-    const int64_t block_bytes = kv_heads * midspan_cache_head_bytes(cached, ops);
-    ops[0].cache = new uint8_t[BLOCKS * block_bytes];
-    const Program program{ops, 3, width, BLOCKS, 1, block_bytes, cached, F32, F32};
+    const Program program{instructions, widths, 7, 5, 1};
+    const int64_t block_bytes = kv_heads * midspan_cache_head_bytes(cached, &spec);
+    const KVCache cache{new uint8_t[BLOCKS * block_bytes], block_bytes, BLOCKS, 1, 0, cached};
     for (int step = 0, start = 0; step < steps; ++step) {
         const int rows = *take<int32_t>(1);
-        std::vector<int32_t> span{start, rows, rows, -1, BLOCKS}, tokens(rows);
-        for (int block = BLOCKS; block--;) span.push_back(block);
+        std::vector<int32_t> chunk{start, rows, rows, 0, BLOCKS}, tokens(rows);
+        for (int block = BLOCKS; block--;) chunk.push_back(block);
         std::vector<float> logits(rows * vocabulary);
-        std::vector<Draw> draws;
-        for (int row = 0; row < rows; ++row) draws.push_back({uint64_t(start++), 0.8f, 0.9f, 20, 0});
-        const float* input = take<float>(rows * width);
-        if (midspan_run(engine, &program, span.data(), 1, rows, input, logits.data(), nullptr, nullptr) != rows)
-            abort();
-        midspan_sample(engine, logits.data(), vocabulary, draws.data(), rows, tokens.data());
+        std::vector<SamplingParams> params;
+        for (int row = 0; row < rows; ++row) params.push_back({uint64_t(start++), 0.8f, 0.9f, 20, 0});
+        const Port ports[] = {{take<float>(rows * width), rows, F32}, {logits.data(), rows, F32}};
+        if (midspan_run(engine, &program, &cache, chunk.data(), 1, ports, rows, nullptr)) abort();
+        midspan_sample(engine, logits.data(), vocabulary, params.data(), rows, tokens.data());
         for (int row = 0; row < rows; ++row) {
             const float token = float(tokens[row]);
             fwrite(&logits[row * vocabulary], sizeof(float), vocabulary, stdout);

@@ -11,7 +11,20 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from random_ops import attention, experts, latent, linear, mlp, run, run_op, run_steps, with_weights
+from random_graphs import (
+    attention,
+    changed,
+    experts,
+    latent,
+    linear,
+    matrices,
+    mlp,
+    partial_attention,
+    run,
+    run_graph,
+    run_steps,
+    with_weights,
+)
 from torch_npu_stand_in import stand_in
 
 from midspan.doctor.kernels import compare
@@ -22,16 +35,16 @@ from midspan.kernels.ascend import backend as ascend
 from midspan.kernels.ascend import step
 from midspan.kernels.ascend.backend import OPS, AscendBackend
 from midspan.kernels.batch import ELSEWHERE, Chunk
-from midspan.kernels.ops import Part
-from midspan.kernels.reference import ReferenceBackend
-from midspan.shared.distributed.sharding import shard
+from midspan.kernels.primitives import Experts
+from midspan.kernels.reference.backend import ReferenceBackend
 from midspan.shared.split.parallel_layout import ParallelLayout
+from midspan.shared.split.sharding import shard
 
 CPU, WIDTH = torch.device("cpu"), 64
 ATTEND = "npu_fused_infer_attention_score"
 FUSED = {
     "grouped": lambda: attention(WIDTH, 2, 3, 32, bias=True),
-    "windowed": lambda: replace(attention(WIDTH, 1, 2, 16), window=37),
+    "windowed": lambda: attention(WIDTH, 1, 2, 16, window=37),
     "latent": lambda: latent(WIDTH, 2, 512, 16, 64, 16),
 }
 
@@ -83,7 +96,7 @@ def test_the_ops_that_it_asks_for_at_the_start_are_those_that_it_calls():
         (torch.bfloat16, "int4", []),
     ],
 )
-def test_every_op_and_part_equals_the_reference_by_way_of_the_fused_ops(calls, dtype, quantize, unused):
+def test_every_primitive_equals_the_reference_by_way_of_the_fused_ops(calls, dtype, quantize, unused):
     findings = list(compare(AscendBackend(CPU, dtype, quantize), every_trial(dtype), quantize != "none"))
     assert [one for one in findings if one.status != "ok"] == []
     assert set(calls) == {name for name in OPS if not any(word in name for word in unused)}
@@ -92,14 +105,15 @@ def test_every_op_and_part_equals_the_reference_by_way_of_the_fused_ops(calls, d
 @pytest.mark.parametrize("kind", FUSED)
 @settings(max_examples=8)
 @given(st.lists(st.tuples(*[st.sampled_from([1, 2, 8, 9, 17, 32, 45])] * 2), min_size=1, max_size=3), st.booleans())
-def test_ragged_steps_equal_the_reference_and_never_fall_back(kind, steps, narrow):
+def test_ragged_steps_equal_the_reference_and_never_fall_back(kind, steps, sampled_only):
     torch.manual_seed(0)
-    ops = [replace(FUSED[kind](), narrow=narrow)]
+    ops = [replace(FUSED[kind](), sampled_only=sampled_only)]
     sequences = [torch.randn(sum(rows), WIDTH).half().float() for rows in zip(*steps, strict=True)]
     expected = run_steps(reference(), ops, sequences, steps)
     with pytest.MonkeyPatch.context() as patch:
-        for name in ("attend", "turn_and_write", "norm"):
+        for name in ("attend", "rope", "write_kv", "rms_norm"):
             patch.delattr(ReferenceBackend, name)
+        patch.delattr(ascend, "reference_attention")
         assert_close(run_steps(backend(), ops, sequences, steps), expected)
 
 
@@ -108,21 +122,21 @@ def test_ragged_steps_equal_the_reference_and_never_fall_back(kind, steps, narro
 @given(st.lists(st.booleans(), min_size=4, max_size=4), st.lists(st.integers(1, 42), min_size=1, max_size=3))
 def test_attention_over_some_blocks_gives_the_references_heads_and_sums(kind, here, steps):
     torch.manual_seed(0)
-    op, table = FUSED[kind](), array("i", [3 - at if held else ELSEWHERE for at, held in enumerate(here)])
-    actual, expected, start = backend().compile([op]), reference().compile([op]), 0
+    graph, table = (
+        partial_attention(FUSED[kind]()),
+        array("i", [3 - at if held else ELSEWHERE for at, held in enumerate(here)]),
+    )
+    actual, expected, start = backend().compile([graph]), reference().compile([graph]), 0
     actual.allocate(4), expected.allocate(4)
     for rows in steps:
-        opened, batch = (
-            torch.randn(rows, op.heads * op.head_dim + op.cached_dims).half(),
-            [Chunk(start, rows, 1, table)],
-        )
-        assert_close(actual.part(0, Part.ATTEND, opened, batch), expected.part(0, Part.ATTEND, opened.float(), batch))
+        hidden, batch = torch.randn(rows, WIDTH).half(), [Chunk(start, rows, 1, table)]
+        assert_close(actual.forward(batch, hidden), expected.forward(batch, hidden.float()))
         start += rows
 
 
-def decode_after_a_shared_prefix(one, op, blocks=6):
+def decode_after_a_shared_prefix(one, graph, blocks=6):
     torch.manual_seed(0)
-    program, tables = one.compile([op]), [array("i", [1, 0, 2 + at]) for at in range(4)]
+    program, tables = one.compile([graph]), [array("i", [1, 0, 2 + at]) for at in range(4)]
     program.allocate(blocks)
     run(one, program, [Chunk(0, 64, 0, tables[0])], torch.randn(64, WIDTH).half().to(one.dtype), WIDTH)
     batch = [Chunk(64, 1, 1, table) for table in tables]
@@ -137,27 +151,27 @@ def decode_after_a_shared_prefix(one, op, blocks=6):
 def test_sharing_more_blocks_than_there_are_and_passing_a_limit_change_no_result(
     calls, monkeypatch, kind, module, limit, value
 ):
-    op = FUSED[kind]()
-    expected = decode_after_a_shared_prefix(reference(), op)
-    assert_close(decode_after_a_shared_prefix(backend(), op), expected)
+    graph = FUSED[kind]()
+    expected = decode_after_a_shared_prefix(reference(), graph)
+    assert_close(decode_after_a_shared_prefix(backend(), graph), expected)
     calls.clear()
-    decode_after_a_shared_prefix(backend(), op, blocks=20)
+    decode_after_a_shared_prefix(backend(), graph, blocks=20)
     within = calls.pop(ATTEND)
     monkeypatch.setattr(module, limit, value)
-    assert_close(decode_after_a_shared_prefix(backend(), op, blocks=20), expected)
+    assert_close(decode_after_a_shared_prefix(backend(), graph, blocks=20), expected)
     assert calls[ATTEND] != within
 
 
 @pytest.mark.parametrize("first", [17, ELSEWHERE])
 def test_latents_beyond_the_ops_reach_are_fused_from_a_copy_of_their_own_blocks(calls, monkeypatch, first):
-    op, table, start = FUSED["latent"](), array("i", [first, 2, 19]), 0
+    graph, table, start = partial_attention(FUSED["latent"]()), array("i", [first, 2, 19]), 0
     monkeypatch.setattr(fused, "MAX_ELEMENTS", 4 * 32 * 512)
     monkeypatch.setattr(ascend, "as_reference", None)
-    actual, expected = backend().compile([op]), reference().compile([op])
+    actual, expected = backend().compile([graph]), reference().compile([graph])
     actual.allocate(20), expected.allocate(20)
     for rows in (70, 1):
-        opened, batch = torch.randn(rows, 3 * op.head_dim).half(), [Chunk(start, rows, 1, table)]
-        assert_close(actual.part(0, Part.ATTEND, opened, batch), expected.part(0, Part.ATTEND, opened.float(), batch))
+        hidden, batch = torch.randn(rows, WIDTH).half(), [Chunk(start, rows, 1, table)]
+        assert_close(actual.forward(batch, hidden), expected.forward(batch, hidden.float()))
         start += rows
     assert calls[ATTEND]
 
@@ -175,8 +189,8 @@ def test_a_new_cache_holds_nothing_of_what_the_memory_held(monkeypatch):
     ids=["a head of 24", "65 heads to a key", "a latent of 64"],
 )
 def test_heads_outside_the_ops_limits_go_to_the_reference(calls, make):
-    op = make()
-    assert_close(decode_after_a_shared_prefix(backend(), op), decode_after_a_shared_prefix(reference(), op))
+    graph = make()
+    assert_close(decode_after_a_shared_prefix(backend(), graph), decode_after_a_shared_prefix(reference(), graph))
     assert not calls[ATTEND] and calls["npu_scatter_nd_update_"]
 
 
@@ -197,36 +211,34 @@ def test_a_decode_step_is_worked_out_once_and_is_one_call_a_layer(calls, monkeyp
 
 @pytest.mark.parametrize("quantize", ["none", "int4"])
 @pytest.mark.parametrize("layout", [ParallelLayout(tp=3), ParallelLayout(dp=3, ep=3), ParallelLayout(dp=8, ep=8)])
-def test_ranks_pieces_of_experts_sum_to_the_op(calls, layout, quantize):
-    op = with_weights(experts(WIDTH, 192, routing="grouped"), on_a_grid)
-    whole, normed = reference().compile([op]), torch.randn(3, WIDTH).half()
-    picks = whole.part(0, Part.ROUTE, normed.float())
-    programs = [backend(quantize).compile([shard(op, layout, rank)]) for rank in range(layout.size)]
-    actual = sum(one.part(0, Part.ROUTED, normed, picks=picks).float() for one in programs)
-    assert_close(actual, whole.part(0, Part.ROUTED, normed.float(), picks=picks))
+def test_ranks_pieces_of_experts_sum_to_the_layer(calls, layout, quantize):
+    graph, hidden = with_weights(experts(WIDTH, 192, routing="grouped"), on_a_grid), torch.randn(3, WIDTH).half()
+    pieces = [shard(graph, layout, rank).graph for rank in range(layout.size)]
+    actual = sum(run_graph(backend(quantize), piece, hidden) - hidden for piece in pieces)
+    assert_close(actual, run_graph(reference(), graph, hidden.float()) - hidden)
     assert calls["npu_grouped_matmul"]
 
 
 def test_experts_with_biases_and_groups_of_two_go_to_the_reference(calls):
-    op = experts(WIDTH, 32, routing="grouped")
-    op, hidden = replace(op, downs=tuple(linear(WIDTH, 32, bias=True) for _ in op.downs)), torch.randn(4, WIDTH).half()
-    assert_close(run_op(backend(), op, hidden), run_op(reference(), op, hidden.float()))
+    downs = tuple(linear(WIDTH, 32, bias=True) for _ in range(8))
+    graph, hidden = changed(experts(WIDTH, 32, routing="grouped"), Experts, downs=downs), torch.randn(4, WIDTH).half()
+    assert_close(run_graph(backend(), graph, hidden), run_graph(reference(), graph, hidden.float()))
     assert set(calls) == {"npu_rms_norm"}
 
 
 @pytest.mark.parametrize(("quantize", "bits", "error"), [("none", 16, 0.002), ("int8", 8, 0.02), ("int4", 4.5, 0.2)])
 def test_quantising_saves_what_it_should_and_costs_no_more(calls, quantize, bits, error):
-    op, one, hidden = mlp(512, 512), backend(quantize), torch.randn(4, 512).half()
-    op.up.weight.tensor[3] = 0
-    added, expected = run_op(one, op, hidden) - hidden, run_op(reference(), op, hidden.float()) - hidden
+    graph, one, hidden = mlp(512, 512), backend(quantize), torch.randn(4, 512).half()
+    matrices(graph)[1].weight.tensor[3] = 0
+    added, expected = run_graph(one, graph, hidden) - hidden, run_graph(reference(), graph, hidden.float()) - hidden
     assert (added - expected).norm() / expected.norm() < error
     assert one.weight_bytes == pytest.approx(3 * 512 * 512 * bits / 8, rel=0.01)
-    assert one.compile([op]).step_bytes == one.weight_bytes - 2 * 512
+    assert one.compile([graph]).step_bytes == one.weight_bytes - 2 * 512
 
 
 def test_a_matrix_too_long_for_the_quantised_product_is_kept_whole(calls):
-    op, hidden = mlp(8, 65536), torch.randn(1, 8).half()
-    assert_close(run_op(backend("int8"), op, hidden), run_op(reference(), op, hidden.float()))
+    graph, hidden = mlp(8, 65536), torch.randn(1, 8).half()
+    assert_close(run_graph(backend("int8"), graph, hidden), run_graph(reference(), graph, hidden.float()))
     assert not calls["npu_weight_quant_batchmatmul"]
 
 

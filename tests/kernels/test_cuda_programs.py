@@ -11,15 +11,15 @@ import pytest
 import torch
 from cards import CARD, cuda_backend, kernels_running
 from checkpoints import FAMILIES, save_tiny
-from random_ops import attention, mlp, run
+from random_graphs import attention, mlp, run
 
 from midspan import MidspanError
 from midspan.kernels.batch import Chunk, branch
-from midspan.kernels.cuda import graphs, needs
-from midspan.kernels.reference import ReferenceBackend
+from midspan.kernels.cuda import cuda_graphs, needs
+from midspan.kernels.reference.backend import ReferenceBackend
 from midspan.shared.config.settings import Settings
 from midspan.shared.loader.weights import Weights
-from midspan.shared.models.families import build_model
+from midspan.shared.models.decoder import Model
 from midspan.shared.runner import backends
 from midspan.shared.runner.model_runner import ModelRunner
 from midspan.shared.split.deployment import Deployment
@@ -49,7 +49,7 @@ def with_graphs():
 def test_a_family_gives_the_references_logits(tmp_path, family):
     folder = save_tiny(tmp_path, family=family, tokenizer=False, vocab_size=101, num_hidden_layers=2)
     deployment = Deployment(Settings(model=str(folder), dtype="float32", edge_layers=(1, 0)))
-    model, table, outputs = build_model(deployment.config, Weights(deployment.checkpoint)), array("i", [1]), []
+    model, table, outputs = Model(deployment.config, Weights(deployment.checkpoint)), array("i", [1]), []
     steps = ([Chunk(0, 3, 2, table)], [5, 100, 0]), ([Chunk(3, 1, 1, table)], [7])
     # A back end knows weights by name, so each model needs its own.
     for backend in (ReferenceBackend(REFERENCE.device, torch.float32), with_graphs()):
@@ -60,30 +60,30 @@ def test_a_family_gives_the_references_logits(tmp_path, family):
 
 
 def test_one_graph_serves_every_step_of_its_shape_until_its_memory_moves(monkeypatch):
-    monkeypatch.setattr(graphs, "FIRST_WORDS", 128)
+    monkeypatch.setattr(cuda_graphs, "FIRST_WORDS", 128)
     torch.manual_seed(0)
-    ops = [attention(WIDTH, 1, 2, 8, narrow=True), mlp(WIDTH, 9)]
-    expected, got = programs = [backend.compile(ops) for backend in (REFERENCE, with_graphs())]
+    graphs = [attention(WIDTH, 1, 2, 8, sampled_only=True), mlp(WIDTH, 9)]
+    expected, got = programs = [backend.compile(graphs) for backend in (REFERENCE, with_graphs())]
     one, other = array("i", [2, 0]), array("i", [1])
 
     def graphs_after(*batch):
         hidden = torch.randn(sum(chunk.rows for chunk in batch), WIDTH)
         outputs = (run(REFERENCE, program, batch, hidden, WIDTH) for program in programs)
         torch.testing.assert_close(*outputs, atol=1e-4, rtol=1e-4)
-        return len(got.graphs)
+        return len(got.cuda_graphs)
 
     for program in programs:
         program.allocate(4)
     assert graphs_after(Chunk(0, 29, 0, one)) == 0
     assert graphs_after(Chunk(29, 2, 2, one), Chunk(0, 2, 1, other)) == 1
     assert graphs_after(Chunk(2, 1, 1, other), Chunk(31, 2, 1, one)) == 1, "three rows are padded to four"
-    assert graphs_after(Chunk(33, 2, 2, one), branch(one, 34, 3)) == 2
-    assert graphs_after(Chunk(3, 3, 3, other), branch(other, 4, 3)) == 2
-    assert graphs_after(Chunk(6, 3, 0, other)) == 3
+    assert graphs_after(Chunk(33, 2, 2, one), branch(one, 34, 3 * 32)) == 1, "a branch is an ordinary row"
+    assert graphs_after(Chunk(3, 3, 3, other), branch(other, 4, 3 * 32)) == 1
+    assert graphs_after(Chunk(6, 3, 0, other)) == 2
     assert graphs_after(Chunk(35, 3, 1, one + array("i", [0]) * 200)) == 1, "its tables outgrew their buffer"
     for program in (expected, got):
         program.allocate(3)
-    assert not len(got.graphs)
+    assert not len(got.cuda_graphs)
     assert graphs_after(Chunk(0, 3, 1, other)) == 1
 
 
@@ -92,19 +92,19 @@ def test_after_the_warm_up_no_decode_step_captures_a_graph(tmp_path, monkeypatch
     folder = save_tiny(tmp_path, tokenizer=False, vocab_size=50, num_hidden_layers=2, num_attention_heads=2)
     monkeypatch.setattr("midspan.shared.runner.model_runner.open_backend", lambda *_: with_graphs())
     settings = Settings(model=str(folder), dtype="float32", edge_layers=(1, 0), step_tokens=3, kv_cache_tokens=64)
-    runner = ModelRunner(deployment := Deployment(settings), list(name_stages(deployment, role).ops.values()))
+    runner = ModelRunner(deployment := Deployment(settings), list(name_stages(deployment, role).graphs.values()))
     runner.allocate()
     warm_up_card(runner)
     stage, one, other = runner.stages[0], array("i", [0]), array("i", [1])
-    captured = len(stage.graphs)
+    captured = len(stage.cuda_graphs)
     for batch in (
         [Chunk(0, 1, 1, one)],
         [Chunk(1, 2, 2, one), Chunk(0, 1, 1, other)],
-        [Chunk(3, 1, 1, one), branch(one, 3, 2)],
+        [Chunk(3, 1, 1, one), branch(one, 3, 2 * 32)],
     ):
         rows = sum(chunk.rows for chunk in batch)
         stage.run(batch, [7] * rows if role == "edge" else torch.randn(rows, 48), torch.empty(rows, 48))
-    assert len(stage.graphs) == captured > 0
+    assert len(stage.cuda_graphs) == captured > 0
 
 
 @pytest.fixture
@@ -117,7 +117,7 @@ def driver(monkeypatch):
 
 
 def test_a_capture_follows_a_plain_run_and_waits_for_no_stream_but_its_own(driver):
-    replay = graphs.CudaRecorder(driver.own)(driver.work)
+    replay = cuda_graphs.CudaRecorder(driver.own)(driver.work)
     assert replay() is driver.work.return_value
     asked = [name.removeprefix("CUDAGraph().") for name, *_ in driver.mock_calls]
     assert [name for name in asked if re.search("work|wait|sync|capture|replay", name)] == [
@@ -128,7 +128,7 @@ def test_a_capture_follows_a_plain_run_and_waits_for_no_stream_but_its_own(drive
 
 def test_a_step_whose_graph_finds_no_room_is_launched_plainly(driver, caplog):
     driver.work.side_effect = ["first run", torch.OutOfMemoryError(), "rows", "first run", "captured"]
-    record, graph = graphs.CudaRecorder(driver.own), driver.CUDAGraph()
+    record, graph = cuda_graphs.CudaRecorder(driver.own), driver.CUDAGraph()
     assert record(driver.work)() == "rows" and "no room for a graph" in caplog.text
     assert (graph.capture_end.call_count, graph.replay.call_count) == (1, 0)
     assert record(driver.work)() == "captured" and graph.capture_begin.call_args.args == ("second pool",)
@@ -137,7 +137,7 @@ def test_a_step_whose_graph_finds_no_room_is_launched_plainly(driver, caplog):
 def test_slices_in_place_give_the_graphs_bits():
     torch.manual_seed(0)
     backend, hidden = cuda_backend(torch.bfloat16, processors=1), torch.randn(3, WIDTH).bfloat16()
-    program = backend.compile([op for _ in range(2) for op in (attention(WIDTH, 1, 2, 8), mlp(WIDTH, 9))])
+    program = backend.compile([graph for _ in range(2) for graph in (attention(WIDTH, 1, 2, 8), mlp(WIDTH, 9))])
     program.allocate(1)
     whole = run(backend, program, batch := [Chunk(0, 3, 1, array("i", [0]))], hidden, WIDTH)
     for layer in range(2):
@@ -180,8 +180,8 @@ def test_without_triton_or_on_an_old_card_the_reference_runs_and_says_why(opened
 
 def test_the_roofline_script_counts_what_a_step_reads_and_multiplies():
     script = runpy.run_path(str(Path(__file__).parent.parent.parent / "tools/card_roofline.py"))
-    ops = script["made_up_ops"](script["Shape"](1, 16, 24, 2, 1, 50), torch.float32)
-    decode, prefill = script["measure"](cuda_backend(), ops, 20, 1)
+    graphs = script["made_up_graphs"](script["Shape"](1, 16, 24, 2, 1, 50), torch.float32)
+    decode, prefill = script["measure"](cuda_backend(), graphs, 20, 1)
     matrices = 2 * 16 * 16 + 2 * 8 * 16 + 3 * 16 * 24
     assert decode.amount == 4 * (matrices + 50 * 16 + 21 * 16) and decode.seconds > 0
     assert prefill.amount == 2 * 20 * matrices + 2 * 50 * 16 + 64 * 20 * 21 // 2

@@ -1,12 +1,11 @@
 """A kernel that is wrong on purpose gives way to torch, by name, and the stage's results stay right."""
 
 from array import array
-from dataclasses import replace
 
 import pytest
 import torch
 from cards import CARD, DEVICE, kernels_running, triton
-from random_ops import attention, experts, latent, linear, mlp, norm, run, with_weights
+from random_graphs import attention, embed, experts, latent, linear, logits_graph, mlp, norm, run, with_weights
 
 from midspan.doctor.specimens import on_a_grid
 from midspan.kernels.batch import Chunk, branch
@@ -14,8 +13,7 @@ from midspan.kernels.cuda import self_check, verdicts
 from midspan.kernels.cuda.backend import Checking, CudaBackend
 from midspan.kernels.cuda.kernel_set import KernelSet
 from midspan.kernels.cuda.pdl import pdl_options
-from midspan.kernels.ops import Embed, Logits
-from midspan.kernels.reference import ReferenceBackend
+from midspan.kernels.reference.backend import ReferenceBackend
 from midspan.kernels.sampling import SamplingParams
 
 WIDTH, VOCABULARY = 32, 40
@@ -35,15 +33,15 @@ def running(monkeypatch):
 def model():
     """It uses every kernel."""
     torch.manual_seed(0)
-    first = replace(attention(WIDTH, 1, 2, 16, bias=True), query_norm=norm(16))
-    layers = first, mlp(WIDTH, 32), latent(WIDTH, 2, 16, 8, 8, 16, narrow=True), experts(WIDTH, 8, 4, 2, "plain")
-    ops = Embed(linear(VOCABULARY, WIDTH)), *layers, Logits(norm(WIDTH), linear(VOCABULARY, WIDTH))
-    return [with_weights(op, on_a_grid) for op in ops]
+    first = attention(WIDTH, 1, 2, 16, bias=True, qk_norm=True)
+    layers = first, mlp(WIDTH, 32), latent(WIDTH, 2, 16, 8, 8, 16, sampled_only=True), experts(WIDTH, 8, 4, 2, "plain")
+    graphs = embed(linear(VOCABULARY, WIDTH)), *layers, logits_graph(norm(WIDTH), linear(VOCABULARY, WIDTH))
+    return [with_weights(graph, on_a_grid) for graph in graphs]
 
 
 def checking(folder, quantize="none", dtype=torch.float32, int8_kv=False):
     backend = CudaBackend(DEVICE, dtype, quantize, Checking(folder, 3), int8_kv)
-    backend.processors = 1
+    backend.kernels.processors = 1
     if not CARD:
         backend.recorders = lambda: lambda work: work
     return backend
@@ -66,7 +64,7 @@ def assert_serves_rightly(backend, model):
     steps = [
         ([Chunk(0, 17, 2, table), Chunk(0, 2, 0, other)], list(range(19))),
         ([Chunk(17, 1, 1, table)], [7]),
-        ([Chunk(18, 1, 1, table), Chunk(2, 1, 1, other), branch(table, 18, 2)], [3, 4, 5]),
+        ([Chunk(18, 1, 1, table), Chunk(2, 1, 1, other), branch(table, 18, 2 * 32)], [3, 4, 5]),
     ]
     results = []
     for one in (backend, REFERENCE):
@@ -108,10 +106,10 @@ def test_one_wrong_kernel_gives_way_alone(tmp_path, model):
 @pytest.mark.parametrize("int8_kv", [False, True])
 def test_a_right_result_does_not_excuse_a_wrong_write_to_the_cache(tmp_path, model, int8_kv):
     backend = checking(tmp_path, int8_kv=int8_kv)
-    rotary = backend.kernels.rotary
-    backend.kernels.rotary = lambda op, frequencies, cache, *rest: rotary(op, frequencies, cache.clone(), *rest)
+    kernel = backend.kernels.rope_and_write
+    backend.kernels.rope_and_write = lambda spec, lane, *rest: kernel(spec, lane.clone(), *rest)
     backend.compile(model[1:2])
-    assert list(backend.kernels.failures) == ["rotary"]
+    assert list(backend.kernels.failures) == ["rope_and_write"]
 
 
 def test_a_kernel_that_does_not_compile_gives_way(tmp_path, model, caplog):
@@ -119,9 +117,11 @@ def test_a_kernel_that_does_not_compile_gives_way(tmp_path, model, caplog):
         raise triton.OutOfResources(300_000, 100_000, "shared memory")
 
     backend = checking(tmp_path)
-    backend.kernels.silu_mul = too_large
+    backend.kernels.gated_activation = too_large
     backend.compile(model[2:3])
-    assert backend.name == "triton (cuda; without silu_mul)" and "OutOfResources: out of resource" in caplog.text
+    assert (
+        backend.name == "triton (cuda; without gated_activation)" and "OutOfResources: out of resource" in caplog.text
+    )
 
 
 @pytest.mark.slow
@@ -141,7 +141,7 @@ def test_running_out_of_memory_is_no_verdict(tmp_path, model):
         raise torch.OutOfMemoryError
 
     backend = checking(tmp_path)
-    backend.kernels.silu_mul = full
+    backend.kernels.gated_activation = full
     with pytest.raises(torch.OutOfMemoryError):
         backend.compile(model[2:3])
     assert not list(tmp_path.iterdir())
@@ -149,15 +149,15 @@ def test_running_out_of_memory_is_no_verdict(tmp_path, model):
 
 @pytest.mark.slow
 def test_a_verdict_holds_until_the_driver_a_library_or_the_stage_changes(tmp_path, model, monkeypatch):
-    def failures(ops=model[2:3], **options):
+    def failures(graphs=model[2:3], **options):
         backend = checking(tmp_path, **options)
-        backend.compile(ops)
+        backend.compile(graphs)
         return list(backend.kernels.failures)
 
-    spoil(spoilt := checking(tmp_path), "silu_mul")
+    spoil(spoilt := checking(tmp_path), "gated_activation")
     spoilt.compile(model[2:3])
     (file,) = tmp_path.iterdir()
-    assert failures() == failures([mlp(WIDTH, 32)]) == ["silu_mul"]
+    assert failures() == failures([mlp(WIDTH, 32)]) == ["gated_activation"]
     assert failures([mlp(WIDTH, 64)]) == failures(quantize="int8") == []
     for change in [(verdicts, "driver_version", lambda: "999.1"), (triton, "__version__", "9.9.0")]:
         with monkeypatch.context() as patch:

@@ -1,19 +1,33 @@
-"""Every native op against the reference, on every instruction set that this CPU can run."""
+"""Every native instruction against the reference, on every instruction set that this CPU can run."""
 
 from array import array
-from dataclasses import replace
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from random_ops import ROUTINGS, Held, attention, experts, latent, linear, mlp, norm, run, run_op, run_steps
+from random_graphs import (
+    ROUTINGS,
+    Held,
+    attention,
+    embed,
+    experts,
+    latent,
+    linear,
+    logits_graph,
+    matrices,
+    mlp,
+    norm,
+    run,
+    run_graph,
+    run_steps,
+)
 
 from midspan.kernels.batch import Chunk
 from midspan.kernels.native import library
 from midspan.kernels.native.backend import NativeBackend
-from midspan.kernels.ops import Embed, Linear, Logits
-from midspan.kernels.reference import ReferenceBackend
+from midspan.kernels.primitives import Linear
+from midspan.kernels.reference.backend import ReferenceBackend
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 stored = st.sampled_from(DTYPES)
@@ -51,32 +65,33 @@ def sequences_for(steps, width):
 @given(sizes, sizes, stored, row_counts)
 def test_embedding_returns_the_stored_rows_exactly(engine, vocabulary, width, dtype, rows):
     torch.manual_seed(0)
-    op, tokens = Embed(linear(vocabulary, width, dtype)), torch.randint(vocabulary, (rows,)).tolist()
-    assert torch.equal(run_op(native(engine), op, tokens), run_op(reference(), op, tokens))
+    graph, tokens = embed(linear(vocabulary, width, dtype)), torch.randint(vocabulary, (rows,)).tolist()
+    assert torch.equal(run_graph(native(engine), graph, tokens), run_graph(reference(), graph, tokens))
 
 
 @few
 @given(sizes, sizes, stored, row_counts)
 def test_logits_match_the_reference(engine, vocabulary, width, dtype, rows):
     torch.manual_seed(0)
-    op, hidden = Logits(norm(width), linear(vocabulary, width, dtype)), torch.randn(rows, width)
-    assert_close(run_op(native(engine), op, hidden), run_op(reference(), op, hidden))
+    graph, hidden = logits_graph(norm(width), linear(vocabulary, width, dtype)), torch.randn(rows, width)
+    assert_close(run_graph(native(engine), graph, hidden), run_graph(reference(), graph, hidden))
 
 
 @few
-@given(sizes, sizes, stored, st.booleans(), row_counts)
-def test_gated_mlp_matches_the_reference(engine, width, inner, dtype, bias, rows):
+@given(sizes, sizes, stored, st.booleans(), st.sampled_from([("silu", 0, False), ("gelu_tanh", 1, True)]), row_counts)
+def test_gated_mlp_matches_the_reference(engine, width, inner, dtype, bias, form, rows):
     torch.manual_seed(0)
-    op, hidden = mlp(width, inner, dtype, bias), torch.randn(rows, width)
-    assert_close(run_op(native(engine), op, hidden), run_op(reference(), op, hidden))
+    graph, hidden = mlp(width, inner, dtype, bias, *form), torch.randn(rows, width)
+    assert_close(run_graph(native(engine), graph, hidden), run_graph(reference(), graph, hidden))
 
 
-def test_gates_far_from_zero_do_not_overflow(engine):
+@pytest.mark.parametrize("activation", ["silu", "gelu_tanh"])
+def test_gates_far_from_zero_do_not_overflow(engine, activation):
     torch.manual_seed(0)
-    op, hidden = mlp(8, 64), torch.randn(5, 8)
-    op.gate.weight.tensor *= 500
+    graph, hidden = mlp(8, 64, activation=activation), torch.randn(5, 8)
+    matrices(graph)[0].weight.tensor *= 500
     torch.testing.assert_close(
-        run_op(native(engine), op, hidden), run_op(reference(), op, hidden), atol=1e-2, rtol=1e-4
+        run_graph(native(engine), graph, hidden), run_graph(reference(), graph, hidden), atol=1e-2, rtol=1e-4
     )
 
 
@@ -91,19 +106,22 @@ def test_gates_far_from_zero_do_not_overflow(engine):
     st.booleans(),
     schedules(),
 )
-def test_attention_matches_the_reference(engine, width, kv_heads, sharing, head_dim, dtype, bias, narrow, steps):
+def test_attention_matches_the_reference(engine, width, kv_heads, sharing, head_dim, dtype, bias, sampled_only, steps):
     torch.manual_seed(0)
-    ops, sequences = [attention(width, kv_heads, sharing, head_dim, dtype, bias, narrow)], sequences_for(steps, width)
-    assert_close(run_steps(native(engine), ops, sequences, steps), run_steps(reference(), ops, sequences, steps))
+    graphs, sequences = (
+        [attention(width, kv_heads, sharing, head_dim, dtype, bias, sampled_only)],
+        sequences_for(steps, width),
+    )
+    assert_close(run_steps(native(engine), graphs, sequences, steps), run_steps(reference(), graphs, sequences, steps))
 
 
 @settings(max_examples=15)
-@given(st.sampled_from([0, 1, 7, 32, 40, 256, 290]), st.booleans(), st.booleans(), schedules())
-def test_windows_and_normed_heads_match_the_reference(engine, window, normed, narrow, steps):
+@given(st.sampled_from([0, 1, 7, 32, 40, 256, 290]), st.booleans(), st.booleans(), st.booleans(), schedules())
+def test_windows_and_normed_heads_match_the_reference(engine, window, normed, rotates, sampled_only, steps):
     torch.manual_seed(0)
-    op, sequences = replace(attention(20, 2, 3, 34, narrow=narrow), window=window), sequences_for(steps, 20)
-    ops = [replace(op, query_norm=norm(34), key_norm=norm(34)) if normed else op]
-    assert_close(run_steps(native(engine), ops, sequences, steps), run_steps(reference(), ops, sequences, steps))
+    graphs = [attention(20, 2, 3, 34, sampled_only=sampled_only, window=window, qk_norm=normed, rotates=rotates)]
+    sequences = sequences_for(steps, 20)
+    assert_close(run_steps(native(engine), graphs, sequences, steps), run_steps(reference(), graphs, sequences, steps))
 
 
 @settings(max_examples=20)
@@ -116,11 +134,11 @@ def test_windows_and_normed_heads_match_the_reference(engine, window, normed, na
     st.booleans(),
     schedules(),
 )
-def test_latent_attention_matches_the_reference(engine, heads, shape, low, dtype, bias, narrow, steps):
+def test_latent_attention_matches_the_reference(engine, heads, shape, low, dtype, bias, sampled_only, steps):
     torch.manual_seed(0)
-    ops = [latent(45, heads if shape[0] < 512 else 2, *shape, low, dtype, bias, narrow)]
+    graphs = [latent(45, heads if shape[0] < 512 else 2, *shape, low, dtype, bias, sampled_only)]
     sequences = sequences_for(steps, 45)
-    assert_close(run_steps(native(engine), ops, sequences, steps), run_steps(reference(), ops, sequences, steps))
+    assert_close(run_steps(native(engine), graphs, sequences, steps), run_steps(reference(), graphs, sequences, steps))
 
 
 @pytest.mark.slow
@@ -137,16 +155,16 @@ def test_latent_attention_matches_the_reference(engine, heads, shape, low, dtype
 )
 def test_experts_match_the_reference(engine, width, inner, counts, routing, shared, gated, dtype, rows):
     torch.manual_seed(0)
-    op, hidden = experts(width, inner, *counts, routing, shared, gated, dtype), torch.randn(rows, width)
-    assert_close(run_op(native(engine), op, hidden), run_op(reference(), op, hidden))
+    graph, hidden = experts(width, inner, *counts, routing, shared, gated, dtype), torch.randn(rows, width)
+    assert_close(run_graph(native(engine), graph, hidden), run_graph(reference(), graph, hidden))
 
 
 def test_a_row_of_nan_picks_experts_and_spoils_no_other(engine):
     torch.manual_seed(0)
-    op, hidden = experts(40, 40, routing="biased", shared=8), torch.randn(3, 40)
-    clean = run_op(native(engine), op, hidden)
+    graph, hidden = experts(40, 40, routing="biased", shared=8), torch.randn(3, 40)
+    clean = run_graph(native(engine), graph, hidden)
     hidden[1, 5] = torch.nan
-    spoilt = run_op(native(engine), op, hidden)
+    spoilt = run_graph(native(engine), graph, hidden)
     assert spoilt[1].isnan().all() and torch.equal(spoilt[::2], clean[::2])
 
 
@@ -154,22 +172,22 @@ def test_a_row_of_nan_picks_experts_and_spoils_no_other(engine):
 @given(st.sampled_from(DTYPES[1:]), st.booleans(), schedules())
 def test_sixteen_bit_modes_and_int8_kv_stay_near_the_reference(engine, dtype, int8_kv, steps):
     torch.manual_seed(0)
-    ops = [attention(50, 2, 3, 34, dtype), mlp(50, 90, dtype), latent(50, 3, 40, 9, 6, 7, 12, dtype)]
+    graphs = [attention(50, 2, 3, 34, dtype), mlp(50, 90, dtype), latent(50, 3, 40, 9, 6, 7, 12, dtype)]
     sequences = [rows.to(dtype).float() for rows in sequences_for(steps, 50)]
-    actual = run_steps(native(engine, dtype, int8_kv=int8_kv), ops, sequences, steps)
-    assert_close(actual, run_steps(reference(), ops, sequences, steps), 0.06 if int8_kv else 0.03)
+    actual = run_steps(native(engine, dtype, int8_kv=int8_kv), graphs, sequences, steps)
+    assert_close(actual, run_steps(reference(), graphs, sequences, steps), 0.06 if int8_kv else 0.03)
 
 
 @pytest.mark.parametrize("quantize", [None, library.Format.INT8, library.Format.INT4])
 def test_a_row_is_the_same_to_the_last_bit_in_any_batch(engine, quantize):
     torch.manual_seed(0)
-    ops = [attention(40, 1, 3, 34, torch.bfloat16), mlp(40, 300, torch.bfloat16)]
-    ops += [latent(40, 3, 36, 9, 6, 7, 12, torch.bfloat16), experts(40, 50, routing="biased", shared=33)]
+    graphs = [attention(40, 1, 3, 34, torch.bfloat16), mlp(40, 300, torch.bfloat16)]
+    graphs += [latent(40, 3, 36, 9, 6, 7, 12, torch.bfloat16), experts(40, 50, routing="biased", shared=33)]
     mine, other = torch.randn(600, 40), torch.randn(90, 40)
     one_thread = library.Engine(engine.library, 1, engine.instruction_set)
-    (whole,) = run_steps(native(one_thread, quantize=quantize), ops, [mine], [[600]])
+    (whole,) = run_steps(native(one_thread, quantize=quantize), graphs, [mine], [[600]])
     steps = [[250, 7], [13, 80], [317, 0], *[[1, 1]] * 3, *[[1, 0]] * 17]
-    pieces, _ = run_steps(native(engine, quantize=quantize), ops, [mine, other], steps)
+    pieces, _ = run_steps(native(engine, quantize=quantize), graphs, [mine, other], steps)
     assert torch.equal(whole, pieces)
 
 
@@ -192,7 +210,7 @@ def test_the_wire_rounds_as_torch_does_and_float16_saturates(engine, dtype):
     torch.manual_seed(0)
     values = torch.randn(1, 4001) * 2.0 ** torch.randint(-28, 20, (1, 4001))
     expected = values.clamp(-65504, 65504) if dtype == torch.float16 else values
-    assert torch.equal(run_op(native(engine, dtype), Embed(Linear(Held(values))), [0]), expected.to(dtype).float())
+    assert torch.equal(run_graph(native(engine, dtype), embed(Linear(Held(values))), [0]), expected.to(dtype).float())
 
 
 @pytest.mark.parametrize("kind", ["native", "reference"])
@@ -201,12 +219,12 @@ def test_the_wire_rounds_as_torch_does_and_float16_saturates(engine, dtype):
     [
         (0, 4, 0, [2], "block number"),
         (0, 4, 0, [-1], "block number"),
-        (30, 4, 0, [0], "spans"),
-        (-1, 4, 0, [0], "spans"),
-        (2**31 - 2, 4, 0, [0], "spans"),
-        (0, 3, 0, [0], "spans"),
-        (0, 5, 0, [0], "spans"),
-        (0, 4, 5, [0], "spans"),
+        (30, 4, 0, [0], "chunks"),
+        (-1, 4, 0, [0], "chunks"),
+        (2**31 - 2, 4, 0, [0], "chunks"),
+        (0, 3, 0, [0], "chunks"),
+        (0, 5, 0, [0], "chunks"),
+        (0, 4, 5, [0], "chunks"),
     ],
 )
 def test_a_batch_that_does_not_fit_is_refused(kind, start, rows, sampled, blocks, cause):
@@ -221,12 +239,12 @@ def test_a_batch_that_does_not_fit_is_refused(kind, start, rows, sampled, blocks
 def test_a_token_outside_the_table_is_refused(engine, token):
     for backend in (native(engine), reference()):
         with pytest.raises(ValueError, match="vocabulary"):
-            run_op(backend, Embed(linear(5, 4)), [0, token])
+            run_graph(backend, embed(linear(5, 4)), [0, token])
 
 
-@pytest.mark.parametrize("out", [torch.empty(1, 8), torch.empty(2, 9), torch.empty(2, 8).half(), torch.empty(8, 2).T])
+@pytest.mark.parametrize("out", [torch.empty(1, 8), torch.empty(2, 9), torch.empty(2, 8).int(), torch.empty(8, 2).T])
 def test_an_output_of_the_wrong_shape_is_refused(out):
-    with pytest.raises(ValueError, match="expected a contiguous"):
+    with pytest.raises(ValueError, match=r"expected contiguous rows|do not fit"):
         native(library.Engine(library.load(), 1)).compile([mlp(8, 8)]).run([], torch.randn(2, 8), out)
 
 

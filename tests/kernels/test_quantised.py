@@ -9,13 +9,27 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from random_ops import Held, attention, experts, held_values, latent, linear, mlp, norm, run_op, run_steps, with_weights
+from random_graphs import (
+    Held,
+    attention,
+    experts,
+    held_values,
+    latent,
+    linear,
+    logits_graph,
+    matrices,
+    mlp,
+    norm,
+    run_graph,
+    run_steps,
+    with_weights,
+)
 
 from midspan.kernels.native import library, weight_cache
 from midspan.kernels.native.backend import NativeBackend
 from midspan.kernels.native.library import Format
-from midspan.kernels.ops import Linear, Logits
-from midspan.kernels.reference import ReferenceBackend
+from midspan.kernels.primitives import Linear
+from midspan.kernels.reference.backend import ReferenceBackend
 
 formats = st.sampled_from([Format.INT8, Format.INT4])
 sizes = st.integers(1, 70) | st.sampled_from([32, 64, 255, 300, 577])
@@ -46,9 +60,9 @@ def test_weights_are_no_further_off_than_with_plain_rounding(engine, format, out
 def test_products_match_the_reference_on_the_same_weights(engine, format, width, inner, bias, rows):
     """Only the activations' rounding to 8 bits is left between the two."""
     torch.manual_seed(0)
-    op, hidden = mlp(width, inner, torch.bfloat16, bias), torch.randn(rows, width)
-    expected = run_op(REFERENCE, with_weights(op, lambda matrix: held_values(engine, format, matrix)), hidden)
-    actual = run_op(NativeBackend(engine, torch.float32, format), op, hidden)
+    graph, hidden = mlp(width, inner, torch.bfloat16, bias), torch.randn(rows, width)
+    expected = run_graph(REFERENCE, with_weights(graph, lambda matrix: held_values(engine, format, matrix)), hidden)
+    actual = run_graph(NativeBackend(engine, torch.float32, format), graph, hidden)
     assert (actual - expected).abs().max() <= 0.03 * (1 + (expected - hidden).abs().max())
     assert relative_error(actual, expected) < 0.015
 
@@ -61,34 +75,36 @@ def test_products_match_the_reference_on_the_same_weights(engine, format, width,
 )
 def test_other_ops_match_the_reference_on_the_same_weights(engine, format, make):
     torch.manual_seed(0)
-    op, sequences, steps = make(), [torch.randn(41, 70)], [[39], [1], [1]]
-    same = with_weights(op, lambda matrix: held_values(engine, format, matrix))
-    (actual,) = run_steps(NativeBackend(engine, torch.float32, format), [op], sequences, steps)
+    graph, sequences, steps = make(), [torch.randn(41, 70)], [[39], [1], [1]]
+    same = with_weights(graph, lambda matrix: held_values(engine, format, matrix))
+    (actual,) = run_steps(NativeBackend(engine, torch.float32, format), [graph], sequences, steps)
     assert relative_error(actual, run_steps(REFERENCE, [same], sequences, steps)[0]) < 0.01
 
 
 @pytest.mark.parametrize("sign", [1, -1])
 def test_the_largest_levels_do_not_overflow(engine, sign):
-    op = Logits(replace(norm(64), weight=Held(torch.ones(64))), Linear(Held(sign * torch.ones(3, 64))))
-    logits = run_op(NativeBackend(engine, torch.float32, Format.INT8), op, torch.tensor([[1.0], [-1.0]]).repeat(1, 64))
+    graph = logits_graph(replace(norm(64), weight=Held(torch.ones(64))), Linear(Held(sign * torch.ones(3, 64))))
+    logits = run_graph(
+        NativeBackend(engine, torch.float32, Format.INT8), graph, torch.tensor([[1.0], [-1.0]]).repeat(1, 64)
+    )
     torch.testing.assert_close(logits, sign * torch.tensor([[64.0], [-64.0]]).repeat(1, 3), rtol=1e-3, atol=0)
 
 
 def test_an_outlier_spoils_only_its_own_group(engine):
     torch.manual_seed(0)
-    op, hidden = Logits(norm(96), linear(40, 96)), torch.randn(3, 96)
-    hidden[:, 5], op.table.weight.tensor[:, :32] = 5000, 0
-    actual = run_op(NativeBackend(engine, torch.float32, Format.INT8), op, hidden)
-    assert relative_error(actual, run_op(REFERENCE, op, hidden)) < 0.015
+    graph, hidden = logits_graph(norm(96), linear(40, 96)), torch.randn(3, 96)
+    hidden[:, 5], matrices(graph)[0].weight.tensor[:, :32] = 5000, 0
+    actual = run_graph(NativeBackend(engine, torch.float32, Format.INT8), graph, hidden)
+    assert relative_error(actual, run_graph(REFERENCE, graph, hidden)) < 0.015
 
 
 def patterned_mlp():
     """The same on every machine and with every version of torch."""
-    op = mlp(40, 70)
-    for seed, matrix in enumerate((op.gate, op.up, op.down)):
+    graph = mlp(40, 70)
+    for seed, matrix in enumerate(matrices(graph)):
         steps = torch.arange(2800) + seed
         matrix.weight.tensor = ((steps * steps * 31 % 1009 - 504) / 1024).view(matrix.weight.shape)
-    return op
+    return graph
 
 
 @pytest.mark.parametrize(("format", "digest"), [(Format.INT8, "cf2fec55a2bb5d15"), (Format.INT4, "908cf2f60cc322e8")])
@@ -102,16 +118,16 @@ def test_every_instruction_set_writes_the_bytes_of_format_1(engine, tmp_path, fo
 
 @pytest.fixture
 def start(tmp_path):
-    """Loads one op as a worker would. Returns its output, and whether the checkpoint was read for it."""
+    """Loads one graph as a worker would. Returns its output, and whether the checkpoint was read for it."""
     torch.manual_seed(0)
-    op, hidden, engine = mlp(40, 70), torch.randn(2, 40), library.Engine(library.load(), 1)
+    graph, hidden, engine = mlp(40, 70), torch.randn(2, 40), library.Engine(library.load(), 1)
 
     def start(format=Format.INT4, cache=tmp_path):
-        reads = op.up.weight.reads
-        output = run_op(NativeBackend(engine, torch.float32, format, cache=cache), op, hidden)
-        return output.tolist(), op.up.weight.reads > reads
+        reads = matrices(graph)[1].weight.reads
+        output = run_graph(NativeBackend(engine, torch.float32, format, cache=cache), graph, hidden)
+        return output.tolist(), matrices(graph)[1].weight.reads > reads
 
-    start.op = op
+    start.graph = graph
     return start
 
 
@@ -146,8 +162,8 @@ def test_a_damaged_file_or_another_version_is_rebuilt(start, tmp_path, damage):
 
 def test_a_changed_checkpoint_replaces_its_file(start, tmp_path):
     before, _ = start()
-    start.op.up.weight.tensor *= 2
-    start.op.up.weight.version = "2"
+    matrices(start.graph)[1].weight.tensor *= 2
+    matrices(start.graph)[1].weight.version = "2"
     assert start() == start(cache=None) and start()[0] != before and len(list(tmp_path.iterdir())) == 1
 
 

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from midspan.kernels.native.backend import NativeBackend
-from midspan.kernels.reference import ReferenceBackend
+from midspan.kernels.reference.backend import ReferenceBackend
 from midspan.kernels.sampling import BROKEN, SamplingParams, draw_key
 
 REFERENCE = ReferenceBackend(torch.device("cpu"), torch.float32)

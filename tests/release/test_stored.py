@@ -7,23 +7,26 @@ import shutil
 import subprocess
 import tomllib
 from importlib.resources import files
+from itertools import groupby
 from pathlib import Path
 
 import msgspec
 import pytest
 import torch
+from checkpoints import save_tiny
 from processes import midspan
-from random_ops import Held, run
+from random_graphs import Held, embed, run
 from stores import Broker, desk_at, until
 
 from midspan import MidspanError
 from midspan.audit.report import Report as Audit
 from midspan.bench.report import Report
 from midspan.doctor.finding import Report as Checkup
-from midspan.kernels.native import library, weight_cache
+from midspan.kernels.graph import GraphBuilder, matrices_of
+from midspan.kernels.native import library, packing, weight_cache
 from midspan.kernels.native.backend import NativeBackend
-from midspan.kernels.ops import Embed, GatedMlp, Linear, Norm, linears
-from midspan.kernels.reference import ReferenceBackend
+from midspan.kernels.primitives import Add, GatedActivation, Linear, RmsNorm
+from midspan.kernels.reference.backend import ReferenceBackend
 from midspan.launcher.authority import Authority, broker_user, certificate_in
 from midspan.launcher.nats_server import find_nats_server
 from midspan.services.scheduler.store import job_store
@@ -31,8 +34,11 @@ from midspan.shared.config.settings import Settings
 from midspan.shared.config.sources import read_settings_file
 from midspan.shared.cost_model import cost_cache
 from midspan.shared.cost_model.costs import StageCosts
+from midspan.shared.loader.weights import Weights
+from midspan.shared.models.decoder import Model
 from midspan.shared.protocol import jobs
 from midspan.shared.protocol.messages import Subjects
+from midspan.shared.split.deployment import Deployment
 from midspan.simulator.forecast import Forecast
 
 SAMPLES = Path(__file__).parent / "samples"
@@ -56,18 +62,20 @@ def sampled_stage():
         held.name = name
         return Linear(held)
 
-    matrices = matrix("gate", WIDTH, 2), matrix("up", WIDTH, 4), matrix("down", WIDTH, 7)
-    return [Embed(matrix("table", 8, 1)), GatedMlp(Norm(Held(torch.ones(WIDTH)), 1e-5), *matrices)]
+    b = GraphBuilder(WIDTH)
+    x = b.apply(RmsNorm(Held(torch.ones(WIDTH)), 1e-5), b.input)
+    inner = b.apply(GatedActivation(), b.apply(matrix("gate", WIDTH, 2), x), b.apply(matrix("up", WIDTH, 4), x))
+    return [embed(matrix("table", 8, 1)), b.finish(b.apply(Add(), b.input, b.apply(matrix("down", WIDTH, 7), inner)))]
 
 
 @pytest.mark.parametrize("instruction_set", library.instruction_sets(library.load()))
 def test_converted_weights_are_used_as_they_are(tmp_path, instruction_set):
-    engine, ops = library.Engine(library.load(), 1, instruction_set), sampled_stage()
+    engine, graphs = library.Engine(library.load(), 1, instruction_set), sampled_stage()
     native = NativeBackend(engine, torch.float32, library.Format.INT4, cache=copied("weights-1", tmp_path))
-    rows = run(native, native.compile(ops), [], list(range(8)), WIDTH)
-    assert [linear.weight.reads for op in ops for linear in linears(op)] == [0] * 4
+    rows = run(native, native.compile(graphs), [], list(range(8)), WIDTH)
+    assert [linear.weight.reads for linear in matrices_of(graphs)] == [0] * 4
     reference = ReferenceBackend(torch.device("cpu"), torch.float32)
-    expected = run(reference, reference.compile(ops), [], list(range(8)), WIDTH)
+    expected = run(reference, reference.compile(graphs), [], list(range(8)), WIDTH)
     assert (rows - expected).norm() < 0.15 * expected.norm()
 
 
@@ -172,3 +180,31 @@ def test_the_benchmarks_texts_change_only_with_their_version():
     """Saved figures are comparable only on the same prompts."""
     texts = tomllib.loads(files("midspan.bench").joinpath("texts.toml").read_text("utf-8"))
     assert hashlib.sha256(json.dumps(texts).encode()).hexdigest()[:16] == {1: "70e29e585f474fa6"}[texts["version"]]
+
+
+@pytest.mark.parametrize(
+    ("family", "attention", "rest"),
+    [
+        ("llama", "q_proj k_proj v_proj o_proj", "gate_proj up_proj down_proj"),
+        (
+            "deepseek_v3",
+            "q_b_proj kv_a_proj_with_mqa kv_b_proj o_proj q_a_proj",
+            "gate gate_proj up_proj down_proj gate_proj up_proj down_proj",
+        ),
+        (
+            "qwen2_moe",
+            "q_proj k_proj v_proj o_proj",
+            "gate gate_proj up_proj down_proj gate_proj up_proj down_proj shared_expert_gate",
+        ),
+    ],
+)
+def test_a_layers_matrices_keep_the_order_that_names_their_cache_file(tmp_path, monkeypatch, family, attention, rest):
+    deployment = Deployment(Settings(model=str(save_tiny(tmp_path / "model", family=family, tokenizer=False))))
+    names = []
+    monkeypatch.setattr(
+        packing, "CacheFile", lambda *given: names.extend(one[1] for one in given[1]) or weight_cache.CacheFile(*given)
+    )
+    native = NativeBackend(library.Engine(library.load(), 1), torch.float32, library.Format.INT8, cache=tmp_path)
+    native.compile(Model(deployment.config, Weights(deployment.checkpoint)).layers(range(3, 4)))
+    modules = (name.partition(".weight")[0].rpartition(".")[2] for name in names)
+    assert [module for module, _ in groupby(modules)] == f"{attention} {rest}".split()

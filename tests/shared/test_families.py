@@ -14,7 +14,7 @@ from midspan.kernels.batch import Chunk
 from midspan.kernels.native import library
 from midspan.shared.config.settings import Settings
 from midspan.shared.loader.weights import Weights
-from midspan.shared.models.families import build_model
+from midspan.shared.models.decoder import Model
 from midspan.shared.runner.model_runner import ModelRunner
 from midspan.shared.split.deployment import Deployment
 from midspan.shared.split.stages import name_stages
@@ -69,14 +69,15 @@ def save(folder, **config):
 
 def load(folder, **settings):
     deployment = Deployment(Settings(**{"model": str(folder), "dtype": "float32", "device": "cpu"} | settings))
-    model = build_model(deployment.config, Weights(deployment.checkpoint))
+    model = Model(deployment.config, Weights(deployment.checkpoint))
     return ModelRunner(deployment, [[model.embed(), *model.layers(range(4)), model.logits()]])
 
 
 def logits_of(runner):
     out = torch.empty(90, 101)
     runner.allocate()
-    runner.stages[0].run([Chunk(0, 90, 90, array("i", [2, 0, 1]))], TOKENS, out)
+    table = array("i", reversed(range(3 * len(runner.deployment.cache_groups))))
+    runner.stages[0].run([Chunk(0, 90, 90, table)], TOKENS, out)
     return out
 
 
@@ -164,7 +165,7 @@ def test_a_tied_table_may_be_stored_twice(tmp_path):
         tensors | {"lm_head.weight": tensors["model.embed_tokens.weight"].clone()}, tmp_path / "model.safetensors"
     )
     deployment = Deployment(Settings(model=str(tmp_path), unsplit=True, dtype="float32", device="cpu"))
-    ops = name_stages(deployment, "edge").ops
+    ops = name_stages(deployment, "edge").graphs
     assert torch.equal(logits_of(ModelRunner(deployment, [[*ops["head"], *ops["tail"]]])), expected)
 
 

@@ -13,7 +13,7 @@ from midspan.kernels.batch import Chunk
 from midspan.shared.config.settings import Settings
 from midspan.shared.link.calibration import secret_of
 from midspan.shared.loader.weights import Weights
-from midspan.shared.models.families import build_model
+from midspan.shared.models.decoder import Model
 from midspan.shared.protocol.errors import MidspanError
 from midspan.shared.runner.model_runner import ModelRunner
 from midspan.shared.split.deployment import Deployment
@@ -85,8 +85,8 @@ def deploy(base, **settings):
 
 def logits_of(base, **settings):
     deployment = deploy(base, kv_cache_tokens=32, **settings)
-    edge, cloud = build_model(deployment.config, edge_weights(deployment)), Weights(deployment.checkpoint)
-    middle = build_model(deployment.config, cloud).layers(deployment.middle)
+    edge, cloud = Model(deployment.config, edge_weights(deployment)), Weights(deployment.checkpoint)
+    middle = Model(deployment.config, cloud).layers(deployment.middle)
     runner = ModelRunner(deployment, [edge.head(deployment.head) + middle + edge.tail(deployment.tail)])
     runner.allocate()
     runner.stages[0].run([Chunk(0, 20, 20, array("i", [0]))], TOKENS, out := torch.empty(20, 101))
@@ -138,7 +138,7 @@ def test_only_public_shards_are_compared_and_only_private_layers_make_a_secret(t
     own, adapter = save_fine_tune(tmp_path / "own", base), save_adapter(tmp_path / "adapter", base)
     for settings in ({}, {}, {"edge_adapter": adapter}, {"edge_model": own}):
         deployment = deploy(base, **settings)
-        model = build_model(deployment.config, weights := edge_weights(deployment))
+        model = Model(deployment.config, weights := edge_weights(deployment))
         model.tail(deployment.tail)
         found.append((secret_of(model.head(deployment.head)), set(weights.shards)))
     (public, used), again, (adapted, adapted_used), (private, private_used) = found

@@ -11,13 +11,13 @@ from transformers.core_model_loading import revert_weight_conversion
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from midspan import MidspanError
-from midspan.kernels.ops import Attending
+from midspan.kernels.graph import ops_of
+from midspan.kernels.primitives import Attend, Rope
 from midspan.shared.config.settings import Settings
 from midspan.shared.loader.quantisation import Scheme
-from midspan.shared.models.families import build_model
-from midspan.shared.models.rope import rotary_for
+from midspan.shared.models.decoder import Model
 from midspan.shared.split.deployment import Deployment
-from midspan.shared.split.footprint import layer_parameters, table_parameters
+from midspan.shared.split.shapes import count_parameters, model_of_shapes
 from midspan.simulator.roofline import MadeUpWeight
 
 
@@ -36,8 +36,8 @@ def test_names_shapes_and_count_are_the_published_ones(tmp_path, name):
         asked[name] = shape
         return MadeUpWeight(name, shape, torch.bfloat16)
 
-    model = build_model(deployment.config, weight)
-    ops = [*model.head(deployment.head), *model.layers(deployment.middle), *model.tail(deployment.tail)]
+    model = Model(deployment.config, weight)
+    graphs = [*model.head(deployment.head), *model.layers(deployment.middle), *model.tail(deployment.tail)]
     with torch.device("meta"):
         theirs = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(tmp_path, trust_remote_code=False))
     tensors = theirs.state_dict()
@@ -45,16 +45,16 @@ def test_names_shapes_and_count_are_the_published_ones(tmp_path, name):
         del tensors["lm_head.weight"]
     assert asked == {name: tuple(one.shape) for name, one in revert_weight_conversion(theirs, tensors).items()}
     assert f"{sum(map(math.prod, asked.values())) / 1e9:.{len(billions.partition('.')[2])}f}" == billions
-    layers = range(deployment.config.num_hidden_layers)
-    counted = table_parameters(deployment.config) + sum(layer_parameters(deployment.config, at) for at in layers)
+    counted = count_parameters(graphs)
     assert counted == sum(math.prod(shape) for shape in asked.values() if len(shape) == 2)
 
-    # What the shapes cannot show: how heads are turned and scaled.
-    attention = next(op for op in ops if isinstance(op, Attending))
+    # What the shapes cannot show: how heads are rotated and scaled.
+    rope = next(ops_of(graphs, Rope))
     rotary = type(theirs.model.rotary_emb)(theirs.config)
-    torch.testing.assert_close(torch.tensor(attention.rotary.frequencies), rotary.inv_freq, rtol=1e-5, atol=0)
-    assert attention.rotary.scale == pytest.approx(rotary.attention_scaling)
-    assert attention.scale == pytest.approx(theirs.model.layers[0].self_attn.scaling)
+    prefix = "sliding_attention_" if hasattr(rotary, "sliding_attention_inv_freq") else ""
+    torch.testing.assert_close(rope.frequencies.read(), getattr(rotary, f"{prefix}inv_freq"), rtol=1e-5, atol=0)
+    assert rope.scale == pytest.approx(getattr(rotary, f"{prefix}attention_scaling"))
+    assert next(ops_of(graphs, Attend)).scale == pytest.approx(theirs.model.layers[0].self_attn.scaling)
 
 
 @pytest.mark.parametrize(
@@ -95,10 +95,11 @@ def test_rope_scaling_gives_its_context_and_transformers_frequencies(tmp_path, n
     config = deploy(tmp_path, PUBLISHED[name][1] | changes).config
     assert config.max_position_embeddings == context
     theirs = AutoConfig.from_pretrained(tmp_path, trust_remote_code=False)
-    if runner := ROPE_INIT_FUNCTIONS.get(theirs.rope_parameters["rope_type"]):
-        frequencies, scale = runner(theirs)
-        torch.testing.assert_close(torch.tensor(rotary_for(config).frequencies), frequencies, rtol=1e-5, atol=0)
-        assert rotary_for(config).scale == pytest.approx(scale)
+    if compute := ROPE_INIT_FUNCTIONS.get(theirs.rope_parameters["rope_type"]):
+        frequencies, scale = compute(theirs)
+        rope = next(ops_of([model_of_shapes(config).layer(0)], Rope))
+        torch.testing.assert_close(rope.frequencies.read(), frequencies, rtol=1e-5, atol=0)
+        assert rope.scale == pytest.approx(scale)
 
 
 def test_a_scaling_that_is_added_above_the_files_own_null_is_not_lost(tmp_path):

@@ -16,14 +16,14 @@ from transformers import AutoModelForCausalLM
 
 from midspan import MidspanError
 from midspan.kernels.batch import Chunk
-from midspan.kernels.ops import linears
+from midspan.kernels.graph import matrices_of, weights_of
 from midspan.shared.config.settings import Settings
-from midspan.shared.distributed.sharding import shard
 from midspan.shared.loader.checkpoint import Checkpoint
-from midspan.shared.loader.weights import Weights, weights_of
+from midspan.shared.loader.weights import Weights
 from midspan.shared.runner.model_runner import ModelRunner
 from midspan.shared.split.deployment import Deployment
 from midspan.shared.split.parallel_layout import ParallelLayout
+from midspan.shared.split.sharding import rank_graphs
 from midspan.shared.split.stages import name_stages
 from midspan.simulator.roofline import Roofline, made_up_model
 
@@ -83,7 +83,7 @@ def deploy(folder, **settings):
 
 
 def load(folder, **settings):
-    stages = name_stages(deployment := deploy(folder, **settings), "edge").ops
+    stages = name_stages(deployment := deploy(folder, **settings), "edge").graphs
     return ModelRunner(deployment, [[*stages["head"], *stages["tail"]]])
 
 
@@ -261,8 +261,8 @@ def test_it_is_held_quantised_as_its_values_would_be(save, asked, held):
 
 def test_ranks_cut_it_anywhere(save):
     def pieces(folder):
-        ops = name_stages(deploy(folder), "edge").ops["head"]
-        return [weight.read().float() for weight in weights_of(shard(op, ParallelLayout(tp=3), 1) for op in ops)]
+        ops = name_stages(deploy(folder), "edge").graphs["head"]
+        return [weight.read().float() for weight in weights_of(rank_graphs(ops, ParallelLayout(tp=3), 1))]
 
     torch.testing.assert_close(*map(pieces, save("w8a16")), atol=0, rtol=0)
 
@@ -274,8 +274,8 @@ def test_the_reference_runs_it_without_being_asked_to_quantise(save):
 
 def test_the_forecast_counts_what_the_exact_mode_holds(save):
     deployment = deploy(save("awq")[0], dtype="float32")
-    head = name_stages(deployment, "edge").ops["head"]
-    held = sum(linear.weight.read().nbytes for op in head for linear in linears(op))
+    head = name_stages(deployment, "edge").graphs["head"]
+    held = sum(linear.weight.read().nbytes for linear in matrices_of(head))
     assert Roofline(deployment).weight_bytes(made_up_model(deployment).head(deployment.head)) == held
 
 

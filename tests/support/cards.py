@@ -22,7 +22,7 @@ DEVICE = torch.device("cuda", 0) if CARD else torch.device("cpu")
 def cuda_backend(dtype=torch.float32, quantize="none", processors=4, int8_kv=False):
     """The interpreter runs a grid's programs in turn, so few processors keep the splits few."""
     backend = CudaBackend(DEVICE, dtype, quantize, int8_kv=int8_kv)
-    backend.processors = processors
+    backend.kernels.processors = processors
     return backend
 
 

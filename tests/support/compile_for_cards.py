@@ -7,13 +7,12 @@ for a result would raise, as would a host tensor given to a kernel.
 import json
 import sys
 from array import array
-from dataclasses import replace
 from types import SimpleNamespace
 from unittest.mock import patch
 
 import torch
 import triton
-from random_ops import attention, experts, latent, linear, mlp, norm
+from random_graphs import attention, changed, embed, experts, latent, linear, logits_graph, mlp, norm
 from triton.backends.compiler import GPUTarget
 
 from midspan.kernels.batch import Chunk, blocks_for, branch
@@ -22,8 +21,10 @@ from midspan.kernels.cuda.backend import CudaBackend
 from midspan.kernels.cuda.pdl import MIN_CAPABILITY
 from midspan.kernels.cuda.sampling import sample
 from midspan.kernels.cuda.staging import Staging
-from midspan.kernels.ops import Embed, Logits
+from midspan.kernels.primitives import Route
 from midspan.kernels.sampling import GREEDY, SamplingParams
+from midspan.shared.split.parallel_layout import ParallelLayout
+from midspan.shared.split.sharding import shard
 
 
 def main():
@@ -60,16 +61,18 @@ def main():
     matrices.PIECE_WEIGHTS = 1 << 30
     with patch("torch.randn", lambda *shape, **_: torch.empty(*shape, device=nowhere)):
         llama, dense = attention(4096, 8, 4, 128), mlp(4096, 14336)
-        windowed = replace(llama, window=4096, query_norm=norm(128), key_norm=norm(128))
-        routed = experts(7168, 2048, 256, 8, "biased")
-        routed = replace(routed, gates=routed.gates[:2], ups=routed.ups[:2], downs=routed.downs[:2])
-        routed = replace(routed, routing=replace(routed.routing, groups=8, kept_groups=4))
+        windowed = attention(4096, 8, 4, 128, window=4096, qk_norm=True)
+        gemma = attention(1152, 1, 4, 256, window=512, qk_norm=True, sampled_only=True)
+        gelu = mlp(1152, 6912, activation="gelu_tanh", offset=1, post_norm=True)
+        unrotated = attention(2048, 4, 4, 128, rotates=False)
+        routed = changed(experts(7168, 2048, 256, 8, "biased"), Route, groups=8, kept_groups=4)
+        routed = shard(routed, ParallelLayout(dp=128, ep=128), 0).graph
         deepseek = latent(7168, 128, 512, 128, 64, 128, 1536)
         vocabulary, last = linear(128256, 4096), norm(4096)
     table = array("i", range(blocks_for(8192)))
-    decode, prefill = [Chunk(4000, 1, 1, table), branch(table, 4000, 256)], [Chunk(0, 2048, 1, table)]
+    decode, prefill = [Chunk(4000, 1, 1, table), branch(table, 4000, 256 * 32)], [Chunk(0, 2048, 1, table)]
     chunk, lone = [Chunk(4000, 200, 1, table)], decode[:1]
-    for ops, dtype, options, batches in [
+    for graphs, dtype, options, batches in [
         ([llama, dense], torch.bfloat16, {}, [lone, decode, prefill]),
         ([deepseek, routed], torch.bfloat16, {}, [decode, prefill]),
         ([llama], torch.bfloat16, {"int8_kv": True}, [decode, prefill]),
@@ -78,13 +81,17 @@ def main():
         ([routed], torch.bfloat16, {"quantize": "int4"}, [decode]),
         ([dense], torch.float16, {"quantize": "int8"}, [lone, decode, chunk]),
         ([windowed], torch.float32, {}, [decode]),
+        ([gemma, gelu], torch.bfloat16, {}, [lone, chunk]),
+        ([unrotated], torch.bfloat16, {}, [[*chunk, decode[1]]]),
     ]:
-        program = CudaBackend(nowhere, dtype, **options).compile(ops)
+        program = CudaBackend(nowhere, dtype, **options).compile(graphs)
         program.allocate(257)
         for batch in batches:
-            rows = torch.empty(sum(span.rows for span in batch), ops[0].norm.weight.shape[0], dtype=dtype)
+            rows = torch.empty(sum(chunk.rows for chunk in batch), graphs[0].input.width, dtype=dtype)
             program.run(batch, rows, torch.empty_like(rows, device=nowhere))
-    program = CudaBackend(nowhere, torch.bfloat16, "int8").compile([Embed(vocabulary), Logits(last, vocabulary, True)])
+    program = CudaBackend(nowhere, torch.bfloat16, "int8").compile(
+        [embed(vocabulary), logits_graph(last, vocabulary, True)]
+    )
     program.run(decode, [5, 7], logits := torch.empty(2, 128256, device=nowhere))
     assert sample(logits, [GREEDY, SamplingParams(1, 0.7, 0.9, 40, 0.01)], Staging(nowhere)).is_meta
 

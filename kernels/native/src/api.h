@@ -32,68 +32,98 @@ struct Matrix {
     Format format;
 };
 
-// ops.py says what these are.
-enum Kind : int32_t { EMBED, ATTENTION, LATENT_ATTENTION, GATED_MLP, EXPERTS, LOGITS };
-enum Part : int32_t { NORM, WHOLE, NORMED, OPEN, ATTEND, CLOSE, ROUTE, ROUTED, SHARED };
+// An instruction is a fused run of the primitives in primitives.py. It reads and writes buffers of float rows.
+//                  inputs         also
+//   LOAD, EMBED    a port         EMBED: the table, `first`
+//   STORE          rows           a port
+//   NORM           rows           norm
+//   PROJECT        rows           norm, up to three matrices with an output each, residual, a port for one output
+//   MLP            rows           norm, the matrices gate, up and down, activation, residual
+//   PROJECT_HEADS  rows           a matrix for each head
+//   WRITE_KV       keys, values   rope, cache
+//   ATTEND         queries        rope, cache, heads, scale, partial
+//   ROUTE          logits         routing
+//   EXPERTS        rows, picks    the gates, then the ups, then the downs; activation, `first`, residual
+//   LAP            none           `first` is its place in `laps`
+enum Opcode : int32_t {
+    LOAD, STORE, EMBED, NORM, PROJECT, MLP, PROJECT_HEADS, WRITE_KV, ATTEND, ROUTE, EXPERTS, ADD, SCALE, SIGMOID_GATE,
+    SELECT_ROWS, LAP
+};
+enum Activation : int32_t { SILU, GELU_TANH };
 
-constexpr bool attends(Kind kind) { return kind == ATTENTION || kind == LATENT_ATTENTION; }
+constexpr int32_t NONE = -1;
 
 struct Norm {
     const float* weights;  // padded, or null for no norm
     float epsilon;
+    int32_t size, head_dim;  // the front `size` numbers of each head are normed
+};
+
+struct Rope {
+    const float* frequencies;  // null for no RoPE
+    int32_t rotary_dim;
+    float scale;
+};
+
+struct CacheSpec {
+    int64_t offset;  // of this layer's lane in a block
+    int32_t group, kv_heads, head_dim, value_dim, latent, window;
 };
 
 struct Routing {
     const float* bias;
-    int32_t chosen, sigmoid, groups, kept_groups, group_best, normalise;
+    int32_t top_k, sigmoid, groups, kept_groups, group_best, normalise;
     float scale;
-    int32_t first, held;
 };
 
-// A matrix that an op lacks has no data.
-//                     matrices                                    stack
-//   ATTENTION         query, key, value, output
-//   LATENT_ATTENTION  query, key, query_down, output              keys, values
-//   GATED_MLP         gate, up, down
-//   EXPERTS           the shared MLP's three, router, shared_gate  gates, ups, downs
-//   EMBED, LOGITS     table
-struct Op {
-    Kind kind;
+struct Instruction {
+    Opcode opcode;
+    int32_t inputs[2], outputs[3], residual, port;  // or NONE
+    const Matrix* matrices;
+    int32_t matrix_count, first, heads, partial;
+    Activation activation;
+    float scale;
     Norm norm;
-    Matrix matrices[5];
-    int32_t heads, kv_heads, head_dim, value_dim, turned_dim;
-    const float* frequencies;
-    float rotary_scale, scale;
-    uint8_t* cache;  // this layer's part of block 0
-    int32_t narrow, window;
-    Norm query_norm, key_norm;
-    const Matrix* stack;
+    Rope rope;
+    CacheSpec cache;
     Routing routing;
 };
 
 struct Program {
-    const Op* ops;
-    int32_t op_count, width, blocks;
+    const Instruction* instructions;
+    const int32_t* widths;  // of its buffers
+    int32_t instruction_count, buffer_count;
     int32_t exact;  // never round activations to bfloat16
-    int64_t block_bytes;
-    Format cache_format, input_format, output_format;
 };
 
-struct Draw {
+struct KVCache {
+    uint8_t* memory;
+    int64_t block_bytes;
+    int32_t blocks, groups;
+    int32_t lowest_block;  // -1 if a table may say that another rank has a block
+    Format format;
+};
+
+// The caller's rows, which have no padding. Token ids are int32.
+struct Port {
+    void* data;
+    int64_t rows, format;
+};
+
+struct SamplingParams {
     uint64_t key;
     float temperature, top_p;
     int32_t top_k;
     float min_p;
 };
 
-enum Failure : int32_t { BAD_SPAN = -1, BAD_BLOCK = -2, BAD_TOKEN = -3, NO_MEMORY = -4 };
+enum Failure : int32_t { BAD_CHUNK = -1, BAD_BLOCK = -2, NO_MEMORY = -3 };
 
 // One KV head's share of a block: keys [dimension][token], values [strip][token][dimension], and for
 // INT8 a float scale per token for each. A latent has the keys alone.
 constexpr size_t cache_element_bytes(Format format) { return format == F32 ? 4 : format == F16 ? 2 : 1; }
-constexpr size_t cache_head_bytes(Format format, const Op& op) {
-    return (op.kind == ATTENTION ? 2 : 1) * PIECE *
-           (padded(op.head_dim) * cache_element_bytes(format) + (format == INT8 ? 4 : 0));
+constexpr size_t cache_head_bytes(Format format, const CacheSpec& spec) {
+    return (spec.latent ? 1 : 2) * PIECE * (padded(spec.head_dim) * cache_element_bytes(format) + (format == INT8 ? 4 : 0));
 }
 
 struct Engine;
@@ -111,25 +141,22 @@ Engine* midspan_open(int instruction_set, int threads);
 void midspan_close(Engine* engine);
 
 size_t midspan_matrix_bytes(Format format, int outputs, int inputs);
-size_t midspan_cache_head_bytes(Format format, const Op* op);
+size_t midspan_cache_head_bytes(Format format, const CacheSpec* spec);
 // Packs row-major `source` as the rows from `first` on, which is a multiple of PIECE.
 void midspan_pack(Engine* engine, const Matrix* matrix, const void* source, Format format, int first, int rows);
 
-// `spans` holds, for each: start, count, sampled rows, a branch's source block or -1, number of blocks, the blocks.
-// Unless they are null, `ends` gets each op's end in nanoseconds from the call's start, and `states` the normed
-// rows that the logits come from. Returns the rows written, or a Failure.
-int midspan_run(Engine* engine, const Program* program, const int32_t* spans, int span_count, int rows,
-                const void* input, void* output, int64_t* ends, float* states);
-// A part of the program's one op, from float rows to float rows. Returns 0 or a Failure.
-int midspan_part(Engine* engine, const Program* program, Part part, const int32_t* spans, int span_count, int rows,
-                 const float* input, const float* picks, float* output);
+// `chunks` holds, for each: start, rows, sampled rows, the length of its path, the length of its block table, and then
+// those two. No port that is read has more than `rows` rows. A LAP writes the nanoseconds since the call began.
+// Returns 0 or a Failure.
+int midspan_run(Engine* engine, const Program* program, const KVCache* cache, const int32_t* chunks, int chunk_count,
+                const Port* ports, int rows, int64_t* laps);
 // Writes a token for each row, or -1 for a row that holds NaN or has no finite maximum.
-int midspan_sample(Engine* engine, const float* logits, int vocabulary, const Draw* draws, int rows, int32_t* tokens);
+int midspan_sample(Engine* engine, const float* logits, int vocabulary, const SamplingParams* params, int rows, int32_t* tokens);
 
 // Of the zeroed memory that so many processes must share.
 size_t midspan_rings_bytes(int ranks);
 // `parcels` has one to send to each rank, then one to receive from each. Returns once all have been moved.
-void midspan_swap(void* memory, int ranks, int rank, Parcel* parcels);
+void midspan_all_to_all(void* memory, int ranks, int rank, Parcel* parcels);
 // Adds every rank's `own` to `total`, in the order of the ranks.
 void midspan_all_reduce(void* memory, int ranks, int rank, float* total, float* own, size_t count);
 

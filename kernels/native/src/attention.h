@@ -1,16 +1,16 @@
 // Causal attention over paged KV, by online softmax.
 //
-// The context is cut into chunks at fixed positions. Each gives a partial result of its own, and these
-// are merged in order. So the result is the same to the last bit whether one thread walks the chunks
-// or several share them, and whether a token came alone or with others.
+// The context is cut into partitions at fixed positions. Each gives a partial result of its own, and these
+// are merged in order. So the result is the same to the last bit whether one thread walks the partitions
+// or several share them, whether a token came alone or with others, and whether or not it is a branch.
 #pragma once
 
-constexpr int CHUNK_BLOCKS = 8, CHUNK = CHUNK_BLOCKS * PIECE, MAX_QUERIES = 48;
+constexpr int PARTITION_BLOCKS = 8, PARTITION = PARTITION_BLOCKS * PIECE, MAX_QUERIES = 48;
 
 // Queries that read the same KV head, so that each block is loaded once for all of them. They are
-// numbered through a span token by token, and within a token by query head.
+// numbered through a chunk token by token, and within a token by query head.
 struct Bundle {
-    const Span* span;
+    const Chunk* chunk;
     int first, count;
 };
 
@@ -24,51 +24,71 @@ struct Partial {
     static size_t floats(int queries, int head_dim) { return padded(queries * (padded(head_dim) + 2)); }
 };
 
-// The blocks of one chunk that are here and that some query sees, and the position at which each starts.
+// The blocks of one partition that are here and that some query sees, and the position at which each starts.
 struct Stretch {
-    int count = 0, blocks[CHUNK_BLOCKS], starts[CHUNK_BLOCKS];
+    int count = 0, blocks[PARTITION_BLOCKS], starts[PARTITION_BLOCKS];
 };
 
 // One bundle on one KV head.
 struct Attender {
     const Pass& pass;
-    const Op& op;
+    const Instruction& op;
     const Bundle& bundle;
-    const int head, sharing = op.heads / op.kv_heads, count = bundle.count, strips = pieces(op.value_dim);
-    const CachedHead cache{pass.program, op, head};
+    const int head;
+    const CacheSpec& spec = op.cache;
+    const Chunk& chunk = *bundle.chunk;
+    const int sharing = op.heads / spec.kv_heads, count = bundle.count, strips = pieces(spec.value_dim);
+    const int fork = chunk.fork(), end = length(count - 1);
+    const CachedHead cache{pass.cache, spec, head};
 
-    size_t row(int query) const { return bundle.span->row + (bundle.first + query) / sharing; }
+    size_t row(int query) const { return chunk.row + (bundle.first + query) / sharing; }
     int query_head(int query) const { return head * sharing + (bundle.first + query) % sharing; }
-    int length(int query) const { return bundle.span->start + (bundle.first + query) / sharing + 1; }
-    int oldest(int query) const { return op.window ? length(query) - op.window : 0; }
-    int chunks() const { return divide_up(length(count - 1), CHUNK); }
+    int length(int query) const { return chunk.start + (bundle.first + query) / sharing + 1; }
+    int oldest(int query) const { return spec.window ? length(query) - spec.window : 0; }
+    int first_partition() const { return greater(oldest(0), 0) / PARTITION; }
+    int partitions() const { return divide_up(end, PARTITION); }
 
-    float* place(float* rows, int query) const {
-        return rows + row(query) * padded(op.heads * op.head_dim) + query_head(query) * op.head_dim;
-    }
-
-    void gather(float* rows, float* cells) const {
+    void gather(float* cells) const {
         alignas(64) float rotated[MAX_HEAD_DIM] = {};
         for (int query = 0; query < count; ++query) {
-            rotate(pass, op, row(query), place(rows, query), op.scale, rotated);
-            for (int strip = 0; strip < pieces(op.head_dim); ++strip)
+            const float* own = input_of(pass, op).at(row(query)) + query_head(query) * spec.head_dim;
+            apply_rope(pass, op, row(query), own, op.scale, rotated);
+            for (int strip = 0; strip < pieces(spec.head_dim); ++strip)
                 memcpy(cells + (strip * count + query) * PIECE, rotated + strip * PIECE, PIECE * sizeof(float));
         }
     }
 
+    // Calls visit(its place in the block, its slot) for each token of a branch's path among the 32 from `start`.
+    template <class Visit>
+    INLINE void for_path(int start, const Visit& visit) const {
+        for (int position = greater(start, fork); position < lesser(start + PIECE, end); ++position)
+            visit(position - start, chunk.path[position - fork]);
+    }
+
+    // For an INT8 cache, the scale of each token's key or value. `room` is used where a path has some of them.
+    const float* scales(const Stretch& stretch, int block, bool of_values, float* room) const {
+        const auto of = [&](int number) { return of_values ? cache.value_scales(number) : cache.key_scales(number); };
+        if (!chunk.path_length) return of(stretch.blocks[block]);
+        memcpy(room, of(stretch.blocks[block]), PIECE * sizeof(float));
+        for_path(stretch.starts[block], [&](int place, int slot) { room[place] = of(slot / PIECE)[slot % PIECE]; });
+        return room;
+    }
+
     // Turns one query's scores into weights, with zeros for the tokens that it may not see.
-    void weigh(float* scores, const Stretch& stretch, int first, int end, float& peak, float& total) const {
-        const bool scaled = pass.program.cache_format == INT8;
+    void weigh(float* scores, const Stretch& stretch, int first, int stop, float& peak, float& total) const {
+        const bool scaled = pass.cache.format == INT8;
+        float room[PIECE];
         Floats peaks = splat(-INFINITY), totals{};
         for (int block = 0; block < stretch.count; ++block) {
             const int start = stretch.starts[block];
-            const bool masked = start < first || start + PIECE > end;
+            const bool masked = start < first || start + PIECE > stop;
+            const float* key_scales = scaled ? scales(stretch, block, false, room) : nullptr;
             UNROLL for (int at = 0; at < PIECE; at += LANES) {
                 float* cell = scores + block * count * PIECE + at;
                 Floats score = load<Floats>(cell);
-                if (scaled) score *= load<Floats>(cache.key_scales(stretch.blocks[block]) + at);
+                if (scaled) score *= load<Floats>(key_scales + at);
                 if (masked) {
-                    score = lane_numbers() < end - start - at ? score : splat(-INFINITY);
+                    score = lane_numbers() < stop - start - at ? score : splat(-INFINITY);
                     score = lane_numbers() >= first - start - at ? score : splat(-INFINITY);
                 }
                 store(cell, score);
@@ -78,11 +98,12 @@ struct Attender {
         peak = max_of(peaks);
         if (peak == -INFINITY) peak = 0;
         for (int block = 0; block < stretch.count; ++block) {
+            const float* value_scales = scaled ? scales(stretch, block, true, room) : nullptr;
             UNROLL for (int at = 0; at < PIECE; at += LANES) {
                 float* cell = scores + block * count * PIECE + at;
                 const Floats weight = exponential(load<Floats>(cell) - peak);
                 totals += weight;
-                store(cell, scaled ? weight * load<Floats>(cache.value_scales(stretch.blocks[block]) + at) : weight);
+                store(cell, scaled ? weight * load<Floats>(value_scales + at) : weight);
             }
         }
         total = sum_of(totals);
@@ -92,43 +113,65 @@ struct Attender {
         if (!cache.latent) return cache.values(block, strip);
         const size_t size = cache.element_bytes;
         const auto transpose = size == 4 ? transpose_strip<uint32_t> : size == 2 ? transpose_strip<uint16_t> : transpose_strip<uint8_t>;
-        transpose(cache.keys(block) + strip * PIECE * PIECE * size, lesser(PIECE, op.value_dim - strip * PIECE), room);
+        transpose(cache.keys(block) + strip * PIECE * PIECE * size, lesser(PIECE, spec.value_dim - strip * PIECE), room);
         return room;
     }
 
-    void attend(const float* queries, int chunk, float* scores, const Partial& partial) const {
-        const Format format = pass.program.cache_format;
+    Stretch stretch_of(int partition) const {
+        Stretch stretch;
+        for (int start = partition * PARTITION; start < lesser(end, (partition + 1) * PARTITION); start += PIECE) {
+            const int block = block_at(pass, spec, chunk, start);
+            if (block < 0 || start + PIECE <= oldest(0)) continue;
+            stretch.blocks[stretch.count] = block;
+            stretch.starts[stretch.count++] = start;
+        }
+        return stretch;
+    }
+
+    // What to prefetch while a partition's last values are read.
+    const uint8_t* keys_after(int partition) const {
+        const bool goes_on = partition + 1 < partitions();
+        const int block = block_at(pass, spec, chunk, goes_on ? (partition + 1) * PARTITION : greater(oldest(0), 0));
+        return CachedHead(pass.cache, spec, goes_on ? head : head + 1).keys(greater(block, 0));
+    }
+
+    void attend(const float* queries, int partition, float* scores, const Partial& partial) const {
+        const Format format = pass.cache.format;
         const auto multiply = format == F32   ? multiply_floats<Float32Reader>
                               : format == F16 ? multiply_floats<Float16Reader>
                                               : multiply_floats<Int8Reader>;
-        const int32_t* table = bundle.span->blocks;
-        const int end = length(count - 1), next_chunk = (chunk + 1) * CHUNK;
-        Stretch stretch;
-        for (int start = chunk * CHUNK; start < lesser(end, next_chunk); start += PIECE) {
-            if (table[start / PIECE] < 0 || start + PIECE <= oldest(0)) continue;
-            stretch.blocks[stretch.count] = table[start / PIECE];
-            stretch.starts[stretch.count++] = start;
-        }
+        const auto bytes = [](const float* floats) { return reinterpret_cast<const uint8_t*>(floats); };
+        const Stretch stretch = stretch_of(partition);
         const int* blocks = stretch.blocks;
         const size_t stride = count * PIECE * sizeof(float);
         for (int block = 0; block < stretch.count; ++block) {
             const uint8_t* keys = cache.keys(blocks[block]);
             const uint8_t* next = block + 1 < stretch.count ? cache.keys(blocks[block + 1]) : cache.values(blocks[0], 0);
-            multiply({keys, reinterpret_cast<const uint8_t*>(queries), stride, op.head_dim, count,
-                      scores + block * count * PIECE, false, next - keys});
+            float* own = scores + block * count * PIECE;
+            multiply({keys, bytes(queries), stride, spec.head_dim, count, own, false, next - keys});
+            for_path(stretch.starts[block], [&](int place, int slot) {
+                alignas(64) float theirs[MAX_QUERIES * PIECE];
+                multiply({cache.keys(slot / PIECE), bytes(queries), stride, spec.head_dim, count, theirs, false, 0});
+                for (int query = 0; query < count; ++query) own[query * PIECE + place] = theirs[query * PIECE + slot % PIECE];
+            });
         }
         for (int query = 0; query < count; ++query)
             weigh(scores + query * PIECE, stretch, oldest(query), length(query), partial.peaks[query], partial.totals[query]);
         alignas(64) uint8_t room[PIECE * PIECE * sizeof(float)];
         for (int block = 0; block < stretch.count; ++block) {
-            const uint8_t* next = block + 1 < stretch.count ? cache.values(blocks[block + 1], 0)
-                                  : end > next_chunk        ? cache.keys(greater(table[next_chunk / PIECE], 0))
-                                                            : CachedHead(pass.program, op, head + 1).keys(greater(table[0], 0));
+            const uint8_t* next = block + 1 < stretch.count ? cache.values(blocks[block + 1], 0) : keys_after(partition);
+            const ptrdiff_t ahead = cache.latent ? 0 : next - cache.values(blocks[block], 0);
+            const float* weights = scores + block * count * PIECE;
             // Slots past the last token may hold anything, NaN included, so they are not even multiplied.
-            for (int strip = 0; strip < strips; ++strip)
-                multiply({values(blocks[block], strip, room), reinterpret_cast<const uint8_t*>(scores + block * count * PIECE), stride,
-                          lesser(PIECE, end - stretch.starts[block]), count, partial.outputs + strip * count * PIECE, block > 0,
-                          cache.latent ? 0 : next - cache.values(blocks[block], 0)});
+            const int tokens = lesser(PIECE, lesser(end, fork) - stretch.starts[block]);
+            for (int strip = 0; strip < strips; ++strip) {
+                float* sums = partial.outputs + strip * count * PIECE;
+                if (tokens > 0) multiply({values(blocks[block], strip, room), bytes(weights), stride, tokens, count, sums, block > 0, ahead});
+                for_path(stretch.starts[block], [&](int place, int slot) {
+                    const uint8_t* line = values(slot / PIECE, strip, room) + slot % PIECE * PIECE * cache.element_bytes;
+                    multiply({line, bytes(weights + place), stride, 1, count, sums, block > 0 || place > 0, 0});
+                });
+            }
         }
     }
 
@@ -149,63 +192,66 @@ struct Attender {
         }
     }
 
-    void scatter(const Partial& whole, float* rows, float* partly) const {
+    void scatter(const Partial& whole) const {
         alignas(64) float output[MAX_HEAD_DIM];
         for (int query = 0; query < count; ++query) {
             const float total = whole.totals[query], scale = 1 / total;
             for (int at = 0; at < strips * PIECE; at += LANES)
                 store(output + at, load<Floats>(whole.outputs + (at / PIECE * count + query) * PIECE + at % PIECE) * scale);
-            float* to = partly ? partly + (row(query) * op.heads + query_head(query)) * (op.value_dim + 1) : place(rows, query);
-            memcpy(to, output, op.value_dim * sizeof(float));
-            if (partly && total == 0) memset(to, 0, op.value_dim * sizeof(float));
-            if (partly) to[op.value_dim] = whole.peaks[query] + logf(total);
+            float* to = output_of(pass, op).at(row(query)) + query_head(query) * (spec.value_dim + op.partial);
+            memcpy(to, output, spec.value_dim * sizeof(float));
+            if (op.partial && total == 0) memset(to, 0, spec.value_dim * sizeof(float));
+            if (op.partial) to[spec.value_dim] = whole.peaks[query] + logf(total);
+            if (query_head(query) == 0) clear_padding(output_of(pass, op), row(query));
         }
     }
 };
 
-// Replaces each query in `rows`, which is [rows][padded width of all heads], with its attention.
-// Or, if `partly` is given, writes there what the part ATTEND gives.
-inline void attend(Pass& pass, const Op& op, float* rows, float* partly = nullptr) {
-    compute_turns(pass, op);
+inline void run_attend(Pass& pass, const Instruction& op) {
+    compute_angles(pass, op.rope);
     Pool& pool = pass.engine.pool;
-    const int sharing = op.heads / op.kv_heads;
+    const int sharing = op.heads / op.cache.kv_heads, head_dim = op.cache.head_dim;
     Bundle* bundles = pass.engine.tiles.reserve<Bundle>(size_t(pass.rows) * sharing);
-    int bundle_count = 0, most_queries = 0, most_chunks = 0;
-    for (const Span* span = pass.spans; span < pass.spans + pass.span_count; ++span) {
-        for (int first = 0; first < span->count * sharing; first += MAX_QUERIES)
-            bundles[bundle_count++] = {span, first, lesser(MAX_QUERIES, span->count * sharing - first)};
-        most_queries = greater(most_queries, lesser(MAX_QUERIES, span->count * sharing));
-        most_chunks = greater(most_chunks, divide_up(span->start + span->count, CHUNK));
+    int bundle_count = 0, max_queries = 0, max_partitions = 0;
+    for (const Chunk* chunk = pass.chunks; chunk < pass.chunks + pass.chunk_count; ++chunk) {
+        for (int first = 0; first < chunk->count * sharing; first += MAX_QUERIES) {
+            bundles[bundle_count] = {chunk, first, lesser(MAX_QUERIES, chunk->count * sharing - first)};
+            const Attender one{pass, op, bundles[bundle_count++], 0};
+            max_queries = greater(max_queries, one.count);
+            max_partitions = greater(max_partitions, one.partitions() - one.first_partition());
+        }
     }
-    const int tasks = bundle_count * op.kv_heads;
+    const int tasks = bundle_count * op.cache.kv_heads;
     const auto attender = [&](int task) { return Attender{pass, op, bundles[task % bundle_count], task / bundle_count}; };
-    const size_t size = Partial::floats(most_queries, op.head_dim), per_thread = 3 * size + most_queries * CHUNK;
+    const size_t size = Partial::floats(max_queries, head_dim), per_thread = 3 * size + max_queries * PARTITION;
     float* scratch = pass.engine.per_thread.reserve<float>(pool.threads * per_thread);
 
-    // Too few heads to keep the threads evenly busy: share out the chunks too.
+    // Too few heads to keep the threads evenly busy: share out the partitions too.
     float* shared = nullptr;
-    if (pool.threads > 1 && tasks < 4 * pool.threads && most_chunks > 1) {
-        shared = pass.engine.partials.reserve<float>(size_t(tasks) * most_chunks * size);
-        pool.run(tasks * most_chunks, [&](int task, int thread) {
-            const Attender one = attender(task / most_chunks);
-            if (task % most_chunks >= one.chunks()) return;
+    if (pool.threads > 1 && tasks < 4 * pool.threads && max_partitions > 1) {
+        shared = pass.engine.partials.reserve<float>(size_t(tasks) * max_partitions * size);
+        pool.run(tasks * max_partitions, [&](int task, int thread) {
+            const Attender one = attender(task / max_partitions);
+            const int partition = one.first_partition() + task % max_partitions;
+            if (partition >= one.partitions()) return;
             float* queries = scratch + thread * per_thread;
-            one.gather(rows, queries);
-            one.attend(queries, task % most_chunks, queries + 3 * size, Partial(shared + task * size, one.count, op.head_dim));
+            one.gather(queries);
+            one.attend(queries, partition, queries + 3 * size, Partial(shared + task * size, one.count, head_dim));
         });
     }
     pool.run(tasks, [&](int task, int thread) {
         const Attender one = attender(task);
+        const int first = one.first_partition();
         float* queries = scratch + thread * per_thread;
-        if (!shared) one.gather(rows, queries);
-        const auto partial_of = [&](int chunk) {
-            float* memory = shared ? shared + (size_t(task) * most_chunks + chunk) * size : queries + (chunk ? 2 : 1) * size;
-            const Partial partial(memory, one.count, op.head_dim);
-            if (!shared) one.attend(queries, chunk, queries + 3 * size, partial);
+        if (!shared) one.gather(queries);
+        const auto partial_of = [&](int nth) {
+            float* memory = shared ? shared + (size_t(task) * max_partitions + nth) * size : queries + (nth ? 2 : 1) * size;
+            const Partial partial(memory, one.count, head_dim);
+            if (!shared) one.attend(queries, first + nth, queries + 3 * size, partial);
             return partial;
         };
         const Partial whole = partial_of(0);
-        for (int chunk = 1; chunk < one.chunks(); ++chunk) one.merge(whole, partial_of(chunk));
-        one.scatter(whole, rows, partly);
+        for (int nth = 1; first + nth < one.partitions(); ++nth) one.merge(whole, partial_of(nth));
+        one.scatter(whole);
     });
 }

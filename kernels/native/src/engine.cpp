@@ -54,22 +54,29 @@ struct Awake {
 };
 
 // The cloud takes these numbers from the network, so none is trusted.
-int read_spans(const Program& program, const int32_t* words, Span* spans, int span_count, int rows, int least = 0) {
-    int row = 0;
-    for (int index = 0; index < span_count; ++index) {
-        const Span span = spans[index] = {row, words[0], words[1], words[2], words[3], words + 5};
-        const int blocks = words[4];
-        if (span.start < 0 || span.count < 1 || span.count > rows - row || span.sampled < 0 ||
-            span.sampled > span.count || int64_t(span.start) + span.count > int64_t(blocks) * PIECE)
-            return BAD_SPAN;
-        if (span.source < -1 || span.source >= program.blocks) return BAD_BLOCK;
-        for (int block = 0; block < blocks; ++block)
-            if (span.blocks[block] < least || span.blocks[block] >= program.blocks) return BAD_BLOCK;
-        if (span.source >= 0 && span.blocks[span.start / PIECE] < 0) return BAD_BLOCK;
-        row += span.count;
-        words += 5 + blocks;
+int read_chunks(const Program& program, const KVCache& cache, const int32_t* words, Chunk* chunks, int chunk_count) {
+    bool uses_cache = false;
+    for (int index = 0; index < program.instruction_count; ++index)
+        uses_cache |= program.instructions[index].opcode == WRITE_KV || program.instructions[index].opcode == ATTEND;
+    int64_t row = 0;
+    for (int index = 0; index < chunk_count; ++index) {
+        const int32_t* path = words + 5;
+        const Chunk chunk = chunks[index] = {int(row), words[0], words[1], words[2], words[3], path, path + words[3]};
+        const int table_length = words[4];
+        const int64_t end = int64_t(chunk.start) + chunk.count;
+        words = chunk.blocks + table_length;
+        row += chunk.count;
+        if (chunk.start < 0 || chunk.count < 1 || chunk.sampled < 0 || chunk.sampled > chunk.count || row > INT32_MAX)
+            return BAD_CHUNK;
+        if (!uses_cache) continue;
+        if (end > int64_t(table_length / cache.groups) * PIECE) return BAD_CHUNK;
+        if (chunk.path_length && (chunk.count > 1 || chunk.path_length > end)) return BAD_CHUNK;
+        for (int at = 0; at < table_length; ++at)
+            if (chunk.blocks[at] < cache.lowest_block || chunk.blocks[at] >= cache.blocks) return BAD_BLOCK;
+        for (int at = 0; at < chunk.path_length; ++at)
+            if (path[at] < 0 || path[at] / PIECE >= cache.blocks) return BAD_BLOCK;
     }
-    return row == rows ? 0 : BAD_SPAN;
+    return 0;
 }
 
 }  // namespace
@@ -111,54 +118,38 @@ size_t midspan_matrix_bytes(Format format, int outputs, int inputs) {
     return record_bytes(format) * pieces(outputs) * pieces(inputs);
 }
 
-size_t midspan_cache_head_bytes(Format format, const Op* op) { return cache_head_bytes(format, *op); }
+size_t midspan_cache_head_bytes(Format format, const CacheSpec* spec) { return cache_head_bytes(format, *spec); }
 
 void midspan_pack(Engine* engine, const Matrix* matrix, const void* source, Format format, int first, int rows) {
     Awake awake(engine);
     engine->kernels.pack(*engine, *matrix, source, format, first, rows);
 }
 
-int midspan_run(Engine* engine, const Program* program, const int32_t* words, int span_count, int rows,
-                const void* input, void* output, int64_t* ends, float* states) try {
+int midspan_run(Engine* engine, const Program* program, const KVCache* cache, const int32_t* words, int chunk_count,
+                const Port* ports, int rows, int64_t* laps) try {
     const int64_t began = nanoseconds();
     Awake awake(engine);
-    Span* spans = engine->spans.reserve<Span>(span_count);
-    bool caches = false;
-    for (int index = 0; index < program->op_count; ++index)
-        caches |= attends(program->ops[index].kind) || program->ops[index].narrow;
-    if (caches)
-        if (int failure = read_spans(*program, words, spans, span_count, rows)) return failure;
-    if (program->ops[0].kind == EMBED)
-        for (int row = 0; row < rows; ++row)
-            if (static_cast<const uint32_t*>(input)[row] >= uint32_t(program->ops[0].matrices[0].outputs))
-                return BAD_TOKEN;
-    float* hidden = engine->hidden.reserve<float>(size_t(rows) * padded(program->width));
-    Pass pass{*engine, *program, spans, span_count, rows, hidden, nullptr, nullptr, began, ends, states, hidden, false};
-    engine->kernels.run(pass, input, output);
-    return pass.rows;
+    Chunk* chunks = engine->chunks.reserve<Chunk>(chunk_count);
+    if (int failure = read_chunks(*program, *cache, words, chunks, chunk_count)) return failure;
+
+    size_t row_floats = 0;
+    for (int index = 0; index < program->buffer_count; ++index) row_floats += padded(program->widths[index]);
+    float* next = engine->arena.reserve<float>(row_floats * rows);
+    Rows* buffers = engine->buffers.reserve<Rows>(program->buffer_count);
+    for (int index = 0; index < program->buffer_count; ++index) {
+        buffers[index] = {next, program->widths[index], 0};
+        next = buffers[index].at(rows);
+    }
+    Pass pass{*engine, *program, *cache, ports, buffers, chunks, chunk_count, began, laps};
+    return engine->kernels.run(pass);
 } catch (const std::bad_alloc&) {
     return NO_MEMORY;
 }
 
-int midspan_part(Engine* engine, const Program* program, Part part, const int32_t* words, int span_count, int rows,
-                 const float* input, const float* picks, float* output) try {
-    Awake awake(engine);
-    Span* spans = engine->spans.reserve<Span>(span_count);
-    if (attends(program->ops->kind) && (part == WHOLE || part == NORMED || part == ATTEND))
-        if (int failure = read_spans(*program, words, spans, span_count, rows, part == ATTEND ? -1 : 0)) return failure;
-    const size_t size = size_t(rows) * padded(program->width);
-    float *hidden = engine->hidden.reserve<float>(size), *sums = engine->sums.reserve<float>(size);
-    Pass pass{*engine, *program, spans, span_count, rows, hidden, nullptr, nullptr, 0, nullptr, nullptr, sums, part > WHOLE};
-    engine->kernels.part(pass, part, input, picks, output);
-    return 0;
-} catch (const std::bad_alloc&) {
-    return NO_MEMORY;
-}
-
-int midspan_sample(Engine* engine, const float* logits, int vocabulary, const Draw* draws, int rows,
+int midspan_sample(Engine* engine, const float* logits, int vocabulary, const SamplingParams* params, int rows,
                    int32_t* tokens) try {
     if (rows > 1) engine->pool.wake();
-    engine->kernels.sample(*engine, logits, vocabulary, draws, rows, tokens);
+    engine->kernels.sample(*engine, logits, vocabulary, params, rows, tokens);
     engine->pool.rest();
     return rows;
 } catch (const std::bad_alloc&) {

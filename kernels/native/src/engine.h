@@ -22,35 +22,45 @@ private:
     size_t capacity;
 };
 
-// Consecutive tokens of one sequence, as rows of the batch.
-struct Span {
-    int row, start, count, sampled, source;
-    const int32_t* blocks;
+// Consecutive tokens of one sequence, as rows of the batch. batch.py says what a path is.
+struct Chunk {
+    int row, start, count, sampled, path_length;
+    const int32_t *path, *blocks;
+
+    // The first position whose KV lies on the path.
+    int fork() const { return start + count - path_length; }
+};
+
+// One of a program's buffers. Each row is padded with zeros to whole pieces.
+struct Rows {
+    float* data;
+    int width, count;
+
+    float* at(size_t row) const { return data + row * padded(width); }
 };
 
 // One run of a program over one batch.
 struct Pass {
     Engine& engine;
     const Program& program;
-    Span* spans;
-    int span_count, rows;
-    float* hidden;            // [rows][padded width]: the residual stream
-    const float* turned_for;  // the frequencies that `turns` was computed from
-    float* turns;             // [rows][cosines, sines]
+    const KVCache& cache;
+    const Port* ports;
+    Rows* buffers;
+    Chunk* chunks;
+    int chunk_count;
     int64_t began;
-    int64_t* ends;  // [op], or null
-    float* states;  // [rows][width], or null
-    float* sums;    // what an op adds to: `hidden` itself, unless a part is run
-    bool normed;    // `hidden` has been through the op's norm
+    int64_t* laps;
+    int rows = 0;                       // of the instruction that is running
+    const float* angles_for = nullptr;  // the frequencies that `angles` was computed from
+    float* angles = nullptr;            // [rows][cosines, sines]
 };
 
 int64_t nanoseconds();
 
 struct Kernels {
     void (*pack)(Engine&, const Matrix&, const void*, Format, int, int);
-    void (*run)(Pass&, const void*, void*);
-    void (*part)(Pass&, Part, const float*, const float*, float*);
-    void (*sample)(Engine&, const float*, int, const Draw*, int, int32_t*);
+    int (*run)(Pass&);
+    void (*sample)(Engine&, const float*, int, const SamplingParams*, int, int32_t*);
     float (*read_memory)(Engine&, const uint8_t*, size_t, int);
     double (*multiply_add)(Engine&, int);
 };
@@ -58,5 +68,5 @@ struct Kernels {
 struct Engine {
     const Kernels& kernels;
     Pool pool;
-    Buffer spans{}, hidden{}, sums{}, turns{}, operand{}, wide{}, inner{}, picks{}, tiles{}, partials{}, per_thread{};
+    Buffer chunks{}, buffers{}, arena{}, angles{}, operand{}, wide{}, inner{}, tiles{}, partials{}, per_thread{};
 };

@@ -13,11 +13,11 @@ INLINE int take_best(const float* values, bool* taken, int count) {
     return best;
 }
 
-inline void pick_experts(const Routing& routing, float* scores, int experts, float* picks) {
-    float peak = -INFINITY, total = 0, ranked[MAX_EXPERTS];
-    for (int at = 0; at < experts; ++at) peak = greater(peak, scores[at]);
+inline void pick_experts(const Routing& routing, const float* logits, int experts, float* picks) {
+    float peak = -INFINITY, total = 0, scores[MAX_EXPERTS], ranked[MAX_EXPERTS];
+    for (int at = 0; at < experts; ++at) peak = greater(peak, logits[at]);
     for (int at = 0; at < experts; ++at)
-        total += scores[at] = routing.sigmoid ? 1 / (1 + expf(-scores[at])) : expf(scores[at] - peak);
+        total += scores[at] = routing.sigmoid ? 1 / (1 + expf(-logits[at])) : expf(logits[at] - peak);
     for (int at = 0; at < experts; ++at) {
         if (!routing.sigmoid) scores[at] /= total;
         ranked[at] = scores[at] + (routing.bias ? routing.bias[at] : 0);
@@ -33,23 +33,20 @@ inline void pick_experts(const Routing& routing, float* scores, int experts, flo
         for (int group = 0; group < routing.kept_groups; ++group) take_best(merits, kept, routing.groups);
         for (int at = 0; at < experts; ++at) taken[at] = !kept[at / size];
     }
-    float *weights = picks + routing.chosen, sum = 1e-20f;
-    for (int at = 0; at < routing.chosen; ++at) {
+    float *weights = picks + routing.top_k, sum = 1e-20f;
+    for (int at = 0; at < routing.top_k; ++at) {
         const int expert = take_best(ranked, taken, experts);
         picks[at] = expert;
         sum += weights[at] = scores[expert];
     }
-    for (int at = 0; at < routing.chosen; ++at) weights[at] = weights[at] / (routing.normalise ? sum : 1) * routing.scale;
+    for (int at = 0; at < routing.top_k; ++at) weights[at] = weights[at] / (routing.normalise ? sum : 1) * routing.scale;
 }
 
-// Writes `picks` as the part ROUTE gives them.
-inline void route(Pass& pass, const Op& op, float* picks) {
-    const Matrix& router = op.matrices[3];
-    const size_t stride = padded(router.outputs);
-    float* scores = pass.engine.wide.reserve<float>(pass.rows * stride);
-    project_into(pass, normed_operand(pass, op, router), router, scores);
+inline void run_route(Pass& pass, const Instruction& op) {
+    const Rows &logits = input_of(pass, op), &picks = output_of(pass, op);
     for_rows(pass, [&](int row) {
-        pick_experts(op.routing, scores + row * stride, router.outputs, picks + size_t(row) * 2 * op.routing.chosen);
+        pick_experts(op.routing, logits.at(row), logits.width, picks.at(row));
+        clear_padding(picks, row);
     });
 }
 
@@ -70,20 +67,20 @@ struct Visits {
     Party* parties;
     int count = 0, party_count = 0;
 
-    Visits(Pass& pass, const Routing& routing, const float* picks)
-        : visits(pass.engine.tiles.reserve<Visit>(size_t(pass.rows) * routing.chosen)),
-          parties(pass.engine.partials.reserve<Party>(size_t(pass.rows) * routing.chosen)) {
+    Visits(Pass& pass, const Rows& picks, int first, int held)
+        : visits(pass.engine.tiles.reserve<Visit>(size_t(pass.rows) * picks.width / 2)),
+          parties(pass.engine.partials.reserve<Party>(size_t(pass.rows) * picks.width / 2)) {
+        const int top_k = picks.width / 2;
         const auto for_each = [&](const auto& note) {
             for (int row = 0; row < pass.rows; ++row) {
-                const float* own = picks + size_t(row) * 2 * routing.chosen;
-                for (int at = 0; at < routing.chosen; ++at)
-                    if (own[at] >= routing.first && own[at] < routing.first + routing.held)
-                        note(int(own[at]) - routing.first, Visit{row, own[routing.chosen + at]});
+                const float* own = picks.at(row);
+                for (int at = 0; at < top_k; ++at)
+                    if (own[at] >= first && own[at] < first + held) note(int(own[at]) - first, Visit{row, own[top_k + at]});
             }
         };
         int places[MAX_EXPERTS] = {};
         for_each([&](int expert, Visit) { ++places[expert]; });
-        for (int expert = 0; expert < routing.held; ++expert) {
+        for (int expert = 0; expert < held; ++expert) {
             const int end = count + places[expert];
             for (places[expert] = count; count < end; count += parties[party_count++].count)
                 parties[party_count] = {expert, count, lesser(MAX_TASK_ROWS, end - count)};
@@ -92,12 +89,21 @@ struct Visits {
     }
 };
 
-inline void add_routed(Pass& pass, const Op& op, const float* picks) {
-    const Visits all(pass, op.routing, picks);
+INLINE void add_piece(float* to, const float* sums, float weight) {
+    UNROLL for (int at = 0; at < PIECE; at += LANES) store(to + at, load<Floats>(to + at) + load<Floats>(sums + at) * weight);
+}
+
+inline void run_experts(Pass& pass, const Instruction& op) {
+    const int held = op.matrix_count / 3;
+    const Matrix *gates = op.matrices, *ups = gates + held, *downs = ups + held;
+    const Visits all(pass, input_of(pass, op, 1), op.first, held);
+    const Operand rows = operand_of(pass, input_of(pass, op), {}, *gates);
+    const Rows& output = output_of(pass, op);
+    const size_t bytes = size_t(pass.rows) * padded(output.width) * sizeof(float);
+    op.residual == NONE ? memset(output.data, 0, bytes) : memmove(output.data, pass.buffers[op.residual].data, bytes);
     if (!all.count) return;
+
     Pool& pool = pass.engine.pool;
-    const Matrix *gates = op.stack, *ups = gates + op.routing.held, *downs = ups + op.routing.held;
-    const Operand rows = normed_operand(pass, op, *gates);
     const Operand grouped(pass, *gates, pass.engine.inner, all.count), gated(pass, *downs, pass.engine.wide, all.count);
     pool.run(pieces(gates->inputs), [&](int group, int) {
         for (int at = 0; at < all.count; ++at)
@@ -112,7 +118,7 @@ inline void add_routed(Pass& pass, const Op& op, const float* picks) {
     const int across = divide_up(pieces(gates->outputs), strips);
     pool.run(all.party_count * across, [&](int task, int thread) {
         const Party& party = all.parties[task / across];
-        gate_patch(gates[party.expert], ups[party.expert], grouped, Blocking(pass, 1, party.count),
+        gate_patch(op.activation, gates[party.expert], ups[party.expert], grouped, Blocking(pass, 1, party.count),
                    patch_of(party, *gates, task % across * strips, strips), scratch + size_t(thread) * 2 * TASK_SUMS, gated);
     });
 
@@ -126,29 +132,8 @@ inline void add_routed(Pass& pass, const Op& op, const float* picks) {
             for (int row = 0; row < patch.rows; ++row) {
                 const Visit& visit = all.visits[party->first + row];
                 for (int strip = 0; strip < patch.strips; ++strip)
-                    add_piece(pass, visit.row, (patch.first_strip + strip) * PIECE, sums + (strip * patch.rows + row) * PIECE, visit.weight);
+                    add_piece(output.at(visit.row) + (patch.first_strip + strip) * PIECE, sums + (strip * patch.rows + row) * PIECE, visit.weight);
             }
         }
     });
-}
-
-inline void add_shared(Pass& pass, const Op& op) {
-    if (!op.matrices[0].data) return;
-    const Matrix& gate = op.matrices[4];
-    float* logits = gate.data ? pass.engine.inner.reserve<float>(size_t(pass.rows) * PIECE) : nullptr;
-    if (logits) project_into(pass, normed_operand(pass, op, gate), gate, logits);
-    project(pass, project_gated(pass, op), op.matrices + 2, 1, [&](int, int row, int output, const float* sums) {
-        add_piece(pass, row, output, sums, logits ? 1 / (1 + expf(-logits[row * PIECE])) : 1);
-    });
-}
-
-inline void run_experts(Pass& pass, const Op& op) {
-    const size_t size = size_t(pass.rows) * padded(pass.program.width);
-    float* picks = pass.engine.picks.reserve<float>(size + size_t(pass.rows) * 2 * op.routing.chosen);
-    // The shared MLP reads the rows as they were, after the routed experts have added to them.
-    Pass before = pass;
-    if (op.matrices[0].data) before.hidden = static_cast<float*>(memcpy(picks, pass.hidden, size * sizeof(float)));
-    route(pass, op, picks + size);
-    add_routed(pass, op, picks + size);
-    add_shared(before, op);
 }

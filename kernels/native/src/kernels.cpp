@@ -23,10 +23,10 @@ namespace {
 #include "attention.h"
 #include "heads.h"
 #include "experts.h"
+#include "rows.h"
 #include "program.h"
-#include "part.h"
 #include "sample.h"
 #include "roofline.h"
 }  // namespace
 
-extern const Kernels MIDSPAN_KERNELS = {pack, run, run_part, sample, read_memory, multiply_add};
+extern const Kernels MIDSPAN_KERNELS = {pack, run, sample, read_memory, multiply_add};

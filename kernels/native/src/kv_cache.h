@@ -1,4 +1,4 @@
-// Rotary positions, and writing keys and values into their blocks.
+// RoPE, and writing keys and values into their blocks.
 #pragma once
 
 constexpr int MAX_HEAD_DIM = 576;
@@ -9,12 +9,12 @@ struct CachedHead {
     size_t block_bytes, element_bytes, half_bytes;
     bool latent;
 
-    CachedHead(const Program& program, const Op& op, int head)
-        : base(op.cache + head * cache_head_bytes(program.cache_format, op)),
-          block_bytes(program.block_bytes),
-          element_bytes(cache_element_bytes(program.cache_format)),
-          half_bytes(padded(op.head_dim) * PIECE * element_bytes),
-          latent(op.kind == LATENT_ATTENTION) {}
+    CachedHead(const KVCache& cache, const CacheSpec& spec, int head)
+        : base(cache.memory + spec.offset + head * cache_head_bytes(cache.format, spec)),
+          block_bytes(cache.block_bytes),
+          element_bytes(cache_element_bytes(cache.format)),
+          half_bytes(padded(spec.head_dim) * PIECE * element_bytes),
+          latent(spec.latent) {}
 
     uint8_t* keys(int block) const { return base + block * block_bytes; }
     uint8_t* values(int block, int strip) const {
@@ -24,32 +24,40 @@ struct CachedHead {
     float* value_scales(int block) const { return key_scales(block) + (latent ? 0 : PIECE); }
 };
 
-// The cosine and sine of each row's angles, kept for all the layers of a pass.
-inline void compute_turns(Pass& pass, const Op& op) {
-    if (pass.turned_for == op.frequencies) return;
-    pass.turned_for = op.frequencies;
-    pass.turns = pass.engine.turns.reserve<float>(size_t(pass.rows) * op.turned_dim);
-    const int half = op.turned_dim / 2;
-    for (const Span* span = pass.spans; span < pass.spans + pass.span_count; ++span) {
-        for (int token = 0; token < span->count; ++token) {
-            float* turn = pass.turns + size_t(span->row + token) * op.turned_dim;
+// The block that holds a position in this layer's cache group, or a negative number if another rank has it.
+INLINE int block_at(const Pass& pass, const CacheSpec& spec, const Chunk& chunk, int position) {
+    return chunk.blocks[position / PIECE * pass.cache.groups + spec.group];
+}
+
+// The cosine and sine of each row's angles, kept for the layers that follow.
+inline void compute_angles(Pass& pass, const Rope& rope) {
+    if (!rope.frequencies || pass.angles_for == rope.frequencies) return;
+    pass.angles_for = rope.frequencies;
+    pass.angles = pass.engine.angles.reserve<float>(size_t(pass.rows) * rope.rotary_dim);
+    const int half = rope.rotary_dim / 2;
+    for (const Chunk* chunk = pass.chunks; chunk < pass.chunks + pass.chunk_count; ++chunk) {
+        for (int token = 0; token < chunk->count; ++token) {
+            float* own = pass.angles + size_t(chunk->row + token) * rope.rotary_dim;
             for (int at = 0; at < half; ++at) {
-                const float angle = float(span->start + token) * op.frequencies[at];
-                turn[at] = cosf(angle) * op.rotary_scale;
-                turn[half + at] = sinf(angle) * op.rotary_scale;
+                const float angle = float(chunk->start + token) * rope.frequencies[at];
+                own[at] = cosf(angle);
+                own[half + at] = sinf(angle);
             }
         }
     }
 }
 
-INLINE void rotate(const Pass& pass, const Op& op, size_t row, const float* __restrict head, float scale,
-                   float* __restrict to) {
-    const float* __restrict turn = pass.turns + row * op.turned_dim;
-    const int half = op.turned_dim / 2;
-    for (int left = op.head_dim - op.turned_dim; left > 0; --left) *to++ = *head++ * scale;
+// Also multiplies the head by `scale`.
+INLINE void apply_rope(const Pass& pass, const Instruction& op, size_t row, const float* __restrict head, float scale,
+                       float* __restrict to) {
+    const float* __restrict angles = pass.angles + row * op.rope.rotary_dim;
+    const int half = op.rope.rotary_dim / 2;
+    const float rope_scale = op.rope.scale;
+    for (int left = op.cache.head_dim - 2 * half; left > 0; --left) *to++ = *head++ * scale;
     for (int at = 0; at < half; ++at) {
-        to[at] = (head[at] * turn[at] - head[half + at] * turn[half + at]) * scale;
-        to[half + at] = (head[half + at] * turn[at] + head[at] * turn[half + at]) * scale;
+        const float cosine = angles[at] * rope_scale, sine = angles[half + at] * rope_scale;
+        to[at] = (head[at] * cosine - head[half + at] * sine) * scale;
+        to[half + at] = (head[half + at] * cosine + head[at] * sine) * scale;
     }
 }
 
@@ -88,33 +96,26 @@ void transpose_strip(const uint8_t* __restrict keys, int dimensions, uint8_t* __
             store(values + (token * PIECE + at) * sizeof(Element), load<Element>(keys + (at * PIECE + token) * sizeof(Element)));
 }
 
-// `keys` and `values` are [rows][padded width of all KV heads].
-inline void write_cache(Pass& pass, const Op& op, const float* keys, const float* values) {
-    const Format format = pass.program.cache_format;
+inline void run_write_kv(Pass& pass, const Instruction& op) {
+    const CacheSpec& spec = op.cache;
+    const Format format = pass.cache.format;
     const auto write = format == F32   ? write_token<uint32_t>
                        : format == F16 ? write_token<uint16_t>
                                        : write_token<uint8_t>;
-    compute_turns(pass, op);
-    bool branches = false;
-    const auto write_span = [&](int task, int) {
-        const int head = task / pass.span_count;
-        const Span& span = pass.spans[task % pass.span_count];
-        if ((span.source >= 0) != branches) return;
-        const CachedHead cache(pass.program, op, head);
-        if (branches)
-            memmove(cache.keys(span.blocks[span.start / PIECE]), cache.keys(span.source),
-                    cache_head_bytes(format, op));
+    compute_angles(pass, op.rope);
+    pass.engine.pool.run(spec.kv_heads * pass.chunk_count, [&](int task, int) {
+        const int head = task / pass.chunk_count, first = head * spec.head_dim;
+        const Chunk& chunk = pass.chunks[task % pass.chunk_count];
+        const CachedHead cache(pass.cache, spec, head);
         alignas(64) float key[MAX_HEAD_DIM] = {}, value[MAX_HEAD_DIM] = {};
-        for (int token = 0; token < span.count; ++token) {
-            const size_t row = span.row + token, at = row * padded(op.kv_heads * op.head_dim) + head * op.head_dim;
-            const int position = span.start + token;
-            if (span.blocks[position / PIECE] < 0) continue;
-            rotate(pass, op, row, keys + at, 1, key);
-            if (!cache.latent) memcpy(value, values + at, op.head_dim * sizeof(float));
-            write(cache, format, op.head_dim, span.blocks[position / PIECE], position % PIECE, key, value);
+        for (int token = 0; token < chunk.count; ++token) {
+            const int row = chunk.row + token, position = chunk.start + token;
+            const int block = block_at(pass, spec, chunk, position);
+            if (block < 0) continue;
+            const int64_t slot = chunk.path_length ? chunk.path[chunk.path_length - 1] : int64_t(block) * PIECE + position % PIECE;
+            apply_rope(pass, op, row, input_of(pass, op).at(row) + first, 1, key);
+            if (!spec.latent) memcpy(value, input_of(pass, op, 1).at(row) + first, spec.head_dim * sizeof(float));
+            write(cache, format, spec.head_dim, slot / PIECE, slot % PIECE, key, value);
         }
-    };
-    pass.engine.pool.run(op.kv_heads * pass.span_count, write_span);
-    for (int index = 0; index < pass.span_count; ++index) branches |= pass.spans[index].source >= 0;
-    if (branches) pass.engine.pool.run(op.kv_heads * pass.span_count, write_span);
+    });
 }

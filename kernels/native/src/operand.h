@@ -65,11 +65,6 @@ INLINE float norm_scale(const float* values, int count, int width, const Norm& n
     return 1 / sqrtf(total / width + norm.epsilon);
 }
 
-inline void normalise(const float* values, int width, const Norm& norm, float* to) {
-    const float scale = norm_scale(values, width, width, norm);
-    for (int at = 0; at < width; ++at) to[at] = values[at] * scale * norm.weights[at];
-}
-
 // Calls work(row) for every row, a few to a task.
 template <class Work>
 void for_rows(Pass& pass, const Work& work) {
@@ -79,12 +74,11 @@ void for_rows(Pass& pass, const Work& work) {
     });
 }
 
-// `values` is [rows][padded inputs]. `copy`, if given, gets the normed rows as [rows][inputs].
-inline Operand operand_of(Pass& pass, const float* values, const Norm& norm, const Matrix& reader, float* copy = nullptr) {
+inline Operand operand_of(Pass& pass, const Rows& rows, const Norm& norm, const Matrix& reader) {
     const Operand operand(pass, reader, pass.engine.operand, pass.rows);
     const int width = reader.inputs;
     for_rows(pass, [&](int row) {
-        const float* own = values + size_t(row) * padded(width);
+        const float* own = rows.at(row);
         const float scale = norm.weights ? norm_scale(own, padded(width), width, norm) : 1;
         for (int group = 0; group < pieces(width); ++group) {
             const int first = group * PIECE;
@@ -93,12 +87,15 @@ inline Operand operand_of(Pass& pass, const float* values, const Norm& norm, con
                 UNROLL for (int at = 0; at < PIECE; at += LANES)
                     store(normed + at, load<Floats>(own + first + at) * scale * load<Floats>(norm.weights + first + at));
             operand.method.write_cell(norm.weights ? normed : own + first, operand.cell(group, row));
-            if (copy) narrow(normed, lesser(PIECE, width - first), F32, copy + size_t(row) * width + first);
         }
     });
     return operand;
 }
 
-inline Operand normed_operand(Pass& pass, const Op& op, const Matrix& reader, float* copy = nullptr) {
-    return operand_of(pass, pass.hidden, pass.normed ? Norm{} : op.norm, reader, copy);
+INLINE const Rows& input_of(const Pass& pass, const Instruction& op, int which = 0) { return pass.buffers[op.inputs[which]]; }
+INLINE const Rows& output_of(const Pass& pass, const Instruction& op, int which = 0) { return pass.buffers[op.outputs[which]]; }
+
+// For an instruction that writes only the numbers within the width.
+INLINE void clear_padding(const Rows& rows, int row) {
+    memset(rows.at(row) + rows.width, 0, (padded(rows.width) - rows.width) * sizeof(float));
 }

@@ -80,47 +80,64 @@ void project(Pass& pass, const Operand& operand, const Matrix* matrices, int cou
     });
 }
 
-// `rows` is [rows][padded outputs].
-inline void project_into(Pass& pass, const Operand& operand, const Matrix& matrix, float* rows) {
-    project(pass, operand, &matrix, 1, [&](int, int row, int output, const float* sums) {
-        memcpy(rows + size_t(row) * padded(matrix.outputs) + output, sums, PIECE * sizeof(float));
+// Writes the one product of an instruction, with its residual added if it has one. The output may be the residual.
+inline void project_out(Pass& pass, const Instruction& op, const Operand& operand, const Matrix& matrix) {
+    const Rows& output = output_of(pass, op);
+    const Rows* residual = op.residual == NONE ? nullptr : pass.buffers + op.residual;
+    project(pass, operand, &matrix, 1, [&](int, int row, int first, const float* sums) {
+        float* to = output.at(row) + first;
+        if (!residual) return void(memcpy(to, sums, PIECE * sizeof(float)));
+        const float* from = residual->at(row) + first;
+        UNROLL for (int at = 0; at < PIECE; at += LANES) store(to + at, load<Floats>(from + at) + load<Floats>(sums + at));
     });
 }
 
-INLINE void add_piece(const Pass& pass, int row, int output, const float* sums, float weight) {
-    float* to = pass.sums + size_t(row) * padded(pass.program.width) + output;
-    UNROLL for (int at = 0; at < PIECE; at += LANES) store(to + at, load<Floats>(to + at) + load<Floats>(sums + at) * weight);
+inline void run_project(Pass& pass, const Instruction& op) {
+    const Operand operand = operand_of(pass, input_of(pass, op), op.norm, *op.matrices);
+    if (op.port != NONE) {
+        // Logits are many, so they go straight to the caller.
+        float* logits = static_cast<float*>(pass.ports[op.port].data);
+        const int width = op.matrices->outputs;
+        return project(pass, operand, op.matrices, 1, [&](int, int row, int first, const float* sums) {
+            memcpy(logits + size_t(row) * width + first, sums, lesser(PIECE, width - first) * sizeof(float));
+        });
+    }
+    if (op.matrix_count == 1) return project_out(pass, op, operand, *op.matrices);
+    project(pass, operand, op.matrices, op.matrix_count, [&](int which, int row, int first, const float* sums) {
+        memcpy(output_of(pass, op, which).at(row) + first, sums, PIECE * sizeof(float));
+    });
 }
 
-inline void project_into_residual(Pass& pass, const Operand& operand, const Matrix& matrix) {
-    project(pass, operand, &matrix, 1, [&](int, int row, int output, const float* sums) { add_piece(pass, row, output, sums, 1); });
+// Both are x * sigmoid(y). For GELU, 1 + tanh(z) is 2 * sigmoid(2 z).
+INLINE Floats activate(Activation activation, Floats x) {
+    const Floats y = activation == SILU ? x : (x + x * x * x * 0.044715f) * 1.59576912f;
+    return x / (1 + exponential(lesser(-y, splat(87))));
 }
 
-// silu(gate x) * (up x), written straight into the operand of the matrix that reads it. `gates` is room for two tasks.
-inline void gate_patch(const Matrix& gate, const Matrix& up, const Operand& operand, const Blocking& blocking,
-                       const Patch& patch, float* gates, const Operand& result) {
+// activation(gate x) * (up x), written straight into the operand of the matrix that reads it. `gates` is room for two tasks.
+inline void gate_patch(Activation activation, const Matrix& gate, const Matrix& up, const Operand& operand,
+                       const Blocking& blocking, const Patch& patch, float* gates, const Operand& result) {
     float* ups = gates + patch.strips * patch.rows * PIECE;
     multiply_patch(gate, operand, blocking, patch, gates);
     multiply_patch(up, operand, blocking, patch, ups);
     for (int strip = 0; strip < patch.strips; ++strip) {
         for (int row = 0; row < patch.rows; ++row, gates += PIECE, ups += PIECE) {
-            UNROLL for (int at = 0; at < PIECE; at += LANES) {
-                const Floats x = load<Floats>(gates + at);
-                store(gates + at, x / (1 + exponential(lesser(-x, splat(87)))) * load<Floats>(ups + at));
-            }
+            UNROLL for (int at = 0; at < PIECE; at += LANES)
+                store(gates + at, activate(activation, load<Floats>(gates + at)) * load<Floats>(ups + at));
             result.method.write_cell(gates, result.cell(patch.first_strip + strip, patch.first_row + row));
         }
     }
 }
 
-// The first half of an op's gated MLP.
-inline Operand project_gated(Pass& pass, const Op& op) {
-    const Matrix& gate = op.matrices[0];
-    const Operand operand = normed_operand(pass, op, gate), result(pass, op.matrices[2], pass.engine.wide, pass.rows);
+inline void run_mlp(Pass& pass, const Instruction& op) {
+    const Matrix &gate = op.matrices[0], &up = op.matrices[1], &down = op.matrices[2];
+    const Operand operand = operand_of(pass, input_of(pass, op), op.norm, gate);
+    const Operand gated(pass, down, pass.engine.wide, pass.rows);
     const Blocking blocking(pass, pieces(gate.outputs), pass.rows);
     float* scratch = pass.engine.per_thread.reserve<float>(size_t(pass.engine.pool.threads) * 2 * TASK_SUMS);
     pass.engine.pool.run(blocking.tasks(gate), [&](int task, int thread) {
-        gate_patch(gate, op.matrices[1], operand, blocking, blocking.patch(gate, task), scratch + size_t(thread) * 2 * TASK_SUMS, result);
+        float* room = scratch + size_t(thread) * 2 * TASK_SUMS;
+        gate_patch(op.activation, gate, up, operand, blocking, blocking.patch(gate, task), room, gated);
     });
-    return result;
+    project_out(pass, op, gated, down);
 }

@@ -39,7 +39,7 @@ bool advance(Ring& ring, Parcel& parcel, bool sending) {
 
 size_t midspan_rings_bytes(int ranks) { return sizeof(Ring) * ranks * ranks; }
 
-void midspan_swap(void* memory, int ranks, int rank, Parcel* parcels) {
+void midspan_all_to_all(void* memory, int ranks, int rank, Parcel* parcels) {
     Ring* rings = static_cast<Ring*>(memory);
     Parcel *outgoing = parcels, *incoming = parcels + ranks;
     if (outgoing[rank].size) memcpy(incoming[rank].bytes, outgoing[rank].bytes, outgoing[rank].size);
@@ -68,7 +68,7 @@ void midspan_all_reduce(void* memory, int ranks, int rank, float* total, float* 
     parcels.assign(2 * ranks, {reinterpret_cast<uint8_t*>(own), count * sizeof(float)});
     for (int peer = 0; peer < ranks; ++peer)
         parcels[ranks + peer].bytes = reinterpret_cast<uint8_t*>(all.data() + peer * count);
-    midspan_swap(memory, ranks, rank, parcels.data());
+    midspan_all_to_all(memory, ranks, rank, parcels.data());
     for (const float* theirs = all.data(); ranks--; theirs += count)
         for (size_t at = 0; at < count; ++at) total[at] += theirs[at];
 }

@@ -32,7 +32,7 @@ INLINE Bits scramble(Bits x) {
     return x ^ x >> 16;
 }
 
-inline int sample_row(const float* logits, int vocabulary, const Draw& draw, float* weights) {
+inline int sample_row(const float* logits, int vocabulary, const SamplingParams& draw, float* weights) {
     const int count = padded(vocabulary);
     memcpy(weights, logits, vocabulary * sizeof(float));
     for (int token = vocabulary; token < count; ++token) weights[token] = -INFINITY;
@@ -77,7 +77,7 @@ inline int sample_row(const float* logits, int vocabulary, const Draw& draw, flo
     return winner;
 }
 
-void sample(Engine& engine, const float* logits, int vocabulary, const Draw* draws, int rows, int32_t* tokens) {
+void sample(Engine& engine, const float* logits, int vocabulary, const SamplingParams* draws, int rows, int32_t* tokens) {
     float* scratch = engine.per_thread.reserve<float>(size_t(engine.pool.threads) * padded(vocabulary));
     engine.pool.run(rows, [&](int row, int thread) {
         tokens[row] = sample_row(logits + size_t(row) * vocabulary, vocabulary, draws[row], scratch + size_t(thread) * padded(vocabulary));

@@ -3,7 +3,7 @@
 from collections.abc import Container
 from dataclasses import dataclass, field
 
-from midspan.kernels.batch import Chunk, branch
+from midspan.kernels.batch import BLOCK_TOKENS, Chunk, branch
 from midspan.kernels.sampling import GREEDY, SamplingParams, draw_key
 from midspan.services.edge.core.sequence import Sequence
 from midspan.shared.protocol.messages import Admission, Announcement, Extent
@@ -57,7 +57,7 @@ class EdgeStep:
             self.announcement.timed = True
 
     def add_branch(self, sequence: Sequence, position: int, token: int, first_spare: int) -> None:
-        chunk = branch(sequence.kv.blocks, position, first_spare + self.branches)
+        chunk = branch(sequence.kv.blocks, position, first_spare * BLOCK_TOKENS + self.branches)
         self._add(sequence, chunk, [token], Extent(sequence.handle, position, 1, 1, [], branch=True))
         self.branches += 1
 

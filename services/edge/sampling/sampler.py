@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from midspan.kernels.ops import Backend, Taps
+from midspan.kernels.backend import Backend, Taps
 from midspan.services.edge.core.sequence import Sequence
 from midspan.services.edge.core.step import EdgeStep
 from midspan.services.edge.sampling.logprobs import answer_logprobs, deferred_logprobs, token_logprobs

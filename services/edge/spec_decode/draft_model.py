@@ -3,12 +3,11 @@
 import torch
 from torch.nn import functional
 
-from midspan.kernels.batch import Chunk
-from midspan.kernels.ops import Backend, Program
+from midspan.kernels.backend import Backend, Program
+from midspan.kernels.batch import CacheGroups, Chunk
 from midspan.services.edge.core.proposer import DraftRequest, Proposal
 from midspan.services.edge.spec_decode.draft_sampling import sample_proposals
 from midspan.services.edge.spec_decode.model_proposer import SeparateModelProposer
-from midspan.shared.split.cache_groups import CacheGroups
 
 
 class DraftModelProposer(SeparateModelProposer):

@@ -2,7 +2,7 @@
 
 import torch
 
-from midspan.kernels.ops import Backend
+from midspan.kernels.backend import Backend
 from midspan.kernels.sampling import BROKEN
 from midspan.services.edge.core.proposer import Proposal
 from midspan.services.edge.core.sequence import Sequence

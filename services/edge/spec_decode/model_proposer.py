@@ -2,11 +2,11 @@
 
 from abc import abstractmethod
 
-from midspan.kernels.batch import BLOCK_TOKENS, Chunk, blocks_for
+from midspan.kernels.batch import BLOCK_TOKENS, CacheGroups, Chunk, blocks_for
 from midspan.services.edge.core.proposer import DraftRequest, Proposal, Proposer
 from midspan.services.edge.core.sequence import Sequence
 from midspan.shared.protocol.messages import Plan
-from midspan.shared.split.cache_groups import CacheGroups, first_held_block
+from midspan.shared.split.cache_groups import first_held_block
 
 MODEL_PRIORS = (0.2, 0.3, 0.42, 0.52, 0.65, 0.73, 0.8, 0.88, 0.93, 0.99)
 """The acceptance rate for each tenth of a model's own probability for its token."""

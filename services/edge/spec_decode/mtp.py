@@ -6,8 +6,8 @@ cache. The tail stage gives the states of confirmed tokens, and the layer itself
 
 import torch
 
+from midspan.kernels.backend import Backend, Program, Taps
 from midspan.kernels.batch import Chunk
-from midspan.kernels.ops import Backend, Program, Taps
 from midspan.services.edge.core.proposer import DraftRequest, Proposal, Proposer
 from midspan.services.edge.core.sequence import Sequence
 from midspan.services.edge.core.step import EdgeStep

@@ -8,11 +8,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from midspan.kernels.batch import BLOCK_TOKENS, blocks_for
+from midspan.kernels.batch import BLOCK_TOKENS, FULL_ATTENTION, CacheGroups, blocks_for
 from midspan.services.scheduler.core.block_pool import BlockPool
 from midspan.services.scheduler.core.cache_specs import LOOKAHEAD_TOKENS, NEVER, spec_of
 from midspan.services.scheduler.core.move_log import MoveLog
-from midspan.shared.split.cache_groups import FULL_ATTENTION, CacheGroups
 
 COMPUTING_WEIGHT = 4
 """A block to compute counts as this many in use. So a shared prefix draws sequences to its bank, but not all."""

@@ -71,7 +71,7 @@ def test_nothing_that_a_site_says_reaches_the_blocks_of_another(extents, way, so
     except ValueError:
         moves = []
     for task in backlog.announced[DECODE]:
-        blocks += [block for span in task.batch for block in (*span.blocks, span.source or 12)]
+        blocks += [block for span in task.batch for block in (*span.blocks, (span.slot or 12 * 32) // 32)]
     for move in moves:
         for place, is_slot in (move.source, way == "restore"), (move.target, way == "spill"):
             assert place in (range(2, 4) if is_slot else range(12, 16))

@@ -1,4 +1,4 @@
-"""Ops with random weights, and a way to run them."""
+"""Graphs with random weights, and ways to run them."""
 
 from array import array
 from dataclasses import replace
@@ -9,17 +9,30 @@ from midspan.doctor.specimens import (  # noqa: F401  (tests take them from here
     ROUTINGS,
     Held,
     attention,
+    chain,
+    embed,
     experts,
     latent,
     linear,
     mlp,
     norm,
-    rotary,
+    partial_attention,
     with_weights,
 )
+from midspan.doctor.specimens import logits as logits_graph  # noqa: F401
 from midspan.kernels.batch import Chunk, blocks_for
+from midspan.kernels.graph import matrices_of
 from midspan.kernels.native.backend import NativeBackend
-from midspan.kernels.ops import Embed, Logits
+from midspan.kernels.primitives import Embed
+
+
+def matrices(graph):
+    return list(matrices_of([graph]))
+
+
+def changed(graph, kind, **fields):
+    """With other fields in each primitive of one kind."""
+    return graph.with_ops(lambda op: replace(op, **fields) if isinstance(op, kind) else op)
 
 
 def run(backend, program, batch, inputs, width, dtype=None):
@@ -30,21 +43,19 @@ def run(backend, program, batch, inputs, width, dtype=None):
     return out[:rows].float()
 
 
-def run_op(backend, op, inputs):
-    program = backend.compile([op])
-    if isinstance(op, Logits):
-        return run(backend, program, [], inputs, op.table.weight.shape[0], torch.float32)
-    return run(backend, program, [], inputs, op.table.weight.shape[1] if isinstance(op, Embed) else inputs.shape[1])
+def run_graph(backend, graph, inputs):
+    dtype = torch.float32 if graph.gives_logits else None
+    return run(backend, backend.compile([graph]), [], inputs, graph.output.width, dtype)
 
 
-def run_steps(backend, ops, sequences, steps):
+def run_steps(backend, graphs, sequences, steps):
     """`steps` lists how many rows each sequence takes in each batch. Returns each sequence's output rows."""
     needed = [blocks_for(len(sequence)) for sequence in sequences]
     shuffled = torch.randperm(sum(needed), generator=torch.Generator().manual_seed(0))
     tables = [array("i", part.tolist()) for part in shuffled.split(needed)]
-    program = backend.compile(ops)
+    program = backend.compile(graphs)
     program.allocate(sum(needed))
-    narrow = any(getattr(op, "narrow", False) for op in ops)
+    sampled_only = any(graph.sampled_only for graph in graphs)
     done, outputs = [0] * len(sequences), [[] for _ in sequences]
     for step in steps:
         batch, members = [], [index for index, rows in enumerate(step) if rows]
@@ -55,7 +66,7 @@ def run_steps(backend, ops, sequences, steps):
         if batch:
             inputs = torch.cat([sequences[index][done[index] - step[index] : done[index]] for index in members])
             out = run(backend, program, batch, inputs.to(backend.dtype), inputs.shape[1])
-            sizes = [span.sampled if narrow else span.rows for span in batch]
+            sizes = [chunk.sampled if sampled_only else chunk.rows for chunk in batch]
             for index, rows in zip(members, out.split(sizes), strict=True):
                 outputs[index].append(rows)
     return [torch.cat(rows) for rows in outputs]
@@ -64,5 +75,5 @@ def run_steps(backend, ops, sequences, steps):
 def held_values(engine, format, matrix):
     """What a matrix holds once quantised, read back as the rows of an embedding."""
     backend = NativeBackend(engine, torch.float32, format)
-    backend.weights.load([replace(mlp(1, 1), gate=matrix)])
-    return run_op(backend, Embed(matrix), list(range(matrix.weight.shape[0])))
+    rows = matrix.weight.shape[0]
+    return run_graph(backend, chain(0, Embed(replace(matrix, table=False), rows)), list(range(rows)))

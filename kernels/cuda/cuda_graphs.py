@@ -58,8 +58,8 @@ class CudaRecorder:
         return replay
 
 
-class Graphs:
-    """At most four for each bucket: with and without branches, and with and without sampled rows."""
+class CudaGraphs:
+    """At most two for each bucket: with and without sampled rows."""
 
     def __init__(self, recorders: Callable[[], Recorder] | None, width: int, dtype: torch.dtype, device: torch.device):
         self._recorders = recorders
@@ -73,7 +73,8 @@ class Graphs:
         return len(self._replays)
 
     def drop(self) -> None:
-        self._replays, self._record = {}, None
+        self._replays = {}
+        self._record = None
 
     def fill(self, words: torch.Tensor, rows: torch.Tensor | None) -> None:
         if len(words) > len(self.words):

@@ -1,0 +1,225 @@
+"""The one loop that runs a stage on any back end.
+
+The graphs of a stage, or of a slice of it, are joined into one. The back end lowers that to a few calls, each a fused
+run of primitives, and the loop passes tensors between them. On a CPU a whole stage is usually one call.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol, Self
+
+import numpy as np
+import torch
+
+from midspan.kernels.backend import Communicate, Inputs, Taps
+from midspan.kernels.batch import BLOCK_TOKENS, ELSEWHERE, Batch, blocks_for, in_group, sampled_chunks
+from midspan.kernels.graph import Buffer, Graph, GraphBuilder, multiplied, ops_of, slice_of, with_row_selection
+from midspan.kernels.kv_cache import KVCache
+from midspan.kernels.primitives import Attend, CacheSpec, Collective, Embed, Lap, Linear, Primitive, Tap
+from midspan.kernels.stopwatch import Stopwatch
+
+
+@dataclass(slots=True)
+class Run:
+    """What the calls of one run share."""
+
+    batch: Batch
+    cache: KVCache
+    groups: int
+    taps: Taps | None = None
+    stopwatch: Stopwatch | None = None
+    communicate: Communicate | None = None
+    out: torch.Tensor | None = None
+    """Where the result is wanted. The last call may write it there, and so save a copy."""
+    prepared: Any = None
+    """The batch in the back end's own form."""
+
+    def keep_sampled_rows(self) -> None:
+        self.batch = sampled_chunks(self.batch)
+        self.prepared = None
+
+    def kv(self, spec: CacheSpec) -> tuple[torch.Tensor, Batch]:
+        """A layer's lane of a torch cache, and the batch with the block tables of that layer's group."""
+        cache = self.cache.in_torch
+        return cache.lane_of(spec), in_group(self.batch, cache.layout.places[spec].group, self.groups)
+
+
+class Call(NamedTuple):
+    """function(run, *inputs) gives a tensor, a sequence of them, or None."""
+
+    function: Callable[..., Any]
+    inputs: tuple[Buffer, ...]
+    outputs: tuple[Buffer, ...]
+    always: bool = False
+    """It is made even where its first input has no rows."""
+    is_fallback: bool = False
+
+
+class Lowering(Protocol):
+    """What the loop needs from a back end."""
+
+    device: torch.device
+    dtype: torch.dtype
+    carry_dtype: torch.dtype
+
+    def lower(self, graph: Graph, cache: Any, variant: Any) -> list[Call]:
+        """Loads any weights that are not loaded yet."""
+
+    def size(self, linear: Linear) -> int:
+        """The bytes that a loaded matrix takes."""
+
+
+class Plan:
+    """Some graphs of a stage, joined and lowered."""
+
+    def __init__(self, graph: Graph, calls: list[Call], graph_count: int) -> None:
+        self.graph = graph
+        self.graph_count = graph_count
+        self.calls = calls
+        self.vocab_size = next((op.vocab_size for op in ops_of([graph], Embed)), 0)
+        self.reads_batch = any(op.is_positional for op in ops_of([graph], Primitive))
+        self.has_collectives = any(ops_of([graph], Collective))
+        self.lowest_block = ELSEWHERE if any(op.partial for op in ops_of([graph], Attend)) else 0
+        self.has_cache = graph.is_layer
+        self.runs_in_torch = any(call.is_fallback for call in calls)
+        last_reader = {buffer: index for index, call in enumerate(calls) for buffer in call.inputs}
+        self._spent: list[list[Buffer]] = [[] for _ in calls]
+        for buffer, index in last_reader.items():
+            if buffer is not graph.output:
+                self._spent[index].append(buffer)
+
+    def execute(self, run: Run, inputs: Any, dtype: torch.dtype) -> torch.Tensor:
+        values: dict[Buffer, Any] = {self.graph.input: inputs}
+        for call, spent in zip(self.calls, self._spent, strict=True):
+            arguments = [values[buffer] for buffer in call.inputs]
+            if call.always or len(arguments[0]):
+                results = call.function(run, *arguments)
+            else:
+                results = [_no_rows(arguments[0], buffer, dtype) for buffer in call.outputs]
+            if isinstance(results, torch.Tensor):
+                values[call.outputs[0]] = results
+            elif results:
+                values.update(zip(call.outputs, results, strict=True))
+            for buffer in spent:
+                del values[buffer]
+        result: torch.Tensor = values[self.graph.output]
+        return result
+
+
+class InterpretedProgram:
+    def __init__(self, backend: Lowering, graphs: Sequence[Graph], cache: KVCache, groups: int) -> None:
+        self._backend = backend
+        self._graphs = [with_row_selection(graph) for graph in graphs]
+        self._groups = groups
+        self._plans: dict[Hashable, Plan] = {}
+        self.cache = cache
+        self.layers = sum(graph.is_layer for graph in graphs)
+        self.block_bytes = cache.block_bytes
+        self.whole = self._plan(None, None)
+        self.step_bytes = sum(map(backend.size, multiplied(graphs)))
+
+    def variant(self, graphs: Sequence[Graph]) -> Self:
+        return type(self)(self._backend, graphs, self.cache, self._groups)
+
+    def allocate(self, blocks: int) -> None:
+        self.cache.allocate(blocks)
+
+    def block(self, number: int) -> list[torch.Tensor]:
+        return self.cache.block(number)
+
+    def run(
+        self, batch: Batch, inputs: Inputs, out: torch.Tensor, layers: range | None = None, taps: Taps | None = None
+    ) -> int:
+        plan = self._plan(layers, taps, self._variant_for(inputs))
+        rows = sum(chunk.sampled for chunk in batch) if plan.graph.sampled_only else len(inputs)
+        if rows > len(out):
+            raise ValueError(f"{rows} rows do not fit in an output of {len(out)}")
+        result = self._forward(plan, Run(batch, self.cache, self._groups, taps, out=out), inputs)
+        if result is not out and rows:
+            self._deliver(result[:rows], out)
+        return rows
+
+    def forward(
+        self,
+        batch: Batch,
+        inputs: Inputs,
+        layers: range | None = None,
+        taps: Taps | None = None,
+        communicate: Communicate | None = None,
+    ) -> torch.Tensor:
+        plan = self._plan(layers, taps, self._variant_for(inputs))
+        return self._forward(plan, Run(batch, self.cache, self._groups, taps, communicate=communicate), inputs)
+
+    def _plan(self, layers: range | None, taps: Taps | None, variant: Hashable = None) -> Plan:
+        timed = taps is not None
+        tapped = taps is not None and taps.states is not None
+        key = layers, timed, tapped, variant
+        if key not in self._plans:
+            chosen = slice_of(self._graphs, layers)
+            graph = _joined(self._graphs[chosen.start : chosen.stop], timed, tapped)
+            self._plans[key] = Plan(graph, self._backend.lower(graph, self.cache, variant), len(chosen))
+        return self._plans[key]
+
+    def _forward(self, plan: Plan, run: Run, inputs: Inputs) -> torch.Tensor:
+        if plan.graph.takes_tokens:
+            inputs = inputs.tolist() if isinstance(inputs, torch.Tensor) else inputs
+            if len(inputs) and not 0 <= min(inputs) <= max(inputs) < plan.vocab_size:
+                raise ValueError("a token id is outside the vocabulary")
+        elif not isinstance(inputs, torch.Tensor) or inputs.shape[1:] != (plan.graph.input.width,):
+            raise ValueError(f"rows of width {plan.graph.input.width} were expected")
+        if plan.reads_batch:
+            self._check(plan, run.batch, len(inputs))
+        if not run.taps:
+            return self._execute(plan, run, inputs)
+        run.stopwatch = Stopwatch(self._backend.device)
+        result = self._execute(plan, run, inputs)
+        run.taps.laps = run.stopwatch.laps()
+        return result
+
+    # A back end's own program may replace these.
+
+    def _variant_for(self, inputs: Inputs) -> Hashable:
+        """For a back end that lowers a graph in several ways."""
+        return None
+
+    def _execute(self, plan: Plan, run: Run, inputs: Inputs) -> torch.Tensor:
+        rows = torch.as_tensor(inputs, dtype=torch.int64 if plan.graph.takes_tokens else None)
+        return plan.execute(run, rows.to(self._backend.device), self._backend.carry_dtype)
+
+    def _deliver(self, result: torch.Tensor, out: torch.Tensor) -> None:
+        out[: len(result)] = result
+
+    def _check(self, plan: Plan, batch: Batch, rows: int) -> None:
+        """The cloud takes a batch from the network, and a kernel's reads are not bounded by torch."""
+        fits = all(chunk.start >= 0 and 0 <= chunk.sampled <= chunk.rows > 0 for chunk in batch)
+        fits &= all(chunk.rows == 1 and len(chunk.path) <= chunk.end for chunk in batch if chunk.is_branch)
+        # A rank may have been given only its piece of the rows.
+        fits &= plan.has_collectives or sum(chunk.rows for chunk in batch) == rows
+        if plan.has_cache:
+            fits &= all(blocks_for(chunk.end) * self._groups <= len(chunk.blocks) for chunk in batch)
+        if not fits:
+            raise ValueError("the batch's chunks do not match its rows and blocks")
+        if not plan.has_cache or not batch:
+            return
+        blocks = np.frombuffer(b"".join(chunk.blocks for chunk in batch), np.int32)
+        inside = plan.lowest_block <= blocks.min() <= blocks.max() < self.cache.blocks
+        slots = range(self.cache.blocks * BLOCK_TOKENS)
+        if not inside or not all(slot in slots for chunk in batch for slot in chunk.path):
+            raise ValueError("a block number is outside the KV cache")
+
+
+def _joined(graphs: Sequence[Graph], timed: bool, tapped: bool) -> Graph:
+    builder = GraphBuilder(graphs[0].input.width if graphs else 0)
+    last = builder.input
+    for graph in graphs:
+        copies = {graph.input: last}
+        builder.copy((node for node in graph.nodes if tapped or not isinstance(node.op, Tap)), copies)
+        last = copies[graph.output]
+        if timed:
+            builder.emit(Lap())
+    gives_logits = any(graph.gives_logits for graph in graphs)
+    return builder.finish(last, gives_logits, sampled_only=any(graph.sampled_only for graph in graphs))
+
+
+def _no_rows(like: torch.Tensor, buffer: Buffer, dtype: torch.dtype) -> torch.Tensor:
+    return like.new_empty(0, buffer.width, dtype=torch.float32 if buffer.float32 else dtype)

@@ -1,0 +1,122 @@
+"""What a family builds its graphs with. Each method names its tensors within a scope, and emits primitives."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import TypeAlias
+
+from midspan.kernels import primitives as ops
+from midspan.kernels.graph import Buffer, GraphBuilder
+from midspan.shared.models.config import ModelConfig
+from midspan.shared.models.rope import RopeConfig
+
+NameWeight: TypeAlias = Callable[..., ops.Weight]
+"""Takes a tensor's name and then its sizes."""
+MLP_NAMES = "gate_proj", "up_proj", "down_proj"
+
+
+class Builder:
+    def __init__(self, config: ModelConfig, weights: NameWeight, graph: GraphBuilder, scope: str = "") -> None:
+        self._config = config
+        self._weights = weights
+        self._graph = graph
+        self._scope = scope
+
+    def at(self, name: str) -> "Builder":
+        return Builder(self._config, self._weights, self._graph, f"{self._scope}{name}.")
+
+    def apply(self, op: ops.Primitive, *inputs: Buffer) -> Buffer:
+        return self._graph.apply(op, *inputs)
+
+    def emit(self, op: ops.Primitive, *inputs: Buffer) -> None:
+        self._graph.emit(op, *inputs)
+
+    # Weights.
+
+    def weight(self, name: str, *shape: int) -> ops.Weight:
+        return self._weights(self._scope + name, *shape)
+
+    def matrix(self, name: str, outputs: int, inputs: int, bias: bool = False) -> ops.Linear:
+        weight = self.weight(f"{name}.weight", outputs, inputs)
+        return ops.Linear(weight, self.weight(f"{name}.bias", outputs) if bias else None)
+
+    def token_table(self, name: str) -> ops.Linear:
+        return replace(self.matrix(name, self._config.vocab_size, self._config.hidden_size), table=True)
+
+    def rope(self, parameters: RopeConfig | None = None, head_dim: int = 0) -> ops.Rope:
+        config = self._config
+        parameters = parameters or config.rope_parameters
+        return parameters.primitive(config.head_size, head_dim or config.head_size, config.max_position_embeddings)
+
+    # Primitives.
+
+    def add(self, x: Buffer, y: Buffer) -> Buffer:
+        return self.apply(ops.Add(), x, y)
+
+    def scale(self, x: Buffer, factor: float) -> Buffer:
+        return self.apply(ops.Scale(factor), x)
+
+    def linear(self, x: Buffer, name: str, outputs: int, bias: bool = False) -> Buffer:
+        return self.apply(self.matrix(name, outputs, x.width, bias), x)
+
+    def scores(self, x: Buffer, name: str, outputs: int) -> Buffer:
+        """A product in float32, as a router needs."""
+        return self.apply(replace(self.matrix(name, outputs, x.width), exact=True), x)
+
+    def norm(self, x: Buffer, name: str, head_dim: int = 0, size: int = 0, epsilon: float | None = None) -> Buffer:
+        """Of whole rows, of each head, or of the first `size` numbers of each head."""
+        weight = self.weight(f"{name}.weight", size or head_dim or x.width)
+        config = self._config
+        return self.apply(ops.RmsNorm(weight, epsilon or config.rms_norm_eps, head_dim, config.norm_offset), x)
+
+    def attend(
+        self, cache: ops.CacheSpec, rope: ops.Rope | None, scale: float, queries: Buffer, keys: Buffer, *values: Buffer
+    ) -> Buffer:
+        """Applies RoPE, writes the KV and attends."""
+        if rope:
+            queries = self.apply(rope, queries)
+            keys = self.apply(rope, keys)
+        cache = replace(cache, name=self._scope + cache.name)
+        self.emit(ops.WriteKV(cache), keys, *values)
+        return self.apply(ops.Attend(cache, queries.width // cache.head_dim, scale), queries)
+
+    # Whole sublayers.
+
+    def attention(
+        self,
+        x: Buffer,
+        rope: ops.Rope | None,
+        window: int = 0,
+        scale: float | None = None,
+        qkv_bias: bool = False,
+        output_bias: bool = False,
+        qk_norm: bool = False,
+    ) -> Buffer:
+        """Grouped-query attention."""
+        config = self._config
+        size = config.head_size
+        queries = self.linear(x, "q_proj", config.num_attention_heads * size, qkv_bias)
+        keys = self.linear(x, "k_proj", config.kv_heads * size, qkv_bias)
+        values = self.linear(x, "v_proj", config.kv_heads * size, qkv_bias)
+        if qk_norm:
+            queries = self.norm(queries, "q_norm", size)
+            keys = self.norm(keys, "k_norm", size)
+        cache = ops.CacheSpec("kv", config.kv_heads, size, window)
+        heads = self.attend(cache, rope, scale or size**-0.5, queries, keys, values)
+        return self.linear(heads, "o_proj", x.width, output_bias)
+
+    def gated_mlp(self, x: Buffer, inner: int, bias: bool = False) -> Buffer:
+        gate = self.linear(x, "gate_proj", inner, bias)
+        up = self.linear(x, "up_proj", inner, bias)
+        activated = self.apply(ops.GatedActivation(self._config.activation), gate, up)
+        return self.linear(activated, "down_proj", x.width, bias)
+
+    def experts(self, x: Buffer, route: ops.Route, inner: int, names: Sequence[str] = MLP_NAMES) -> Buffer:
+        """The routed experts of an MoE layer. `names` are those of an expert's gate, up and down matrices."""
+        count = self._config.expert_count
+        picks = self.apply(route, self.scores(x, "gate", count))
+        shapes = (inner, x.width), (inner, x.width), (x.width, inner)
+        gates, ups, downs = (
+            tuple(self.matrix(f"experts.{number}.{name}", *shape) for number in range(count))
+            for name, shape in zip(names, shapes, strict=True)
+        )
+        return self.apply(ops.Experts(gates, ups, downs, count, self._config.activation), x, picks)

@@ -1,0 +1,67 @@
+"""A worker's ranks as threads, with the real programs, collectives and shared memory between them."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from types import SimpleNamespace
+
+import torch
+
+from midspan.kernels.batch import FULL_ATTENTION
+from midspan.kernels.native import library
+from midspan.kernels.native.rings import Rings
+from midspan.shared.distributed.process_group import ProcessGroup
+from midspan.shared.distributed.rank_batch import RankBatch
+from midspan.shared.distributed.rank_program import RankProgram
+
+
+class TakingTurns:
+    """Rings that let another rank compute while this one waits. Triton's interpreter can run only one at a time."""
+
+    def __init__(self, rings, lock):
+        self._rings, self._lock = rings, lock
+
+    def __getattr__(self, name):
+        def call(*arguments):
+            self._lock.release()
+            try:
+                getattr(self._rings, name)(*arguments)
+            finally:
+                self._lock.acquire()
+
+        return call
+
+
+def run_on_ranks(new_backend, layout, graphs, steps, blocks, groups=FULL_ATTENTION):
+    """Each step is a batch and its inputs. Returns the first rank's output for each."""
+    lock = threading.Lock()
+
+    def group(folder, rank, size, stride=1):
+        if size == 1:
+            return ProcessGroup(None, 1, 0)
+        members = next(members for members in layout.groups(size, stride) if rank in members)
+        rings = Rings(library.load(), Path(folder, f"{size}-{stride}-{members[0]}"), size, members.index(rank))
+        return ProcessGroup(None, size, members.index(rank), TakingTurns(rings, lock))
+
+    def play(folder, rank):
+        with lock:
+            sizes = {"tp": (layout.tp,), "cp": (layout.cp, layout.tp), "ep": (layout.ep,), "stage": (layout.size,)}
+            own = {name: group(folder, rank, *size) for name, size in sizes.items()}
+            mesh = SimpleNamespace(layout=layout, rank=rank, seat=layout.seats[rank], **own)
+            program = RankProgram(mesh, new_backend(), graphs, groups)
+            program.local.allocate(-(-blocks // layout.shards))
+            outputs = []
+            for batch, inputs in steps:
+                rank_batch = RankBatch(mesh, batch, len(inputs))
+                rows = torch.tensor(inputs) if program.takes_tokens else rank_batch.own(inputs)
+                outputs.append(rank_batch.gather(program.run(rank_batch, rows, None, None)).float().cpu())
+            return outputs
+
+    with TemporaryDirectory() as folder:
+        threads = ThreadPoolExecutor(layout.size)
+        ranks = [threads.submit(play, folder, rank) for rank in range(layout.size)]
+        # A rank that fails leaves the others waiting for it, so its error must not wait for them.
+        for done in as_completed(ranks):
+            done.result()
+        return ranks[0].result()
