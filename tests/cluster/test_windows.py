@@ -32,3 +32,20 @@ def test_prompts_longer_than_the_cache_get_the_tokens_of_transformers(tmp_path):
     assert [choice.token_ids for choice in again.choices] == [expected[0]] * 2
     assert again.usage.cached_tokens == 576
     assert all(reply.stats.accepted_tokens >= 5 for reply in replies)
+
+
+def test_a_model_of_gemmas_shape_serves_8192_tokens_from_under_30_percent_of_their_full_kv(tmp_path):
+    shape = {"num_hidden_layers": 12, "sliding_window": 512, "sliding_window_pattern": 6, "vocab_size": 49152}
+    folder = save_tiny(tmp_path, family="gemma3_text", num_attention_heads=2, num_key_value_heads=1, **shape)
+    prompt = torch.randint(100, 9000, (8192 - 4,), generator=torch.Generator().manual_seed(0))
+    expected = AutoModelForCausalLM.from_pretrained(folder).generate(prompt[None], max_new_tokens=4, min_new_tokens=4)
+    with (
+        cluster(folder, dtype="float32", edge_layers="0,0", kv_cache_tokens=2304) as running,
+        Client(running.settings.broker_url) as client,
+    ):
+        reply = client.generate(prompt_token_ids=prompt.tolist(), max_tokens=4, temperature=0)
+        status = client.status()
+    assert reply.choices[0].token_ids == expected[0, -4:].tolist() and not reply.stats.preemptions
+    # The native kernels pad a head of 16 to 32, and keep keys and values in float32.
+    full_kv = 8192 * 12 * 2 * 32 * 4
+    assert 0.2 * full_kv < status["kv_cache_tokens"] * status["workers"]["cloud"]["kv_bytes_per_token"] < 0.3 * full_kv

@@ -5,18 +5,23 @@ from array import array
 
 import pytest
 import torch
+from cards import cuda_backend, kernels_running
 from checkpoints import FAMILIES, edit_json, save_tiny
 from safetensors.torch import load_file, save_file
+from thread_ranks import run_on_ranks
 from transformers import AutoModelForCausalLM
 
 from midspan import MidspanError
 from midspan.kernels.batch import Chunk
 from midspan.kernels.native import library
+from midspan.kernels.native.backend import NativeBackend
+from midspan.kernels.reference.backend import ReferenceBackend
 from midspan.shared.config.settings import Settings
 from midspan.shared.loader.weights import Weights
 from midspan.shared.models.decoder import Model
 from midspan.shared.runner.model_runner import ModelRunner
 from midspan.shared.split.deployment import Deployment
+from midspan.shared.split.parallel_layout import ParallelLayout
 from midspan.shared.split.stages import name_stages
 
 TOKENS = torch.randint(101, (90,), generator=torch.Generator().manual_seed(0)).tolist()
@@ -47,6 +52,11 @@ VARIANTS = {
     "qwen2-windows": {"family": "qwen2", "use_sliding_window": True, "sliding_window": 5, "max_window_layers": 2},
     "qwen3-biases": {"family": "qwen3", "attention_bias": True, "tie_word_embeddings": True},
     "qwen3-some-dense": {"family": "qwen3_moe", "decoder_sparse_step": 2, "mlp_only_layers": [3]},
+    "gemma3-capped": {"family": "gemma3_text", "final_logit_softcapping": 3.0, "attention_bias": True},
+    "gemma3-scaled": {"family": "gemma3_text", "sliding_window_pattern": 4, "tie_word_embeddings": False}
+    | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}, "rope_theta": 500.0, "rope_local_base_freq": 40.0},
+    "smollm3-windows": {"family": "smollm3", "use_sliding_window": True, "sliding_window": 5, "mlp_bias": True},
+    "smollm3-listed": {"family": "smollm3", "no_rope_layers": [0, 1, 1, 0]},
     "deepseek-lite": {"family": "deepseek_v2", "q_lora_rank": None, "attention_bias": True, "rms_norm_eps": 0.1},
     "deepseek-grouped": {"family": "deepseek_v2", "topk_method": "group_limited_greedy", "routed_scaling_factor": 4.0}
     | {"n_group": 3, "topk_group": 1},
@@ -88,6 +98,50 @@ def test_logits_equal_transformers(tmp_path, variant, kernels):
     with torch.no_grad():
         expected = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)(torch.tensor([TOKENS])).logits[0]
     torch.testing.assert_close(logits_of(load(folder, kernels=kernels)), expected, atol=5e-4, rtol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("kernels", ["reference", "native", "cuda"])
+@pytest.mark.parametrize("family", ["gemma3_text", "smollm3"])
+def test_split_and_on_ranks_the_logits_equal_transformers(tmp_path, family, kernels, ranks):
+    """The cloud's ranks take a prompt of enough rows to divide them, and then a decode past the window."""
+    folder, tokens = save(tmp_path, family=family), TOKENS[:41]
+    with torch.no_grad():
+        expected = AutoModelForCausalLM.from_pretrained(folder)(torch.tensor([tokens])).logits[0, 38:]
+    deployment = Deployment(Settings(model=str(folder), dtype="float32"))
+    edge, cloud, groups = (
+        name_stages(deployment, "edge").graphs,
+        name_stages(deployment, "cloud").graphs,
+        deployment.cache_groups,
+    )
+    table = array("i", reversed(range(2 * len(groups))))
+    batches, rows = [[Chunk(0, 40, 2, table)], [Chunk(40, 1, 1, table)]], [tokens[:40], tokens[40:]]
+    backends = {
+        "reference": lambda: ReferenceBackend(torch.device("cpu"), torch.float32),
+        "native": lambda: NativeBackend(library.Engine(library.load(), 1), torch.float32),
+        "cuda": lambda: cuda_backend(processors=1),
+    }
+    with kernels_running():
+        for graphs, tp in (edge["head"], 1), (cloud["middle"], ranks), (edge["tail"], 1):
+            steps = list(zip(batches, rows, strict=True))
+            rows = run_on_ranks(backends[kernels], ParallelLayout(tp=tp), graphs, steps, len(table), groups)
+    torch.testing.assert_close(torch.cat(rows), expected, atol=5e-4, rtol=1e-4)
+
+
+def test_gemmas_older_spelling_is_the_same_model_with_the_context_that_it_states(tmp_path):
+    folder = save(tmp_path, **VARIANTS["gemma3-scaled"])
+    before = Deployment(Settings(model=str(folder)))
+    edit_json(folder / "config.json", **VARIANTS["gemma3-scaled"], rope_parameters=None, layer_types=None)
+    assert Deployment(Settings(model=str(folder))).identity() == before.identity()
+    assert (before.config.max_position_embeddings, before.cache_groups) == (128, (0, 37, 37, 37))
+
+
+def test_a_models_identity_has_no_field_of_another_family(tmp_path):
+    before = Deployment(Settings(model=str(save(tmp_path))))
+    edit_json(tmp_path / "config.json", query_pre_attn_scalar=7, n_group=3)
+    assert Deployment(Settings(model=str(tmp_path))).identity() == before.identity()
+    assert not {"num_experts", "kv_lora_rank", "sliding_window"} & before.config.described().keys()
 
 
 @pytest.mark.parametrize("key", ["type", "rope_type"])
@@ -181,6 +235,14 @@ def test_a_tied_table_may_be_stored_twice(tmp_path):
         ("deepseek_v2", {"topk_method": "gumbel"}, "gumbel.*topk_method"),
         ("qwen2", {"use_sliding_window": True, "layer_types": ["linear_attention"] * 4}, "linear_attention"),
         ("qwen2", {"dual_chunk_attention_config": {"chunk_size": 8}}, "dual_chunk_attention_config"),
+        ("gemma3_text", {"attn_logit_softcapping": 50.0}, "sets attn_logit_softcapping"),
+        ("gemma3_text", {"use_bidirectional_attention": True}, "sets use_bidirectional_attention"),
+        ("gemma3_text", {"hidden_activation": "relu"}, "'relu'"),
+        ("gemma3_text", {"rope_parameters": {"rope_theta": 5}}, "must be given for full_attention"),
+        ("gemma3_text", {"rope_parameters": {"sliding_attention": {"rope_type": "longrope"}}}, "'longrope'"),
+        ("gemma3_text", {"layer_types": None, "sliding_window_pattern": 0}, "is wrong"),
+        ("smollm3", {"no_rope_layers": [1]}, "no_rope_layers are not one for each"),
+        ("smollm3", {"layer_types": ["sliding_attention"] * 4}, "without use_sliding_window"),
         ("qwen3_moe", {"use_sliding_window": True}, "sets use_sliding_window"),
     ],
 )

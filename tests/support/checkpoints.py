@@ -36,6 +36,8 @@ FAMILIES = {
     "qwen3_moe": {"num_experts": 8, "norm_topk_prob": True, **EXPERTS},
     "deepseek_v2": LATENT,
     "deepseek_v3": LATENT | {"n_group": 4, "topk_group": 2},
+    "gemma3_text": {"head_dim": 16, "query_pre_attn_scalar": 24, "sliding_window": 37, "sliding_window_pattern": 2},
+    "smollm3": {"no_rope_layer_interval": 2, "pad_token_id": 0, "bos_token_id": 1},
 }
 
 

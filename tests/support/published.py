@@ -80,6 +80,16 @@ GPTQ |= {"use_exllama": True, "exllama_config": {"version": 1}}
 GPTQ |= dict.fromkeys(("block_name_to_quantize", "dataset", "max_input_length", "model_seqlen", "pad_token_id"))
 GPTQ |= dict.fromkeys(("module_name_preceding_first_block", "modules_in_block_to_quantize", "tokenizer"))
 
+SMOLLM3 = family("smollm3", "SmolLM3", 128256, 65536, 1e-6, 5000000.0, (128000, 128012)) | {
+    **{"layer_types": ["full_attention"] * 36, "no_rope_layers": [1, 1, 1, 0] * 9, "no_rope_layer_interval": 4},
+    **{"sliding_window": None, "use_sliding_window": False, "max_window_layers": 28, "tie_word_embeddings": True},
+}
+GEMMA3 = family("gemma3_text", "Gemma3", 262144, 32768, 1e-6, 1000000, (2, [1, 106])) | {
+    **{"head_dim": 256, "query_pre_attn_scalar": 256, "hidden_activation": "gelu_pytorch_tanh"},
+    **{"sliding_window": 512, "sliding_window_pattern": 6, "rope_local_base_freq": 10000, "rope_scaling": None},
+    **{"attn_logit_softcapping": None, "final_logit_softcapping": None, "tie_word_embeddings": True},
+}
+
 # The counts are in billions, to as many places as are published.
 PUBLISHED = {
     "Llama-3.2-1B": (
@@ -97,6 +107,8 @@ PUBLISHED = {
     "Qwen3-32B": ("32.8", qwen3("qwen3", "Qwen3", 64, 5120, 25600, 64, 8)),
     "Qwen3-30B-A3B": ("30.5", qwen3_moe(768, 48, 2048, 6144, 32, 4)),
     "Qwen3-235B-A22B": ("235", qwen3_moe(1536, 94, 4096, 12288, 64, 4)),
+    "SmolLM3-3B": ("3.1", SMOLLM3 | sizes(36, 2048, 11008, 16, 4)),
+    "gemma-3-1b": ("1.000", GEMMA3 | sizes(26, 1152, 6912, 4, 1)),
     "DeepSeek-V2-Lite": (
         "15.7",
         V2 | sizes(27, 2048, 10944, 16, 16) | routed(64, 2, 6, 1408, "greedy", 1, 1, 1.0) | {"q_lora_rank": None},
