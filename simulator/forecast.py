@@ -63,33 +63,46 @@ def emulated_link(settings: Settings) -> LinkCosts:
     return LinkCosts(settings.rtt_ms / 1000 + CROSSING_SECONDS, (settings.bandwidth_mbit or float("inf")) * 1e6 / 8)
 
 
-def forecast(deployment: Deployment, workload: Workload, edge: Hardware, cloud: Hardware, shared: bool) -> Forecast:
-    settings, config, (streams, prompt_tokens, new_tokens) = deployment.settings, deployment.config, workload
-    running, length = min(streams, settings.max_running), prompt_tokens + new_tokens
-    near, far = deployment.layout("edge"), deployment.layout("cloud")
+def _kv_cache_for(deployment: Deployment, running: int, length: int, banks: int) -> tuple[KVCacheManager, int]:
+    """The cache to simulate, and how many of its blocks the workload needs. Windows make that fewer than all."""
     groups = deployment.cache_groups
-    sequences = -(-running // far.dp) * far.dp
-    logical_blocks = (
-        blocks_for(settings.kv_cache_tokens) if settings.kv_cache_tokens else sequences * blocks_for(length)
-    )
-    kv_cache = KVCacheManager(len(groups) * logical_blocks, banks=far.dp, cache_groups=groups)
-    needed_blocks = kv_cache.capacity if settings.kv_cache_tokens else sequences * kv_cache.peak_blocks(length)
-    for limit, name in (
-        (config.max_position_embeddings, "the model's context"),
-        (kv_cache.max_tokens, "the KV cache"),
-    ):
+    pinned_tokens = deployment.settings.kv_cache_tokens
+    sequences = -(-running // banks) * banks
+    logical_blocks = blocks_for(pinned_tokens) if pinned_tokens else sequences * blocks_for(length)
+    kv_cache = KVCacheManager(len(groups) * logical_blocks, banks=banks, cache_groups=groups)
+    limits = {"the model's context": deployment.config.max_position_embeddings, "the KV cache": kv_cache.max_tokens}
+    for name, limit in limits.items():
         if length > limit:
             raise MidspanError(f"a prompt and its answer have {length} tokens, and {name} holds {limit}")
-    model, here, there = made_up_model(deployment), Roofline(deployment, near), Roofline(deployment, far, running)
+    return kv_cache, kv_cache.capacity if pinned_tokens else sequences * kv_cache.peak_blocks(length)
+
+
+def forecast(deployment: Deployment, workload: Workload, edge: Hardware, cloud: Hardware, shared: bool) -> Forecast:
+    settings = deployment.settings
+    config = deployment.config
+    streams, prompt_tokens, new_tokens = workload
+    running = min(streams, settings.max_running)
+    length = prompt_tokens + new_tokens
+    near = deployment.layout("edge")
+    far = deployment.layout("cloud")
+    groups = deployment.cache_groups
+    kv_cache, needed_blocks = _kv_cache_for(deployment, running, length, banks=far.dp)
+    model = made_up_model(deployment)
+    here = Roofline(deployment, near)
+    there = Roofline(deployment, far, running)
     head, middle, tail = model.head(deployment.head), model.layers(deployment.middle), model.tail(deployment.tail)
     wire = wire_of(deployment)
     route = Route(
-        *(here.costs(head, edge), there.costs(middle, cloud), here.costs(tail, edge)),
-        emulated_link(settings) if middle else LinkCosts(),
-        FrameShape.of(deployment).row_bytes_in(wire),
-        *(shared, far.pp, far.dp),
+        head=here.costs(head, edge),
+        middle=there.costs(middle, cloud),
+        tail=here.costs(tail, edge),
+        link=emulated_link(settings) if middle else LinkCosts(),
+        row_bytes=FrameShape.of(deployment).row_bytes_in(wire),
+        shared=shared,
+        depth=far.pp,
+        banks=far.dp,
     )
-    # How often guesses are right depends on the text, so the forecast is without them.
+    # The acceptance rate depends on the text, so the forecast is without speculation.
     world = World(
         settings.model_copy(update={"speculate": "off"}), route, kv_cache, Model(), wire=wire, pools=far.pools
     )

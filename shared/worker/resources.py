@@ -1,4 +1,4 @@
-"""A worker's resources from one epoch to the next: its stages, their costs, its KV cache and its second tier."""
+"""A worker's resources from one epoch to the next: its stages, their costs, its KV cache and its offload slots."""
 
 import logging
 import os
@@ -29,7 +29,8 @@ class Resources:
     def __init__(
         self, deployment: Deployment, stages: Stages, quotas: Mapping[str, int | None], mesh: Mesh | None = None
     ) -> None:
-        self._settings = settings = deployment.settings
+        settings = deployment.settings
+        self._settings = settings
         self._groups = len(deployment.cache_groups)
         self._names = list(stages.graphs)
         with turn(settings.cache_dir / "costs", alone=False):
@@ -42,18 +43,24 @@ class Resources:
             warm_up_card(runner)
         slots = self._groups * blocks_for(settings.kv_spill_tokens)
         self.partitions = allot(quotas, runner.kv_blocks, slots, runner.layout.shards, self._groups)
-        kind = runner.backend.device.type
-        cores, threads = (allowed_cores(), runner.threads) if kind == "cpu" else ({0}, 1)
-        processors = Processors(f"{machine_id()} {kind}", frozenset(cores), threads)
         restore_seconds = self._groups * runner.open_tier(slots)
-        self.costs = SiteCosts(fitted, processors, restore_seconds, runner.layout.pp, runner.layout.dp)
+        self.costs = SiteCosts(fitted, self._processors(), restore_seconds, runner.layout.pp, runner.layout.dp)
 
     @property
     def _reserve(self) -> int:
         return self._settings.memory_reserve_mb << 20
 
+    def _processors(self) -> Processors:
+        """A card counts as one core with one thread."""
+        kind = self.runner.backend.device.type
+        machine = f"{machine_id()} {kind}"
+        if kind == "cpu":
+            return Processors(machine, frozenset(allowed_cores()), self.runner.threads)
+        return Processors(machine, frozenset({0}), 1)
+
     def _allocate(self, deployment: Deployment, sites: int) -> None:
-        runner, kept_back = self.runner, self._working_bytes + self._reserve
+        runner = self.runner
+        kept_back = self._working_bytes + self._reserve
         device = runner.backend.device
         if device.type == "cpu" or not runs_both_workers(deployment):
             return runner.allocate(kept_back, sites)
@@ -64,7 +71,8 @@ class Resources:
             return runner.allocate(kept_back, sites, own)
 
     def _fitted(self, deployment: Deployment) -> list[StageCosts]:
-        runner, settings = self.runner, self._settings
+        runner = self.runner
+        settings = self._settings
         file = CostFile(
             settings.cache_dir / "costs",
             *(self._names, deployment.config.digest(), deployment.identity().split, deployment.dtype),
@@ -73,18 +81,21 @@ class Resources:
             *(cpu_name(), runner.device_name, runner.backend.name, runner.threads),
             *([runner.layout] if runner.layout.size > 1 else []),
         )
-        if not (stages := file.read()):
+        stages = file.read()
+        if not stages:
             with turn(file.path.parent, alone=True):
                 log.info("timing the stages, once")
-                file.write(stages := [fit(runner, index) for index in range(len(self._names))])
+                stages = [fit(runner, index) for index in range(len(self._names))]
+                file.write(stages)
         return stages
 
     def _bytes_per_token(self, block_bytes: int) -> int:
         return self._groups * block_bytes // BLOCK_TOKENS
 
     def status(self) -> WorkerStatus:
-        """The memory watcher's reading, taken for each heartbeat. Safe to call from any thread."""
-        runner, free = self.runner, self.runner.least_free_memory()
+        """Reads the free memory anew, for each heartbeat. Safe to call from any thread."""
+        runner = self.runner
+        free = runner.least_free_memory()
         return WorkerStatus(
             backend=runner.backend.name,
             pid=os.getpid(),
