@@ -126,8 +126,8 @@ def test_sigterm_lets_the_gateway_finish_its_streams(running, client):
 
 
 SPOILING_CLOUD = """
-from midchunk.cli.main import main
-from midchunk.services.cloud.tenant import Tenant
+from midspan.cli.main import main
+from midspan.services.cloud.tenant import Tenant
 
 def finish(self, part, *rest, finish=Tenant.finish, spoilt=[]):
     row = 0
