@@ -316,7 +316,7 @@ class Choice(Struct, omit_defaults=True):
     hidden_states: list[list[float]] | None = None
     """The final, normed state that the token was drawn from."""
     reasoning_content: str | None = None
-    """What a reasoning model thought, in a chat. `text` is then its answer alone."""
+    """The model's reasoning, in a chat. `text` is then its answer alone."""
     content: str | None = None
     """`text` without its tool calls. Only where tools are offered."""
     tool_calls: list[ParsedToolCall] | None = None

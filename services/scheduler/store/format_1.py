@@ -64,7 +64,8 @@ async def scan(
             stored_at = round(1e6 * message.time.timestamp())
             body = _body(message.data or b"")
             if name == RESULTS:
-                record = Record("result" if body else "damaged", key, expires=stored_at + max_age if max_age else 0)
+                expires = stored_at + max_age if max_age else 0
+                record = Record("result" if body else "damaged", key, expires=expires)
                 record.serial = stored_at
                 finished[key] = stored_at
             else:

@@ -26,7 +26,7 @@ MAX_PIECE_BYTES = 60_000
 MAX_SEGMENT_MESSAGES = 128
 MIN_SEGMENT_BYTES = 128 << 10
 MAX_SEGMENT_BYTES = 8 << 20
-SEGMENTS = 32
+TARGET_SEGMENTS = 32
 """Between those bounds, a segment is this small a part of the store."""
 MESSAGE_OVERHEAD_BYTES = 256
 OPENING_SECONDS = 4.0
@@ -48,8 +48,8 @@ class JobStore:
         self.index = Index()
         """Another takes its place whenever the store is read again."""
         self._reserve = Reserve(self._streams, {})
-        self._read_at_reconnect: int | None = None
-        self._reading: asyncio.Task[StoreError | None] | None = None
+        self._opened_at_reconnect: int | None = None
+        self._opening: asyncio.Task[StoreError | None] | None = None
         self._writing = asyncio.Lock()
         self._serial = 0
         self._half_made: Segment | None = None
@@ -60,14 +60,14 @@ class JobStore:
     @property
     def is_open(self) -> bool:
         """A broker that has come back may have another store."""
-        return self._read_at_reconnect == self._connection.stats["reconnects"]
+        return self._opened_at_reconnect == self._connection.stats["reconnects"]
 
     async def open(self) -> None:
         if self.is_open:
             return
-        if not self._reading or self._reading.done():
-            self._reading = asyncio.create_task(self._try_to_read_index())
-        done, _ = await asyncio.wait([self._reading], timeout=OPENING_SECONDS)
+        if not self._opening or self._opening.done():
+            self._opening = asyncio.create_task(self._try_to_read_index())
+        done, _ = await asyncio.wait([self._opening], timeout=OPENING_SECONDS)
         if not done:
             raise StoreError("the job store is still being opened")
         if error := done.pop().result():
@@ -103,7 +103,7 @@ class JobStore:
         self.index = Index(segments.values(), found)
         self._reserve = Reserve(self._streams, infos)
         self._refusals.clear()
-        self._read_at_reconnect = reconnects
+        self._opened_at_reconnect = reconnects
 
     async def get(self, key: str) -> Record | None:
         await self.open()
@@ -126,7 +126,7 @@ class JobStore:
             if record.pieces[start] is not piece:  # It was moved meanwhile.
                 return await self._read_piece(record, start)
             if isinstance(error, Missing) and record.is_wanted:
-                self._read_at_reconnect = None
+                self._opened_at_reconnect = None
             raise
         data = message.data or b""
         return format_1.content(data) if piece.format_1_subject else data
@@ -164,7 +164,7 @@ class JobStore:
         return min(MAX_PIECE_BYTES, self._connection.max_payload)
 
     def _segment_bytes(self, incoming: int = 0) -> int:
-        return min(max((self.index.size + incoming) // SEGMENTS, MIN_SEGMENT_BYTES), MAX_SEGMENT_BYTES)
+        return min(max((self.index.size + incoming) // TARGET_SEGMENTS, MIN_SEGMENT_BYTES), MAX_SEGMENT_BYTES)
 
     async def _fill_reserve(self, shares: int) -> None:
         """A share has room for a segment's copy, and for the files around it."""
@@ -178,7 +178,7 @@ class JobStore:
             await self._append_or_make_room(record, start, data, shares_kept)
         except StoreError as error:
             if isinstance(error, Missing):
-                self._read_at_reconnect = None
+                self._opened_at_reconnect = None
             if not self._refusals:
                 log.warning("%s", error.message)
             self._refusals[shares_kept] = (time.monotonic() + REFUSAL_SECONDS, error)
@@ -271,7 +271,7 @@ class JobStore:
     async def _delete(self, segment: Segment) -> None:
         with contextlib.suppress(Missing):
             if await self._streams.count(segment.name) > segment.messages:
-                self._read_at_reconnect = None
+                self._opened_at_reconnect = None
                 raise StoreError("another program has written to the job store")
         await self._streams.delete(segment.name)
         self.index.forget(segment)

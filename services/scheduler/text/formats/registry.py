@@ -38,7 +38,10 @@ def tool_markers() -> tuple[str, ...]:
 
 
 def tool_format_of(probe: str) -> ToolFormat:
-    """`probe` is what a template wrote for the probe's call. The most specific signature in it wins."""
+    """`probe` is what a template wrote for the probe's call. The most specific signature in it wins.
+
+    One with a marker is more specific than one of plain JSON, and after that a longer one is.
+    """
 
     def specificity(candidate: ToolFormat) -> tuple[bool, int]:
         has_marker = any(marker in candidate.signature for marker in candidate.markers)

@@ -110,8 +110,8 @@ def walks(input_processor, count, **fields):
     ],
 )
 def test_forced_calls_are_in_the_familys_own_form_after_any_thinking(processor_of, family, opening, thinks):
-    thoughts, texts = zip(*walks(processor_of(family), 12, tools=TOOLS, tool_choice="required"), strict=True)
-    assert any(thoughts) == thinks and all(text.startswith(opening) for text in texts)
+    reasonings, texts = zip(*walks(processor_of(family), 12, tools=TOOLS, tool_choice="required"), strict=True)
+    assert any(reasonings) == thinks and all(text.startswith(opening) for text in texts)
     assert all(call in [(name, {"n": n}) for name in SCHEMAS for n in (1, 2)] for t in texts for call in calls_in(t))
     assert {len(calls_in(text)) > 1 for text in texts} == {False, True}
 
@@ -126,10 +126,10 @@ def test_forced_calls_are_in_the_familys_own_form_after_any_thinking(processor_o
     ],
 )
 def test_a_grammar_holds_the_answer_and_leaves_the_thinking_free(processor_of, family, wanted, answers):
-    thoughts, texts = zip(*walks(processor_of(family), 12, structured_outputs=wanted), strict=True)
-    assert any(thoughts) and set(texts) == answers
+    reasonings, texts = zip(*walks(processor_of(family), 12, structured_outputs=wanted), strict=True)
+    assert any(reasonings) and set(texts) == answers
     off = walks(processor_of(family), 6, structured_outputs=wanted, chat_template_kwargs={"enable_thinking": False})
-    assert all(not thought and text in answers for thought, text in off)
+    assert all(not reasoning and text in answers for reasoning, text in off)
 
 
 @pytest.mark.parametrize("family", TEMPLATES)
