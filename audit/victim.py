@@ -7,7 +7,7 @@ import torch
 
 from midspan.audit.stage import Stage
 from midspan.kernels.backend import Backend
-from midspan.kernels.sampling import BROKEN, SamplingParams, draw_key
+from midspan.kernels.sampling import BROKEN, SamplingParams, sampling_key
 from midspan.shared.link.calibration import calibration_prompts, secret_of
 from midspan.shared.link.encoding import Codec, PayloadSpec
 from midspan.shared.models.decoder import Model
@@ -94,7 +94,7 @@ class Victim:
         for position in range(prompt_length, prompt_length + count):
             if tokens:
                 steps.append(self._step(torch.tensor(tokens[-1:]), position - 1, wires))
-            params = SamplingParams(draw_key(0, 0, position), temperature)
+            params = SamplingParams(sampling_key(0, 0, position), temperature)
             [token] = self._backend.sample(steps[-1].logits, [params])
             if token == BROKEN:
                 raise MidspanError("the model's logits are not finite; try --dtype float32")

@@ -13,7 +13,7 @@ from midspan.kernels.deviation import ROUNDING, row_errors
 from midspan.kernels.graph import ops_of
 from midspan.kernels.primitives import Attend
 from midspan.kernels.reference.backend import ReferenceBackend
-from midspan.kernels.sampling import SamplingParams, draw_key
+from midspan.kernels.sampling import SamplingParams, sampling_key
 from midspan.shared.config.settings import Settings
 from midspan.shared.runner.backends import open_backend
 from midspan.shared.split.deployment import Deployment
@@ -68,9 +68,11 @@ def _sampling(backend: Backend) -> Finding:
         "all at once": SamplingParams(0, 0.9, 0.8, 40, 0.02),
     }
     names = [name for name in kinds for _ in range(12)]
-    params = [kinds[name]._replace(key=draw_key(1, 0, position)) for position, name in enumerate(names)]
+    params = [kinds[name]._replace(key=sampling_key(1, 0, position)) for position, name in enumerate(names)]
     logits = 2 * torch.randn(len(params), 4099)
-    logits[0, 7], logits[1, 100:], logits[-1, :4000] = torch.nan, -torch.inf, -torch.inf
+    logits[0, 7] = torch.nan
+    logits[1, 100:] = -torch.inf
+    logits[-1, :4000] = -torch.inf
     expected = ReferenceBackend(torch.device("cpu"), torch.float32).sample(logits, params)
     actual = backend.sample(logits.to(backend.device), params)
     if wrong := dict.fromkeys(name for name, one, other in zip(names, actual, expected, strict=True) if one != other):

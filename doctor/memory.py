@@ -79,13 +79,13 @@ def _needs(deployment: Deployment, role: Role, backend: Backend) -> Iterator[_Ne
     spares = MAX_BRANCHES * (len(settings.quotas) if role == "cloud" else 1)
     tokens = (blocks + spares) * BLOCK_TOKENS // groups
     sizes: dict[int, tuple[int, int]] = {}
-    for card, seat in enumerate(layout.seats[first : first + local]):
-        if seat.pp not in sizes:
-            models = _models(deployment, role, seat.pp)
+    for card, coordinates in enumerate(layout.all_coordinates[first : first + local]):
+        if coordinates.pp not in sizes:
+            models = _models(deployment, role, coordinates.pp)
             weights = sum(_weight_bytes(backend, rank_graphs(list(chain(*stages)), layout)) for stages in models)
             token_bytes = sum(map(Roofline(deployment, layout).kv_bytes_per_token, chain(*models)))
-            sizes[seat.pp] = weights, tokens * token_bytes
-        yield _Need(card, *sizes[seat.pp])
+            sizes[coordinates.pp] = weights, tokens * token_bytes
+        yield _Need(card, *sizes[coordinates.pp])
 
 
 def _models(deployment: Deployment, role: Role, pipeline_stage: int) -> list[list[list[Graph]]]:

@@ -1,6 +1,6 @@
-"""One draw from a row of logits, and the noise that decides it.
+"""How a token is sampled from a row of logits, and the noise that decides it.
 
-The noise depends on the key and the token alone, so a draw comes out the same in any batch and on any
+The noise depends on the key and the token alone, so a sample comes out the same in any batch and on any
 back end. Token t waits -log(1 - u) / probability, where u is hash(key, t) scaled into (0, 1), and the
 shortest wait wins. Ties at the edge of top-k or top-p are all kept.
 """
@@ -24,7 +24,7 @@ class SamplingParams(NamedTuple):
 GREEDY = SamplingParams()
 
 
-def draw_key(seed: int, choice: int, position: int) -> int:
+def sampling_key(seed: int, choice: int, position: int) -> int:
     key = 0
     for part in (seed, choice, position):
         # SplitMix64's step.

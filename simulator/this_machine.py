@@ -14,7 +14,8 @@ from midspan.simulator.roofline import Hardware, Roofline, made_up_model, pair_f
 
 ENOUGH_BYTES = 400 << 20
 """Of weights, so that they come from memory and not from a cache."""
-ROWS, FAR_CONTEXT = 128, 4096
+ROWS = 128
+FAR_CONTEXT = 4096
 SECONDS = 4.0
 
 

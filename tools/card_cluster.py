@@ -14,7 +14,8 @@ from midspan.shared.split.deployment import Deployment
 from midspan.shared.transport.ports import free_port
 
 PLACES = "head", "uplink", "cloud", "downlink", "tail"
-CHECKED_TOKENS, CHECKED_LOGITS = 12, 256
+CHECKED_TOKENS = 12
+CHECKED_LOGITS = 256
 CHECKED_PROMPTS = (300,), (5, 33, 70), tuple(range(20, 44))
 """The lengths of prompts that are sent together. Each size of batch has kernels of its own."""
 
@@ -51,7 +52,8 @@ def serve(model: Path, workload: Workload, edge_device: str, **changes: Any) -> 
         step_tokens=workload.prefill_tokens,
         **changes,
     )
-    vocabulary, began = Deployment(settings).config.vocab_size, time.perf_counter()
+    vocabulary = Deployment(settings).config.vocab_size
+    began = time.perf_counter()
     with _Cluster(settings, edge_device):
         figures = {"start_s": time.perf_counter() - began}
         measured, answers = asyncio.run(_Driver(settings.client_url, vocabulary).run(workload))
@@ -128,5 +130,6 @@ class _Driver:
         every = await asyncio.gather(
             *(self._token_times(workload.prompt_tokens, workload.new_tokens) for _ in range(streams))
         )
-        began, ended = max(times[0] for times in every), max(times[-1] for times in every)
+        began = max(times[0] for times in every)
+        ended = max(times[-1] for times in every)
         return sum(one > began for times in every for one in times) / (ended - began)

@@ -19,7 +19,8 @@ def write_model(folder: Path, shape: Shape, device: torch.device) -> None:
     shards = _shards(shape)
 
     def write(number: int) -> dict[str, str]:
-        file, random = f"model-{number:05}.safetensors", torch.Generator(device).manual_seed(number)
+        file = f"model-{number:05}.safetensors"
+        random = torch.Generator(device).manual_seed(number)
         tensors = {name: _weight(sizes, random).cpu() for name, sizes in shards[number].items()}
         save_file(tensors, folder / file, {"format": "pt"})
         return dict.fromkeys(tensors, file)
@@ -32,7 +33,8 @@ def write_model(folder: Path, shape: Shape, device: torch.device) -> None:
 
 
 def _shards(shape: Shape) -> list[dict[str, tuple[int, ...]]]:
-    width, keys = shape.width, shape.kv_heads * shape.width // shape.heads
+    width = shape.width
+    keys = shape.kv_heads * shape.width // shape.heads
     layer = {
         "input_layernorm": (width,),
         "self_attn.q_proj": (width, width),

@@ -22,7 +22,8 @@ from midspan.shared.models.llama import Llama
 from midspan.shared.models.rope import RopeConfig
 from midspan.simulator.roofline import MadeUpWeight, pair_flops, parameters
 
-DECODE_TARGET, PREFILL_TARGET = 0.70, 0.55
+DECODE_TARGET = 0.70
+PREFILL_TARGET = 0.55
 
 
 class Shape(NamedTuple):

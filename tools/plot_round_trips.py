@@ -22,8 +22,10 @@ LINES = {
     "llama-remote-draft": ("llama.cpp RPC with a draft", THEIRS, ""),
     "llama-remote": ("llama.cpp RPC", THEIRS, DASHED),
 }
-LEFT, TOP = 44, 84
-WIDTH, HEIGHT = 240, 210
+LEFT = 44
+TOP = 84
+WIDTH = 240
+HEIGHT = 210
 BOTTOM = TOP + HEIGHT
 GAP = 32
 TICK = 20

@@ -216,7 +216,8 @@ def check_variables(key: str) -> None:
     require(status["model"] == os.environ["MIDSPAN_MODEL"], "MIDSPAN_MODEL takes effect")
     require([one["quantize"] for one in status["workers"].values()] == ["int8", "int8"], "so does MIDSPAN_QUANTIZE")
     # Only with a whole second model does the edge hold more than the cloud.
-    edge, cloud = status["workers"]["edge"], status["workers"]["cloud"]
+    edge = status["workers"]["edge"]
+    cloud = status["workers"]["cloud"]
     require(edge["weight_bytes"] > cloud["weight_bytes"], "so does MIDSPAN_DRAFT_MODEL")
 
 

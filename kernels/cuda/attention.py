@@ -41,7 +41,8 @@ def attend_partly(
     splits = max(1, splits)
     out = queries.new_empty(rows, op.heads, spec.value_dim, dtype=torch.float32 if op.partial else queries.dtype)
     logs = queries.new_empty(rows, op.heads, 1, dtype=torch.float32)
-    pieces, piece_logs = out, logs
+    pieces = out
+    piece_logs = logs
     if splits > 1:
         pieces = logs.new_empty(rows, op.heads, splits, spec.value_dim)
         piece_logs = logs.new_empty(rows, op.heads, splits, 1)
@@ -86,8 +87,10 @@ def _attend(
     """The query heads that share a KV head share its loads. A key is as wide as a value, and then has a REST."""
     wait_for_inputs(PDL)
     # Later rows see more tokens, so they start first.
-    work, kv_head = tl.num_programs(0) - 1 - tl.program_id(0), tl.program_id(1)
-    split, splits = tl.program_id(2), tl.num_programs(2)
+    work = tl.num_programs(0) - 1 - tl.program_id(0)
+    kv_head = tl.program_id(1)
+    split = tl.program_id(2)
+    splits = tl.num_programs(2)
     tile = tiles + 6 * (work // bundles)
     first_pair = work % bundles * PAIRS
     pair_count = tl.load(tile + 1) * SHARING
@@ -98,15 +101,18 @@ def _attend(
     if first_pair >= pair_count:
         return
     pairs = first_pair + tl.arange(0, PAIRS)
-    live, positions = pairs < pair_count, start + pairs // SHARING
+    live = pairs < pair_count
+    positions = start + pairs // SHARING
     heads = ((tl.load(tile) + pairs // SHARING).to(tl.int64) * KV_HEADS + kv_head) * SHARING + pairs % SHARING
-    dims, rest = tl.arange(0, VALUE_BLOCK)[None, :], tl.arange(0, REST_BLOCK)[None, :]
+    dims = tl.arange(0, VALUE_BLOCK)[None, :]
+    rest = tl.arange(0, REST_BLOCK)[None, :]
     own = queries + heads[:, None] * (VALUE + REST)
     query = tl.load(own + dims, live[:, None] & (dims < VALUE), 0.0)
     if REST > 0:
         query_rest = tl.load(own + VALUE + rest, live[:, None] & (rest < REST), 0.0)
 
-    first, end = 0, start + (tl.minimum(first_pair + PAIRS, pair_count) - 1) // SHARING + 1
+    first = 0
+    end = start + (tl.minimum(first_pair + PAIRS, pair_count) - 1) // SHARING + 1
     if WINDOW > 0:
         first = tl.maximum(0, start + first_pair // SHARING + 1 - WINDOW)
     share = (end - first + splits * TOKENS - 1) // (splits * TOKENS) * TOKENS
@@ -114,7 +120,8 @@ def _attend(
     end = tl.minimum(end, first + share)
 
     # The peak starts finite, so that a head that has seen nothing gets weights of zero and not NaN.
-    peak, total = tl.full((PAIRS,), -1e30, tl.float32), tl.full((PAIRS,), 0.0, tl.float32)
+    peak = tl.full((PAIRS,), -1e30, tl.float32)
+    total = tl.full((PAIRS,), 0.0, tl.float32)
     sums = tl.full((PAIRS, VALUE_BLOCK), 0.0, tl.float32)
     # Every row sees all the tokens before the first row's, so a prefill's tiles of those need no masks.
     border = first
@@ -148,14 +155,17 @@ def _attend(
                     seen &= back < WINDOW
                 scores = tl.where(seen, scores, -float("inf"))
             higher = tl.maximum(peak, tl.max(scores, 1) * scale)
-            weights, fade = tl.exp2(scores * scale - higher[:, None]), tl.exp2(peak - higher)
+            weights = tl.exp2(scores * scale - higher[:, None])
+            fade = tl.exp2(peak - higher)
             value = key
             if values is not None:
                 value = _load(values + lines + dims, here, dims < VALUE, value_scales, scale_places).to(query.dtype)
             sums = tl.dot(weights.to(value.dtype), value, sums * fade[:, None], input_precision="ieee")
-            peak, total = higher, total * fade + tl.sum(weights, 1)
+            peak = higher
+            total = total * fade + tl.sum(weights, 1)
 
-    places, divisor = heads * splits + split, tl.where(total == 0, 1.0, total)
+    places = heads * splits + split
+    divisor = tl.where(total == 0, 1.0, total)
     tl.store(out + places[:, None] * VALUE + dims, sums / divisor[:, None], live[:, None] & (dims < VALUE))
     tl.store(logs + places, tl.where(total == 0, -float("inf"), peak * 0.6931471805599453 + tl.log(divisor)), live)
 
@@ -175,8 +185,11 @@ def _merge(
     VALUE: tl.constexpr, SPLIT_BLOCK: tl.constexpr, VALUE_BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     wait_for_inputs(PDL)
-    head, numbers, dims = tl.program_id(0).to(tl.int64), tl.arange(0, SPLIT_BLOCK), tl.arange(0, VALUE_BLOCK)
-    places, used = head * splits + numbers, numbers < splits
+    head = tl.program_id(0).to(tl.int64)
+    numbers = tl.arange(0, SPLIT_BLOCK)
+    dims = tl.arange(0, VALUE_BLOCK)
+    places = head * splits + numbers
+    used = numbers < splits
     own_logs = tl.load(piece_logs + places, used, -float("inf"))
     own = tl.load(pieces + places[:, None] * VALUE + dims[None, :], used[:, None] & (dims < VALUE)[None, :], 0.0)
     peak = tl.maximum(tl.max(own_logs, 0), -1e30)

@@ -32,7 +32,8 @@ class CudaRecorder:
         return lambda: cls(stream)
 
     def __call__(self, work: Work) -> Work:
-        graph, computing = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
+        graph = torch.cuda.CUDAGraph()
+        computing = torch.cuda.current_stream()
         self._stream.wait_stream(computing)
         # Not torch.cuda.graph, which waits for the whole card, and so for any receive that a rank has posted.
         with torch.cuda.stream(self._stream):

@@ -32,8 +32,11 @@ def _route(
     GROUPS: tl.constexpr, MEMBERS: tl.constexpr, TOP_K: tl.constexpr,
     GROUP_BLOCK: tl.constexpr, MEMBER_BLOCK: tl.constexpr, TOP_K_BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    row, groups, members = tl.program_id(0), tl.arange(0, GROUP_BLOCK), tl.arange(0, MEMBER_BLOCK)[None, :]
-    numbers, free = groups[:, None] * MEMBERS + members, (groups[:, None] < GROUPS) & (members < MEMBERS)
+    row = tl.program_id(0)
+    groups = tl.arange(0, GROUP_BLOCK)
+    members = tl.arange(0, MEMBER_BLOCK)[None, :]
+    numbers = groups[:, None] * MEMBERS + members
+    free = (groups[:, None] < GROUPS) & (members < MEMBERS)
     scores = tl.load(logits + row * GROUPS * MEMBERS + numbers, free, -float("inf"))
     if SIGMOID:
         scores = 1 / (1 + tl.exp(-scores))
@@ -56,14 +59,16 @@ def _route(
         ranked = tl.where(ahead[:, None] < KEPT, ranked, -float("inf"))
 
     places = tl.arange(0, TOP_K_BLOCK)
-    picked, weights = tl.full((TOP_K_BLOCK,), 0.0, tl.float32), tl.full((TOP_K_BLOCK,), 0.0, tl.float32)
+    picked = tl.full((TOP_K_BLOCK,), 0.0, tl.float32)
+    weights = tl.full((TOP_K_BLOCK,), 0.0, tl.float32)
     for place in range(TOP_K):
         leading = free & (ranked == tl.max(tl.max(ranked, 1), 0))
         number = tl.min(tl.min(tl.where(leading, numbers, GROUPS * MEMBERS), 1), 0)
         taken = free & (numbers == number)
         picked = tl.where(places == place, number.to(tl.float32), picked)
         weights = tl.where(places == place, tl.sum(tl.sum(tl.where(taken, scores, 0.0), 1), 0), weights)
-        free, ranked = free & (numbers != number), tl.where(taken, -float("inf"), ranked)
+        free = free & (numbers != number)
+        ranked = tl.where(taken, -float("inf"), ranked)
     if NORMALISE:
         weights /= tl.sum(weights, 0) + 1e-20
     tl.store(picks + row * 2 * TOP_K + places, picked, places < TOP_K)
@@ -95,7 +100,8 @@ def _group(
     TOP_K: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """One expert counts its picks, claims tiles for them and fills those. The tiles' order changes no result."""
-    expert, lanes = tl.program_id(0), tl.arange(0, BLOCK)
+    expert = tl.program_id(0)
+    lanes = tl.arange(0, BLOCK)
     found = 0
     for start in range(0, count, BLOCK):
         found += tl.sum(_picked(picks, start + lanes, count, first + expert, TOP_K), 0)
@@ -120,7 +126,8 @@ def _weigh(
     results: tl.tensor, picks: tl.tensor, out: tl.tensor, first: tl.tensor, held: tl.tensor, width: tl.tensor,
     TOP_K: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     total = tl.full((BLOCK,), 0.0, tl.float32)
     for place in tl.static_range(TOP_K):
         expert = tl.load(picks + row * 2 * TOP_K + place).to(tl.int32) - first

@@ -64,13 +64,15 @@ def _gemv(
     CHUNKS: tl.constexpr = INPUTS // CHUNK
     STORED: tl.constexpr = 4 if BITS else 8  # A chunk is four words of codes, or eight plain weights.
     OUTPUTS: tl.constexpr = LINES // 2 if GATED else LINES
-    own, first_output = tl.arange(0, LINES), tl.program_id(0) * OUTPUTS
+    own = tl.arange(0, LINES)
+    first_output = tl.program_id(0) * OUTPUTS
     lines = first_output + own % OUTPUTS
     if COUNT % OUTPUTS:
         lines = tl.minimum(lines, COUNT - 1)
     lines = (lines + own // OUTPUTS * COUNT).to(tl.int64)[:, None]
 
-    sums, squares = tl.full((LINES, THREADS), 0.0, tl.float32), tl.full((1, THREADS), 0.0, tl.float32)
+    sums = tl.full((LINES, THREADS), 0.0, tl.float32)
+    squares = tl.full((1, THREADS), 0.0, tl.float32)
     for first in tl.static_range(0, CHUNKS, THREADS):
         weights = _chunks(values + lines * CHUNKS * STORED, first, CHUNKS, STORED, STORED, THREADS)
         if BITS:
@@ -85,7 +87,8 @@ def _gemv(
             word0, word2 = tl.split(even)
             word1, word3 = tl.split(odd)
             words = word0, word1, word2, word3
-            products, total = tl.full((LINES, THREADS), 0.0, tl.float32), tl.full((1, THREADS), 0.0, tl.float32)
+            products = tl.full((LINES, THREADS), 0.0, tl.float32)
+            total = tl.full((1, THREADS), 0.0, tl.float32)
             for word in tl.static_range(4):
                 row, squares = _inputs(x, norm, word * CHUNK // 4, squares, first, CHUNKS, CHUNK, CHUNK // 4, THREADS)
                 products += _dot_codes(words[word], row, BITS)

@@ -48,8 +48,11 @@ class Matrices(NamedTuple):
 
 def load(stack: Sequence[Sequence[Linear]], bits: int, dtype: torch.dtype, device: torch.device) -> Matrices:
     """The matrices of one entry of `stack` take the same inputs, and their outputs are put side by side."""
-    outputs, inputs = sum(linear.weight.shape[0] for linear in stack[0]), stack[0][0].weight.shape[1]
-    groups, scales, bias = -(-inputs // GROUP), None, None
+    outputs = sum(linear.weight.shape[0] for linear in stack[0])
+    inputs = stack[0][0].weight.shape[1]
+    groups = -(-inputs // GROUP)
+    scales = None
+    bias = None
     if bits:
         codes = torch.int8 if bits == 8 else torch.uint8
         values = torch.empty(len(stack), outputs, groups * GROUP * bits // 8, dtype=codes, device=device)
@@ -81,20 +84,23 @@ def quantise(rows: torch.Tensor, bits: int) -> tuple[torch.Tensor, torch.Tensor]
     A group's largest weight goes to the negative end, which has one more level. Nine scales near that one are
     refitted by least squares, in which large weights count for more, and the one with the least error is kept.
     """
-    zero, most = 1 << bits - 1, torch.finfo(torch.float16).max
+    zero = 1 << bits - 1
+    most = torch.finfo(torch.float16).max
     weights = functional.pad(rows.float(), (0, -rows.shape[1] % GROUP)).unflatten(1, (-1, GROUP))
     extreme = weights.gather(2, weights.abs().argmax(2, keepdim=True))
     relative = weights * torch.where(extreme.abs() > 1e-30, 1 / extreme, 0)
     stakes = relative.square()
     stakes += stakes.mean(2, keepdim=True)
-    best, least = torch.zeros_like(extreme), torch.full_like(extreme, torch.inf)
+    best = torch.zeros_like(extreme)
+    least = torch.full_like(extreme, torch.inf)
     for trial in range(-4, 5):
         levels = (relative * -(zero + (trial - 4 if bits == 8 else trial / 4))).round_().clamp_(-zero, zero - 1)
         staked = stakes * levels
         scale = (staked * weights).sum(2, keepdim=True) / (staked * levels).sum(2, keepdim=True).clamp_(min=1)
         scale = scale.clamp_(-most, most).half().float()
         error = (stakes * (weights - levels * scale).square_()).sum(2, keepdim=True)
-        best, least = torch.where(error < least, scale, best), torch.minimum(error, least)
+        best = torch.where(error < least, scale, best)
+        least = torch.minimum(error, least)
     codes = (weights * torch.where(best != 0, 1 / best, 0)).round_().clamp_(-zero, zero - 1).flatten(1)
     if bits == 4:
         codes = (codes[:, ::2] + zero) + 16 * (codes[:, 1::2] + zero)

@@ -26,8 +26,10 @@ def why_no_card() -> str | None:
     """For a torch that finds none: the cause and the remedy, if the driver has a card that is not hidden on purpose."""
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") or not (driver := driver_version()):
         return None
-    release, problem = int(driver.split(".")[0]), f"torch {torch.__version__} cannot use this machine's NVIDIA card"
-    if release < (least := min(MIN_DRIVERS.values())):
+    release = int(driver.split(".")[0])
+    problem = f"torch {torch.__version__} cannot use this machine's NVIDIA card"
+    least = min(MIN_DRIVERS.values())
+    if release < least:
         return f"{problem}, whose driver is {driver}; install driver {least} or later"
     cuda = max(major for major, oldest in MIN_DRIVERS.items() if release >= oldest)
     if not torch.version.cuda or int(torch.version.cuda.split(".")[0]) > int(cuda):

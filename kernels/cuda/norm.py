@@ -23,7 +23,8 @@ def add_and_norm(
     x: torch.Tensor, added: torch.Tensor, weight: torch.Tensor, epsilon: float
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The sum of two contiguous [rows, width], and its norm."""
-    total, out = torch.empty_like(x), torch.empty_like(x)
+    total = torch.empty_like(x)
+    out = torch.empty_like(x)
     _launch(x, added, total, out, weight, epsilon)
     return total, out
 
@@ -36,7 +37,8 @@ def _launch(
     weight: torch.Tensor,
     epsilon: float,
 ) -> None:
-    block = triton.next_power_of_2(width := x.shape[-1])
+    width = x.shape[-1]
+    block = triton.next_power_of_2(width)
     _norm[len(x), x.shape[1] if x.dim() == 3 else 1](
         x, added, total, out, weight, x.stride(0), out.stride(0), epsilon, width, block,
         num_warps=min(16, max(1, block // 512)), **pdl_options(x.device),
@@ -50,8 +52,10 @@ def _norm(
     PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     wait_for_inputs(PDL)
-    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    inside, places = columns < WIDTH, tl.program_id(1) * WIDTH + columns
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    places = tl.program_id(1) * WIDTH + columns
     values = tl.load(x + row * x_stride + places, inside, 0.0)
     if added is not None:
         addend = tl.load(added + row * x_stride + places, inside, 0.0)

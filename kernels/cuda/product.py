@@ -16,7 +16,8 @@ CUBLAS_ROWS = 256
 """From so many rows on, it is quicker to dequantise a whole matrix first, and give it to cuBLAS."""
 FULL_GRID = 256
 """About as many programs as a large card runs at once."""
-MAX_SPLITS, MIN_SPLIT_INPUTS = 8, 512
+MAX_SPLITS = 8
+MIN_SPLIT_INPUTS = 512
 ADDED_AT_ONCE = 512
 
 
@@ -58,7 +59,8 @@ def product_by_head(stack: Matrices, x: torch.Tensor) -> torch.Tensor:
     """Multiplies [rows, heads, inputs] by a matrix for each head."""
     if not stack.bits:
         return torch.bmm(x.transpose(0, 1), stack.values.mT).transpose(0, 1)
-    out, rows = x.new_empty(*x.shape[:2], stack.outputs), tile_rows(len(x), x.dtype)
+    out = x.new_empty(*x.shape[:2], stack.outputs)
+    rows = tile_rows(len(x), x.dtype)
     _launch(stack, x, out, None, triton.cdiv(len(x), rows), rows)
     return out
 
@@ -122,16 +124,21 @@ def _product(
 ) -> None:  # fmt: skip
     wait_for_inputs(PDL)
     # Neighbouring programs share a strip of weights, which then comes from memory once.
-    tile, strip, head = tl.program_id(0) % tiles, tl.program_id(0) // tiles, tl.program_id(1).to(tl.int64)
+    tile = tl.program_id(0) % tiles
+    strip = tl.program_id(0) // tiles
+    head = tl.program_id(1).to(tl.int64)
     targets = tile * ROWS + tl.arange(0, ROWS)
     if experts is None:
-        matrix, sources, live = head, targets, targets < row_count
+        matrix = head
+        sources = targets
+        live = targets < row_count
     else:
         matrix = tl.load(experts + tile).to(tl.int64)
         if matrix < 0:
             return
         targets = tl.load(picks + targets)
-        sources, live = targets // picks_a_row, targets >= 0
+        sources = targets // picks_a_row
+        live = targets >= 0
     outputs = strip * OUTPUTS + tl.arange(0, OUTPUTS)
     wanted = outputs < output_count
     lines = (matrix * output_count + outputs)[:, None]
@@ -139,9 +146,10 @@ def _product(
 
     # The weights are the left operand, which the tensor cores can take from registers once they are decoded.
     sums = tl.full((OUTPUTS, ROWS), 0.0, tl.float32)
-    split, share = tl.program_id(2), tl.cdiv((INPUTS + DEPTH - 1) // DEPTH, tl.num_programs(2))
-    for turn in range(split * share, tl.minimum((split + 1) * share, (INPUTS + DEPTH - 1) // DEPTH)):
-        first = turn * DEPTH
+    split = tl.program_id(2)
+    share = tl.cdiv((INPUTS + DEPTH - 1) // DEPTH, tl.num_programs(2))
+    for step in range(split * share, tl.minimum((split + 1) * share, (INPUTS + DEPTH - 1) // DEPTH)):
+        first = step * DEPTH
         inputs = first + tl.arange(0, DEPTH)
         rows = tl.load(x_rows + inputs[:, None], live[None, :] & (inputs < INPUTS)[:, None], 0.0)
         if BITS == 4:
@@ -152,7 +160,8 @@ def _product(
                 values + lines * STORED + inputs[None, :], wanted[:, None] & (inputs < STORED)[None, :], 0
             )
         if BITS != 0:
-            groups, group_count = first // GROUP + tl.arange(0, DEPTH // GROUP)[None, :], (INPUTS + GROUP - 1) // GROUP
+            groups = first // GROUP + tl.arange(0, DEPTH // GROUP)[None, :]
+            group_count = (INPUTS + GROUP - 1) // GROUP
             steps = tl.load(scales + lines * group_count + groups, wanted[:, None] & (groups < group_count), 0.0)
             grouped = tl.reshape(levels_of(weights, BITS), (OUTPUTS, DEPTH // GROUP, GROUP))
             weights = tl.reshape(grouped * steps.to(tl.float32)[:, :, None], (OUTPUTS, DEPTH)).to(rows.dtype)

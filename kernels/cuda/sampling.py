@@ -1,4 +1,4 @@
-"""The reference's draws, for many rows at once and on the card. Only the tokens come back."""
+"""The reference's sampling, for many rows at once and on the card. Only the tokens come back."""
 # mypy: allow-untyped-decorators
 
 from collections.abc import Sequence
@@ -15,19 +15,23 @@ BAND_ROWS = 32
 RACE_TOKENS = 1024
 
 
-def sample(logits: torch.Tensor, draws: Sequence[SamplingParams], staging: Staging) -> torch.Tensor:
+def sample(logits: torch.Tensor, batch: Sequence[SamplingParams], staging: Staging) -> torch.Tensor:
     rows, size = logits.shape
     peaks = logits.amax(1)
     terms = cutoffs = None
-    if any(draw.temperature for draw in draws):
-        table = [(draw.temperature, draw.min_p, *divmod(draw.key, 2**32)) for draw in draws]
+    if any(params.temperature for params in batch):
+        table = [(params.temperature, params.min_p, *divmod(params.key, 2**32)) for params in batch]
         terms = staging.upload(torch.tensor(table, dtype=torch.float64))
         cutoffs = torch.full_like(peaks, -torch.inf)
-        cut = [row for row, draw in enumerate(draws) if draw.temperature and (draw.top_p < 1 or 0 < draw.top_k < size)]
+        cut = [
+            row
+            for row, params in enumerate(batch)
+            if params.temperature and (params.top_p < 1 or 0 < params.top_k < size)
+        ]
         for first in range(0, len(cut), BAND_ROWS):
             band = cut[first : first + BAND_ROWS]
             numbers = staging.upload(torch.tensor(band))
-            cutoffs[numbers] = _cutoffs(logits[numbers], [draws[row] for row in band], staging)
+            cutoffs[numbers] = _cutoffs(logits[numbers], [batch[row] for row in band], staging)
 
     races = triton.cdiv(size, RACE_TOKENS)
     scores = logits.new_empty(rows, races, dtype=torch.float64)
@@ -38,10 +42,10 @@ def sample(logits: torch.Tensor, draws: Sequence[SamplingParams], staging: Stagi
     return tokens
 
 
-def _cutoffs(logits: torch.Tensor, draws: Sequence[SamplingParams], staging: Staging) -> torch.Tensor:
+def _cutoffs(logits: torch.Tensor, batch: Sequence[SamplingParams], staging: Staging) -> torch.Tensor:
     """For each row, the least logit that top-k and top-p keep."""
     size = logits.shape[1]
-    table = [(draw.temperature, draw.top_p, draw.top_k if 0 < draw.top_k < size else size) for draw in draws]
+    table = [(params.temperature, params.top_p, params.top_k if 0 < params.top_k < size else size) for params in batch]
     temperature, top_p, top_k = staging.upload(torch.tensor(table, dtype=torch.float64)).split(1, 1)
     ordered = logits.sort(1, descending=True).values
     last_of_k = ordered.gather(1, top_k.long() - 1)
@@ -57,18 +61,22 @@ def _race(
     size: tl.tensor, TOKENS: tl.constexpr,
 ) -> None:  # fmt: skip
     """The winner among some of a row's tokens. A score is the logit if greedy, and else the weight over the wait."""
-    row, tokens = tl.program_id(0).to(tl.int64), tl.program_id(1) * TOKENS + tl.arange(0, TOKENS)
+    row = tl.program_id(0).to(tl.int64)
+    tokens = tl.program_id(1) * TOKENS + tl.arange(0, TOKENS)
     own = tl.load(logits + row * size + tokens, tokens < size, -float("inf"))
     score = own.to(tl.float64)
     if terms is not None:
-        temperature, min_p = tl.load(terms + 4 * row), tl.load(terms + 4 * row + 1)
+        temperature = tl.load(terms + 4 * row)
+        min_p = tl.load(terms + 4 * row + 1)
         if temperature > 0:
-            high, low = tl.load(terms + 4 * row + 2).to(tl.uint32), tl.load(terms + 4 * row + 3).to(tl.uint32)
+            high = tl.load(terms + 4 * row + 2).to(tl.uint32)
+            low = tl.load(terms + 4 * row + 3).to(tl.uint32)
             noise = _scramble(_scramble(tokens.to(tl.uint32) + low) ^ high)
             waits = -tl.log(1 - (noise.to(tl.float64) + 0.5) * 2.0**-32)
             weights = tl.exp((score - tl.load(peaks + row).to(tl.float64)) / temperature)
             score = tl.where((own >= tl.load(cutoffs + row)) & (weights >= min_p), weights / waits, 0.0)
-    best, place = tl.max(score, 0), row * tl.num_programs(1) + tl.program_id(1)
+    best = tl.max(score, 0)
+    place = row * tl.num_programs(1) + tl.program_id(1)
     tl.store(scores + place, best)
     tl.store(winners + place, tl.min(tl.where(score == best, tokens, size), 0))
 
@@ -85,7 +93,8 @@ def _pick_winner(
     scores: tl.tensor, winners: tl.tensor, peaks: tl.tensor, tokens: tl.tensor, races: tl.tensor,
     BROKEN: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    row, numbers = tl.program_id(0), tl.arange(0, BLOCK)
+    row = tl.program_id(0)
+    numbers = tl.arange(0, BLOCK)
     own = tl.load(scores + row * races + numbers, numbers < races, -float("inf"))
     first = tl.min(tl.where(own == tl.max(own, 0), numbers, races - 1), 0)
     is_finite = tl.abs(tl.load(peaks + row)) < float("inf")

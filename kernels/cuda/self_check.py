@@ -28,7 +28,7 @@ from midspan.kernels.graph import Graph, ops_of
 from midspan.kernels.interpreter import Run
 from midspan.kernels.kv_cache import codes_of, scales_of, write_slots
 from midspan.kernels.primitives import Attend, CacheSpec
-from midspan.kernels.sampling import SamplingParams, draw_key
+from midspan.kernels.sampling import SamplingParams, sampling_key
 
 CONTEXT = 35 * BLOCK_TOKENS - 1
 """Long enough for attention to split it."""
@@ -67,7 +67,8 @@ class SelfCheck:
                 self._run(batch)
             self._attend_partly()
             self._sample()
-        for name in (PDL, GRAPHS) if pdl_options(self._card.device)["PDL"] else (GRAPHS,):
+        suspects = (PDL, GRAPHS) if pdl_options(self._card.device)["PDL"] else (GRAPHS,)
+        for name in suspects:
             cause = self._replay_fault(decodes[:2])
             if not cause:
                 return
@@ -111,7 +112,7 @@ class SelfCheck:
     def _sample(self) -> None:
         last = self._graphs[-1]
         if last.gives_logits:
-            mixed = [params._replace(key=draw_key(1, 0, position)) for position, params in enumerate(4 * SAMPLINGS)]
+            mixed = [params._replace(key=sampling_key(1, 0, position)) for position, params in enumerate(4 * SAMPLINGS)]
             for params in SAMPLINGS[:1], mixed:
                 self._card.sample(2 * self._normal(len(params), last.output.width), params)
 

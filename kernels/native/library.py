@@ -138,7 +138,8 @@ def load(path: Path = PATH) -> ctypes.CDLL:
     library = ctypes.CDLL(str(path))
     for name, (result, *arguments) in _SIGNATURES.items():
         function = getattr(library, f"midspan_{name}")
-        function.restype, function.argtypes = result, arguments
+        function.restype = result
+        function.argtypes = arguments
     return library
 
 

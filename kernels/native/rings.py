@@ -13,13 +13,15 @@ import torch
 class Rings:
     def __init__(self, library: ctypes.CDLL, path: Path, ranks: int, rank: int) -> None:
         """Raises OSError if there is no room. The file may be deleted once every rank has it."""
-        size, file = library.midspan_rings_bytes(ranks), os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+        size = library.midspan_rings_bytes(ranks)
+        file = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
         try:
             os.posix_fallocate(file, 0, size)  # Now, so that a full /dev/shm is an error and not a SIGBUS.
             self._memory = ctypes.c_char.from_buffer(mmap.mmap(file, size))
         finally:
             os.close(file)
-        self._library, self._place = library, (ctypes.addressof(self._memory), ranks, rank)
+        self._library = library
+        self._place = (ctypes.addressof(self._memory), ranks, rank)
 
     def all_to_all(self, outgoing: Sequence[torch.Tensor], incoming: Sequence[torch.Tensor]) -> None:
         """One contiguous tensor to each rank, and one from each. Both ends must agree on every size."""

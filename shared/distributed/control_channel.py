@@ -23,7 +23,8 @@ class ControlChannel:
         self._subject = subject.encode()
         self._socket = socket.create_connection(broker[:2])
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self._unread, self._sending = bytearray(), threading.Lock()
+        self._unread = bytearray()
+        self._sending = threading.Lock()
         greeting = json.dumps({"auth_token": broker.token, "verbose": False, "echo": False}).encode()
         self._send(b"CONNECT %b\r\n%bPING\r\n" % (greeting, b"SUB %b 1\r\n" % self._subject if listens else b""))
         while (words := self._words()) != [b"PONG"]:
@@ -35,7 +36,8 @@ class ControlChannel:
     def next(self, seconds: float | None = None) -> bytes | None:
         """None if nothing came in that time."""
         while self._unread or seconds is None or select.select([self._socket], [], [], seconds)[0]:
-            if (payload := self._payload(self._words())) is not None:
+            payload = self._payload(self._words())
+            if payload is not None:
                 return payload
         return None
 

@@ -49,8 +49,11 @@ class Place(NamedTuple):
 
 class Mesh:
     def __init__(self, layout: ParallelLayout, place: Place, watchdog: Watchdog) -> None:
-        self.layout, self.place, self.watchdog = layout, place, watchdog
-        self.rank, self.seat = place.rank, layout.seats[place.rank]
+        self.layout = layout
+        self.place = place
+        self.watchdog = watchdog
+        self.rank = place.rank
+        self.coordinates = layout.all_coordinates[place.rank]
         serves = place.listener is not None
         store = dist.TCPStore(  # type: ignore[attr-defined]
             *place.store, is_master=serves, timeout=PATIENCE, wait_for_workers=False, master_listen_fd=place.listener
@@ -72,14 +75,18 @@ class Mesh:
 
     def form_groups(self, device: torch.device, shared_memory: bool) -> None:
         self._shares_memory = shared_memory and device.type == "cpu" and sys.platform == "linux"
-        layout, collectives, self.device = self.layout, COLLECTIVES[device.type], device
+        layout = self.layout
+        collectives = COLLECTIVES[device.type]
+        self.device = device
         os.environ.setdefault(f"{collectives.upper()}_SOCKET_IFNAME", interface_of(self.place.address))
         dist.init_process_group(
             collectives, store=self._store, rank=self.rank, world_size=layout.size, timeout=PATIENCE
         )
         self._groups: dict[tuple[int, int], ProcessGroup] = {}
-        self.tp, self.cp = self._group(layout.tp), self._group(layout.cp, layout.tp)
-        self.ep, self.stage = self._group(layout.ep), self._group(layout.stage_size)
+        self.tp = self._group(layout.tp)
+        self.cp = self._group(layout.cp, layout.tp)
+        self.ep = self._group(layout.ep)
+        self.stage = self._group(layout.stage_size)
         # Each kind of traffic between two ranks has its own order, and so its own group.
         self.rows = PointToPoint(dist.group.WORLD, layout.pp + 1)
         self.answers = PointToPoint(self._everyone(layout.pipelined), layout.pp + 1)
@@ -100,7 +107,8 @@ class Mesh:
     def _rings(self, size: int, step: int, index: int) -> Rings | None:
         """For groups that each lie on one host. gloo's thread would wait for a core, which takes a millisecond."""
         token = self.compare(f"rings/{size}/{step}", secrets.token_hex(16))[self.rank - index * step]
-        path, rings = SHARED_MEMORY / f"midspan-{token}", None
+        path = SHARED_MEMORY / f"midspan-{token}"
+        rings = None
         if self._shares_memory and self.place.local_ranks % (size * step) == 0:
             try:
                 rings = Rings(library.load(), path, size, index)

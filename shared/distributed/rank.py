@@ -64,7 +64,7 @@ class Rank:
             self.backend = backend
             self._agree(deployment, stages.files)
             mesh.form_groups(backend.device, settings.shared_memory)
-            first_layer = mesh.layout.layers(range(len(deployment.middle)), mesh.seat.pp).start
+            first_layer = mesh.layout.layers(range(len(deployment.middle)), mesh.coordinates.pp).start
             for graphs in stages.graphs.values():
                 program = RankProgram(mesh, backend, graphs, deployment.cache_groups, first_layer)
                 self._programs.append(program)
@@ -106,7 +106,7 @@ class Rank:
                 self.run(decision)
             case Moves():
                 self.kv_cache.move(decision.moves)
-            case Install() if self._mesh.seat.pool == DECODE_POOL:
+            case Install() if self._mesh.coordinates.pool == DECODE_POOL:
                 self.kv_cache.install()
             case Allocate():
                 self.kv_cache.allocate(decision.stage, decision.blocks)
@@ -119,7 +119,7 @@ class Rank:
         mesh = self._mesh
         layout = mesh.layout
         kv_cache = self.kv_cache
-        if order.pool != mesh.seat.pool:
+        if order.pool != mesh.coordinates.pool:
             if inputs is not None:
                 mesh.rows.send(inputs.clone(), layout.size // 2)
             if order.pool == PREFILL_POOL:
@@ -133,7 +133,7 @@ class Rank:
         rank_batch = RankBatch(mesh, [chunk.unpacked() for chunk in order.batch], order.rows)
         layers = range(*order.layers) if order.layers else None
         hidden = program.run(rank_batch, self._take(order, program, rank_batch, inputs), layers, taps)
-        is_last = mesh.seat.pp == layout.pp - 1
+        is_last = mesh.coordinates.pp == layout.pp - 1
         if is_last:
             hidden = rank_batch.gather(hidden)
             if mesh.rank and not mesh.stage.index:
@@ -148,7 +148,7 @@ class Rank:
         self, order: Run, program: RankProgram, rank_batch: RankBatch, inputs: torch.Tensor | None
     ) -> torch.Tensor:
         mesh = self._mesh
-        if mesh.seat.pp:
+        if mesh.coordinates.pp:
             return mesh.rows.receive(self.room(rank_batch.rows, program.width), mesh.rank - mesh.layout.stage_size)
         takes_tokens = program.takes_tokens and (order.layers is None or order.layers[0] == 0)
         if inputs is None:
@@ -168,7 +168,7 @@ class Rank:
 def follow(deployment: Deployment, role: Role, mesh: Mesh) -> NoReturn:
     """A follower's whole life. Told to stop, it asks the leader, which first finishes what it has."""
     with mesh.watchdog.shared():
-        rank = Rank(deployment, mesh, name_stages(deployment, role, mesh.seat.pp))
+        rank = Rank(deployment, mesh, name_stages(deployment, role, mesh.coordinates.pp))
         signal.signal(signal.SIGTERM, lambda *_: setattr(mesh.watchdog, "leaving", True))
         gc.freeze()
         gc.enable()

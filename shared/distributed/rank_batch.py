@@ -25,7 +25,7 @@ class RankBatch:
 
     def _arrange(self, batch: Batch, rows: int, may_divide: bool) -> None:
         layout = self._layout
-        seat = self._mesh.seat
+        coordinates = self._mesh.coordinates
         self._all = batch
         self._order: list[list[int]] = [[] for _ in range(layout.dp)]
         """Each cell's rows, if there are several cells."""
@@ -36,13 +36,13 @@ class RankBatch:
             self._counts = [len(own) for own in self._order]
         cell = layout.cp * layout.tp
         self._divided = [may_divide and cell > 1 and count >= MIN_PIECE * cell for count in self._counts]
-        self.divided = self._divided[seat.dp]
+        self.divided = self._divided[coordinates.dp]
         self.chunks = batch
         """This cell's, with this rank's own block numbers."""
         if layout.shards > 1:
-            self.chunks = [self._local(chunk) for chunk in batch if self._bank(chunk) == seat.dp]
-        self.cp_counts = even(self._counts[seat.dp], layout.cp)
-        self.tp_counts = even(self.cp_counts[seat.cp], layout.tp)
+            self.chunks = [self._local(chunk) for chunk in batch if self._bank(chunk) == coordinates.dp]
+        self.cp_counts = even(self._counts[coordinates.dp], layout.cp)
+        self.tp_counts = even(self.cp_counts[coordinates.cp], layout.tp)
 
     def _bank(self, chunk: Chunk) -> int:
         return chunk.blocks[0] % self._layout.dp
@@ -51,7 +51,7 @@ class RankBatch:
         """A branch's spare block has the same place in every shard. It is used on the rank that has its position."""
         layout = self._layout
         places, shards = np.divmod(np.frombuffer(chunk.blocks, np.int32), layout.shards)
-        places[shards // layout.dp != self._mesh.seat.cp] = ELSEWHERE
+        places[shards // layout.dp != self._mesh.coordinates.cp] = ELSEWHERE
         slot = None
         if chunk.slot is not None:
             block, offset = divmod(chunk.slot, BLOCK_TOKENS)
@@ -61,19 +61,19 @@ class RankBatch:
 
     @property
     def rows(self) -> int:
-        return self.tp_counts[self._mesh.seat.tp] if self.divided else sum(self.cp_counts)
+        return self.tp_counts[self._mesh.coordinates.tp] if self.divided else sum(self.cp_counts)
 
     def own(self, rows: torch.Tensor) -> torch.Tensor:
         """From all the step's."""
         if self._layout.dp > 1:
-            rows = rows[self._order[self._mesh.seat.dp]]
+            rows = rows[self._order[self._mesh.coordinates.dp]]
         return self.piece(rows) if self.divided else rows
 
     def piece(self, rows: torch.Tensor) -> torch.Tensor:
         """From all the cell's."""
-        seat = self._mesh.seat
-        first = sum(self.cp_counts[: seat.cp]) + sum(self.tp_counts[: seat.tp])
-        return rows[first : first + self.tp_counts[seat.tp]]
+        coordinates = self._mesh.coordinates
+        first = sum(self.cp_counts[: coordinates.cp]) + sum(self.tp_counts[: coordinates.tp])
+        return rows[first : first + self.tp_counts[coordinates.tp]]
 
     def joined(self, piece: torch.Tensor) -> torch.Tensor:
         return self._mesh.cp.all_gather(self._mesh.tp.all_gather(piece, self.tp_counts), self.cp_counts)

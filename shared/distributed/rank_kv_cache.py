@@ -22,7 +22,7 @@ class RankKVCache:
         self._stages = stages
         self._shards = mesh.layout.shards
         self._block_bytes = sum(stage.block_bytes for stage in stages)
-        self._twin = mesh.layout.rank(mesh.seat._replace(pool=1 - mesh.seat.pool))
+        self._twin = mesh.layout.rank(mesh.coordinates._replace(pool=1 - mesh.coordinates.pool))
         self._expected: deque[tuple[list[int], torch.Tensor, Any]] = deque()
         self._transit = 0
         """One more block, through which those pass that change their shard."""
@@ -32,17 +32,18 @@ class RankKVCache:
         self._stages[stage].allocate(self._transit + 1)
 
     def open_tier(self, slots: int, folder: Path | None) -> None:
-        own_slots = -(-slots // self._shards) if self._mesh.seat.pool == DECODE_POOL else 0
+        own_slots = -(-slots // self._shards) if self._mesh.coordinates.pool == DECODE_POOL else 0
         self.offload = KVOffload(self._stages, own_slots, folder)
 
     def move(self, moves: Sequence[Move]) -> None:
         mesh = self._mesh
         transit = self._transit
-        if mesh.seat.pool != DECODE_POOL:
+        if mesh.coordinates.pool != DECODE_POOL:
             return
         for move in moves:
-            giver, taker = (mesh.layout.holder(number, mesh.seat) for number in (move.source, move.target))
-            source, target = move.source // self._shards, move.target // self._shards
+            giver, taker = (mesh.layout.holder(number, mesh.coordinates) for number in (move.source, move.target))
+            source = move.source // self._shards
+            target = move.target // self._shards
             if mesh.rank == giver == taker:
                 self.offload.apply([Move(move.way, source, target)])
             elif mesh.rank == giver:
@@ -69,7 +70,7 @@ class RankKVCache:
 
     def _own(self, blocks: Sequence[int]) -> list[int]:
         mesh = self._mesh
-        return [block // self._shards for block in blocks if mesh.layout.holder(block, mesh.seat) == mesh.rank]
+        return [block // self._shards for block in blocks if mesh.layout.holder(block, mesh.coordinates) == mesh.rank]
 
     def _room(self, blocks: int) -> torch.Tensor:
         return torch.empty(blocks * self._block_bytes, dtype=torch.uint8, device=self._mesh.device)

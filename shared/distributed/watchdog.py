@@ -1,4 +1,4 @@
-"""Ranks share one fate. When one stops or falls silent all stop, which the scheduler sees as any other lost worker."""
+"""Stops all of a worker's ranks when one stops or falls silent, which the scheduler sees as any other lost worker."""
 
 import contextlib
 import logging
@@ -25,22 +25,23 @@ SILENT_BEATS = 16
 LAST_WORD_SECONDS = 0.1
 
 
-class Pulse(Struct, tag=True):
+class RankHeartbeat(Struct, tag=True):
     rank: int
     free_bytes: int
     leaving: bool
 
 
-class Farewell(Struct, tag=True):
+class RankExit(Struct, tag=True):
     status: int
     reason: str
 
 
 class Watchdog:
     def __init__(self, rank: int, first_on_host: bool, children: Mapping[str, "subprocess.Popen[bytes]"]) -> None:
-        self._rank, self._first_on_host = rank, first_on_host
+        self._rank = rank
+        self._first_on_host = first_on_host
         self._children = children
-        self._line: ControlChannel | None = None
+        self._channel: ControlChannel | None = None
         self._ending = threading.Lock()
         self._silences: dict[int, int] = {}
         self.free_bytes: dict[int, int] = {}
@@ -48,8 +49,8 @@ class Watchdog:
         self.leaving = False
         threading.Thread(target=self._watch, daemon=True).start()
 
-    def connect(self, line: ControlChannel) -> None:
-        self._line = line
+    def connect(self, channel: ControlChannel) -> None:
+        self._channel = channel
 
     @contextlib.contextmanager
     def shared(self) -> Iterator[None]:
@@ -64,12 +65,12 @@ class Watchdog:
 
     def end(self, status: int, reason: str = "", own: bool = True) -> NoReturn:
         self._ending.acquire()
-        if reason and (self._first_on_host or not self._line or (own and status == 1)):
+        if reason and (self._first_on_host or not self._channel or (own and status == 1)):
             log.error("%s", reason)
-        if self._line and own:
+        if self._channel and own:
             with contextlib.suppress(OSError):
-                self._line.publish(msgpack.encode(Farewell(status, reason)))
-        if self._line:
+                self._channel.publish(msgpack.encode(RankExit(status, reason)))
+        if self._channel:
             time.sleep(LAST_WORD_SECONDS / 2)
         for child in self._children.values():
             child.kill()
@@ -81,13 +82,14 @@ class Watchdog:
             while True:
                 self._beat()
                 for name, child in self._children.items():
-                    if (status := child.poll()) is not None:
+                    status = child.poll()
+                    if status is not None:
                         self._hear(LAST_WORD_SECONDS)
                         self.end(2 if status == 2 else 1, f"{name} stopped with status {status}")
 
     def _beat(self) -> None:
-        if self._line:
-            self._line.publish(msgpack.encode(Pulse(self._rank, free_memory(), self.leaving)))
+        if self._channel:
+            self._channel.publish(msgpack.encode(RankHeartbeat(self._rank, free_memory(), self.leaving)))
         self._hear(HEARTBEAT_SECONDS)
         for rank, beats in self._silences.items():
             self._silences[rank] += 1
@@ -96,10 +98,12 @@ class Watchdog:
 
     def _hear(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds
-        while self._line and (payload := self._line.next(max(0.0, deadline - time.monotonic()))):
-            if isinstance(word := msgpack.decode(payload, type=Pulse | Farewell), Farewell):
+        while self._channel and (payload := self._channel.next(max(0.0, deadline - time.monotonic()))):
+            word = msgpack.decode(payload, type=RankHeartbeat | RankExit)
+            if isinstance(word, RankExit):
                 self.end(word.status, word.reason, own=False)
-            self._silences[word.rank], self.free_bytes = 0, self.free_bytes | {word.rank: word.free_bytes}
+            self._silences[word.rank] = 0
+            self.free_bytes = self.free_bytes | {word.rank: word.free_bytes}
             if word.leaving and self._rank == 0 and not self.leaving:
                 self.leaving = True
                 os.kill(os.getpid(), signal.SIGTERM)

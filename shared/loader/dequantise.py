@@ -42,7 +42,8 @@ class _Fields(View):
         return tuple(self.count if axis == self.axis else size for axis, size in enumerate(self.source.shape))
 
     def read(self, first: int = 0, end: int | None = None) -> torch.Tensor:
-        each, mask = 32 // self.bits, 2**self.bits - 1
+        each = 32 // self.bits
+        mask = 2**self.bits - 1
         if self.axis:
             octets = self.source.read(first, end).flatten().contiguous().view(torch.uint8)
             # Each byte is spread over as many bytes as it has numbers, which needs no strided write.
@@ -92,14 +93,16 @@ class Dequantised:
     def read(self, first: int = 0, end: int | None = None) -> torch.Tensor:
         if not (rows := range(self.shape[0])[first:end]):
             return torch.empty(0, self.shape[1])
-        levels, scales = self.levels.read(rows.start, rows.stop), self._by_row(self.scales, rows).float()
+        levels = self.levels.read(rows.start, rows.stop)
+        scales = self._by_row(self.scales, rows).float()
         if not scales.isfinite().all():
             raise ValueError(f"{self.scales.name} is not finite")
         if levels.dtype == torch.float8_e4m3fn:
             # torch widens these one at a time. Moved into a float16's bits, each is exactly 1/256 of itself.
             levels = levels.view(torch.int8).short().bitwise_left_shift_(7).bitwise_and_(~0x4000).view(torch.float16)
             scales = scales * 256
-        values, blocks = levels.to(torch.float32, memory_format=torch.contiguous_format), self._scattered_blocks()
+        values = levels.to(torch.float32, memory_format=torch.contiguous_format)
+        blocks = self._scattered_blocks()
         if self.middle:
             values -= self.middle
         if self.zeros:
@@ -150,12 +153,15 @@ def dequantised(tensors: Tensors, scheme: Scheme, module: str, name: str, output
     def words(count: int) -> int:
         return -(-count * bits // 32)
 
-    layout, bits, scale = scheme.layout, scheme.bits, "weight_scale"
+    layout = scheme.layout
+    bits = scheme.bits
+    scale = "weight_scale"
     if layout == "fp8":
         scale = scale if tensors.entry(f"{module}.{scale}") else "weight_scale_inv"
         if (entry := tensors.entry(f"{module}.{scale}")) and math.prod(entry.shape) == 1:
             scheme = Scheme(layout, bits, (0, 0))
-    bands, groups = -(-outputs // (scheme.block[0] or outputs)), -(-inputs // (scheme.block[1] or inputs))
+    bands = -(-outputs // (scheme.block[0] or outputs))
+    groups = -(-inputs // (scheme.block[1] or inputs))
     order = "g_idx" if layout == "gptq" else "weight_g_idx"
     ordered = scheme.reordered or (layout == "gptq" and tensors.entry(f"{module}.{order}"))
     blocks = stored(order, inputs, dtypes=("I32", "I64")) if ordered else None

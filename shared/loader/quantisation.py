@@ -158,7 +158,8 @@ def _options_of(checkpoint: Checkpoint) -> Options:
         return options | {"quant_method": "modelopt"}
     if options.get("load_in_4bit") or options.get("load_in_8bit"):
         return {"quant_method": "bitsandbytes"}
-    if isinstance(mlx := raw.get("quantization"), dict) and "bits" in mlx:
+    mlx = raw.get("quantization")
+    if isinstance(mlx, dict) and "bits" in mlx:
         return {"quant_method": "mlx"}
     if options:
         return options
@@ -171,7 +172,8 @@ def _options_of(checkpoint: Checkpoint) -> Options:
         return {}
     if gptq := checkpoint.json(GPTQ_FILE):
         return {"quant_method": "gptq"} | _given(gptq)
-    if "w_bit" in (awq := checkpoint.rare_json(AWQ_FILE)):
+    awq = checkpoint.rare_json(AWQ_FILE)
+    if "w_bit" in awq:
         spellings = {"w_bit": "bits", "q_group_size": "group_size"}
         return {"quant_method": "awq"} | {spellings.get(name, name): value for name, value in _given(awq).items()}
     return {}
@@ -271,7 +273,8 @@ def _check_pattern(pattern: str, target: str) -> None:
 
 def _compressed(options: Options) -> list[Scheme]:
     whole = _checked(options, _Compressed)
-    if (sparse := whole.sparsity_config.get("format", "dense")) != "dense":
+    sparse = whole.sparsity_config.get("format", "dense")
+    if sparse != "dense":
         raise ValueError(f"its sparsity_config has the format {sparse!r}")
     if not whole.config_groups:
         raise ValueError("its config_groups are empty")
@@ -280,8 +283,10 @@ def _compressed(options: Options) -> list[Scheme]:
 
 
 def _group(group: _Group) -> Scheme:
-    weights, inputs = _checked(group.weights, _Numbers), _checked(group.input_activations, _Numbers)
-    packed, floating = group.format == "pack-quantized", weights.type == "float"
+    weights = _checked(group.weights, _Numbers)
+    inputs = _checked(group.input_activations, _Numbers)
+    packed = group.format == "pack-quantized"
+    floating = weights.type == "float"
     if inputs.num_bits != 8:
         raise ValueError(f"its input_activations have num_bits {inputs.num_bits}")
     if weights.num_bits not in ((2, 4, 8) if packed else (8,) if floating else range(2, 9)):

@@ -38,7 +38,8 @@ class StoredWeight:
     def read(self, first: int = 0, end: int | None = None) -> torch.Tensor:
         # Mapped anew each time: pages that stayed mapped would count as resident memory. safetensors would also
         # parse the header anew, and a quantised mixture of experts has tens of thousands of tensors in it.
-        lead, size = self.offset % mmap.ALLOCATIONGRANULARITY, math.prod(self.shape) * self.dtype.itemsize
+        lead = self.offset % mmap.ALLOCATIONGRANULARITY
+        size = math.prod(self.shape) * self.dtype.itemsize
         with self.path.open("rb") as file:
             pages = mmap.mmap(file.fileno(), lead + size, access=mmap.ACCESS_COPY, offset=self.offset - lead)
         rows = torch.frombuffer(pages, dtype=torch.uint8, offset=lead).view(self.shape[0], -1)[first:end]
@@ -48,7 +49,9 @@ class StoredWeight:
 class SafetensorsFile:
     def __init__(self, checkpoint: Checkpoint, name: str, prefix: str = "") -> None:
         """`prefix` starts each weight's name, and is not in the file. It keeps two models apart in one back end."""
-        self._model, self._path, self._prefix = checkpoint.model, checkpoint.file(name), prefix
+        self._model = checkpoint.model
+        self._path = checkpoint.file(name)
+        self._prefix = prefix
         try:
             with safe_open(self._path, "pt"):  # It checks that the header fits the file.
                 self.tensors = read_entries(self._path)

@@ -144,5 +144,6 @@ class Frequencies:
             for beta in (rope.beta_fast, rope.beta_slow)
         )
         if rope.truncate:
-            start, stop = math.floor(start), math.ceil(stop)
+            start = math.floor(start)
+            stop = math.ceil(stop)
         return max(start, 0), min(stop, self.rotary_dim - 1)

@@ -20,7 +20,8 @@ log = logging.getLogger(__name__)
 
 
 def open_backend(settings: Settings, dtype: torch.dtype, cached: bool = True, card: int = 0) -> Backend:
-    device, threads = _device(settings.device, card), settings.threads or usable_cores()
+    device = _device(settings.device, card)
+    threads = settings.threads or usable_cores()
     if settings.kernels != "reference" and device.type == "cpu":
         try:
             engine = library.Engine(library.load(), threads, settings.kernels)
@@ -38,12 +39,10 @@ def open_backend(settings: Settings, dtype: torch.dtype, cached: bool = True, ca
     elif settings.kernels not in ("auto", "reference"):
         raise MidspanError(f"--kernels {settings.kernels} is for CPUs, but the device is {device.type}")
     torch.set_num_threads(threads)
-    if (
-        settings.kernels == "auto"
-        and device.type != "cpu"
-        and (backend := _accelerated(settings, device, dtype, cached))
-    ):
-        return backend
+    if settings.kernels == "auto" and device.type != "cpu":
+        backend = _accelerated(settings, device, dtype, cached)
+        if backend:
+            return backend
     if settings.kv_cache_dtype != "auto":
         kernels = "CUDA" if device.type == "cuda" else "native CPU"
         raise MidspanError(f"--kv-cache-dtype needs the {kernels} kernels, and this worker runs torch on {device.type}")
@@ -90,9 +89,11 @@ def device_kind(wanted: str) -> str:
 
 
 def _device(wanted: str, card: int) -> torch.device:
-    if (kind := device_kind(wanted)) == "cpu":
+    kind = device_kind(wanted)
+    if kind == "cpu":
         return torch.device("cpu")
-    if card >= (cards := getattr(torch, kind).device_count()):
+    cards = getattr(torch, kind).device_count()
+    if card >= cards:
         raise MidspanError(f"this host's ranks need {card + 1} {kind} devices or more, and it has {cards}")
     getattr(torch, kind).set_device(card)
     return torch.device(kind, card)

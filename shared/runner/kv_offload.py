@@ -1,4 +1,4 @@
-"""Moves a worker's KV blocks: to each other, and to a second tier of slots in host memory or in a file with no name."""
+"""Copies a worker's KV blocks: to each other, and to offload slots in host memory or in a file with no name."""
 
 import mmap
 import os
@@ -38,7 +38,7 @@ class KVOffload:
         self._memory = memoryview(mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS))
 
     def apply(self, moves: Iterable[Move]) -> None:
-        """They have been through an allotment, which checks them."""
+        """A site's KVPartition has checked them."""
         for move in moves:
             block, other = (move.target, move.source) if move.way == "restore" else (move.source, move.target)
             if move.way == "copy":
@@ -51,7 +51,8 @@ class KVOffload:
         return [part for stage in self._stages for part in stage.block(block)]
 
     def _swap(self, block: int, number: int, restore: bool) -> None:
-        size, offset = self._slot_bytes, number * self._slot_bytes
+        size = self._slot_bytes
+        offset = number * self._slot_bytes
         slot = self._memory if self._file else self._memory[offset : offset + size]
         if self._file and restore:
             self._file.seek(offset)
@@ -59,7 +60,10 @@ class KVOffload:
         parts = self._parts(block)
         pieces = torch.frombuffer(slot, dtype=torch.uint8).split([len(part) for part in parts])
         for part, piece in zip(parts, pieces, strict=True):
-            part.copy_(piece) if restore else piece.copy_(part)
+            if restore:
+                part.copy_(piece)
+            else:
+                piece.copy_(part)
         if self._file and not restore:
             self._file.seek(offset)
             self._file.write(slot)

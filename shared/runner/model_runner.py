@@ -19,7 +19,8 @@ from midspan.shared.split.deployment import Deployment
 from midspan.shared.split.parallel_layout import ParallelLayout
 
 # Of what is left once the weights are in. On a CPU the other worker may be sizing its cache from the same memory.
-KV_SHARE_OF_HOST, KV_SHARE_OF_DEVICE = 0.4, 0.9
+KV_SHARE_OF_HOST = 0.4
+KV_SHARE_OF_DEVICE = 0.9
 
 
 class Room(NamedTuple):

@@ -15,7 +15,8 @@ from midspan.shared.loader.safetensors_file import SafetensorsFile
 from midspan.shared.models.config import Size
 from midspan.shared.protocol.errors import MidspanError
 
-CONFIG, TENSORS = "adapter_config.json", "adapter_model.safetensors"
+CONFIG = "adapter_config.json"
+TENSORS = "adapter_model.safetensors"
 
 # What follows a module's name in the file: which of its parameters that changes, and as what.
 _ENDINGS = {
@@ -76,11 +77,13 @@ class Merged:
         return " ".join([str(self.scale), *(weight.version for weight in (self.base, *self.parts.values()))])
 
     def read(self, first: int = 0, end: int | None = None) -> torch.Tensor:
-        rows, parts = self.base.read(first, end).to(self.dtype), self.parts
+        rows = self.base.read(first, end).to(self.dtype)
+        parts = self.parts
         if "up" in parts:
             rows = rows.addmm(parts["up"].read(first, end).float(), parts["down"].read().float(), alpha=self.scale)
         if "embedding up" in parts:
-            down, up = parts["embedding down"].read()[:, first:end], parts["embedding up"].read()
+            down = parts["embedding down"].read()[:, first:end]
+            up = parts["embedding up"].read()
             rows = rows.addmm(down.T.float(), up.T.float(), alpha=self.scale)
         if "magnitude" in parts:
             rows = rows * (parts["magnitude"].read(first, end).float() / rows.norm(dim=1))[:, None]
@@ -102,7 +105,8 @@ class Adapter:
             if not (found := _KEY.fullmatch(key)):
                 raise MidspanError(f"its tensor {key} is of a kind that cannot be merged")
             parameter, part = _ENDINGS[found[2]]
-            if (other := self._keys.setdefault(f"{found[1]}.{parameter}", {}).setdefault(part, key)) != key:
+            other = self._keys.setdefault(f"{found[1]}.{parameter}", {}).setdefault(part, key)
+            if other != key:
                 raise MidspanError(f"it has both {other} and {key}")
         if not self._keys:
             raise MidspanError(f"its {TENSORS} holds no tensors")
@@ -132,7 +136,8 @@ class Adapter:
             if len(base.shape) == 2 and _op_of(name) in self._ops:
                 return Merged(name, base, {})
             return Merged(name, base, {}, dtype=base.dtype) if name in self._keys else base
-        module, options = name.rpartition(".")[0], self._options
+        module = name.rpartition(".")[0]
+        options = self._options
         rank = int(_for_module(options.rank_pattern, module, options.r))
         alpha = _for_module(options.alpha_pattern, module, options.lora_alpha)
         shapes = self._shapes(name, base.shape, rank)
@@ -153,7 +158,8 @@ class Adapter:
         return {"embedding down": (rank, rows), "embedding up": (columns, rank)}
 
     def _tensor(self, key: str, shape: tuple[int, ...]) -> Weight:
-        if (stored := self._shard.tensors[key].shape) != shape:
+        stored = self._shard.tensors[key].shape
+        if stored != shape:
             raise MidspanError(f"its tensor {key} is {list(stored)}, but the model and {CONFIG} imply {list(shape)}")
         return self._shard.weight(key, *shape)
 

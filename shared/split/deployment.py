@@ -103,7 +103,8 @@ def _difference(draft: dict[str, Any], served: dict[str, Any]) -> str | None:
 
     A fine-tune may add control tokens past the vocabulary, which only makes drafts of those few wrong.
     """
-    ours, theirs = _vocabulary(draft), _vocabulary(served)
+    ours = _vocabulary(draft)
+    theirs = _vocabulary(served)
     if ours == theirs:
         return None
     if len(ours) != len(theirs):

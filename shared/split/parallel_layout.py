@@ -79,16 +79,19 @@ class ParallelLayout:
         return self.size > self.stage_size
 
     @property
-    def seats(self) -> list[RankCoordinates]:
+    def all_coordinates(self) -> list[RankCoordinates]:
         return [
-            RankCoordinates(*seat) for seat in product(*map(range, (self.pools, self.pp, self.dp, self.cp, self.tp)))
+            RankCoordinates(*coordinates)
+            for coordinates in product(*map(range, (self.pools, self.pp, self.dp, self.cp, self.tp)))
         ]
 
-    def rank(self, seat: RankCoordinates) -> int:
-        return (((seat.pool * self.pp + seat.pp) * self.dp + seat.dp) * self.cp + seat.cp) * self.tp + seat.tp
+    def rank(self, coordinates: RankCoordinates) -> int:
+        return (
+            ((coordinates.pool * self.pp + coordinates.pp) * self.dp + coordinates.dp) * self.cp + coordinates.cp
+        ) * self.tp + coordinates.tp
 
     def holder(self, number: int, like: RankCoordinates) -> int:
-        """The rank that has the same layers and heads as this seat, of a block or of a slot."""
+        """The rank that has the same layers and heads as the one at these coordinates, of a block or of a slot."""
         cp, dp = divmod(number % self.shards, self.dp)
         return self.rank(like._replace(dp=dp, cp=cp))
 

@@ -21,7 +21,8 @@ from midspan.shared.split.deployment import Deployment
 
 log = logging.getLogger(__name__)
 
-INPUT_TABLE, OUTPUT_TABLE = f"{TOKEN_TABLE}.weight", "lm_head.weight"
+INPUT_TABLE = f"{TOKEN_TABLE}.weight"
+OUTPUT_TABLE = "lm_head.weight"
 ROWS_COMPARED = 4096
 """At a time."""
 

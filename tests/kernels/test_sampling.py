@@ -6,7 +6,7 @@ from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWa
 
 from midspan.kernels.native.backend import NativeBackend
 from midspan.kernels.reference.backend import ReferenceBackend
-from midspan.kernels.sampling import BROKEN, SamplingParams, draw_key
+from midspan.kernels.sampling import BROKEN, SamplingParams, sampling_key
 
 REFERENCE = ReferenceBackend(torch.device("cpu"), torch.float32)
 draws = st.builds(
@@ -36,7 +36,9 @@ def test_draws_follow_the_distribution_that_transformers_defines(engine, tempera
     for warper in (TemperatureLogitsWarper(temperature), TopKLogitsWarper(top_k or 20), TopPLogitsWarper(top_p)):
         warped = warper(None, warped)
     expected = MinPLogitsWarper(min_p)(None, warped).softmax(-1)[0] * trials
-    batch = [SamplingParams(draw_key(7, 0, position), temperature, top_p, top_k, min_p) for position in range(trials)]
+    batch = [
+        SamplingParams(sampling_key(7, 0, position), temperature, top_p, top_k, min_p) for position in range(trials)
+    ]
     tokens = NativeBackend(engine, torch.float32).sample(logits.repeat(trials, 1), batch)
     counts, possible = torch.bincount(torch.tensor(tokens), minlength=20), expected > 0
     assert not counts[~possible].any()
@@ -62,5 +64,7 @@ def test_greedy_takes_the_first_of_equal_logits_and_broken_rows_are_marked(engin
 
 
 def test_keys_differ_by_seed_choice_and_position():
-    keys = {draw_key(seed, choice, position) for seed in range(-5, 5) for choice in range(10) for position in range(10)}
+    keys = {
+        sampling_key(seed, choice, position) for seed in range(-5, 5) for choice in range(10) for position in range(10)
+    }
     assert len(keys) == 1000 and all(0 <= key < 2**64 for key in keys)

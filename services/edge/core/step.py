@@ -4,7 +4,7 @@ from collections.abc import Container
 from dataclasses import dataclass, field
 
 from midspan.kernels.batch import BLOCK_TOKENS, Chunk, branch
-from midspan.kernels.sampling import GREEDY, SamplingParams, draw_key
+from midspan.kernels.sampling import GREEDY, SamplingParams, sampling_key
 from midspan.services.edge.core.sequence import Sequence
 from midspan.shared.protocol.messages import Admission, Announcement, Extent
 
@@ -17,7 +17,7 @@ def sampling_params(sequence: Sequence, position: int) -> SamplingParams:
     sampling = sequence.admission.sampling
     if not sampling.temperature or position < sequence.admission.prompt:
         return GREEDY
-    key = draw_key(sampling.seed, sampling.choice, position)
+    key = sampling_key(sampling.seed, sampling.choice, position)
     return SamplingParams(key, sampling.temperature, sampling.top_p, sampling.top_k, sampling.min_p)
 
 
