@@ -12,7 +12,7 @@ from enum import IntEnum
 from midspan.kernels import primitives as ops
 from midspan.kernels.graph import Buffer, Graph, GraphBuilder, Node, with_row_selection
 from midspan.shared.split.parallel_layout import ParallelLayout
-from midspan.shared.split.sharding import Sharded, shard
+from midspan.shared.split.sharding import Sharded, beside_experts, shard
 
 
 class Rows(IntEnum):
@@ -38,6 +38,7 @@ class _Insertion:
         self.divided = divided
         self._sharded = sharded
         self._layout = layout
+        self._beside_experts = beside_experts(sharded.graph, layout)
         self._builder = GraphBuilder(sharded.graph.input.width)
         self._forms: dict[Buffer, dict[Rows, Buffer]] = {}
         """For each of the old graph's buffers, the new ones that hold some of its rows."""
@@ -109,7 +110,7 @@ class _Insertion:
 
         if op.is_positional:
             rows = Rows.ALL
-        elif op.matrices():
+        elif op.matrices() and node.inputs[0] not in self._beside_experts:
             rows = self._level(Rows.CP_PIECE)
         else:
             rows = min(min(self._summed(buffer)) for buffer in node.inputs)

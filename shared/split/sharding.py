@@ -51,12 +51,27 @@ def shard(graph: Graph, layout: ParallelLayout, rank: int) -> Sharded:
     return _Sharding(graph, layout, rank).run()
 
 
+def beside_experts(graph: Graph, layout: ParallelLayout) -> set[Buffer]:
+    """With expert parallelism, the experts' input and all that comes from it alone: the router's and a shared expert's.
+
+    Their matrices stay whole, so that each rank computes them for its own rows and needs no further collective.
+    """
+    if layout.ep == 1:
+        return set()
+    buffers = {node.inputs[0] for node in graph.nodes if isinstance(node.op, ops.Experts)}
+    for node in graph.nodes:
+        if buffers.issuperset(node.inputs):
+            buffers.update(node.outputs)
+    return buffers
+
+
 class _Sharding:
     def __init__(self, graph: Graph, layout: ParallelLayout, rank: int) -> None:
         self._graph = graph
         self._layout = layout
         self._rank = rank
         self._index = rank % layout.tp
+        self._whole = beside_experts(graph, layout)
         self._shares: dict[Buffer, Share] = {}
         self._kv_shares: dict[ops.CacheSpec, Share] = {}
 
@@ -104,7 +119,7 @@ class _Sharding:
                 self._kv_shares[op.cache] = kv_share
         elif isinstance(op, ops.WriteKV):
             share = self._kv_shares.get(op.cache)
-        elif isinstance(op, ops.GatedActivation):
+        elif isinstance(op, ops.GatedActivation) and node.outputs[0] not in self._whole:
             share = self._even_share(node.outputs[0].width)
         elif isinstance(op, ops.Linear):
             if op.table:

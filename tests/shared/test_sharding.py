@@ -115,3 +115,8 @@ def test_a_norm_over_all_the_heads_is_not_divided_in_silence():
     graph = changed(GRAPHS["windowed"](), RmsNorm, head_dim=0)
     with pytest.raises(ValueError, match="cannot divide the input of rms_norm"):
         shard(graph, ParallelLayout(tp=2), 0)
+
+
+def test_a_shared_expert_adds_no_collective_to_expert_parallelism():
+    graphs = with_collectives([GRAPHS["experts"]()], ParallelLayout(tp=2, ep=2), 0, divided=True)
+    assert [op.kind for op in ops_of(graphs, Collective)] == ["dispatch", "combine"]
