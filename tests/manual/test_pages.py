@@ -37,3 +37,23 @@ def test_the_reference_is_what_the_code_gives(tmp_path):
     subprocess.run([sys.executable, ROOT / "tools" / "reference.py", fresh := tmp_path / "reference.md"], check=True)
     written = (ROOT / "docs" / "reference.md").read_text("utf-8")
     assert written.splitlines() == fresh.read_text("utf-8").splitlines(), "run .venv/bin/python tools/reference.py"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_source_file_that_a_page_names_exists(page):
+    folders = (
+        "audit",
+        "bench",
+        "cli",
+        "doctor",
+        "kernels",
+        "launcher",
+        "services",
+        "shared",
+        "simulator",
+        "tests",
+        "tools",
+    )
+    files = [f"/{file.relative_to(ROOT)}" for folder in folders for file in (ROOT / folder).rglob("*.*")]
+    named = re.findall(r"`([\w/]+\.(?:py|h))`", prose(page))
+    assert [name for name in named if not any(file.endswith(f"/{name}") for file in files)] == []
