@@ -88,6 +88,10 @@ class Plan:
             if buffer is not graph.output:
                 self._spent[index].append(buffer)
 
+    def check_tokens(self, tokens: Inputs) -> None:
+        if len(tokens) and not 0 <= min(tokens) <= max(tokens) < self.vocab_size:
+            raise ValueError("a token id is outside the vocabulary")
+
     def execute(self, run: Run, inputs: Any, dtype: torch.dtype) -> torch.Tensor:
         values: dict[Buffer, Any] = {self.graph.input: inputs}
         for call, spent in zip(self.calls, self._spent, strict=True):
@@ -163,8 +167,7 @@ class InterpretedProgram:
     def _forward(self, plan: Plan, run: Run, inputs: Inputs) -> torch.Tensor:
         if plan.graph.takes_tokens:
             inputs = inputs.tolist() if isinstance(inputs, torch.Tensor) else inputs
-            if len(inputs) and not 0 <= min(inputs) <= max(inputs) < plan.vocab_size:
-                raise ValueError("a token id is outside the vocabulary")
+            plan.check_tokens(inputs)
         elif not isinstance(inputs, torch.Tensor) or inputs.shape[1:] != (plan.graph.input.width,):
             raise ValueError(f"rows of width {plan.graph.input.width} were expected")
         if plan.reads_batch:

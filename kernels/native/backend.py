@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from midspan.kernels.backend import Inputs
+from midspan.kernels.backend import Inputs, Taps
 from midspan.kernels.batch import FULL_ATTENTION, Batch, CacheGroups
 from midspan.kernels.graph import Buffer, Graph, Node, cache_specs, ops_of
 from midspan.kernels.interpreter import Call, InterpretedProgram, Plan, Run
@@ -93,8 +93,21 @@ class NativeBackend:
 
 
 class NativeProgram(InterpretedProgram):
+    cache: NativeCache
+
+    def run(
+        self, batch: Batch, inputs: Inputs, out: torch.Tensor, layers: range | None = None, taps: Taps | None = None
+    ) -> int:
+        plan = self._plan(layers, taps)
+        segment = plan.calls[0].function if len(plan.calls) == 1 else None
+        if taps or not isinstance(segment, Segment):
+            return super().run(batch, inputs, out, layers, taps)
+        if plan.vocab_size:
+            plan.check_tokens(inputs)
+        self.cache.described.lowest_block = plan.lowest_block
+        return segment.run_alone(self.cache, batch, inputs, out)
+
     def _execute(self, plan: Plan, run: Run, inputs: Inputs) -> torch.Tensor:
-        assert isinstance(self.cache, NativeCache)
         self.cache.described.lowest_block = plan.lowest_block
         if plan.runs_in_torch and isinstance(inputs, torch.Tensor):
             inputs = inputs.float()

@@ -9,12 +9,13 @@ from typing import Any
 
 import torch
 
+from midspan.kernels.backend import Inputs
 from midspan.kernels.batch import Batch
 from midspan.kernels.graph import Buffer, Graph
 from midspan.kernels.interpreter import Run
 from midspan.kernels.native import library
 from midspan.kernels.native.kv_cache import NativeCache
-from midspan.kernels.native.library import NONE, Engine, Opcode, checked
+from midspan.kernels.native.library import NONE, Engine, Format, Opcode, checked
 from midspan.kernels.native.lowering import Fused
 from midspan.kernels.native.packing import FORMATS
 
@@ -76,42 +77,64 @@ class Segment:
     def __call__(self, run: Run, *inputs: Any) -> list[torch.Tensor]:
         assert isinstance(run.cache, NativeCache)
         ports = array("q")
-        held = [self._take(buffer, value, ports) for buffer, value in zip(self.inputs, inputs, strict=True)]
+        held = [_take(buffer, value, ports) for buffer, value in zip(self.inputs, inputs, strict=True)]
         max_rows = max(map(len, held), default=0)
         outputs = []
         for buffer, source in zip(self.outputs, self._row_sources, strict=True):
             rows = len(held[source]) if source is not None else max(0, min(_sampled(run.batch), max_rows))
-            if buffer is self._result and run.out is not None:
-                _require(run.out, buffer, [torch.float32] if self._gives_logits else FORMATS)
-                outputs.append(run.out)
-            else:
-                outputs.append(torch.empty(rows, buffer.width, dtype=torch.float32))
-            ports.extend((outputs[-1].data_ptr(), len(outputs[-1]), FORMATS[outputs[-1].dtype]))
-
+            out = run.out if buffer is self._result else None
+            outputs.append(torch.empty(rows, buffer.width, dtype=torch.float32) if out is None else out)
+            _add_port(outputs[-1], buffer, ports, self._gives_logits and buffer is self._result)
         if self._reads_batch and run.prepared is None:
             run.prepared = _words(run.batch)
-        chunks = (run.prepared.buffer_info()[0], len(run.batch)) if self._reads_batch else (None, 0)
-        engine = self._engine
+
         began = time.perf_counter_ns()
-        arguments = self._program, run.cache.described, *chunks, ports.buffer_info()[0], max_rows, self._laps
-        checked(engine.library.midspan_run(engine.handle, *arguments))
+        self._launch(run.cache, run.prepared, len(run.batch), ports, max_rows)
         if run.stopwatch:
             run.stopwatch.marks += [began + lap for lap in self._laps]
         if self._selects:
             run.keep_sampled_rows()
         return outputs
 
-    @staticmethod
-    def _take(buffer: Buffer, value: Any, ports: "array[int]") -> Any:
-        """Returns what must stay alive during the call."""
-        if not buffer.width:
-            tokens = array("i", value)
-            ports.extend((*tokens.buffer_info(), 0))
-            return tokens
-        rows = value.contiguous()
-        _require(rows, buffer, FORMATS)
-        ports.extend((rows.data_ptr(), len(rows), FORMATS[rows.dtype]))
-        return rows
+    def run_alone(self, cache: NativeCache, batch: Batch, inputs: Inputs, out: torch.Tensor) -> int:
+        """For a segment that is a whole stage. Every decode step pays for this path, so it is the shortest."""
+        ports = array("q")
+        held = _take(self.inputs[0], inputs, ports)
+        _add_port(out, self.outputs[0], ports, self._gives_logits)
+        rows = ports[1]
+        written = _sampled(batch) if self._selects else rows
+        if ports[4] < written <= rows:
+            raise ValueError(f"{written} rows do not fit in an output of {ports[4]}")
+        self._launch(cache, _words(batch), len(batch), ports, rows)
+        del held
+        return written
+
+    def _launch(self, cache: NativeCache, words: "array[int]", chunks: int, ports: "array[int]", rows: int) -> None:
+        engine = self._engine
+        batch = (words.buffer_info()[0], chunks) if self._reads_batch else (None, 0)
+        arguments = self._program, cache.described, *batch, ports.buffer_info()[0], rows, self._laps
+        checked(engine.library.midspan_run(engine.handle, *arguments))
+
+
+def _take(buffer: Buffer, value: Any, ports: "array[int]") -> Any:
+    """Adds an input's port. Returns what must stay alive during the call."""
+    if not buffer.width:
+        tokens = array("i", value)
+        ports.extend((*tokens.buffer_info(), 0))
+        return tokens
+    rows = value.contiguous()
+    _add_port(rows, buffer, ports)
+    return rows
+
+
+def _add_port(tensor: torch.Tensor, buffer: Buffer, ports: "array[int]", is_logits: bool = False) -> None:
+    """The library takes bare addresses, so a wrong tensor must stop here."""
+    shape = tensor.shape
+    format = FORMATS.get(tensor.dtype)
+    fits = len(shape) == 2 and shape[1] == buffer.width and (format == Format.FLOAT32 or not is_logits)
+    if format is None or not fits or not tensor.is_cpu or not tensor.is_contiguous():
+        raise ValueError(f"expected contiguous rows of width {buffer.width}, not {list(shape)} of {tensor.dtype}")
+    ports.extend((tensor.data_ptr(), shape[0], format))
 
 
 def _assemble(fused: Sequence[Fused], exact: bool) -> library.Program:
@@ -154,16 +177,7 @@ def _sampled(batch: Batch) -> int:
 def _words(batch: Batch) -> "array[int]":
     words = array("i")
     for chunk in batch:
-        path = chunk.path
+        path = () if chunk.slot is None else chunk.path
         words.extend((chunk.start, chunk.rows, chunk.sampled, len(path), len(chunk.blocks), *path))
         words.extend(chunk.blocks)
     return words
-
-
-def _require(tensor: torch.Tensor, buffer: Buffer, dtypes: Collection[torch.dtype]) -> None:
-    """The library takes bare addresses, so a wrong tensor must stop here."""
-    fits = tensor.dtype in dtypes and tensor.shape[1:] == (buffer.width,)
-    if not fits or not tensor.is_cpu or not tensor.is_contiguous():
-        raise ValueError(
-            f"expected contiguous rows of width {buffer.width}, not {list(tensor.shape)} of {tensor.dtype}"
-        )

@@ -137,7 +137,7 @@ int midspan_run(Engine* engine, const Program* program, const KVCache* cache, co
     float* next = engine->arena.reserve<float>(row_floats * rows);
     Rows* buffers = engine->buffers.reserve<Rows>(program->buffer_count);
     for (int index = 0; index < program->buffer_count; ++index) {
-        buffers[index] = {next, program->widths[index], 0};
+        buffers[index] = {next, program->widths[index], 0, size_t(padded(program->widths[index]))};
         next = buffers[index].at(rows);
     }
     Pass pass{*engine, *program, *cache, ports, buffers, chunks, chunk_count, began, laps};

@@ -35,8 +35,9 @@ struct Chunk {
 struct Rows {
     float* data;
     int width, count;
+    size_t stride;
 
-    float* at(size_t row) const { return data + row * padded(width); }
+    float* at(size_t row) const { return data + row * stride; }
 };
 
 // One run of a program over one batch.

@@ -97,5 +97,5 @@ INLINE const Rows& output_of(const Pass& pass, const Instruction& op, int which 
 
 // For an instruction that writes only the numbers within the width.
 INLINE void clear_padding(const Rows& rows, int row) {
-    memset(rows.at(row) + rows.width, 0, (padded(rows.width) - rows.width) * sizeof(float));
+    if (rows.width % PIECE) memset(rows.at(row) + rows.width, 0, (rows.stride - rows.width) * sizeof(float));
 }

@@ -82,13 +82,14 @@ void project(Pass& pass, const Operand& operand, const Matrix* matrices, int cou
 
 // Writes the one product of an instruction, with its residual added if it has one. The output may be the residual.
 inline void project_out(Pass& pass, const Instruction& op, const Operand& operand, const Matrix& matrix) {
-    const Rows& output = output_of(pass, op);
-    const Rows* residual = op.residual == NONE ? nullptr : pass.buffers + op.residual;
-    project(pass, operand, &matrix, 1, [&](int, int row, int first, const float* sums) {
-        float* to = output.at(row) + first;
-        if (!residual) return void(memcpy(to, sums, PIECE * sizeof(float)));
-        const float* from = residual->at(row) + first;
-        UNROLL for (int at = 0; at < PIECE; at += LANES) store(to + at, load<Floats>(from + at) + load<Floats>(sums + at));
+    const size_t stride = padded(matrix.outputs);
+    float* output = output_of(pass, op).data;
+    const float* residual = op.residual == NONE ? nullptr : pass.buffers[op.residual].data;
+    project(pass, operand, &matrix, 1, [=](int, int row, int first, const float* sums) {
+        const size_t place = row * stride + first;
+        if (!residual) return void(memcpy(output + place, sums, PIECE * sizeof(float)));
+        UNROLL for (int at = 0; at < PIECE; at += LANES)
+            store(output + place + at, load<Floats>(residual + place + at) + load<Floats>(sums + at));
     });
 }
 
@@ -98,13 +99,17 @@ inline void run_project(Pass& pass, const Instruction& op) {
         // Logits are many, so they go straight to the caller.
         float* logits = static_cast<float*>(pass.ports[op.port].data);
         const int width = op.matrices->outputs;
-        return project(pass, operand, op.matrices, 1, [&](int, int row, int first, const float* sums) {
-            memcpy(logits + size_t(row) * width + first, sums, lesser(PIECE, width - first) * sizeof(float));
+        return project(pass, operand, op.matrices, 1, [=](int, int row, int first, const float* sums) {
+            float* to = logits + size_t(row) * width + first;
+            // A copy of a known size is inlined.
+            first + PIECE <= width ? memcpy(to, sums, PIECE * sizeof(float)) : memcpy(to, sums, (width - first) * sizeof(float));
         });
     }
     if (op.matrix_count == 1) return project_out(pass, op, operand, *op.matrices);
-    project(pass, operand, op.matrices, op.matrix_count, [&](int which, int row, int first, const float* sums) {
-        memcpy(output_of(pass, op, which).at(row) + first, sums, PIECE * sizeof(float));
+    Rows outputs[3];
+    for (int which = 0; which < op.matrix_count; ++which) outputs[which] = output_of(pass, op, which);
+    project(pass, operand, op.matrices, op.matrix_count, [=](int which, int row, int first, const float* sums) {
+        memcpy(outputs[which].at(row) + first, sums, PIECE * sizeof(float));
     });
 }
 
