@@ -26,7 +26,7 @@ class Node(NamedTuple):
     outputs: tuple[Buffer, ...]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Graph:
     input: Buffer
     nodes: tuple[Node, ...]
@@ -71,14 +71,17 @@ class GraphBuilder:
             copies.update(zip(node.outputs, outputs, strict=True))
 
     def finish(self, output: Buffer, gives_logits: bool = False, sampled_only: bool = False) -> Graph:
-        """Leaves out the nodes whose results nothing needs."""
-        needed = {output}
-        kept = []
-        for node in reversed(self.nodes):
-            if node.op.has_effects or needed.intersection(node.outputs):
-                needed.update(node.inputs)
-                kept.append(node)
-        return Graph(self.input, tuple(reversed(kept)), output, gives_logits, sampled_only)
+        return Graph(self.input, needed_nodes(self.nodes, output), output, gives_logits, sampled_only)
+
+
+def needed_nodes(nodes: Sequence[Node], output: Buffer) -> tuple[Node, ...]:
+    needed = {output}
+    kept = []
+    for node in reversed(nodes):
+        if node.op.has_effects or needed.intersection(node.outputs):
+            needed.update(node.inputs)
+            kept.append(node)
+    return tuple(reversed(kept))
 
 
 def with_row_selection(graph: Graph) -> Graph:

@@ -5,7 +5,7 @@ run of primitives, and the loop passes tensors between them. On a CPU a whole st
 """
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
@@ -13,10 +13,22 @@ import torch
 
 from midspan.kernels.backend import Communicate, Inputs, Taps
 from midspan.kernels.batch import BLOCK_TOKENS, ELSEWHERE, Batch, blocks_for, in_group, sampled_chunks
-from midspan.kernels.graph import Buffer, Graph, GraphBuilder, multiplied, ops_of, slice_of, with_row_selection
+from midspan.kernels.graph import (
+    Buffer,
+    Graph,
+    GraphBuilder,
+    Node,
+    multiplied,
+    needed_nodes,
+    ops_of,
+    slice_of,
+    with_row_selection,
+)
 from midspan.kernels.kv_cache import KVCache
 from midspan.kernels.primitives import Attend, CacheSpec, Collective, Embed, Lap, Linear, Primitive, Tap
 from midspan.kernels.stopwatch import Stopwatch
+
+_LAP = Graph(Buffer(0), (Node(Lap(), (), ()),), Buffer(0))
 
 
 @dataclass(slots=True)
@@ -62,8 +74,11 @@ class Lowering(Protocol):
     dtype: torch.dtype
     carry_dtype: torch.dtype
 
-    def lower(self, graph: Graph, cache: Any, variant: Any) -> list[Call]:
-        """Loads any weights that are not loaded yet."""
+    def lower(self, graph: Graph, cache: Any, variant: Any) -> Sequence[Any]:
+        """Fuses the graph's primitives, and loads any weights that are not loaded yet."""
+
+    def link(self, lowered: Sequence[Any], graph: Graph) -> list[Call]:
+        """Makes calls of what `lower` gave for the parts of a graph. It must be quick."""
 
     def size(self, linear: Linear) -> int:
         """The bytes that a loaded matrix takes."""
@@ -113,13 +128,17 @@ class Plan:
 class InterpretedProgram:
     def __init__(self, backend: Lowering, graphs: Sequence[Graph], cache: KVCache, groups: int) -> None:
         self._backend = backend
-        self._graphs = [with_row_selection(graph) for graph in graphs]
+        self._tapped = _chained(graphs)
+        self._graphs = [_without_taps(graph) for graph in self._tapped]
         self._groups = groups
         self._plans: dict[Hashable, Plan] = {}
+        self._lowered: dict[tuple[Graph, Hashable], Sequence[Any]] = {}
         self.cache = cache
         self.layers = sum(graph.is_layer for graph in graphs)
         self.block_bytes = cache.block_bytes
         self.whole = self._plan(None, None)
+        for graph in self._graphs:
+            self._lower(graph, None)  # Now, so that no request waits for it.
         self.step_bytes = sum(map(backend.size, multiplied(graphs)))
 
     def variant(self, graphs: Sequence[Graph]) -> Self:
@@ -160,9 +179,21 @@ class InterpretedProgram:
         key = layers, timed, tapped, variant
         if key not in self._plans:
             chosen = slice_of(self._graphs, layers)
-            graph = _joined(self._graphs[chosen.start : chosen.stop], timed, tapped)
-            self._plans[key] = Plan(graph, self._backend.lower(graph, self.cache, variant), len(chosen))
+            parts = (self._tapped if tapped else self._graphs)[chosen.start : chosen.stop]
+            if timed:
+                parts = [part for graph in parts for part in (graph, _LAP)]
+            graph = _joined(parts)
+            # A whole stage may be fused across its layers. Slices come in many sizes, so they reuse each layer's work.
+            if len(chosen) == len(self._graphs) and not timed:
+                parts = [graph]
+            lowered = [piece for part in parts for piece in self._lower(part, variant)]
+            self._plans[key] = Plan(graph, self._backend.link(lowered, graph), len(chosen))
         return self._plans[key]
+
+    def _lower(self, graph: Graph, variant: Hashable) -> Sequence[Any]:
+        if (graph, variant) not in self._lowered:
+            self._lowered[graph, variant] = self._backend.lower(graph, self.cache, variant)
+        return self._lowered[graph, variant]
 
     def _forward(self, plan: Plan, run: Run, inputs: Inputs) -> torch.Tensor:
         if plan.graph.takes_tokens:
@@ -211,17 +242,32 @@ class InterpretedProgram:
             raise ValueError("a block number is outside the KV cache")
 
 
-def _joined(graphs: Sequence[Graph], timed: bool, tapped: bool) -> Graph:
-    builder = GraphBuilder(graphs[0].input.width if graphs else 0)
-    last = builder.input
-    for graph in graphs:
-        copies = {graph.input: last}
-        builder.copy((node for node in graph.nodes if tapped or not isinstance(node.op, Tap)), copies)
-        last = copies[graph.output]
-        if timed:
-            builder.emit(Lap())
-    gives_logits = any(graph.gives_logits for graph in graphs)
-    return builder.finish(last, gives_logits, sampled_only=any(graph.sampled_only for graph in graphs))
+def _chained(graphs: Sequence[Graph]) -> list[Graph]:
+    """Copies in which each graph's input is the very buffer that the one before it gives."""
+    result: list[Graph] = []
+    for graph in map(with_row_selection, graphs):
+        builder = GraphBuilder(graph.input.width)
+        if result:
+            builder.input = result[-1].output
+        copies = {graph.input: builder.input}
+        builder.copy(graph.nodes, copies)
+        result.append(builder.finish(copies[graph.output], graph.gives_logits, graph.sampled_only))
+    return result
+
+
+def _without_taps(graph: Graph) -> Graph:
+    if not any(ops_of([graph], Tap)):
+        return graph
+    return replace(
+        graph, nodes=needed_nodes([node for node in graph.nodes if not isinstance(node.op, Tap)], graph.output)
+    )
+
+
+def _joined(parts: Sequence[Graph]) -> Graph:
+    graphs = [part for part in parts if part is not _LAP] or [_LAP]
+    nodes = tuple(node for part in parts for node in part.nodes)
+    sampled_only = any(graph.sampled_only for graph in graphs)
+    return Graph(graphs[0].input, nodes, graphs[-1].output, graphs[-1].gives_logits, sampled_only)
 
 
 def _no_rows(like: torch.Tensor, buffer: Buffer, dtype: torch.dtype) -> torch.Tensor:

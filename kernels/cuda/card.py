@@ -43,6 +43,9 @@ class Card:
         self.wait()  # Under PDL, a kernel reads its weights without waiting for the work before it.
         return calls
 
+    def link(self, lowered: Sequence[Call], graph: Graph) -> list[Call]:
+        return list(lowered)
+
     def size(self, linear: Linear) -> int:
         return self.weights.size(linear) or self.fallback.size(linear)
 

@@ -61,13 +61,16 @@ class NativeBackend:
         own = [spec for spec in cache_specs(graphs) if spec not in lacking]
         return NativeProgram(self, graphs, NativeCache(self.engine, own, groups, self.kv_format, in_torch), len(groups))
 
-    def lower(self, graph: Graph, cache: NativeCache, variant: Hashable) -> list[Call]:
+    def lower(self, graph: Graph, cache: NativeCache, variant: Hashable) -> list[Fused | Call]:
         lowered = Lowering(graph, self.weights, cache).run()
+        return [self._fallback.call(piece) if isinstance(piece, Node) else piece for piece in lowered]
+
+    def link(self, lowered: Sequence[Fused | Call], graph: Graph) -> list[Call]:
         runs = [list(run) for _, run in groupby(lowered, type)]
         calls: list[Call] = []
         needed: set[Buffer] = set()
         for run in reversed(runs):
-            own = [self._fallback.call(node) for node in run if isinstance(node, Node)]
+            own = [call for call in run if isinstance(call, Call)]
             if fused := [one for one in run if isinstance(one, Fused)]:
                 segment = Segment(self.engine, fused, graph, needed, exact=self.dtype == torch.float32)
                 own = [Call(segment, segment.inputs, segment.outputs, always=True)]

@@ -48,6 +48,9 @@ class ReferenceBackend:
     def lower(self, graph: Graph, cache: KVCache, variant: Hashable) -> list[Call]:
         return [self.call(node) for node in graph.nodes]
 
+    def link(self, lowered: Sequence[Call], graph: Graph) -> list[Call]:
+        return list(lowered)
+
     def call(self, node: Node) -> Call:
         """Other back ends use this for a primitive that they lack."""
         self.load(node.op)

@@ -15,8 +15,9 @@ from midspan.shared.cost_model.costs import Curve, Load, StageCosts, along, doub
 from midspan.shared.runner.model_runner import ModelRunner
 
 FAR_CONTEXT, FAR_ROWS = 2048, 64
+RUNS = 5
 ENOUGH_SECONDS = 0.1
-"""A shape is run five times, or until it has had this long."""
+"""A shape has all its runs, unless it has taken this long."""
 
 
 def fit(runner: ModelRunner, index: int) -> StageCosts:
@@ -79,9 +80,15 @@ class _Trial:
         self._turns = itertools.count()
 
     def seconds(self, rows: int, sampled: int = 0, start: int = 0) -> float:
+        slices = [self._next_slice(rows) for _ in range(RUNS)]
+        if any(slices):
+            # A slice's first run also links it.
+            for layers in slices:
+                self._run(1, 0, 0, layers)
         times: list[float] = []
-        while len(times) < 5 and sum(times[1:]) < ENOUGH_SECONDS:
-            times.append(self._run(rows, sampled, start))
+        for layers in slices:
+            if sum(times[1:]) < ENOUGH_SECONDS:
+                times.append(self._run(rows, sampled, start, layers))
         return statistics.median_low(times) * max(1, self._stage.layers) / max(1, self._width(rows))
 
     def _width(self, rows: int) -> int:
@@ -92,16 +99,22 @@ class _Trial:
             return layers
         return max(1, min(layers, layers * 4 // rows))
 
-    def _run(self, rows: int, sampled: int, start: int) -> float:
-        stage = self._stage
+    def _next_slice(self, rows: int) -> range | None:
+        """Other layers each time, so that their weights are not in the processor's cache.
+
+        The model's last layer skips most of its work, so it is no fair sample.
+        """
         width = self._width(rows)
+        if width >= self._stage.layers:
+            return None
+        first = next(self._turns) * width % (self._stage.layers - width)
+        return range(first, first + width)
+
+    def _run(self, rows: int, sampled: int, start: int, layers: range | None) -> float:
+        stage = self._stage
         if not stage.layers and self.samples and not sampled:
             return 0.0
-        # Other layers each time, so that their weights are not in the processor's cache. The model's last layer
-        # skips most of its work, so it is no fair sample.
-        first = next(self._turns) * width % (stage.layers - width) if width < stage.layers else 0
-        layers = range(first, first + width) if width < stage.layers else None
-        if first:
+        if layers and layers.start:
             self._carry[:rows] = 1
             inputs: Inputs = self._carry[:rows]
         else:

@@ -142,3 +142,10 @@ def test_a_block_copied_to_another_place_holds_the_same_context(backend):
         target.copy_(source)
         source.zero_()
     assert torch.equal(run(backend, program, [Chunk(32, 1, 1, array("i", [3, 0]))], hidden[32:], WIDTH), expected)
+
+
+def test_no_slice_is_lowered_during_a_run(backend, monkeypatch):
+    program, hidden = stage(backend), torch.randn(3, WIDTH).to(backend.carry_dtype)
+    monkeypatch.setattr(type(backend), "lower", None)
+    for layers in range(1), range(1, 3), range(2, LAYERS):
+        assert program.forward([Chunk(0, 3, 1, array("i", [0]))], hidden, layers).shape == hidden.shape
