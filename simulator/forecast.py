@@ -90,7 +90,9 @@ def forecast(deployment: Deployment, workload: Workload, edge: Hardware, cloud: 
     model = made_up_model(deployment)
     here = Roofline(deployment, near)
     there = Roofline(deployment, far, running)
-    head, middle, tail = model.head(deployment.head), model.layers(deployment.middle), model.tail(deployment.tail)
+    head = model.head(deployment.head)
+    middle = model.layers(deployment.middle)
+    tail = model.tail(deployment.tail)
     wire = wire_of(deployment)
     route = Route(
         head=here.costs(head, edge),

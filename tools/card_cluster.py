@@ -47,7 +47,7 @@ def serve(model: Path, workload: Workload, edge_device: str, **changes: Any) -> 
         model=str(model),
         nats_port=free_port(),
         data_dir=model.parent / "jobs",
-        # A made-up model repeats itself, so guessing would flatter it.
+        # A made-up model repeats itself, so speculation would flatter it.
         speculate="off",
         step_tokens=workload.prefill_tokens,
         **changes,

@@ -14,7 +14,8 @@ from midspan.kernels.sampling import SamplingParams
 from midspan.shared.cost_model.costs import Curve, Load, StageCosts, along, doublings
 from midspan.shared.runner.model_runner import ModelRunner
 
-FAR_CONTEXT, FAR_ROWS = 2048, 64
+FAR_CONTEXT = 2048
+FAR_ROWS = 64
 RUNS = 5
 ENOUGH_SECONDS = 0.1
 """A shape has all its runs, unless it has taken this long."""

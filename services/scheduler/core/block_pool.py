@@ -63,7 +63,8 @@ class BlockPool:
         """Takes a reference to each of these cached blocks, and restores those that are offloaded."""
         # Every hit is made safe before anything is evicted to make room for a restore.
         for key in keys:
-            if (block := self._by_key.get(key)) is not None:
+            block = self._by_key.get(key)
+            if block is not None:
                 self.idle.pop(block, None)
                 self.ref_counts[block] = self.ref_counts.get(block, 0) + 1
                 self.references += 1
