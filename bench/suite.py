@@ -94,6 +94,7 @@ class Suite:
         with contextlib.ExitStack() as stack:
             cluster = stack.enter_context(private_cluster(self._settings, {}, "http" in self.peers))
             peers = {name: self._peer(name, stack, cluster) for name in self.peers}
+            self._require_work_for(peers, races)
             with Client(cluster.settings.client_url) as client:
                 workers = client.status()["workers"]
             report = self._empty_report(workers["edge"]["backend"])
@@ -107,6 +108,12 @@ class Suite:
             llama_cpp = self._install() if "llama.cpp" in self.peers else None
             report.kl_divergence = measure_divergence(self.deployment, llama_cpp)
         return report
+
+    def _require_work_for(self, peers: dict[str, Contender], races: Sequence[Case]) -> None:
+        measures_kl = any(case.kind == "kl" for case in self.cases)
+        for name, peer in peers.items():
+            if not any(peer.variants(case) for case in races) and not (measures_kl and name == "llama.cpp"):
+                raise MidspanError(f"--peers has {name}, which can run none of these --cases")
 
     def _empty_report(self, backend: str) -> Report:
         settings = self._settings

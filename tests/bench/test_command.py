@@ -127,6 +127,7 @@ def test_a_lone_answer_counts_from_its_first_delta_and_runs_are_pooled():
         (["--cases", "streams:65"], "--max-running 65"),
         (["--runs", "0"], "--runs must be at least 1"),
         (["--peers", "petals"], "--peers has 'petals'"),
+        (["--peers", "http", "--cases", "decode"], "http, which can run none"),
         (["--peers", "llama.cpp"], "need --llama-cpp"),
         (["--peers", "llama-server", "--llama-cpp", "nowhere", "--gguf", __file__], "has no llama-server"),
     ],
