@@ -33,7 +33,10 @@ def turns(*texts):
     return [{"role": "assistant" if index % 2 else "user", "content": text} for index, text in enumerate(texts)]
 
 
-@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-8", "\r")])
+@pytest.mark.parametrize(
+    ("encoding", "newline"),
+    [("utf-8-sig", "\r\n"), *(pytest.param("utf-8", end, marks=pytest.mark.slow) for end in "\n\r")],
+)
 def test_a_file_is_answered_in_order_and_a_bad_line_fails_alone(url, client, tmp_path, encoding, newline):
     lines = [
         '{"id": 7, "prompt": "a\u2028b", "max_tokens": 60}',

@@ -56,7 +56,7 @@ def assert_ranks_agree(backend, layout, graphs, steps):
     torch.testing.assert_close(actual, expected, atol=2e-4, rtol=2e-4)
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", ["native", pytest.param("reference", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("kind", GRAPHS)
 @few
 @given(st.integers(2, 6), st.integers(1, 100))
@@ -65,7 +65,7 @@ def test_tensor_parallel_ranks_give_the_graphs_rows(backend, kind, ranks, rows):
     assert_ranks_agree(backend, ParallelLayout(tp=ranks), [GRAPHS[kind]()], steps_of(rows))
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", ["native", pytest.param("reference", marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     "sizes",
     [{"cp": 3}, {"cp": 2, "tp": 2}, {"dp": 3, "ep": 3}, {"tp": 2, "ep": 2}, {"dp": 2, "cp": 2, "tp": 2, "ep": 4}],
@@ -89,7 +89,7 @@ def test_any_layout_gives_a_whole_stages_rows(backend, sizes, rows, routing, sam
     assert_ranks_agree(backend, layout, graphs, steps_of(rows, layout.dp))
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", ["native", pytest.param("reference", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("sampled_only", [False, True])
 @pytest.mark.parametrize("rows", [3, 100])
 def test_ranks_divide_the_token_tables(backend, sampled_only, rows):

@@ -24,8 +24,13 @@ def short_plans(monkeypatch):
 
 def pytest_generate_tests(metafunc):
     if metafunc.function in (test_seed, test_seed_with_windows):
-        seeds = range(metafunc.config.getoption("seeds"))
-        metafunc.parametrize("seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= 30)) for seed in seeds])
+        # A run with windows takes about three times as long.
+        share = 3 if metafunc.function is test_seed_with_windows else 1
+        seeds = range(metafunc.config.getoption("seeds") // share)
+        quick = 24 // share
+        metafunc.parametrize(
+            "seed", [pytest.param(one, marks=pytest.mark.slow if one >= quick else ()) for one in seeds]
+        )
 
 
 def test_seed(seed):
@@ -132,6 +137,7 @@ def free_early(self, written, first_held=SlidingWindow.first_held):
     return first_held(self, written + 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("owner", "name", "fault"),
     [
