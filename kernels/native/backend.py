@@ -21,8 +21,9 @@ from midspan.kernels.native.kv_cache import NativeCache
 from midspan.kernels.native.library import Engine, Format, checked
 from midspan.kernels.native.lowering import Fused, Lowering, attends_natively
 from midspan.kernels.native.packing import PackedWeights
+from midspan.kernels.native.rings import RingAllReduce, Rings
 from midspan.kernels.native.segment import Segment
-from midspan.kernels.primitives import Attend, Linear, WriteKV
+from midspan.kernels.primitives import Attend, Collective, Linear, Primitive, WriteKV
 from midspan.kernels.reference.fallback import Fallback
 from midspan.kernels.sampling import SamplingParams
 
@@ -93,6 +94,15 @@ class NativeBackend:
         call = self.engine.library.midspan_sample
         checked(call(self.engine.handle, logits.data_ptr(), logits.shape[1], packed, rows, tokens.buffer_info()[0]))
         return tokens.tolist()
+
+
+def with_ring_all_reduce(graphs: Sequence[Graph], rings: Rings) -> list[Graph]:
+    """A tensor-parallel decode step is then one native call, as it is on one rank."""
+
+    def changed(op: Primitive) -> Primitive:
+        return RingAllReduce(rings) if isinstance(op, Collective) and op.kind == "all_reduce" else op
+
+    return [graph.with_ops(changed) for graph in graphs]
 
 
 class NativeProgram(InterpretedProgram):

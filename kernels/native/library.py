@@ -45,6 +45,7 @@ class Opcode(IntEnum):
     SIGMOID_GATE = auto()
     SELECT_ROWS = auto()
     LAP = auto()
+    ALL_REDUCE = auto()
 
 
 def _ints(*names: str) -> list[tuple[str, Any]]:
@@ -71,6 +72,10 @@ class Routing(ctypes.Structure):
     )
 
 
+class Rings(ctypes.Structure):
+    _fields_ = (("memory", c_void_p), *_ints("ranks", "rank"))
+
+
 class Instruction(ctypes.Structure):
     _fields_ = (
         ("opcode", c_int32),
@@ -84,6 +89,7 @@ class Instruction(ctypes.Structure):
         ("rope", Rope),
         ("cache", CacheSpec),
         ("routing", Routing),
+        ("rings", Rings),
     )
 
 

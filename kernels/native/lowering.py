@@ -10,6 +10,7 @@ from midspan.kernels.native import library
 from midspan.kernels.native.kv_cache import NativeCache
 from midspan.kernels.native.library import ACTIVATIONS, MAX_EXPERTS, MAX_HEAD_DIM, Matrix, Opcode
 from midspan.kernels.native.packing import PackedWeights
+from midspan.kernels.native.rings import RingAllReduce
 
 OPTIONS: Options = {
     ops.CacheSpec: "name kv_heads head_dim window latent_dim",
@@ -28,6 +29,7 @@ OPTIONS: Options = {
     ops.SigmoidGate: "",
     ops.SelectRows: "",
     ops.Lap: "",
+    RingAllReduce: "rings",
 }
 
 
@@ -96,6 +98,9 @@ class Lowering:
                 opcode = Opcode.EXPERTS
                 fields = self._matrices(op.matrices())
                 fields |= {"first": op.first, "activation": ACTIVATIONS.index(op.activation)}
+            case RingAllReduce():
+                opcode = Opcode.ALL_REDUCE
+                fields = {"rings": library.Rings(*op.rings.place)}
             case ops.Scale():
                 opcode = Opcode.SCALE
                 fields = {"scale": op.factor}

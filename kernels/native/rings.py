@@ -5,9 +5,21 @@ import mmap
 import os
 from array import array
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+
+from midspan.kernels.primitives import Primitive
+
+
+@dataclass(frozen=True)
+class RingAllReduce(Primitive):
+    """An all-reduce that the native back end makes within its own call."""
+
+    name = "all_reduce"
+    has_effects = True
+    rings: "Rings"
 
 
 class Rings:
@@ -21,13 +33,13 @@ class Rings:
         finally:
             os.close(file)
         self._library = library
-        self._place = (ctypes.addressof(self._memory), ranks, rank)
+        self.place = (ctypes.addressof(self._memory), ranks, rank)
 
     def all_to_all(self, outgoing: Sequence[torch.Tensor], incoming: Sequence[torch.Tensor]) -> None:
         """One contiguous tensor to each rank, and one from each. Both ends must agree on every size."""
         parcels = array("Q", [word for one in (*outgoing, *incoming) for word in (one.data_ptr(), one.nbytes)])
-        self._library.midspan_all_to_all(*self._place, parcels.buffer_info()[0])
+        self._library.midspan_all_to_all(*self.place, parcels.buffer_info()[0])
 
     def all_reduce(self, total: torch.Tensor, own: torch.Tensor) -> None:
         """Both are contiguous float32, of one shape."""
-        self._library.midspan_all_reduce(*self._place, total.data_ptr(), own.data_ptr(), own.numel())
+        self._library.midspan_all_reduce(*self.place, total.data_ptr(), own.data_ptr(), own.numel())

@@ -11,9 +11,9 @@ from midspan.kernels.native.rings import Rings
 
 
 def _sum_in_order(terms: torch.Tensor) -> torch.Tensor:
-    """Rank by rank, as the rings do, so that a row has the same bits however it was exchanged."""
-    total = torch.zeros_like(terms[0])
-    for term in terms:
+    """In rank order, so that a row has the same bits however it was exchanged. It overwrites the first."""
+    total = terms[0]
+    for term in terms[1:]:
         total.add_(term)
     return total
 
@@ -23,14 +23,14 @@ class ProcessGroup:
 
     def __init__(self, group: Any, size: int, index: int, rings: Rings | None = None) -> None:
         self._group = group
-        self._rings = rings
+        self.rings = rings
         self.size = size
         self.index = index
 
     def all_to_all(self, outgoing: Sequence[torch.Tensor], incoming: Sequence[torch.Tensor]) -> None:
         """One contiguous tensor to each rank, and one from each."""
-        if self._rings:
-            self._rings.all_to_all(outgoing, incoming)
+        if self.rings:
+            self.rings.all_to_all(outgoing, incoming)
             return
         if incoming[0].device.type != "cpu":
             dist.all_to_all(list(incoming), list(outgoing), self._group)
@@ -72,9 +72,9 @@ class ProcessGroup:
 
     def all_reduce(self, own: torch.Tensor) -> torch.Tensor:
         """May overwrite its contiguous input. Every rank gets the same bits."""
-        if self._rings and own.dtype == torch.float32:
+        if self.rings and own.dtype == torch.float32:
             total = torch.zeros_like(own)
-            self._rings.all_reduce(total, own)
+            self.rings.all_reduce(total, own)
             return total
         if own.is_cpu:
             return _sum_in_order(self.stack(own))

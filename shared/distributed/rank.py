@@ -17,7 +17,7 @@ from midspan.shared.distributed.mesh import Mesh
 from midspan.shared.distributed.rank_batch import RankBatch
 from midspan.shared.distributed.rank_kv_cache import RankKVCache
 from midspan.shared.distributed.rank_program import RankProgram
-from midspan.shared.host.machine import usable_cores
+from midspan.shared.host.machine import keep_freed_memory, usable_cores
 from midspan.shared.protocol.errors import MidspanError
 from midspan.shared.protocol.messages import PROTOCOL, Role
 from midspan.shared.runner.backends import free_bytes, loading, open_backend
@@ -73,6 +73,7 @@ class Rank:
                 reports.append(
                     StageReport(local.layers, program.selects_rows, weight_bytes, local.step_bytes, local.block_bytes)
                 )
+        keep_freed_memory()  # Each collective makes new tensors, whose page faults would slow a prefill.
         self.kv_cache = RankKVCache(mesh, [program.local for program in self._programs])
         mesh.compare("loaded", True)
         free = free_bytes(backend.device) // (mesh.place.local_ranks if backend.device.type == "cpu" else 1)

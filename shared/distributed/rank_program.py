@@ -7,6 +7,7 @@ import torch
 from midspan.kernels.backend import Backend, Taps
 from midspan.kernels.batch import CacheGroups
 from midspan.kernels.graph import Graph
+from midspan.kernels.native.backend import NativeBackend, with_ring_all_reduce
 from midspan.shared.distributed.collectives import Collectives
 from midspan.shared.distributed.mesh import Mesh
 from midspan.shared.distributed.rank_batch import RankBatch
@@ -30,7 +31,10 @@ class RankProgram:
         """By whether a step's rows are divided among the ranks. Empty if the stage needs no collectives."""
         if layout.tp * layout.cp * layout.ep > 1:
             for divided in False, True:
-                self._variants[divided] = self.local.variant(with_collectives(graphs, layout, mesh.rank, divided))
+                own = with_collectives(graphs, layout, mesh.rank, divided)
+                if isinstance(backend, NativeBackend) and mesh.tp.rings:
+                    own = with_ring_all_reduce(own, mesh.tp.rings)
+                self._variants[divided] = self.local.variant(own)
 
     def run(self, batch: RankBatch, inputs: torch.Tensor, layers: range | None, taps: Taps | None) -> torch.Tensor:
         """From this rank's rows to this rank's rows, in the carry dtype. `layers` count over all pipeline stages."""

@@ -1,6 +1,7 @@
 """The cores and memory that this process may use, within its container's limits."""
 
 import contextlib
+import ctypes
 import hashlib
 import os
 import platform
@@ -13,6 +14,9 @@ import psutil
 
 CGROUPS = Path("/sys/fs/cgroup")
 MEMBERSHIP = Path("/proc/self/cgroup")
+
+M_TRIM_THRESHOLD = -1
+M_MMAP_THRESHOLD = -3
 
 
 def cpu_name() -> str:
@@ -104,3 +108,11 @@ def _numbers(*files: Path) -> list[int]:
         return [int(word) for file in files for word in file.read_text().split()]
     except (OSError, ValueError):
         return []
+
+
+def keep_freed_memory() -> None:
+    """Has glibc reuse the memory of tensors that come and go, where it would map new pages for each of them."""
+    if sys.platform == "linux":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(M_MMAP_THRESHOLD, 32 << 20)
+        mallopt(M_TRIM_THRESHOLD, 128 << 20)

@@ -125,7 +125,9 @@ def test_split_and_on_ranks_the_logits_equal_transformers(tmp_path, family, kern
     with kernels_running():
         for graphs, tp in (edge["head"], 1), (cloud["middle"], ranks), (edge["tail"], 1):
             steps = list(zip(batches, rows, strict=True))
-            rows = run_on_ranks(backends[kernels], ParallelLayout(tp=tp), graphs, steps, len(table), groups)
+            rows = run_on_ranks(
+                backends[kernels], ParallelLayout(tp=tp), graphs, steps, len(table), groups, kernels == "cuda"
+            )
     torch.testing.assert_close(torch.cat(rows), expected, atol=5e-4, rtol=1e-4)
 
 

@@ -2,6 +2,7 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import nullcontext
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from types import SimpleNamespace
@@ -33,16 +34,16 @@ class TakingTurns:
         return call
 
 
-def run_on_ranks(new_backend, layout, graphs, steps, blocks, groups=FULL_ATTENTION):
+def run_on_ranks(new_backend, layout, graphs, steps, blocks, groups=FULL_ATTENTION, in_turns=False):
     """Each step is a batch and its inputs. Returns the first rank's output for each."""
-    lock = threading.Lock()
+    lock = threading.Lock() if in_turns else nullcontext()
 
     def group(folder, rank, size, stride=1):
         if size == 1:
             return ProcessGroup(None, 1, 0)
         members = next(members for members in layout.groups(size, stride) if rank in members)
         rings = Rings(library.load(), Path(folder, f"{size}-{stride}-{members[0]}"), size, members.index(rank))
-        return ProcessGroup(None, size, members.index(rank), TakingTurns(rings, lock))
+        return ProcessGroup(None, size, members.index(rank), TakingTurns(rings, lock) if in_turns else rings)
 
     def play(folder, rank):
         with lock:

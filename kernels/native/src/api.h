@@ -45,9 +45,10 @@ struct Matrix {
 //   ROUTE          logits         routing
 //   EXPERTS        rows, picks    the gates, then the ups, then the downs; activation, `first`, residual
 //   LAP            none           `first` is its place in `laps`
+//   ALL_REDUCE     rows           rings
 enum Opcode : int32_t {
     LOAD, STORE, EMBED, NORM, PROJECT, MLP, PROJECT_HEADS, WRITE_KV, ATTEND, ROUTE, EXPERTS, ADD, SCALE, SIGMOID_GATE,
-    SELECT_ROWS, LAP
+    SELECT_ROWS, LAP, ALL_REDUCE
 };
 enum Activation : int32_t { SILU, GELU_TANH };
 
@@ -76,6 +77,12 @@ struct Routing {
     float scale;
 };
 
+// One rank's way into the memory that it shares with the others.
+struct Rings {
+    void* memory;
+    int32_t ranks, rank;
+};
+
 struct Instruction {
     Opcode opcode;
     int32_t inputs[2], outputs[3], residual, port;  // or NONE
@@ -87,6 +94,7 @@ struct Instruction {
     Rope rope;
     CacheSpec cache;
     Routing routing;
+    Rings rings;
 };
 
 struct Program {

@@ -18,6 +18,7 @@ inline void run_instruction(Pass& pass, const Instruction& op) {
         case SCALE:
         case SIGMOID_GATE: return run_scale(pass, op);
         case SELECT_ROWS: return run_select_rows(pass, op);
+        case ALL_REDUCE: return run_all_reduce(pass, op);
         case LAP: return;
     }
 }

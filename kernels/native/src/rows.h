@@ -60,6 +60,13 @@ inline void run_scale(Pass& pass, const Instruction& op) {
     });
 }
 
+inline void run_all_reduce(Pass& pass, const Instruction& op) {
+    const Rows &own = input_of(pass, op), &total = output_of(pass, op);
+    const size_t count = pass.rows * own.stride;
+    memset(total.data, 0, count * sizeof(float));
+    midspan_all_reduce(op.rings.memory, op.rings.ranks, op.rings.rank, total.data, own.data, count);
+}
+
 inline void run_select_rows(Pass& pass, const Instruction& op) {
     const Rows &from = input_of(pass, op), &to = output_of(pass, op);
     int rows = 0, chunks = 0;
