@@ -134,3 +134,8 @@ def layer_types_of(values: Values, is_windowed: Callable[[int], object]) -> Any:
     layers = range(min(int(values.get("num_hidden_layers") or 0), MAX_LAYERS))
     by_rule = ["sliding_attention" if is_windowed(layer) else "full_attention" for layer in layers]
     return values.get("layer_types") or by_rule
+
+
+def window_of(layer_types: LayerTypes, sliding_window: int | None, layer: int) -> int:
+    """A layer's sliding window by its type, or 0 for full attention."""
+    return sliding_window if sliding_window and layer_types[layer] == "sliding_attention" else 0

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Self
 from midspan.kernels.graph import Buffer
 from midspan.kernels.primitives import SoftCap
 from midspan.shared.models.builder import Builder
-from midspan.shared.models.config import LayerTypes, Positive, Size, Values, layer_types_of
+from midspan.shared.models.config import LayerTypes, Positive, Size, Values, layer_types_of, window_of
 from midspan.shared.models.decoder import Decoder
 from midspan.shared.models.rope import RopeConfig, modernise_rope
 
@@ -58,7 +58,7 @@ class Gemma3(Decoder, frozen=True, kw_only=True):
         return self
 
     def window(self, layer: int) -> int:
-        return self.sliding_window if self.layer_types[layer] == "sliding_attention" else 0
+        return window_of(self.layer_types, self.sliding_window, layer)
 
     def embed(self, b: Builder, tokens: Buffer) -> Buffer:
         return b.scale(super().embed(b, tokens), self.hidden_size**0.5)

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from midspan.kernels.graph import Buffer
 from midspan.kernels.primitives import Route, SigmoidGate
 from midspan.shared.models.builder import Builder
-from midspan.shared.models.config import Count, ExpertCount, LayerTypes, Size, Values, layer_types_of
+from midspan.shared.models.config import Count, ExpertCount, LayerTypes, Size, Values, layer_types_of, window_of
 from midspan.shared.models.decoder import Decoder
 
 
@@ -28,7 +28,7 @@ class Qwen2(Decoder, frozen=True, kw_only=True):
         return values | {"layer_types": layer_types_of(values, lambda layer: layer >= first_windowed)}
 
     def window(self, layer: int) -> int:
-        return self.sliding_window if self.sliding_window and self.layer_types[layer] == "sliding_attention" else 0
+        return window_of(self.layer_types, self.sliding_window, layer)
 
     def attention(self, b: Builder, x: Buffer, index: int) -> Buffer:
         return b.attention(x, b.rope(), self.window(index), qkv_bias=True)

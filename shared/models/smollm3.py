@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 from midspan.kernels.graph import Buffer
 from midspan.shared.models.builder import Builder
-from midspan.shared.models.config import MAX_LAYERS, LayerTypes, Size, Values, layer_types_of
+from midspan.shared.models.config import MAX_LAYERS, LayerTypes, Size, Values, layer_types_of, window_of
 from midspan.shared.models.llama import Llama
 
 
@@ -40,7 +40,7 @@ class SmolLM3(Llama, frozen=True, kw_only=True):
             yield "its layer_types have sliding_attention, without use_sliding_window and a sliding_window"
 
     def window(self, layer: int) -> int:
-        return self.sliding_window if self.sliding_window and self.layer_types[layer] == "sliding_attention" else 0
+        return window_of(self.layer_types, self.sliding_window, layer)
 
     def attention(self, b: Builder, x: Buffer, index: int) -> Buffer:
         rope = b.rope() if self.no_rope_layers[index] else None
