@@ -14,6 +14,7 @@ from midspan.kernels.kv_cache import kv_scales
 from midspan.kernels.primitives import Attend
 
 MAX_SPLITS = 32
+PROGRAMS_EACH = 2
 MIN_SPLIT_TOKENS = 512
 """Of a prefill's context, whose pieces cost much more to merge than a decode's."""
 
@@ -33,9 +34,9 @@ def attend_partly(
     rows = len(queries)
     sharing = op.heads // spec.kv_heads
     rest = spec.head_dim - spec.value_dim
-    pairs, tokens, warps = _tile(spec.value_dim, queries.itemsize, step.tile_rows * sharing)
+    pairs, tokens, warps, stages = _tile(spec.value_dim, queries.itemsize, step.tile_rows * sharing)
     bundles = triton.cdiv(step.tile_rows * sharing, pairs)
-    splits = min(MAX_SPLITS, 2 * processors // (len(step.tiles) * bundles * spec.kv_heads))
+    splits = min(MAX_SPLITS, PROGRAMS_EACH * processors // (len(step.tiles) * bundles * spec.kv_heads))
     if step.tile_rows > 1:
         splits = min(splits, min(step.context, spec.window or step.context) // MIN_SPLIT_TOKENS)
     splits = max(1, splits)
@@ -52,7 +53,7 @@ def attend_partly(
         queries, lane[0], values, *kv_scales(spec, lane), step.tiles, step.blocks, pieces, piece_logs,
         op.scale * math.log2(math.e), bundles, group, step.groups, spec.window, spec.kv_heads, sharing,
         spec.value_dim, rest, BLOCK_TOKENS, lane.stride(1), pairs, tokens, _block(spec.value_dim), _block(rest),
-        skips_masks, step.may_branch, num_warps=warps, num_stages=2, **pdl_options(queries.device),
+        skips_masks, step.may_branch, num_warps=warps, num_stages=stages, **pdl_options(queries.device),
     )  # fmt: skip
     if splits > 1:
         _merge[(rows * op.heads,)](
@@ -66,12 +67,12 @@ def _block(size: int) -> int:
     return max(16, int(triton.next_power_of_2(size)))
 
 
-def _tile(value_dim: int, itemsize: int, wanted: int) -> tuple[int, int, int]:
+def _tile(value_dim: int, itemsize: int, wanted: int) -> tuple[int, int, int, int]:
     """How many (row, head) pairs meet how many tokens at once, and the warps that do it. Shared memory bounds both."""
     row_bytes = _block(value_dim) * itemsize
     pairs = min(_block(wanted), max(16, min(128 if itemsize == 2 else 32, (32 << 10) // row_bytes)))
     tokens = max(16, min(64, (16 << 10) // row_bytes))
-    return pairs, tokens, 8 if pairs * _block(value_dim) > 8192 else 4
+    return pairs, tokens, 8 if pairs * _block(value_dim) > 8192 else 4, 2
 
 
 @triton.jit(do_not_specialize=["bundles", "group"])
@@ -85,7 +86,6 @@ def _attend(
     PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """The query heads that share a KV head share its loads. A key is as wide as a value, and then has a REST."""
-    wait_for_inputs(PDL)
     # Later rows see more tokens, so they start first.
     work = tl.num_programs(0) - 1 - tl.program_id(0)
     kv_head = tl.program_id(1)
@@ -98,6 +98,7 @@ def _attend(
     table = blocks + tl.load(tile + 3) + group
     fork = tl.load(tile + 4)
     path = blocks + tl.load(tile + 5)
+    wait_for_inputs(PDL)
     if first_pair >= pair_count:
         return
     pairs = first_pair + tl.arange(0, PAIRS)

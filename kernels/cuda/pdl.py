@@ -1,6 +1,7 @@
 """Programmatic dependent launch (PDL): from Hopper on, a kernel may start while the one before it still runs.
 
-Each kernel that is launched so calls `wait_for_inputs` before it writes anything, or reads anything but weights.
+Each kernel that is launched so calls `wait_for_inputs` before it writes anything, or reads anything but weights
+and the step's tables, which no kernel writes.
 """
 # mypy: allow-untyped-decorators
 

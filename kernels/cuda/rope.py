@@ -66,7 +66,6 @@ def _rope_and_write(
     HEAD_BLOCK: tl.constexpr, REST_BLOCK: tl.constexpr, HALF_BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """Heads count through the queries, the keys and the values. Each is a REST, then the two HALFs of its pairs."""
-    wait_for_inputs(PDL)
     SIZE: tl.constexpr = REST + 2 * HALF
     row = tl.program_id(0).to(tl.int64)
     position = tl.load(places + 3 * row)
@@ -81,14 +80,20 @@ def _rope_and_write(
     sources = tl.where(is_query, queries + row * query_stride + heads * SIZE, sources)
     rests = tl.arange(0, REST_BLOCK)[None, :]
     pairs = tl.arange(0, HALF_BLOCK)[None, :]
-    rest = tl.load(sources + rests, exists & (rests < REST), 0.0).to(tl.float32)
-    low = tl.load(sources + REST + pairs, exists & (pairs < HALF), 0.0).to(tl.float32)
-    high = tl.load(sources + REST + HALF + pairs, exists & (pairs < HALF), 0.0).to(tl.float32)
-
     if frequencies is not None:
         angles = position.to(tl.float32) * tl.load(frequencies + pairs, pairs < HALF, 0.0)
         cos = tl.cos(angles) * scale
         sin = tl.sin(angles) * scale
+    if key_cache is not None:
+        table = tl.load(places + 3 * row + 1)
+        own_slot = tl.load(places + 3 * row + 2).to(tl.int64)
+        block = tl.load(blocks + table + position // BLOCK_TOKENS * GROUPS + group, table >= 0, -1).to(tl.int64)
+
+    wait_for_inputs(PDL)
+    rest = tl.load(sources + rests, exists & (rests < REST), 0.0).to(tl.float32)
+    low = tl.load(sources + REST + pairs, exists & (pairs < HALF), 0.0).to(tl.float32)
+    high = tl.load(sources + REST + HALF + pairs, exists & (pairs < HALF), 0.0).to(tl.float32)
+    if frequencies is not None:
         rotated_low = tl.where(is_rotated, low * cos - high * sin, low)
         high = tl.where(is_rotated, high * cos + low * sin, high)
         low = rotated_low
@@ -96,9 +101,6 @@ def _rope_and_write(
         _store_heads(out + (row * HEADS + heads) * SIZE, is_query, rest, low, high, REST, HALF)
 
     if key_cache is not None:
-        table = tl.load(places + 3 * row + 1)
-        own_slot = tl.load(places + 3 * row + 2).to(tl.int64)
-        block = tl.load(blocks + table + position // BLOCK_TOKENS * GROUPS + group, table >= 0, -1).to(tl.int64)
         slot = tl.where(own_slot >= 0, own_slot, block * BLOCK_TOKENS + position % BLOCK_TOKENS)
         is_cached = (heads >= HEADS) & exists & (block >= 0)
         if key_scales is not None:

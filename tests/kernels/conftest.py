@@ -47,3 +47,8 @@ def engine(request):
     name, _, emulated = request.param.partition("-")
     path = request.getfixturevalue("emulated_amx" if name == "amx" else "emulated_dots") if emulated else library.PATH
     return library.Engine(library.load(path), 3, name)
+
+
+@pytest.fixture(scope="session")
+def downloads_at_hand():
+    """In place of the suite's own: a rented card's machine may have no network, and kernels need no download."""
