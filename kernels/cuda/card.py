@@ -1,4 +1,4 @@
-"""What all the programs on one card share: its weights, its kernels and its way to the host."""
+"""What all the programs on one card share: its weights and its kernels."""
 
 from collections.abc import Callable, Sequence
 from typing import Literal
@@ -6,9 +6,9 @@ from typing import Literal
 import torch
 
 from midspan.kernels.cuda.cuda_graphs import CudaRecorder, Recorder
+from midspan.kernels.cuda.host_memory import upload
 from midspan.kernels.cuda.kernel_set import KernelSet
 from midspan.kernels.cuda.lowering import Lowering
-from midspan.kernels.cuda.staging import Staging
 from midspan.kernels.cuda.weights import CardWeights
 from midspan.kernels.graph import Graph
 from midspan.kernels.interpreter import Call
@@ -31,7 +31,6 @@ class Card:
         self.kernels = KernelSet(device)
         self.weights = CardWeights(device, dtype, BITS[quantize])
         self.fallback = Fallback(device, dtype)
-        self.staging = Staging(device)
         self.recorders: Callable[[], Recorder] | None = CudaRecorder.on(device) if device.type == "cuda" else None
 
     @property
@@ -56,5 +55,5 @@ class Card:
     def sample(self, logits: torch.Tensor, params: Sequence[SamplingParams]) -> list[int]:
         if not params:
             return []
-        rows = self.staging.upload(logits[: len(params)]).contiguous()
-        return self.kernels.sampling(rows, params, self.staging).tolist()
+        rows = upload(logits[: len(params)], self.device).contiguous()
+        return self.kernels.sampling(rows, params).tolist()

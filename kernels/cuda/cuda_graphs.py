@@ -6,7 +6,6 @@ from typing import TypeAlias
 
 import torch
 
-from midspan.kernels.cuda.staging import side_stream
 from midspan.kernels.cuda.step import BUCKETS
 
 log = logging.getLogger(__name__)
@@ -28,7 +27,8 @@ class CudaRecorder:
     @classmethod
     def on(cls, device: torch.device) -> Callable[[], Recorder]:
         """Makes recorders with one stream between them, since cuBLAS keeps a workspace for each that it meets."""
-        stream = side_stream(device)
+        # torch deals streams from a small pool for each priority, and NCCL's come from the ordinary one.
+        stream = torch.cuda.Stream(device, priority=-1)
         return lambda: cls(stream)
 
     def __call__(self, work: Work) -> Work:
@@ -83,7 +83,7 @@ class CudaGraphs:
             self.words = self.words.new_zeros(2 * len(words))
         self.words[: len(words)].copy_(words, non_blocking=True)
         if rows is not None:
-            self.rows[: len(rows)].copy_(rows, non_blocking=True)
+            self.rows[: len(rows)].copy_(rows, non_blocking=not rows.is_pinned())
 
     def run(self, shape: Hashable, work: Work) -> torch.Tensor:
         if self._recorders is None:

@@ -11,7 +11,6 @@ from midspan.kernels.batch import Batch, in_group
 from midspan.kernels.cuda.gemv import RowNorm
 from midspan.kernels.cuda.matrices import GROUP, PIECE_WEIGHTS, Matrices
 from midspan.kernels.cuda.rope import Rotation
-from midspan.kernels.cuda.staging import Staging
 from midspan.kernels.cuda.step import CudaInputs
 from midspan.kernels.primitives import Activation, Attend, CacheSpec, Experts
 from midspan.kernels.reference.attention import apply_rope, attend, write_kv
@@ -130,7 +129,7 @@ def experts(
     return total.to(x.dtype)
 
 
-def sampling(logits: torch.Tensor, params: Sequence[SamplingParams], staging: Staging) -> torch.Tensor:
+def sampling(logits: torch.Tensor, params: Sequence[SamplingParams]) -> torch.Tensor:
     tokens = [sample_row(row, own) for row, own in zip(logits.cpu(), params, strict=True)]
     return torch.tensor(tokens, dtype=torch.int32, device=logits.device)
 

@@ -9,6 +9,7 @@ from midspan.kernels.backend import Inputs
 from midspan.kernels.batch import CacheGroups
 from midspan.kernels.cuda.card import Card
 from midspan.kernels.cuda.cuda_graphs import CudaGraphs
+from midspan.kernels.cuda.host_memory import upload
 from midspan.kernels.cuda.step import Packed, bucket_for
 from midspan.kernels.graph import Graph, cache_specs
 from midspan.kernels.interpreter import InterpretedProgram, Plan, Run
@@ -42,8 +43,8 @@ class CudaProgram(InterpretedProgram):
             words = self.cuda_graphs.words
             rows = self.cuda_graphs.rows[:bucket]
         else:
-            words = card.staging.upload(packed.words) if batch or tokens else packed.words
-            rows = None if rows is None else card.staging.upload(rows).to(card.dtype).contiguous()
+            words = upload(packed.words, card.device) if batch or tokens else packed.words
+            rows = None if rows is None else upload(rows, card.device).to(card.dtype).contiguous()
 
         def launch() -> torch.Tensor:
             step = packed.at(words)
@@ -61,9 +62,6 @@ class CudaProgram(InterpretedProgram):
         result = result[: sum(chunk.sampled for chunk in batch) if plan.graph.sampled_only else len(inputs)]
         # The next replay overwrites a CUDA graph's result.
         return result if run.out is not None else result.clone()
-
-    def _deliver(self, result: torch.Tensor, out: torch.Tensor) -> None:
-        self._card.staging.deliver(result, out)
 
 
 def compile_on(card: Card, graphs: Sequence[Graph], groups: CacheGroups) -> CudaProgram:

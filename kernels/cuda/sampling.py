@@ -7,7 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
-from midspan.kernels.cuda.staging import Staging
+from midspan.kernels.cuda.host_memory import upload
 from midspan.kernels.sampling import BROKEN, SamplingParams
 
 BAND_ROWS = 32
@@ -15,13 +15,13 @@ BAND_ROWS = 32
 RACE_TOKENS = 1024
 
 
-def sample(logits: torch.Tensor, batch: Sequence[SamplingParams], staging: Staging) -> torch.Tensor:
+def sample(logits: torch.Tensor, batch: Sequence[SamplingParams]) -> torch.Tensor:
     rows, size = logits.shape
     peaks = logits.amax(1)
     terms = cutoffs = None
     if any(params.temperature for params in batch):
         table = [(params.temperature, params.min_p, *divmod(params.key, 2**32)) for params in batch]
-        terms = staging.upload(torch.tensor(table, dtype=torch.float64))
+        terms = upload(torch.tensor(table, dtype=torch.float64), logits.device)
         cutoffs = torch.full_like(peaks, -torch.inf)
         cut = [
             row
@@ -30,8 +30,8 @@ def sample(logits: torch.Tensor, batch: Sequence[SamplingParams], staging: Stagi
         ]
         for first in range(0, len(cut), BAND_ROWS):
             band = cut[first : first + BAND_ROWS]
-            numbers = staging.upload(torch.tensor(band))
-            cutoffs[numbers] = _cutoffs(logits[numbers], [batch[row] for row in band], staging)
+            numbers = upload(torch.tensor(band), logits.device)
+            cutoffs[numbers] = _cutoffs(logits[numbers], [batch[row] for row in band])
 
     races = triton.cdiv(size, RACE_TOKENS)
     scores = logits.new_empty(rows, races, dtype=torch.float64)
@@ -42,11 +42,11 @@ def sample(logits: torch.Tensor, batch: Sequence[SamplingParams], staging: Stagi
     return tokens
 
 
-def _cutoffs(logits: torch.Tensor, batch: Sequence[SamplingParams], staging: Staging) -> torch.Tensor:
+def _cutoffs(logits: torch.Tensor, batch: Sequence[SamplingParams]) -> torch.Tensor:
     """For each row, the least logit that top-k and top-p keep."""
     size = logits.shape[1]
     table = [(params.temperature, params.top_p, params.top_k if 0 < params.top_k < size else size) for params in batch]
-    temperature, top_p, top_k = staging.upload(torch.tensor(table, dtype=torch.float64)).split(1, 1)
+    temperature, top_p, top_k = upload(torch.tensor(table, dtype=torch.float64), logits.device).split(1, 1)
     ordered = logits.sort(1, descending=True).values
     last_of_k = ordered.gather(1, top_k.long() - 1)
     weights = ordered.double().sub_(ordered[:, :1]).div_(temperature).exp_()

@@ -104,7 +104,7 @@ class SelfCheck:
             for rows in 1, min(FIRST_PREFILL_ROWS, self._step_tokens):
                 batch = [Chunk(CONTEXT, rows, 1, table)]
                 packed = Packed(batch, self._groups)
-                step = packed.at(card.staging.upload(packed.words))
+                step = packed.at(packed.words.to(card.device))
                 queries = self._normal(rows, op.heads * op.cache.head_dim).to(card.dtype)
                 run = Run(batch, self._stage.cache, self._groups, prepared=step)
                 Launches(self._kernels).attend(replace(op, partial=True), run, queries)

@@ -16,12 +16,11 @@ from midspan.services.edge.projected_tail import ProjectedTail
 from midspan.services.edge.sampling.sampler import Sampler
 from midspan.services.edge.step_runner import StepRunner
 from midspan.services.edge.step_timer import StepTimer
-from midspan.shared.link.builder import LinkHandle
+from midspan.shared.link.builder import LinkHandle, NoticeLink
 from midspan.shared.link.calibration import calibration_prompts, secret_of
 from midspan.shared.link.compression import Compressor
 from midspan.shared.link.encoding import BITS, Codec
 from midspan.shared.link.frames import Arrival
-from midspan.shared.link.tls import TlsLink
 from midspan.shared.protocol.jobs import PipelineStatus
 from midspan.shared.protocol.messages import (
     DECODE,
@@ -171,7 +170,7 @@ class EdgeSession:
     async def _start(self, step: EdgeStep) -> None:
         if self._edge.codecs:
             self._choose_encoding(step.announcement)
-        if isinstance(self._link, TlsLink) and step.channel == DECODE:
+        if isinstance(self._link, NoticeLink) and step.channel == DECODE:
             self._link.announce_with_frame(step.announcement)
         elif self._split:
             # The announcement and the last result leave first, so that they cross while the head stage runs.

@@ -94,6 +94,7 @@ class StepRunner:
         hidden, kv = self._unpack(step, arrival.hidden)
         not_finite = []
         if channel == PREFILL and self._has_tail_layers:
+            hidden = hidden.to(self._backend.device)
             not_finite = _not_finite(step, hidden if kv is None else kv)
         logits, taps = self._sampler.buffers(step)
         if self._observers:

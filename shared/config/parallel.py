@@ -18,7 +18,7 @@ class ParallelSettings(Group):
     cp: int = Field(1, ge=1, le=MAX_RANKS, description="context parallel: sets of cloud ranks that divide a sequence")
     ep: int = Field(1, ge=1, le=MAX_RANKS, description="expert parallel: cloud ranks that divide the experts")
     disaggregate: bool = Field(False, description="give prefill a second pool of cloud ranks, like the first")
-    shared_memory: bool = Field(True, description="let a host's CPU ranks exchange rows without gloo (on)")
+    shared_memory: bool = Field(True, description="let a host's workers and CPU ranks exchange rows without gloo (on)")
     edge_tp: int = Field(1, ge=1, le=MAX_RANKS, description="as --tp, for the edge")
     hosts: int = Field(1, ge=1, le=MAX_RANKS, description="the machines that the cloud's ranks are spread over")
     host_index: int = Field(0, ge=0, description="which of them this is; 0 has the leader")

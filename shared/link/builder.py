@@ -1,6 +1,9 @@
-"""Builds one end of an epoch's link, over TLS or the collectives, and has the edge measure it."""
+"""Builds one end of an epoch's link, over TLS, shared memory or the collectives, and has the edge measure it."""
 
+import asyncio
+import socket
 import ssl
+import sys
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -13,12 +16,17 @@ from midspan.shared.link.credentials import Credentials
 from midspan.shared.link.dialling import dial
 from midspan.shared.link.frames import Arrival, FrameShape, Link, RemoteLink
 from midspan.shared.link.groups import Groups
+from midspan.shared.link.local_socket import accept_edge, dial_cloud
 from midspan.shared.link.probe import Probe
 from midspan.shared.link.rendezvous import Rendezvous
+from midspan.shared.link.shared_memory import SharedMemoryLink
 from midspan.shared.link.tls import TlsLink
 from midspan.shared.protocol.addresses import broker_address
 from midspan.shared.protocol.messages import Connect, LinkKey, Notice, Role
 from midspan.shared.split.deployment import Deployment
+
+NoticeLink = TlsLink | SharedMemoryLink
+"""These carry the edge's notices too, which otherwise go through the broker."""
 
 
 class LinkHandle(NamedTuple):
@@ -34,7 +42,7 @@ class LinkHandle(NamedTuple):
 
     @property
     def carries_compressed(self) -> bool:
-        return isinstance(self.link, TlsLink) or (isinstance(self.link, CollectiveLink) and self.link.takes_any_size)
+        return isinstance(self.link, NoticeLink) or (isinstance(self.link, CollectiveLink) and self.link.takes_any_size)
 
 
 class Handlers(NamedTuple):
@@ -43,7 +51,15 @@ class Handlers(NamedTuple):
     on_arrival: Callable[[Arrival], None]
     on_fault: Callable[[str], None]
     on_notice: Callable[[Notice, int], None]
-    """It gets the notice and its size in bytes. Only the TLS link carries notices."""
+    """It gets the notice and its size in bytes."""
+
+
+class LoopHandlers(NamedTuple):
+    """For a link that has no threads. The loop calls these."""
+
+    loop: asyncio.AbstractEventLoop
+    on_arrival: Callable[[Arrival], None]
+    on_notice: Callable[[Notice], None]
 
 
 class Builder:
@@ -63,14 +79,22 @@ class Builder:
         connections: list[ssl.SSLSocket] | None,
         device: torch.device,
         handlers: Handlers,
+        on_loop: LoopHandlers,
     ) -> LinkHandle:
         """Blocks until the other end has done the same. A cloud that was dialled brings its `connections`."""
         link: RemoteLink
+        on_arrival = handlers.on_arrival
         if self._credentials:
             if not connections:
                 connections = dial(self._credentials, self._site, order)
             way = f"TLS with {connections[0].getpeername()[0]}"
             link, store = self._over_tls(connections, order.epoch, handlers)
+        elif connection := self._connect_locally(store, device):
+            way = "shared memory"
+            timeout = self._settings.link_timeout
+            link = SharedMemoryLink(connection, on_loop.loop, self._shape, device, timeout, self._is_cloud)
+            link.on_message = on_loop.on_notice
+            on_arrival = on_loop.on_arrival
         else:
             link, way = self._over_collectives(store, device)
         probe = Probe(link, store)
@@ -81,7 +105,7 @@ class Builder:
             handlers.on_fault(reason)
 
         link.on_fault = on_fault
-        if isinstance(link, TlsLink):
+        if isinstance(link, NoticeLink):
             link.start()
         try:
             if self._is_cloud:
@@ -94,7 +118,7 @@ class Builder:
         except BaseException:
             link.close()
             raise
-        link.on_arrival = handlers.on_arrival
+        link.on_arrival = on_arrival
         return link_handle
 
     def _over_tls(self, connections: list[ssl.SSLSocket], epoch: int, handlers: Handlers) -> tuple[TlsLink, Rendezvous]:
@@ -111,6 +135,12 @@ class Builder:
         store = Rendezvous(lambda key, value: link.tell(LinkKey(epoch, key, value)))
         link.on_message = on_message
         return link, store
+
+    def _connect_locally(self, store: Rendezvous, device: torch.device) -> socket.socket | None:
+        """--link-host asks for the network, and two NPUs have a quicker way of their own."""
+        settings = self._settings
+        willing = settings.shared_memory and not settings.link_host and device.type != "npu" and sys.platform == "linux"
+        return accept_edge(store, willing) if self._is_cloud else dial_cloud(store, willing)
 
     def _over_collectives(self, store: Rendezvous, device: torch.device) -> tuple[CollectiveLink, str]:
         settings = self._settings

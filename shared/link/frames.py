@@ -66,6 +66,12 @@ class FrameShape(NamedTuple):
     def row_bytes(self) -> int:
         return self.width * self.dtype.itemsize
 
+    @property
+    def buffer_bytes(self) -> int:
+        """Of a frame and its header. An answer may have every row's keys and values besides its hidden state."""
+        rows = -(-self.rows * (self.width + self.kv_width) // self.width)
+        return HEADER_BYTES + rows * self.row_bytes
+
     def bytes_of(self, payload_spec: PayloadSpec) -> int:
         """Raises ValueError if no frame can hold it."""
         if payload_spec.rows > self.rows:
@@ -124,18 +130,16 @@ class Header(NamedTuple):
 class Frame:
     """`buffer` holds the header and the payload. `hidden` is a view of the payload as [rows, width]."""
 
-    def __init__(self, shape: FrameShape, device: torch.device) -> None:
+    def __init__(self, shape: FrameShape, device: torch.device, shared: mmap.mmap | None = None) -> None:
         self._row_bytes = shape.row_bytes
-        # An answer may have every row's keys and values besides its hidden state.
-        rows = -(-shape.rows * (shape.width + shape.kv_width) // shape.width)
-        size = HEADER_BYTES + rows * self._row_bytes
+        size = shape.buffer_bytes
         self._host: mmap.mmap | None = None
         if device.type == "cpu":
-            self._host = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-            self.buffer = torch.frombuffer(self._host, dtype=torch.uint8)
+            self._host = shared or mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+            self.buffer = torch.frombuffer(self._host, dtype=torch.uint8, count=size)
         else:
             self.buffer = torch.zeros(size, dtype=torch.uint8, device=device)
-        self.hidden = self.buffer[HEADER_BYTES:].view(shape.dtype).view(rows, shape.width)
+        self.hidden = self.buffer[HEADER_BYTES:].view(shape.dtype).view(-1, shape.width)
         self._header = self.buffer[: _HEADER.size]
         self._rows = -1
         self._size = -1

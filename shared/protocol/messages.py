@@ -11,7 +11,7 @@ from msgspec import Meta, Struct
 
 from midspan.shared.protocol.jobs import PipelineStatus, WorkerStatus
 
-PROTOCOL = 4
+PROTOCOL = 5
 DECODE, PREFILL = CHANNELS = (0, 1)
 FRAMES_IN_FLIGHT = 32
 """How many frames a channel may carry before the first is answered."""

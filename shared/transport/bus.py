@@ -32,8 +32,8 @@ class Bus:
         self._encode = msgspec.msgpack.Encoder().encode
         self._complained = False
         self._denied: deque[str] = deque(maxlen=64)
-        self._loop = asyncio.get_running_loop()
-        self._crash: asyncio.Future[None] = self._loop.create_future()
+        self.loop = asyncio.get_running_loop()
+        self._crash: asyncio.Future[None] = self.loop.create_future()
 
     async def connect(self, url: str) -> None:
         host, port = broker_address(url)
@@ -84,9 +84,10 @@ class Bus:
 
     def soon(self, handle: Callable[..., None], *arguments: Any) -> None:
         """Runs a handler on the loop, from any thread. The caller sees to the next `flush`."""
-        self._loop.call_soon_threadsafe(self._guarded, handle, *arguments)
+        self.loop.call_soon_threadsafe(self.now, handle, *arguments)
 
-    def _guarded(self, handle: Callable[..., None], *arguments: Any) -> None:
+    def now(self, handle: Callable[..., None], *arguments: Any) -> None:
+        """As `soon`, for a caller that is on the loop."""
         try:
             handle(*arguments)
         except Exception as error:

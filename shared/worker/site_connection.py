@@ -14,7 +14,7 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 from midspan.shared.host.background import in_background
-from midspan.shared.link.builder import Builder, Handlers, LinkHandle
+from midspan.shared.link.builder import Builder, Handlers, LinkHandle, LoopHandlers, NoticeLink
 from midspan.shared.link.credentials import Credentials
 from midspan.shared.link.dialling import Refused
 from midspan.shared.link.frames import Arrival, FrameShape, Link, payload_spec_of
@@ -122,7 +122,7 @@ class SiteConnection(Generic[S]):
         self._send_soon(self.subjects.heartbeats(self._worker.role), self.heartbeat())
 
     def tell(self, notice: Notice) -> None:
-        if isinstance(self._link, TlsLink):
+        if isinstance(self._link, NoticeLink):
             self._link.tell(notice)
         else:
             self._worker.bus.send(self.subjects.to("cloud"), notice)
@@ -269,6 +269,10 @@ class SiteConnection(Generic[S]):
             on_fault=lambda reason: soon(self.fault, reason, epoch),
             on_notice=partial(self._overhear, epoch),
         )
-        link_handle = self._builder.build(order, store, connections, device, handlers)
+        now = worker.bus.now
+        on_loop = LoopHandlers(
+            worker.bus.loop, partial(now, self._arrive, epoch), partial(now, self._hear_notice, epoch)
+        )
+        link_handle = self._builder.build(order, store, connections, device, handlers, on_loop)
         log.info("%slinked over %s", self._prefix, link_handle.way)
         return link_handle

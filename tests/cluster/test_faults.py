@@ -70,12 +70,16 @@ def running(tiny):
 
 
 @pytest.mark.slow
-def test_a_link_idle_for_longer_than_its_timeout_still_serves(tiny, capfd):
-    with cluster(tiny, link_timeout=2) as running, Client(running.settings.broker_url) as client:
+@pytest.mark.parametrize("way", ["gloo", "shared memory"])
+def test_a_link_idle_for_longer_than_its_timeout_still_serves(tiny, capfd, way):
+    with (
+        cluster(tiny, link_timeout=2, shared_memory=way != "gloo") as running,
+        Client(running.settings.broker_url) as client,
+    ):
         before = client.generate(**GREEDY).text
         time.sleep(6)
         assert client.generate(**GREEDY).text == before
-    assert capfd.readouterr().err.count("linked over gloo") == 2, "the link was rebuilt"
+    assert capfd.readouterr().err.count(f"linked over {way}") == 2, "the link was rebuilt"
 
 
 @pytest.mark.slow

@@ -76,4 +76,4 @@ def test_uneven_batches_preemption_and_speculation_give_one_ranks_tokens(alone, 
     assert any(one.stats.preemptions for one in replies)
     assert any(one.stats.accepted_tokens for one in replies)
     assert replies[-1].usage.cached_tokens == 96
-    assert capfd.readouterr().err.count("linked over gloo") == 2, "a fault was recovered from"
+    assert capfd.readouterr().err.count("linked over") == 2, "a fault was recovered from"

@@ -20,7 +20,6 @@ from midspan.kernels.cuda import matrices
 from midspan.kernels.cuda.backend import CudaBackend
 from midspan.kernels.cuda.pdl import MIN_CAPABILITY
 from midspan.kernels.cuda.sampling import sample
-from midspan.kernels.cuda.staging import Staging
 from midspan.kernels.primitives import Route
 from midspan.kernels.sampling import GREEDY, SamplingParams
 from midspan.shared.split.parallel_layout import ParallelLayout
@@ -93,7 +92,7 @@ def main():
         [embed(vocabulary), logits_graph(last, vocabulary, True)]
     )
     program.run(decode, [5, 7], logits := torch.empty(2, 128256, device=nowhere))
-    assert sample(logits, [GREEDY, SamplingParams(1, 0.7, 0.9, 40, 0.01)], Staging(nowhere)).is_meta
+    assert sample(logits, [GREEDY, SamplingParams(1, 0.7, 0.9, 40, 0.01)]).is_meta
 
 
 if __name__ == "__main__":
