@@ -163,7 +163,8 @@ class SharedMemoryLink:
                 if self._is_cloud:
                     own.free_slots.insert(0, ready.slot)
                 hidden, _ = self._frames.at(ready.channel, ready.slot, self._incoming).sized(rows, size)
-                arrived = min(max(ready.sent_ns, since_ns), time.perf_counter_ns())
+                now = time.perf_counter_ns()
+                arrived = ready.sent_ns if since_ns <= ready.sent_ns <= now else now
                 self.on_arrival(Arrival(ready.channel, hidden, arrived, header.held_ns, header.busy_ns, header.size))
 
     def _break(self, reason: str) -> None:

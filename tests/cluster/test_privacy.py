@@ -18,14 +18,28 @@ RECORDING_CLOUD = """
 import os
 from midspan.cli.main import main
 from midspan.shared.link.frames import Frame
+from midspan.shared.link.shared_memory import Ready, SharedMemoryLink
+
+def note(suffix, data):
+    with open(os.environ["FRAMES"] + suffix, "ab") as file:
+        file.write(data)
 
 def record(frame, read=Frame.read_header):
     header = read(frame)
-    with open(os.environ["FRAMES"], "ab") as file:
-        file.write(frame.sized(header.rows, header.size)[1].numpy().tobytes())
+    note("", frame.sized(header.rows, header.size)[1].numpy().tobytes())
     return header
 
-Frame.read_header = record
+def overhear(link, data, hear=SharedMemoryLink._hear):
+    message = link._decode(data)
+    assert link._encode(message) == data, "it carries more than its type"
+    if isinstance(message, Ready):
+        memory = link._frames.at(message.channel, message.slot, 0).memory
+        note("", message.header.packed() + memory[64 : 64 + message.header.size])
+    else:
+        note(".notices", b"MSG notice %d\\r\\n%b\\r\\n" % (len(data), data))
+    hear(link, data)
+
+Frame.read_header, SharedMemoryLink._hear = record, overhear
 main()
 """
 TRACE_ID = "4bf92f3577b34da6a3ce929d0e0e4736"
@@ -54,9 +68,11 @@ def nats_messages(recording):
             assert verb in (b"INFO", b"PING", b"PONG")
 
 
-@pytest.fixture(scope="module")
-def seen(tiny, tmp_path_factory, tokenizer):
+@pytest.fixture(scope="module", params=["--shared-memory", "--no-shared-memory"])
+def seen(request, tiny, tmp_path_factory, tokenizer):
     frames, exports = tmp_path_factory.mktemp("cloud") / "frames", []
+    way, notices = request.param, frames.with_suffix(".notices")
+    notices.touch()
     prompts = [tokenizer.encode(request["prompt"]).ids for request in REQUESTS]
     shortest = min(map(len, prompts))
     prompts = [prompt[:shortest] for prompt in prompts]
@@ -69,7 +85,7 @@ def seen(tiny, tmp_path_factory, tokenizer):
         services.broker()
         tracing = "--otlp-endpoint", otlp
         processes = [services.start(name, tiny, *tracing, "--speculate", "off") for name in ("scheduler", "edge")]
-        flags = *tracing, "--nats-url", f"nats://127.0.0.1:{relay}"
+        flags = *tracing, way, "--nats-url", f"nats://127.0.0.1:{relay}"
         command = sys.executable, "-P", "-c", RECORDING_CLOUD
         processes.append(services.start("cloud", tiny, *flags, command=command, FRAMES=str(frames)))
         sequences = []
@@ -79,12 +95,14 @@ def seen(tiny, tmp_path_factory, tokenizer):
                 body = request | COMMON | {"prompt": tokenizer.decode(prompt)}
                 reply = raw_request(services.url, "midspan.v1.generate", body, HEADERS)
                 sequences.append(prompt + reply["choices"][0]["token_ids"])
-        eventually(lambda: b"".join(recordings).count(b"Clean") == 2)
+        eventually(lambda: b"".join([*recordings, notices.read_bytes()]).count(b"Clean") == 2)
         for process in processes:
             process.terminate()
             assert process.wait(30) == 0
         logs = "".join(process.log() for process in processes)
     assert {path for path, _ in exports} == {"/v1/traces"}
+    assert bool(notices.read_bytes()) == (way == "--shared-memory")
+    recordings = [*recordings, notices.read_bytes()]
     return {"nats": recordings, "frames": frames.read_bytes(), "spans": exports, "logs": logs, "sequences": sequences}
 
 
