@@ -59,6 +59,7 @@ void multiply_in_registers(const Tile& tile, int first_row) {
     const ptrdiff_t ahead = tile.ahead;
     for (int output = 0; output < PIECE; output += VECTORS * LANES) {
         float* target = tile.sums + first_row * PIECE + output;
+        if (ROWS == TILE_ROWS) UNROLL for (int row = 0; row < ROWS; ++row) prefetch(target + (ROWS + row) * PIECE);
         Floats sums[ROWS][VECTORS];
         UNROLL for (int row = 0; row < ROWS; ++row)
             UNROLL for (int at = 0; at < VECTORS; ++at)
@@ -67,6 +68,9 @@ void multiply_in_registers(const Tile& tile, int first_row) {
         const uint8_t* cells = tile.inputs + first_row * CELL;
         for (int left = tile.depth; left > 0; left -= PIECE, cells += tile.group_stride) {
             const uint8_t *inputs = cells, *end = cells + lesser(left, PIECE) * Reader::INPUT_BYTES;
+            // The next rows' inputs. Those of a wide matrix have left the caches since the last strips used them.
+            if (ROWS == TILE_ROWS && !output)
+                UNROLL for (int line = 0; line < ROWS * CELL; line += 64) prefetch(cells + ROWS * CELL + line);
             do {
                 UNROLL for (int line = 0; line < VECTORS * LANES * LANE_BYTES; line += 64) prefetch(weights + ahead + line);
                 UNROLL for (int part = 0; part < Reader::PARTS; ++part) {
