@@ -13,7 +13,10 @@ from typing import TYPE_CHECKING, ClassVar, Literal, Protocol, TypeAlias
 if TYPE_CHECKING:
     import torch
 
-Activation: TypeAlias = Literal["silu", "gelu_tanh"]
+Activation: TypeAlias = Literal["silu", "gelu_tanh", "clamped_swiglu"]
+"""The last is gpt-oss's: gate * sigmoid(1.702 * gate) * (up + 1), with the gate at most 7 and up within 7 of 0."""
+FP4_VALUES = 0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0
+"""Of E2M1's codes."""
 
 
 class Weight(Protocol):
@@ -100,6 +103,8 @@ class Linear(Primitive):
     """A token table. Its errors go straight into the logits, so it is never quantised below 8 bits."""
     cache_order: int = 0
     """The weight cache stores a sublayer's matrices sorted by this, and then in the order of their use."""
+    mxfp4: bool = False
+    """Each 32 weights of a row are FP4 values times one power of two. A back end that quantises holds them so."""
 
     def output_widths(self, *inputs: int) -> tuple[int, ...]:
         return self.weight.shape[:1]
@@ -206,6 +211,8 @@ class Attend(Primitive):
     partial: bool = False
     """For context parallelism: it skips blocks that other ranks have, and follows each head's output with the
     log-sum-exp of its scores. A head that sees no token gives zeros and minus infinity."""
+    sinks: Weight | None = None
+    """For each head, the score of a token that every row sees, and whose value is zero."""
 
     def output_widths(self, *inputs: int) -> tuple[int, ...]:
         return (self.heads * (self.cache.value_dim + self.partial),)
@@ -213,6 +220,9 @@ class Attend(Primitive):
     @property
     def gives_float32(self) -> bool:
         return self.partial
+
+    def vectors(self) -> Sequence[Weight]:
+        return (self.sinks,) if self.sinks else ()
 
 
 @dataclass(frozen=True)

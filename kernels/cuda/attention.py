@@ -20,14 +20,26 @@ MIN_SPLIT_TOKENS = 512
 
 
 def attend(
-    op: Attend, lane: torch.Tensor, group: int, step: CudaInputs, queries: torch.Tensor, processors: int
+    op: Attend,
+    lane: torch.Tensor,
+    group: int,
+    step: CudaInputs,
+    queries: torch.Tensor,
+    processors: int,
+    sinks: torch.Tensor | None,
 ) -> torch.Tensor:
     """From contiguous [rows, heads, head_dim] to each head's output."""
-    return attend_partly(op, lane, group, step, queries, processors)[0]
+    return attend_partly(op, lane, group, step, queries, processors, sinks)[0]
 
 
 def attend_partly(
-    op: Attend, lane: torch.Tensor, group: int, step: CudaInputs, queries: torch.Tensor, processors: int
+    op: Attend,
+    lane: torch.Tensor,
+    group: int,
+    step: CudaInputs,
+    queries: torch.Tensor,
+    processors: int,
+    sinks: torch.Tensor | None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Each head's output, in float32 if the op is partial, and the log-sum-exp of its scores."""
     spec = op.cache
@@ -50,7 +62,7 @@ def attend_partly(
     skips_masks = step.tile_rows > 1 and not op.partial and not spec.window
     values = lane[1] if len(lane) > 1 else None
     _attend[len(step.tiles) * bundles, spec.kv_heads, splits](
-        queries, lane[0], values, *kv_scales(spec, lane), step.tiles, step.blocks, pieces, piece_logs,
+        queries, lane[0], values, *kv_scales(spec, lane), sinks, step.tiles, step.blocks, pieces, piece_logs,
         op.scale * math.log2(math.e), bundles, group, step.groups, spec.window, spec.kv_heads, sharing,
         spec.value_dim, rest, BLOCK_TOKENS, lane.stride(1), pairs, tokens, _block(spec.value_dim), _block(rest),
         skips_masks, step.may_branch, num_warps=warps, num_stages=stages, **pdl_options(queries.device),
@@ -78,8 +90,8 @@ def _tile(value_dim: int, itemsize: int, wanted: int) -> tuple[int, int, int, in
 @triton.jit(do_not_specialize=["bundles", "group"])
 def _attend(
     queries: tl.tensor, keys: tl.tensor, values: tl.tensor, key_scales: tl.tensor, value_scales: tl.tensor,
-    tiles: tl.tensor, blocks: tl.tensor, out: tl.tensor, logs: tl.tensor, scale: tl.tensor, bundles: tl.tensor,
-    group: tl.tensor, GROUPS: tl.constexpr,
+    sinks: tl.tensor, tiles: tl.tensor, blocks: tl.tensor, out: tl.tensor, logs: tl.tensor, scale: tl.tensor,
+    bundles: tl.tensor, group: tl.tensor, GROUPS: tl.constexpr,
     WINDOW: tl.constexpr, KV_HEADS: tl.constexpr, SHARING: tl.constexpr, VALUE: tl.constexpr, REST: tl.constexpr,
     BLOCK_TOKENS: tl.constexpr, SLOT_STRIDE: tl.constexpr, PAIRS: tl.constexpr, TOKENS: tl.constexpr,
     VALUE_BLOCK: tl.constexpr, REST_BLOCK: tl.constexpr, SKIPS_MASKS: tl.constexpr, MAY_BRANCH: tl.constexpr,
@@ -124,6 +136,10 @@ def _attend(
     peak = tl.full((PAIRS,), -1e30, tl.float32)
     total = tl.full((PAIRS,), 0.0, tl.float32)
     sums = tl.full((PAIRS, VALUE_BLOCK), 0.0, tl.float32)
+    if sinks is not None:
+        sink = tl.load(sinks + kv_head * SHARING + pairs % SHARING) * 1.4426950408889634
+        peak = tl.where(split == 0, sink, peak)
+        total = tl.where(split == 0, 1.0, total)
     # Every row sees all the tokens before the first row's, so a prefill's tiles of those need no masks.
     border = first
     if SKIPS_MASKS:

@@ -16,7 +16,7 @@ def dequantise(matrix: Matrices, dtype: torch.dtype) -> torch.Tensor:
     groups = matrix.scales.numel()
     out = matrix.values.new_empty(matrix.outputs, groups // matrix.outputs * GROUP, dtype=dtype)
     _dequantise[(triton.cdiv(groups, GROUPS_AT_ONCE),)](
-        matrix.values, matrix.scales, out, groups, matrix.bits, GROUP, GROUPS_AT_ONCE
+        matrix.values, matrix.scales, out, groups, matrix.bits, matrix.is_fp4, GROUP, GROUPS_AT_ONCE
     )
     return out[:, : matrix.inputs]
 
@@ -24,19 +24,26 @@ def dequantise(matrix: Matrices, dtype: torch.dtype) -> torch.Tensor:
 @triton.jit
 def _dequantise(
     values: tl.tensor, scales: tl.tensor, out: tl.tensor, count: tl.tensor,
-    BITS: tl.constexpr, GROUP: tl.constexpr, BLOCK: tl.constexpr,
+    BITS: tl.constexpr, FP4: tl.constexpr, GROUP: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     groups = (tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK))[:, None]
     inside = groups < count
     codes = tl.load(values + groups * (GROUP * BITS // 8) + tl.arange(0, GROUP * BITS // 8)[None, :], inside, 0)
-    weights = tl.reshape(levels_of(codes, BITS), (BLOCK, GROUP)) * tl.load(scales + groups, inside, 0.0).to(tl.float32)
+    levels = tl.reshape(levels_of(codes, BITS, FP4), (BLOCK, GROUP))
+    weights = levels * tl.load(scales + groups, inside, 0.0).to(tl.float32)
     tl.store(out + groups * GROUP + tl.arange(0, GROUP)[None, :], weights, inside)
 
 
 @triton.jit
-def levels_of(codes: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
+def levels_of(codes: tl.tensor, BITS: tl.constexpr, FP4: tl.constexpr) -> tl.tensor:
     """In float32. Added to the bits of 1.5 * 2**23, an integer is a float, which is quicker than converting it."""
     wide = codes.to(tl.int32)
     if BITS == 4:
         wide = tl.join(wide & 15, wide >> 4)
-    return (wide + 0x4B400000).to(tl.float32, bitcast=True) - (12582912.0 + 8 * (BITS == 4))
+    if FP4:
+        # Laid over a float16's sign and its lowest exponents, a code is its value over 2**14.
+        halves = ((wide & 8) << 12 | (wide & 7) << 9).to(tl.int16)
+        levels = halves.to(tl.float16, bitcast=True).to(tl.float32) * 16384.0
+    else:
+        levels = (wide + 0x4B400000).to(tl.float32, bitcast=True) - (12582912.0 + 8 * (BITS == 4))
+    return levels

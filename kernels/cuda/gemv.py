@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 from midspan.kernels.cuda.matrices import GROUP, Matrices
-from midspan.kernels.cuda.norm import activate
+from midspan.kernels.cuda.norm import ACTIVATIONS, activate
 from midspan.kernels.cuda.pdl import pdl_options, wait_for_inputs
 from midspan.kernels.primitives import Activation
 
@@ -28,7 +28,7 @@ class RowNorm(NamedTuple):
 
 
 def suits_gemv(matrix: Matrices) -> bool:
-    return matrix.inputs % GROUP == 0
+    return matrix.inputs % GROUP == 0 and not matrix.is_fp4
 
 
 def gemv(
@@ -46,7 +46,7 @@ def gemv(
     weight, epsilon = norm or (None, 0.0)
     _gemv[(triton.cdiv(matrix.outputs, LINES),)](
         x, weight, values, matrix.scales, matrix.bias, residual, out, epsilon,
-        count, matrix.inputs, matrix.bits, GROUP, gated, activation == "gelu_tanh", LINES, 32 * WARPS,
+        count, matrix.inputs, matrix.bits, GROUP, gated, ACTIVATIONS.index(activation or "silu"), LINES, 32 * WARPS,
         num_warps=WARPS, maxnreg=MAX_REGISTERS, **pdl_options(x.device),
     )  # fmt: skip
     return out
@@ -57,7 +57,7 @@ def _gemv(
     x: tl.tensor, norm: tl.tensor, values: tl.tensor, scales: tl.tensor, bias: tl.tensor, residual: tl.tensor,
     out: tl.tensor, epsilon: tl.tensor,
     COUNT: tl.constexpr, INPUTS: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr, GATED: tl.constexpr,
-    GELU: tl.constexpr, LINES: tl.constexpr, THREADS: tl.constexpr, PDL: tl.constexpr,
+    ACTIVATION: tl.constexpr, LINES: tl.constexpr, THREADS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program takes LINES rows of the matrix. A thread takes a chunk of each of them at a time."""
     CHUNK: tl.constexpr = 128 // BITS if BITS else 8
@@ -105,7 +105,7 @@ def _gemv(
         result += tl.load(bias + tl.reshape(lines, (LINES,))).to(tl.float32)
     if GATED:
         gate, up = tl.split(tl.trans(tl.reshape(result, (2, OUTPUTS))))
-        result = activate(gate, GELU) * up
+        result = activate(gate, up, ACTIVATION)
     outputs = first_output + tl.arange(0, OUTPUTS)
     if residual is not None:
         result += tl.load(residual + outputs, outputs < COUNT, 0.0).to(tl.float32)

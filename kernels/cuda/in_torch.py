@@ -12,7 +12,7 @@ from midspan.kernels.cuda.gemv import RowNorm
 from midspan.kernels.cuda.matrices import GROUP, PIECE_WEIGHTS, Matrices
 from midspan.kernels.cuda.rope import Rotation
 from midspan.kernels.cuda.step import CudaInputs
-from midspan.kernels.primitives import Activation, Attend, CacheSpec, Experts
+from midspan.kernels.primitives import FP4_VALUES, Activation, Attend, CacheSpec, Experts
 from midspan.kernels.reference.attention import apply_rope, attend, write_kv
 from midspan.kernels.reference.backend import activate, route
 from midspan.kernels.reference.sampling import sample_row
@@ -53,7 +53,7 @@ def gemv(
 
 def product(stack: Matrices, x: torch.Tensor, index: int = 0) -> torch.Tensor:
     out = torch.cat([functional.linear(x, piece.to(x.dtype)) for piece in _pieces(stack, index)], 1)
-    return out if stack.bias is None else out + stack.bias
+    return out if stack.bias is None else out + stack.bias.view(-1, stack.outputs)[index]
 
 
 def product_by_head(stack: Matrices, x: torch.Tensor) -> torch.Tensor:
@@ -67,7 +67,11 @@ def _pieces(stack: Matrices, index: int) -> Iterator[torch.Tensor]:
         return
     at_once = max(1, PIECE_WEIGHTS // stack.inputs)
     for codes, scales in zip(stack.values[index].split(at_once), stack.scales[index].split(at_once), strict=True):
-        levels = torch.stack([codes & 15, codes >> 4], 2).float() - 8 if stack.bits == 4 else codes.float()
+        if stack.bits == 4:
+            table = torch.tensor(FP4_VALUES if stack.is_fp4 else range(-8, 8), device=codes.device)
+            levels = table[torch.stack([codes & 15, codes >> 4], 2).int()].float()
+        else:
+            levels = codes.float()
         yield (levels.view(len(codes), -1, GROUP) * scales[..., None]).flatten(1)[:, : stack.inputs]
 
 
@@ -90,17 +94,29 @@ def rope_and_write(
 
 
 def attention(
-    op: Attend, lane: torch.Tensor, group: int, step: CudaInputs, queries: torch.Tensor, processors: int
+    op: Attend,
+    lane: torch.Tensor,
+    group: int,
+    step: CudaInputs,
+    queries: torch.Tensor,
+    processors: int,
+    sinks: torch.Tensor | None,
 ) -> torch.Tensor:
-    heads, _ = partial_attention(op, lane, group, step, queries[: step.rows], processors)
+    heads, _ = partial_attention(op, lane, group, step, queries[: step.rows], processors, sinks)
     return _padded(heads.to(queries.dtype), len(queries))
 
 
 def partial_attention(
-    op: Attend, lane: torch.Tensor, group: int, step: CudaInputs, queries: torch.Tensor, processors: int
+    op: Attend,
+    lane: torch.Tensor,
+    group: int,
+    step: CudaInputs,
+    queries: torch.Tensor,
+    processors: int,
+    sinks: torch.Tensor | None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     batch = _short_chunks(in_group(step.batch, group, step.groups))
-    both = attend(replace(op, partial=True), lane, batch, queries.flatten(1)).unflatten(1, (op.heads, -1))
+    both = attend(replace(op, partial=True), lane, batch, queries.flatten(1), sinks).unflatten(1, (op.heads, -1))
     return both[..., :-1], both[..., -1:]
 
 

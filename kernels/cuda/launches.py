@@ -94,9 +94,9 @@ class Launches:
     def write(self, spec: CacheSpec, rotation: Rotation | None, run: Run, *halves: torch.Tensor) -> None:
         self.rope_and_write(spec, rotation, run, halves[0][:, :0], *halves)
 
-    def attend(self, op: Attend, run: Run, queries: torch.Tensor) -> torch.Tensor:
+    def attend(self, op: Attend, sinks: torch.Tensor | None, run: Run, queries: torch.Tensor) -> torch.Tensor:
         heads = queries.contiguous().unflatten(1, (op.heads, -1))
-        arguments = op, *_lane_and_group(run, op.cache), _step(run), heads, self._kernels.processors
+        arguments = op, *_lane_and_group(run, op.cache), _step(run), heads, self._kernels.processors, sinks
         if op.partial:
             return torch.cat(self._kernels.partial_attention(*arguments), 2).flatten(1)
         return self._kernels.attention(*arguments).flatten(1)

@@ -18,14 +18,14 @@ from midspan.kernels.reference.fallback import Fallback
 
 OPTIONS: Options = {
     ops.CacheSpec: "name kv_heads head_dim window latent_dim",
-    ops.Linear: "weight bias exact table cache_order",
+    ops.Linear: "weight bias exact table cache_order mxfp4",
     ops.Embed: "table vocab_size first",
     ops.RmsNorm: "weight epsilon head_dim offset",
     ops.HeadLinear: "heads",
     ops.GatedActivation: "activation",
     ops.Rope: "frequencies head_dim scale",
     ops.WriteKV: "cache",
-    ops.Attend: "cache heads scale partial",
+    ops.Attend: "cache heads scale partial sinks",
     ops.Route: "top_k sigmoid bias groups kept_groups group_best normalise scale",
     ops.Experts: "gates ups downs count activation first",
     ops.Add: "",
@@ -37,7 +37,7 @@ OPTIONS: Options = {
 
 
 def supports(op: ops.Primitive) -> bool:
-    if isinstance(op, ops.Experts | ops.HeadLinear) and any(linear.bias for linear in op.matrices()):
+    if isinstance(op, ops.HeadLinear) and any(linear.bias for linear in op.matrices()):
         return False
     return understands(op, OPTIONS) and getattr(op, "activation", "silu") in ACTIVATIONS
 
@@ -74,7 +74,7 @@ class Lowering:
             case ops.Rope():
                 function = partial(launches.rope, self._rotation(op))
             case ops.Attend():
-                function = partial(launches.attend, op)
+                function = partial(launches.attend, op, weights.vector(op.sinks, exact=True) if op.sinks else None)
             case ops.Embed():
                 function = partial(launches.embed, op, weights.fused(op.table), self._fallback.dtype)
             case ops.HeadLinear():

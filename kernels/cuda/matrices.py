@@ -10,6 +10,8 @@ from midspan.kernels.primitives import Linear
 
 GROUP = 32
 PIECE_WEIGHTS = 1 << 23
+FP4 = -4
+"""For `load`, in place of a number of bits: MXFP4."""
 
 
 class Matrices(NamedTuple):
@@ -21,9 +23,12 @@ class Matrices(NamedTuple):
     scales: torch.Tensor | None
     """float16 [stack, outputs, groups]."""
     bias: torch.Tensor | None
+    """Each matrix's, one after another."""
     inputs: int
     bits: int
     """0 if they are not quantised."""
+    is_fp4: bool = False
+    """The nibbles are E2M1's codes, and the scales are bfloat16."""
 
     @property
     def outputs(self) -> int:
@@ -51,17 +56,20 @@ def load(stack: Sequence[Sequence[Linear]], bits: int, dtype: torch.dtype, devic
     outputs = sum(linear.weight.shape[0] for linear in stack[0])
     inputs = stack[0][0].weight.shape[1]
     groups = -(-inputs // GROUP)
+    is_fp4 = bits == FP4
+    bits = abs(bits)
     scales = None
     bias = None
     if bits:
         codes = torch.int8 if bits == 8 else torch.uint8
         values = torch.empty(len(stack), outputs, groups * GROUP * bits // 8, dtype=codes, device=device)
-        scales = torch.empty(len(stack), outputs, groups, dtype=torch.float16, device=device)
+        scales = torch.empty(
+            len(stack), outputs, groups, dtype=torch.bfloat16 if is_fp4 else torch.float16, device=device
+        )
     else:
         values = torch.empty(len(stack), outputs, inputs, dtype=dtype, device=device)
     if any(linear.bias for fused in stack for linear in fused):
-        assert len(stack) == 1
-        biases = [one.bias.read() if one.bias else torch.zeros(one.weight.shape[0]) for one in stack[0]]
+        biases = [one.bias.read() if one.bias else torch.zeros(one.weight.shape[0]) for fused in stack for one in fused]
         bias = torch.cat([one.to(device, dtype) for one in biases])
     at_once = max(1, PIECE_WEIGHTS // inputs)
     for index, fused in enumerate(stack):
@@ -73,9 +81,22 @@ def load(stack: Sequence[Sequence[Linear]], bits: int, dtype: torch.dtype, devic
                 done += len(piece)
                 if scales is None:
                     values[place] = piece
+                elif is_fp4:
+                    values[place], scales[place] = encode_fp4(piece)
                 else:
                     values[place], scales[place] = quantise(piece, bits)
-    return Matrices(values, scales, bias, inputs, bits)
+    return Matrices(values, scales, bias, inputs, bits, is_fp4)
+
+
+def encode_fp4(rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """A group's largest weight becomes 4 or 6, so weights that came as MXFP4 get their very values back."""
+    weights = functional.pad(rows.float(), (0, -rows.shape[1] % GROUP)).unflatten(1, (-1, GROUP))
+    peaks = weights.abs().amax(2, keepdim=True)
+    scales = ((peaks / 4).view(torch.int32) & 0x7F800000).view(torch.float32)
+    sizes = weights.abs() / scales.where(scales > 0, 1)
+    codes = torch.minimum(2 * sizes, torch.minimum(sizes + 2, sizes / 2 + 4)).round_().clamp_(max=7)
+    codes = (codes + 8 * (weights < 0)).flatten(1)
+    return (codes[:, ::2] + 16 * codes[:, 1::2]).to(torch.uint8), scales[..., 0].bfloat16()
 
 
 def quantise(rows: torch.Tensor, bits: int) -> tuple[torch.Tensor, torch.Tensor]:

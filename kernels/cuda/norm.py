@@ -8,7 +8,7 @@ import triton.language as tl
 from midspan.kernels.cuda.pdl import pdl_options, wait_for_inputs
 from midspan.kernels.primitives import Activation
 
-ACTIVATIONS = "silu", "gelu_tanh"
+ACTIVATIONS = "silu", "gelu_tanh", "clamped_swiglu"
 GATED_AT_ONCE = 1024
 
 
@@ -73,22 +73,27 @@ def gated_activation(both: torch.Tensor, activation: Activation) -> torch.Tensor
     inner = both.shape[1] // 2
     out = both.new_empty(len(both), inner)
     grid = len(both), triton.cdiv(inner, GATED_AT_ONCE)
-    _gated_activation[grid](both, out, inner, activation == "gelu_tanh", GATED_AT_ONCE, **pdl_options(both.device))
+    _gated_activation[grid](both, out, inner, ACTIVATIONS.index(activation), GATED_AT_ONCE, **pdl_options(both.device))
     return out
 
 
 @triton.jit
-def activate(x: tl.tensor, GELU: tl.constexpr) -> tl.tensor:
-    """SiLU, or GELU with tanh. Both are x * sigmoid(y), since 1 + tanh(z) is 2 * sigmoid(2 z)."""
-    y = x
-    if GELU:
-        y = (x + 0.044715 * x * x * x) * 1.5957691216057308
-    return x / (1 + tl.exp(-y))
+def activate(gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    """By its place in ACTIVATIONS. Each is gate * sigmoid(y) * up, since 1 + tanh(z) is 2 * sigmoid(2 z)."""
+    y = gate
+    if ACTIVATION == 1:
+        y = (gate + 0.044715 * gate * gate * gate) * 1.5957691216057308
+    if ACTIVATION == 2:
+        # These comparisons let NaN through.
+        gate = tl.where(gate > 7, 7.0, gate)
+        up = tl.where(up > 7, 7.0, tl.where(up < -7, -7.0, up)) + 1
+        y = 1.702 * gate
+    return gate / (1 + tl.exp(-y)) * up
 
 
 @triton.jit
 def _gated_activation(
-    both: tl.tensor, out: tl.tensor, inner: tl.tensor, GELU: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr
+    both: tl.tensor, out: tl.tensor, inner: tl.tensor, ACTIVATION: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr
 ) -> None:
     wait_for_inputs(PDL)
     first = tl.program_id(0).to(tl.int64) * inner
@@ -96,4 +101,4 @@ def _gated_activation(
     inside = columns < inner
     gate = tl.load(both + 2 * first + columns, inside, 0.0).to(tl.float32)
     up = tl.load(both + 2 * first + inner + columns, inside, 0.0).to(tl.float32)
-    tl.store(out + first + columns, activate(gate, GELU) * up, inside)
+    tl.store(out + first + columns, activate(gate, up, ACTIVATION), inside)

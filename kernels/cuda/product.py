@@ -84,7 +84,7 @@ def _launch(
     _product[tiles * triton.cdiv(stack.outputs, outputs), x.shape[1], splits](
         x, stack.values, stack.scales, stack.bias, pieces, experts, picks,
         len(x), tiles, len(out) // len(x), x.stride(0), x.stride(1), out.stride(0), stack.outputs,
-        stack.inputs, stack.values.shape[2], stack.bits, GROUP, rows, outputs, depth,
+        stack.inputs, stack.values.shape[2], stack.bits, stack.is_fp4, GROUP, rows, outputs, depth,
         num_warps=warps, num_stages=stages, **pdl_options(x.device),
     )  # fmt: skip
     if splits > 1:
@@ -119,7 +119,7 @@ def _product(
     x: tl.tensor, values: tl.tensor, scales: tl.tensor, bias: tl.tensor, out: tl.tensor,
     experts: tl.tensor, picks: tl.tensor, row_count: tl.tensor, tiles: tl.tensor, picks_a_row: tl.tensor,
     x_stride: tl.tensor, x_head_stride: tl.tensor, out_stride: tl.tensor, output_count: tl.tensor,
-    INPUTS: tl.constexpr, STORED: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr,
+    INPUTS: tl.constexpr, STORED: tl.constexpr, BITS: tl.constexpr, FP4: tl.constexpr, GROUP: tl.constexpr,
     ROWS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     wait_for_inputs(PDL)
@@ -163,10 +163,10 @@ def _product(
             groups = first // GROUP + tl.arange(0, DEPTH // GROUP)[None, :]
             group_count = (INPUTS + GROUP - 1) // GROUP
             steps = tl.load(scales + lines * group_count + groups, wanted[:, None] & (groups < group_count), 0.0)
-            grouped = tl.reshape(levels_of(weights, BITS), (OUTPUTS, DEPTH // GROUP, GROUP))
+            grouped = tl.reshape(levels_of(weights, BITS, FP4), (OUTPUTS, DEPTH // GROUP, GROUP))
             weights = tl.reshape(grouped * steps.to(tl.float32)[:, :, None], (OUTPUTS, DEPTH)).to(rows.dtype)
         sums = tl.dot(weights, rows, sums, input_precision="ieee")
     if bias is not None:
-        sums += tl.load(bias + outputs, wanted & (split == 0), 0.0).to(tl.float32)[:, None]
+        sums += tl.load(bias + matrix * output_count + outputs, wanted & (split == 0), 0.0).to(tl.float32)[:, None]
     places = (targets + split * row_count).to(tl.int64)[None, :] * out_stride + head * output_count + outputs[:, None]
     tl.store(out + places, sums, wanted[:, None] & live[None, :])

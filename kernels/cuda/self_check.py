@@ -107,7 +107,8 @@ class SelfCheck:
                 step = packed.at(packed.words.to(card.device))
                 queries = self._normal(rows, op.heads * op.cache.head_dim).to(card.dtype)
                 run = Run(batch, self._stage.cache, self._groups, prepared=step)
-                Launches(self._kernels).attend(replace(op, partial=True), run, queries)
+                sinks = card.weights.vector(op.sinks, exact=True) if op.sinks else None
+                Launches(self._kernels).attend(replace(op, partial=True), sinks, run, queries)
 
     def _sample(self) -> None:
         last = self._graphs[-1]

@@ -38,9 +38,11 @@ class CardWeights:
         return self._matrices[names]
 
     def format_of(self, linear: Linear) -> tuple[int, torch.dtype]:
-        """The bits that it is quantised to, or 0, and its dtype."""
+        """The bits that it is quantised to, FP4 or 0, and its dtype."""
         if linear.exact:
             return 0, torch.float32
+        if self.bits and linear.mxfp4:
+            return matrices.FP4, self._dtype
         return 8 if self.bits and linear.table else self.bits, self._dtype
 
     def vector(self, weight: Weight, offset: float = 0.0, exact: bool = False) -> torch.Tensor:

@@ -13,7 +13,7 @@ PIECE = 32
 MAX_HEAD_DIM = 576
 MAX_EXPERTS = 1024
 NONE = -1
-ACTIVATIONS = "silu", "gelu_tanh"
+ACTIVATIONS = "silu", "gelu_tanh", "clamped_swiglu"
 
 
 class Format(IntEnum):
@@ -23,6 +23,7 @@ class Format(IntEnum):
     INT8 = 3
     CENTRED_INT4 = 4
     INT4 = 5
+    MXFP4 = 6
 
 
 class Matrix(ctypes.Structure):
@@ -91,6 +92,7 @@ class Instruction(ctypes.Structure):
         ("cache", CacheSpec),
         ("routing", Routing),
         ("rings", Rings),
+        ("sinks", c_void_p),
     )
 
 

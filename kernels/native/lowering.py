@@ -14,14 +14,14 @@ from midspan.kernels.native.rings import RingAllReduce
 
 OPTIONS: Options = {
     ops.CacheSpec: "name kv_heads head_dim window latent_dim",
-    ops.Linear: "weight bias exact table cache_order",
+    ops.Linear: "weight bias exact table cache_order mxfp4",
     ops.Embed: "table vocab_size first",
     ops.RmsNorm: "weight epsilon head_dim offset",
     ops.HeadLinear: "heads",
     ops.GatedActivation: "activation",
     ops.Rope: "frequencies head_dim scale",
     ops.WriteKV: "cache",
-    ops.Attend: "cache heads scale partial",
+    ops.Attend: "cache heads scale partial sinks",
     ops.Route: "top_k sigmoid bias groups kept_groups group_best normalise scale",
     ops.Experts: "gates ups downs count activation first",
     ops.Add: "",
@@ -129,6 +129,8 @@ class Lowering:
         if isinstance(op, ops.WriteKV):
             return Fused(Opcode.WRITE_KV, (x, *node.inputs[1:]), (), fields)
         fields |= {"heads": op.heads, "scale": op.scale, "partial": op.partial}
+        if op.sinks:
+            fields["sinks"] = self._weights.vector(op.sinks)
         return Fused(Opcode.ATTEND, (x,), node.outputs, fields)
 
     def _alike(self, one: ops.Linear, other: ops.Linear) -> bool:

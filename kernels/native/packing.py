@@ -93,6 +93,8 @@ class PackedWeights:
         quantize = next((own for prefix, own in self._by_prefix.items() if name.startswith(prefix)), self._quantize)
         if quantize is None:
             return FORMATS[linear.weight.dtype]
+        if linear.mxfp4:
+            return Format.MXFP4
         return Format.INT8 if linear.table else quantize
 
     def _place(self, pairs: Pairs, region: Pages | Mapped) -> None:

@@ -28,11 +28,15 @@ def write_kv(spec: CacheSpec, lane: torch.Tensor, batch: Batch, *halves: torch.T
         write_slots(spec, lane, slots.to(lane.device), own[:, (positions - chunk.start).to(lane.device)])
 
 
-def attend(op: Attend, lane: torch.Tensor, batch: Batch, queries: torch.Tensor) -> torch.Tensor:
+def attend(
+    op: Attend, lane: torch.Tensor, batch: Batch, queries: torch.Tensor, sinks: torch.Tensor | None = None
+) -> torch.Tensor:
     outputs = []
     for own, keys, values, seen in _contexts(op, lane, batch, queries):
         if op.partial:
-            outputs.append(_attend_partly(op, own, keys, values, seen))
+            outputs.append(_attend_partly(op, own, keys, values, seen, sinks))
+        elif sinks is not None:
+            outputs.append(_attend_partly(op, own, keys, values, seen, sinks)[..., :-1].to(queries.dtype))
         else:
             attention = functional.scaled_dot_product_attention
             outputs.append(attention(own[None], keys[None], values[None], seen, scale=op.scale, enable_gqa=True)[0])
@@ -51,11 +55,18 @@ def held_slots(chunk: Chunk, first: int) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def _attend_partly(
-    op: Attend, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, seen: torch.Tensor
+    op: Attend,
+    queries: torch.Tensor,
+    keys: torch.Tensor,
+    values: torch.Tensor,
+    seen: torch.Tensor,
+    sinks: torch.Tensor | None,
 ) -> torch.Tensor:
     scores = queries.float().unflatten(0, (op.cache.kv_heads, -1)) @ keys.float()[:, None].mT * op.scale
     scores = scores.masked_fill(~seen, -torch.inf)
     totals = scores.logsumexp(3, keepdim=True)
+    if sinks is not None:
+        totals = totals.logaddexp(sinks.float().view(op.cache.kv_heads, -1, 1, 1))
     weights = (scores - totals).exp().masked_fill(~seen, 0)
     return torch.cat([weights @ values.float()[:, None], totals], 3).flatten(0, 1)
 

@@ -18,6 +18,7 @@ from midspan.kernels.sampling import SamplingParams
 ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "silu": functional.silu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "clamped_swiglu": lambda gate: gate * (1.702 * gate).sigmoid(),
 }
 BOOKKEEPING = ops.SelectRows, ops.Tap, ops.Lap, ops.Collective
 """These do no arithmetic, and run even for a batch with no rows."""
@@ -127,7 +128,7 @@ class ReferenceBackend:
         attention.write_kv(op.cache, *run.kv(op.cache), *halves)
 
     def attend(self, op: ops.Attend, run: Run, queries: torch.Tensor) -> torch.Tensor:
-        return attention.attend(op, *run.kv(op.cache), queries)
+        return attention.attend(op, *run.kv(op.cache), queries, self.tensors[op.sinks.name] if op.sinks else None)
 
     def route(self, op: ops.Route, run: Run, logits: torch.Tensor) -> torch.Tensor:
         return route(op, logits, self.tensors[op.bias.name] if op.bias else None)
@@ -177,6 +178,9 @@ class ReferenceBackend:
 
 
 def activate(activation: ops.Activation, gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
+    if activation == "clamped_swiglu":
+        gate = gate.clamp(max=7)
+        up = up.clamp(-7, 7) + 1
     return ACTIVATIONS[activation](gate) * up
 
 

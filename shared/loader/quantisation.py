@@ -23,7 +23,7 @@ T = TypeVar("T", bound=Struct)
 class Scheme(Struct, frozen=True):
     """A weight is (level - zero point) x scale, and a block of weights shares the last two."""
 
-    layout: Literal["fp8", "awq", "gptq", "int-quantized", "float-quantized", "pack-quantized"]
+    layout: Literal["fp8", "awq", "gptq", "int-quantized", "float-quantized", "pack-quantized", "mxfp4"]
     bits: int
     block: tuple[int, int]
     """Outputs and inputs; 0 is all of them."""
@@ -73,6 +73,10 @@ class _Fp8(Struct):
     scale_fmt: Literal["float", "ue8m0"] = "float"
     expert_dtype: Literal["fp8"] = "fp8"
     activation_scheme: Literal["dynamic", "static"] = "dynamic"
+
+
+class _Mxfp4(Struct):
+    """It has no options."""
 
 
 class _Integers(Struct, kw_only=True):
@@ -219,6 +223,11 @@ def _fp8(options: Options) -> list[Scheme]:
     return [Scheme("fp8", 8, _checked(options, _Fp8).weight_block_size)]
 
 
+def _mxfp4(options: Options) -> list[Scheme]:
+    _checked(options, _Mxfp4)
+    return [Scheme("mxfp4", 4, (1, 32))]
+
+
 def _awq(options: Options) -> list[Scheme]:
     """Symmetric weights, with `zero_point` false, store their zero points too. `desc_act` moves nothing in it."""
     options = _with_overrides(options, "regex_config")
@@ -321,6 +330,7 @@ def _group(group: _Group) -> Scheme:
 
 _READERS: dict[str, Callable[[Options], list[Scheme]]] = {
     "fp8": _fp8,
+    "mxfp4": _mxfp4,
     "awq": _awq,
     "gptq": _gptq,
     "auto-round": _auto_round,

@@ -11,7 +11,7 @@ constexpr int PIECE = 32;
 constexpr int pieces(int count) { return (count + PIECE - 1) / PIECE; }
 constexpr int padded(int count) { return pieces(count) * PIECE; }
 
-enum Format : int32_t { F32, BF16, F16, INT8, CENTRED_INT4, INT4 };
+enum Format : int32_t { F32, BF16, F16, INT8, CENTRED_INT4, INT4, MXFP4 };
 
 // The bytes of one group of inputs for one strip of outputs. A matrix is [strip][group] of these:
 //   F32, F16  [input][output]
@@ -20,10 +20,13 @@ enum Format : int32_t { F32, BF16, F16, INT8, CENTRED_INT4, INT4 };
 //   INT4      float16 scale [output], then the same for 16 inputs, with inputs 16 to 31 in the high
 //             nibbles. A weight is scale * (nibble - zero), and the scale's low five bits are also 4 * zero.
 //   CENTRED_INT4  the same, but zero is 8. It is only read, from weight caches that hold it.
+//   MXFP4     as INT4, but the scale is a power of two in bfloat16, and a weight is scale * FP4_LEVELS[nibble].
 constexpr int ZERO_BITS = 31;
+// Twice the values of E2M1's codes, which makes them integers.
+constexpr int8_t FP4_LEVELS[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
 constexpr size_t record_bytes(Format format) {
     if (format == INT8) return PIECE * 2 + PIECE * PIECE;
-    if (format == INT4 || format == CENTRED_INT4) return PIECE * 2 + PIECE * PIECE / 2;
+    if (format == INT4 || format == CENTRED_INT4 || format == MXFP4) return PIECE * 2 + PIECE * PIECE / 2;
     return PIECE * PIECE * (format == F32 ? 4 : 2);
 }
 
@@ -43,7 +46,7 @@ struct Matrix {
 //   MLP            rows           norm, the matrices gate, up and down, activation, residual
 //   PROJECT_HEADS  rows           a matrix for each head
 //   WRITE_KV       keys, values   rope, cache
-//   ATTEND         queries        rope, cache, heads, scale, partial
+//   ATTEND         queries        rope, cache, heads, scale, partial, sinks
 //   ROUTE          logits         routing
 //   EXPERTS        rows, picks    the gates, then the ups, then the downs; activation, `first`, residual
 //   LAP            none           `first` is its place in `laps`
@@ -52,7 +55,7 @@ enum Opcode : int32_t {
     LOAD, STORE, EMBED, NORM, PROJECT, MLP, PROJECT_HEADS, WRITE_KV, ATTEND, ROUTE, EXPERTS, ADD, SCALE, SIGMOID_GATE,
     SELECT_ROWS, LAP, ALL_REDUCE
 };
-enum Activation : int32_t { SILU, GELU_TANH };
+enum Activation : int32_t { SILU, GELU_TANH, CLAMPED_SWIGLU };
 
 constexpr int32_t NONE = -1;
 
@@ -97,6 +100,7 @@ struct Instruction {
     CacheSpec cache;
     Routing routing;
     Rings rings;
+    const float* sinks;  // for each head, or null
 };
 
 struct Program {

@@ -207,13 +207,21 @@ struct Attender {
     void scatter(const Partial& whole) const {
         alignas(64) float output[MAX_HEAD_DIM];
         for (int query = 0; query < count; ++query) {
-            const float total = whole.totals[query], scale = 1 / total;
+            const bool saw_none = whole.totals[query] == 0;
+            float peak = whole.peaks[query], total = whole.totals[query], share = 1;
+            if (op.sinks) {
+                const float sink = op.sinks[query_head(query)], higher = saw_none ? sink : greater(peak, sink);
+                share = saw_none ? 0 : expf(peak - higher);
+                total = total * share + expf(sink - higher);
+                peak = higher;
+            }
+            const float scale = share / total;
             for (int at = 0; at < strips * PIECE; at += LANES)
                 store(output + at, load<Floats>(whole.outputs + (at / PIECE * count + query) * PIECE + at % PIECE) * scale);
             float* to = output_of(pass, op).at(row(query)) + query_head(query) * (spec.value_dim + op.partial);
             memcpy(to, output, spec.value_dim * sizeof(float));
-            if (op.partial && total == 0) memset(to, 0, spec.value_dim * sizeof(float));
-            if (op.partial) to[spec.value_dim] = whole.peaks[query] + logf(total);
+            if (op.partial && saw_none) memset(to, 0, spec.value_dim * sizeof(float));
+            if (op.partial) to[spec.value_dim] = peak + logf(total);
             if (query_head(query) == 0) clear_padding(output_of(pass, op), row(query));
         }
     }

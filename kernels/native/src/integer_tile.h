@@ -94,6 +94,22 @@ struct Int4Group : CentredInt4Group {
     static constexpr Format FORMAT = INT4;
 };
 
+struct Fp4Group : CentredInt4Group {
+    static constexpr Format FORMAT = MXFP4;
+    static constexpr int ZERO = 12;
+
+    INLINE void unpack(const uint8_t* from) {
+        static constexpr int8_t RAISED[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
+        CentredInt4Group::unpack(from);
+        UNROLL for (Bits& quad : quads) quad = look_up(RAISED, quad);
+    }
+#if !defined(MIDSPAN_BYTE_DOT)
+    // Sixteen products may wrap round 16 bits, but with their own correction they fit. So each half has one.
+    static INLINE Words start(int32_t corrections) { return Words(corrections + Ints{}); }
+    static INLINE Ints finish(Words sum, int32_t) { return dot_word_pairs(sum, 1 + Words{}); }
+#endif
+};
+
 template <class Group>
 void quantize_cell(const float* values, uint8_t* to) {
     using Level = typename Group::Level;
@@ -123,6 +139,13 @@ void quantize_cell(const float* values, uint8_t* to) {
     } else {
         cell.correction = int32_t(uint32_t(sum_of(total)) * uint32_t(-Group::ZERO));
     }
+#if !defined(MIDSPAN_BYTE_DOT)
+    if constexpr (Group::FORMAT == MXFP4) {
+        int16_t halves[2] = {};
+        for (int at = 0; at < PIECE; ++at) halves[at / 2 % 2] -= Group::ZERO * cell.levels[at];
+        cell.correction = load<int32_t>(halves);
+    }
+#endif
 }
 
 // Several sums are under way at once, since each step must wait for the one before it.
@@ -172,8 +195,9 @@ void multiply_integers(const Tile& tile) {
             Floats scales[VECTORS], zeros[VECTORS];
             UNROLL for (int at = 0; at < VECTORS; ++at) {
                 groups[at].unpack(record + PIECE * 2 + (output + at * LANES) * 4);
-                scales[at] = load_float16(record + (output + at * LANES) * 2);
-                zeros[at] = to_floats(Ints(load_uint16(record + (output + at * LANES) * 2) & ZERO_BITS));
+                const uint8_t* scale = record + (output + at * LANES) * 2;
+                scales[at] = Group::FORMAT == MXFP4 ? Floats(load_uint16(scale) << 16) : load_float16(scale);
+                zeros[at] = to_floats(Ints(load_uint16(scale) & ZERO_BITS));
             }
             float* const sums = tile.sums + output;
             int row = 0;

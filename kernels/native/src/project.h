@@ -113,10 +113,17 @@ inline void run_project(Pass& pass, const Instruction& op) {
     });
 }
 
-// Both are x * sigmoid(y). For GELU, 1 + tanh(z) is 2 * sigmoid(2 z).
-INLINE Floats activate(Activation activation, Floats x) {
-    const Floats y = activation == SILU ? x : (x + x * x * x * 0.044715f) * 1.59576912f;
-    return x / (1 + exponential(lesser(-y, splat(87))));
+// Each is gate * sigmoid(y) * up. For GELU, 1 + tanh(z) is 2 * sigmoid(2 z).
+INLINE Floats activate(Activation activation, Floats gate, Floats up) {
+    Floats y = gate;
+    if (activation == GELU_TANH) y = (gate + gate * gate * gate * 0.044715f) * 1.59576912f;
+    if (activation == CLAMPED_SWIGLU) {
+        // These comparisons let NaN through.
+        gate = gate > 7 ? splat(7) : gate;
+        up = (up > 7 ? splat(7) : up < -7 ? splat(-7) : up) + 1;
+        y = gate * 1.702f;
+    }
+    return gate / (1 + exponential(lesser(-y, splat(87)))) * up;
 }
 
 // activation(gate x) * (up x), written straight into the operand of the matrix that reads it. `gates` is room for two tasks.
@@ -128,7 +135,7 @@ inline void gate_patch(Activation activation, const Matrix& gate, const Matrix& 
     for (int strip = 0; strip < patch.strips; ++strip) {
         for (int row = 0; row < patch.rows; ++row, gates += PIECE, ups += PIECE) {
             UNROLL for (int at = 0; at < PIECE; at += LANES)
-                store(gates + at, activate(activation, load<Floats>(gates + at)) * load<Floats>(ups + at));
+                store(gates + at, activate(activation, load<Floats>(gates + at), load<Floats>(ups + at)));
             result.method.write_cell(gates, result.cell(patch.first_strip + strip, patch.first_row + row));
         }
     }

@@ -120,6 +120,19 @@ inline Grid best_int4_grid(const Floats (&weights)[PIECE], const float (&columns
     return Grid(best);
 }
 
+// The largest weight's level is 8 or 12, so weights that came as MXFP4 get their very values back.
+inline Floats fp4_scale(const Floats (&weights)[PIECE]) {
+    Floats peak{};
+    for (Floats weight : weights) peak = greater(peak, magnitude(weight));
+    return Floats(Bits(peak * 0.125f) & 0x7f800000);
+}
+
+INLINE Floats fp4_code(Floats level) {
+    const Floats size = magnitude(level);
+    const Floats code = nearest(lesser(lesser(size, size * 0.5f + 2), lesser(size * 0.25f + 4, splat(7))));
+    return level < 0 ? code + 8 : code;
+}
+
 inline void quantize_record(const float (&values)[PIECE][PIECE], Format format, uint8_t* record) {
     float columns[PIECE];
     if (format == INT4) column_stakes(values, columns);
@@ -130,6 +143,10 @@ inline void quantize_record(const float (&values)[PIECE][PIECE], Format format, 
             const Grid grid = best_int4_grid(weights, columns);
             store_narrowed<uint16_t>(record + output * 2, Ints(grid.bits));
             for (int input = 0; input < PIECE; ++input) levels[input] = grid.level(weights[input]);
+        } else if (format == MXFP4) {
+            const Floats scale = fp4_scale(weights), inverse = scale > 0 ? 1 / scale : Floats{};
+            store_narrowed<uint16_t>(record + output * 2, Ints(Bits(scale) >> 16));
+            for (int input = 0; input < PIECE; ++input) levels[input] = fp4_code(weights[input] * inverse);
         } else {
             const Floats scale = best_int8_scale(weights), inverse = inverse_of(scale);
             store_float16(record + output * 2, scale);

@@ -11,3 +11,8 @@ INLINE Words dot_byte_pairs(Bits unsigned_bytes, Bits signed_bytes) {
     return Words(_mm256_maddubs_epi16(__m256i(unsigned_bytes), __m256i(signed_bytes)));
 }
 INLINE Ints dot_word_pairs(Words a, Words b) { return Ints(_mm256_madd_epi16(__m256i(a), __m256i(b))); }
+
+// Each byte of `nibbles` picks one of the sixteen in `table`.
+INLINE Bits look_up(const int8_t* table, Bits nibbles) {
+    return Bits(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(table)), __m256i(nibbles)));
+}

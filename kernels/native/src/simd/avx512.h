@@ -22,3 +22,8 @@ INLINE Ints dot_word_pairs(Words a, Words b) { return Ints(_mm512_madd_epi16(__m
 #if defined(MIDSPAN_BFLOAT16_DOT) && !defined(MIDSPAN_EMULATE_DOTS)
 INLINE Floats dot_bfloat16_pairs(Floats sum, Bits a, Bits b) { return _mm512_dpbf16_ps(sum, __m512bh(a), __m512bh(b)); }
 #endif
+
+// Each byte of `nibbles` picks one of the sixteen in `table`.
+INLINE Bits look_up(const int8_t* table, Bits nibbles) {
+    return Bits(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load<__m128i>(table)), __m512i(nibbles)));
+}

@@ -9,3 +9,6 @@ INLINE Ints load_int8(const void* from) { return vmovl_s16(vget_low_s16(vmovl_s8
 
 constexpr bool BYTE_DOT_IS_SIGNED = true;
 INLINE Ints dot_bytes(Ints sum, Bits a, Bits b) { return vdotq_s32(sum, int8x16_t(a), int8x16_t(b)); }
+
+// Each byte of `nibbles` picks one of the sixteen in `table`.
+INLINE Bits look_up(const int8_t* table, Bits nibbles) { return Bits(vqtbl1q_s8(load<int8x16_t>(table), uint8x16_t(nibbles))); }

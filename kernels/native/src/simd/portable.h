@@ -40,3 +40,11 @@ INLINE Words dot_byte_pairs(Bits unsigned_bytes, Bits signed_bytes) {
 INLINE Ints dot_word_pairs(Words a, Words b) {
     return (Ints(Bits(a) << 16) >> 16) * (Ints(Bits(b) << 16) >> 16) + (Ints(a) >> 16) * (Ints(b) >> 16);
 }
+
+// Each byte of `nibbles` picks one of the sixteen in `table`.
+INLINE Bits look_up(const int8_t* table, Bits nibbles) {
+    uint8_t bytes[sizeof(Bits)];
+    store(bytes, nibbles);
+    for (uint8_t& byte : bytes) byte = table[byte];
+    return load<Bits>(bytes);
+}
