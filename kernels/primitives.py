@@ -15,6 +15,9 @@ if TYPE_CHECKING:
 
 Activation: TypeAlias = Literal["silu", "gelu_tanh", "clamped_swiglu"]
 """The last is gpt-oss's: gate * sigmoid(1.702 * gate) * (up + 1), with the gate at most 7 and up within 7 of 0."""
+Grid: TypeAlias = Literal["", "int4", "mxfp4"]
+"""What each 32 weights of a row are: a float16 times sixteen neighbouring integers, of which one is 0; or a power of
+two times FP4 values."""
 FP4_VALUES = 0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0
 """Of E2M1's codes."""
 
@@ -103,8 +106,8 @@ class Linear(Primitive):
     """A token table. Its errors go straight into the logits, so it is never quantised below 8 bits."""
     cache_order: int = 0
     """The weight cache stores a sublayer's matrices sorted by this, and then in the order of their use."""
-    mxfp4: bool = False
-    """Each 32 weights of a row are FP4 values times one power of two. A back end that quantises holds them so."""
+    grid: Grid = ""
+    """That its weights lie on. A back end that quantises may then hold them exactly, in four bits."""
 
     def output_widths(self, *inputs: int) -> tuple[int, ...]:
         return self.weight.shape[:1]

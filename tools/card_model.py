@@ -9,7 +9,7 @@ from card_roofline import Shape
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from midspan.kernels.cuda.matrices import GROUP
+from midspan.kernels.cuda.rounding import GROUP
 
 WRITERS = 8
 

@@ -5,7 +5,8 @@ import torch
 import triton
 import triton.language as tl
 
-from midspan.kernels.cuda.matrices import GROUP, Matrices
+from midspan.kernels.cuda.matrices import Matrices
+from midspan.kernels.cuda.rounding import GROUP
 
 GROUPS_AT_ONCE = 128
 
@@ -16,20 +17,22 @@ def dequantise(matrix: Matrices, dtype: torch.dtype) -> torch.Tensor:
     groups = matrix.scales.numel()
     out = matrix.values.new_empty(matrix.outputs, groups // matrix.outputs * GROUP, dtype=dtype)
     _dequantise[(triton.cdiv(groups, GROUPS_AT_ONCE),)](
-        matrix.values, matrix.scales, out, groups, matrix.bits, matrix.is_fp4, GROUP, GROUPS_AT_ONCE
+        matrix.values, matrix.scales, matrix.zeros, out, groups, matrix.bits, matrix.is_fp4, GROUP, GROUPS_AT_ONCE
     )
     return out[:, : matrix.inputs]
 
 
 @triton.jit
 def _dequantise(
-    values: tl.tensor, scales: tl.tensor, out: tl.tensor, count: tl.tensor,
+    values: tl.tensor, scales: tl.tensor, zeros: tl.tensor, out: tl.tensor, count: tl.tensor,
     BITS: tl.constexpr, FP4: tl.constexpr, GROUP: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     groups = (tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK))[:, None]
     inside = groups < count
     codes = tl.load(values + groups * (GROUP * BITS // 8) + tl.arange(0, GROUP * BITS // 8)[None, :], inside, 0)
     levels = tl.reshape(levels_of(codes, BITS, FP4), (BLOCK, GROUP))
+    if zeros is not None:
+        levels += 8 - tl.load(zeros + groups, inside, 0).to(tl.float32)
     weights = levels * tl.load(scales + groups, inside, 0.0).to(tl.float32)
     tl.store(out + groups * GROUP + tl.arange(0, GROUP)[None, :], weights, inside)
 

@@ -11,9 +11,10 @@ import torch
 import triton
 import triton.language as tl
 
-from midspan.kernels.cuda.matrices import GROUP, Matrices
+from midspan.kernels.cuda.matrices import Matrices
 from midspan.kernels.cuda.norm import ACTIVATIONS, activate
 from midspan.kernels.cuda.pdl import pdl_options, wait_for_inputs
+from midspan.kernels.cuda.rounding import GROUP
 from midspan.kernels.primitives import Activation
 
 LINES, WARPS = 8, 4
@@ -45,7 +46,7 @@ def gemv(
     values = matrix.values.view(torch.int32) if matrix.bits else matrix.values
     weight, epsilon = norm or (None, 0.0)
     _gemv[(triton.cdiv(matrix.outputs, LINES),)](
-        x, weight, values, matrix.scales, matrix.bias, residual, out, epsilon,
+        x, weight, values, matrix.scales, matrix.zeros, matrix.bias, residual, out, epsilon,
         count, matrix.inputs, matrix.bits, GROUP, gated, ACTIVATIONS.index(activation or "silu"), LINES, 32 * WARPS,
         num_warps=WARPS, maxnreg=MAX_REGISTERS, **pdl_options(x.device),
     )  # fmt: skip
@@ -54,8 +55,8 @@ def gemv(
 
 @triton.jit
 def _gemv(
-    x: tl.tensor, norm: tl.tensor, values: tl.tensor, scales: tl.tensor, bias: tl.tensor, residual: tl.tensor,
-    out: tl.tensor, epsilon: tl.tensor,
+    x: tl.tensor, norm: tl.tensor, values: tl.tensor, scales: tl.tensor, zeros: tl.tensor, bias: tl.tensor,
+    residual: tl.tensor, out: tl.tensor, epsilon: tl.tensor,
     COUNT: tl.constexpr, INPUTS: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr, GATED: tl.constexpr,
     ACTIVATION: tl.constexpr, LINES: tl.constexpr, THREADS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -80,6 +81,10 @@ def _gemv(
             chunks = first + tl.arange(0, THREADS)[:, None]
             places = tl.max_contiguous(tl.trans(lines) * (INPUTS // GROUP) + chunks // (GROUP // CHUNK), [1, 1])
             steps = tl.trans(tl.load(scales + places, chunks < CHUNKS, 0.0))
+            if zeros is None:
+                zero = 2 ** (BITS - 1)
+            else:
+                zero = tl.trans(tl.load(zeros + places, chunks < CHUNKS, 0)).to(tl.float32)
         if first == 0:
             wait_for_inputs(PDL)
         if BITS:
@@ -93,7 +98,7 @@ def _gemv(
                 row, squares = _inputs(x, norm, word * CHUNK // 4, squares, first, CHUNKS, CHUNK, CHUNK // 4, THREADS)
                 products += _dot_codes(words[word], row, BITS)
                 total += tl.sum(row, 2)
-            sums += (products * 2.0**59 - total * 2 ** (BITS - 1)) * steps.to(tl.float32)
+            sums += (products * 2.0**59 - total * zero) * steps.to(tl.float32)
         else:
             row, squares = _inputs(x, norm, 0, squares, first, CHUNKS, CHUNK, CHUNK, THREADS)
             sums += tl.sum(weights.to(tl.float32) * row, 2)

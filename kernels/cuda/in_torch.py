@@ -9,8 +9,9 @@ from torch.nn import functional
 
 from midspan.kernels.batch import Batch, in_group
 from midspan.kernels.cuda.gemv import RowNorm
-from midspan.kernels.cuda.matrices import GROUP, PIECE_WEIGHTS, Matrices
+from midspan.kernels.cuda.matrices import PIECE_WEIGHTS, Matrices
 from midspan.kernels.cuda.rope import Rotation
+from midspan.kernels.cuda.rounding import GROUP
 from midspan.kernels.cuda.step import CudaInputs
 from midspan.kernels.primitives import FP4_VALUES, Activation, Attend, CacheSpec, Experts
 from midspan.kernels.reference.attention import apply_rope, attend, write_kv
@@ -66,13 +67,16 @@ def _pieces(stack: Matrices, index: int) -> Iterator[torch.Tensor]:
         yield stack.values[index]
         return
     at_once = max(1, PIECE_WEIGHTS // stack.inputs)
-    for codes, scales in zip(stack.values[index].split(at_once), stack.scales[index].split(at_once), strict=True):
+    for first in range(0, stack.outputs, at_once):
+        place = index, slice(first, first + at_once)
+        levels = stack.values[place]
         if stack.bits == 4:
-            table = torch.tensor(FP4_VALUES if stack.is_fp4 else range(-8, 8), device=codes.device)
-            levels = table[torch.stack([codes & 15, codes >> 4], 2).int()].float()
-        else:
-            levels = codes.float()
-        yield (levels.view(len(codes), -1, GROUP) * scales[..., None]).flatten(1)[:, : stack.inputs]
+            table = torch.tensor(FP4_VALUES if stack.is_fp4 else range(-8, 8), device=levels.device)
+            levels = table[torch.stack([levels & 15, levels >> 4], 2).int()]
+        levels = levels.float().view(len(levels), -1, GROUP)
+        if stack.zeros is not None:
+            levels += 8 - stack.zeros[place][..., None].float()
+        yield (levels * stack.scales[place][..., None]).flatten(1)[:, : stack.inputs]
 
 
 def rope_and_write(

@@ -18,7 +18,7 @@ from midspan.kernels.reference.fallback import Fallback
 
 OPTIONS: Options = {
     ops.CacheSpec: "name kv_heads head_dim window latent_dim",
-    ops.Linear: "weight bias exact table cache_order mxfp4",
+    ops.Linear: "weight bias exact table cache_order grid",
     ops.Embed: "table vocab_size first",
     ops.RmsNorm: "weight epsilon head_dim offset",
     ops.HeadLinear: "heads",

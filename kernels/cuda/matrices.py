@@ -4,14 +4,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
-from torch.nn import functional
 
-from midspan.kernels.primitives import Linear
+from midspan.kernels.cuda.rounding import GROUP, encode_fp4, encode_int4, quantise
+from midspan.kernels.primitives import Grid, Linear
 
-GROUP = 32
 PIECE_WEIGHTS = 1 << 23
-FP4 = -4
-"""For `load`, in place of a number of bits: MXFP4."""
 
 
 class Matrices(NamedTuple):
@@ -29,6 +26,8 @@ class Matrices(NamedTuple):
     """0 if they are not quantised."""
     is_fp4: bool = False
     """The nibbles are E2M1's codes, and the scales are bfloat16."""
+    zeros: torch.Tensor | None = None
+    """uint8, one for each scale: the nibble that stands for 0, where that is not 8."""
 
     @property
     def outputs(self) -> int:
@@ -36,11 +35,11 @@ class Matrices(NamedTuple):
 
     @property
     def row_bytes(self) -> int:
-        return sum(part[0, 0].nbytes for part in (self.values, self.scales) if part is not None)
+        return sum(part[0, 0].nbytes for part in (self.values, self.scales, self.zeros) if part is not None)
 
     @property
     def nbytes(self) -> int:
-        return sum(part.nbytes for part in (self.values, self.scales, self.bias) if part is not None)
+        return sum(part.nbytes for part in (self.values, self.scales, self.zeros, self.bias) if part is not None)
 
     def rows(self, numbers: torch.Tensor) -> torch.Tensor:
         """Of a token table, which has 8 bits at least."""
@@ -51,13 +50,17 @@ class Matrices(NamedTuple):
         return (torch.unflatten(values, 1, (-1, GROUP)) * scales[..., None]).flatten(1)[:, : self.inputs]
 
 
-def load(stack: Sequence[Sequence[Linear]], bits: int, dtype: torch.dtype, device: torch.device) -> Matrices:
-    """The matrices of one entry of `stack` take the same inputs, and their outputs are put side by side."""
+def load(stack: Sequence[Sequence[Linear]], form: int | Grid, dtype: torch.dtype, device: torch.device) -> Matrices:
+    """The matrices of one entry of `stack` take the same inputs, and their outputs are put side by side.
+
+    `form` is the bits to round them to, 0 for none, or the grid that they lie on.
+    """
     outputs = sum(linear.weight.shape[0] for linear in stack[0])
     inputs = stack[0][0].weight.shape[1]
     groups = -(-inputs // GROUP)
-    is_fp4 = bits == FP4
-    bits = abs(bits)
+    is_fp4 = form == "mxfp4"
+    bits = form if isinstance(form, int) else 4
+    zeros = torch.empty(len(stack), outputs, groups, dtype=torch.uint8, device=device) if form == "int4" else None
     scales = None
     bias = None
     if bits:
@@ -81,48 +84,10 @@ def load(stack: Sequence[Sequence[Linear]], bits: int, dtype: torch.dtype, devic
                 done += len(piece)
                 if scales is None:
                     values[place] = piece
+                elif zeros is not None:
+                    values[place], scales[place], zeros[place] = encode_int4(piece)
                 elif is_fp4:
                     values[place], scales[place] = encode_fp4(piece)
                 else:
                     values[place], scales[place] = quantise(piece, bits)
-    return Matrices(values, scales, bias, inputs, bits, is_fp4)
-
-
-def encode_fp4(rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """A group's largest weight becomes 4 or 6, so weights that came as MXFP4 get their very values back."""
-    weights = functional.pad(rows.float(), (0, -rows.shape[1] % GROUP)).unflatten(1, (-1, GROUP))
-    peaks = weights.abs().amax(2, keepdim=True)
-    scales = ((peaks / 4).view(torch.int32) & 0x7F800000).view(torch.float32)
-    sizes = weights.abs() / scales.where(scales > 0, 1)
-    codes = torch.minimum(2 * sizes, torch.minimum(sizes + 2, sizes / 2 + 4)).round_().clamp_(max=7)
-    codes = (codes + 8 * (weights < 0)).flatten(1)
-    return (codes[:, ::2] + 16 * codes[:, 1::2]).to(torch.uint8), scales[..., 0].bfloat16()
-
-
-def quantise(rows: torch.Tensor, bits: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """The codes and the scales, by the native kernels' rule for int8.
-
-    A group's largest weight goes to the negative end, which has one more level. Nine scales near that one are
-    refitted by least squares, in which large weights count for more, and the one with the least error is kept.
-    """
-    zero = 1 << bits - 1
-    most = torch.finfo(torch.float16).max
-    weights = functional.pad(rows.float(), (0, -rows.shape[1] % GROUP)).unflatten(1, (-1, GROUP))
-    extreme = weights.gather(2, weights.abs().argmax(2, keepdim=True))
-    relative = weights * torch.where(extreme.abs() > 1e-30, 1 / extreme, 0)
-    stakes = relative.square()
-    stakes += stakes.mean(2, keepdim=True)
-    best = torch.zeros_like(extreme)
-    least = torch.full_like(extreme, torch.inf)
-    for trial in range(-4, 5):
-        levels = (relative * -(zero + (trial - 4 if bits == 8 else trial / 4))).round_().clamp_(-zero, zero - 1)
-        staked = stakes * levels
-        scale = (staked * weights).sum(2, keepdim=True) / (staked * levels).sum(2, keepdim=True).clamp_(min=1)
-        scale = scale.clamp_(-most, most).half().float()
-        error = (stakes * (weights - levels * scale).square_()).sum(2, keepdim=True)
-        best = torch.where(error < least, scale, best)
-        least = torch.minimum(error, least)
-    codes = (weights * torch.where(best != 0, 1 / best, 0)).round_().clamp_(-zero, zero - 1).flatten(1)
-    if bits == 4:
-        codes = (codes[:, ::2] + zero) + 16 * (codes[:, 1::2] + zero)
-    return codes.to(torch.int8 if bits == 8 else torch.uint8), best[..., 0].half()
+    return Matrices(values, scales, bias, inputs, bits, is_fp4, zeros)

@@ -6,7 +6,7 @@ import torch
 
 from midspan.kernels.cuda import matrices
 from midspan.kernels.cuda.matrices import Matrices
-from midspan.kernels.primitives import Linear, Rope, Weight
+from midspan.kernels.primitives import Grid, Linear, Rope, Weight
 
 
 class CardWeights:
@@ -37,13 +37,13 @@ class CardWeights:
             self._sizes |= {linear.weight.name: linear.weight.shape[0] * row_bytes for linear in linears}
         return self._matrices[names]
 
-    def format_of(self, linear: Linear) -> tuple[int, torch.dtype]:
-        """The bits that it is quantised to, FP4 or 0, and its dtype."""
+    def format_of(self, linear: Linear) -> tuple[int | Grid, torch.dtype]:
+        """The bits or the grid that it is quantised to, or 0, and its dtype."""
         if linear.exact:
             return 0, torch.float32
-        if self.bits and linear.mxfp4:
-            return matrices.FP4, self._dtype
-        return 8 if self.bits and linear.table else self.bits, self._dtype
+        if self.bits and linear.table:
+            return 8, self._dtype
+        return self.bits and (linear.grid or self.bits), self._dtype
 
     def vector(self, weight: Weight, offset: float = 0.0, exact: bool = False) -> torch.Tensor:
         key = weight.name, offset

@@ -24,6 +24,7 @@ class Format(IntEnum):
     CENTRED_INT4 = 4
     INT4 = 5
     MXFP4 = 6
+    EXACT_INT4 = 7
 
 
 class Matrix(ctypes.Structure):

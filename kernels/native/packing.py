@@ -17,6 +17,7 @@ from midspan.kernels.primitives import Add, Linear, Weight
 log = logging.getLogger(__name__)
 
 FORMATS = {torch.float32: Format.FLOAT32, torch.bfloat16: Format.BFLOAT16, torch.float16: Format.FLOAT16}
+GRID_FORMATS = {"int4": Format.EXACT_INT4, "mxfp4": Format.MXFP4}
 READ_BYTES = 4 << 20
 
 Pairs: TypeAlias = Sequence[tuple[Weight, Matrix]]
@@ -93,9 +94,7 @@ class PackedWeights:
         quantize = next((own for prefix, own in self._by_prefix.items() if name.startswith(prefix)), self._quantize)
         if quantize is None:
             return FORMATS[linear.weight.dtype]
-        if linear.mxfp4:
-            return Format.MXFP4
-        return Format.INT8 if linear.table else quantize
+        return Format.INT8 if linear.table else GRID_FORMATS.get(linear.grid, quantize)
 
     def _place(self, pairs: Pairs, region: Pages | Mapped) -> None:
         address = region.address

@@ -32,6 +32,7 @@ from midspan.kernels.batch import BLOCK_TOKENS, ELSEWHERE, Chunk, branch
 from midspan.kernels.cuda import matrices
 from midspan.kernels.cuda.gemv import gemv
 from midspan.kernels.cuda.product import product
+from midspan.kernels.cuda.rounding import quantise
 from midspan.kernels.deviation import row_errors
 from midspan.kernels.graph import matrices_of
 from midspan.kernels.native import library
@@ -224,7 +225,7 @@ def test_sixteen_bits_stay_near_float32(dtype, tolerance, kind):
 
 
 def decoded(matrix, bits):
-    codes, scales = (part.cpu() for part in matrices.quantise(matrix.weight.tensor.to(DEVICE), bits))
+    codes, scales = (part.cpu() for part in quantise(matrix.weight.tensor.to(DEVICE), bits))
     levels = codes if bits == 8 else torch.stack([codes & 15, codes >> 4], 2).flatten(1).float() - 8
     return (levels * scales.float().repeat_interleave(32, 1))[:, : matrix.weight.shape[1]]
 

@@ -50,7 +50,7 @@ def fp4(outputs, inputs, exponents=(-5, -2), bias=False):
     codes = (torch.rand(outputs, groups, 32) * torch.randint(1, 9, (outputs, groups, 1))).long()
     values = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])[codes] * (1 - 2 * torch.randint(2, codes.shape))
     values *= 2.0 ** torch.randint(*exponents, (outputs, groups, 1))
-    return Linear(Held(values.flatten(1)[:, :inputs]), Held(4 * torch.randn(outputs)) if bias else None, mxfp4=True)
+    return Linear(Held(values.flatten(1)[:, :inputs]), Held(4 * torch.randn(outputs)) if bias else None, grid="mxfp4")
 
 
 def with_sinks(window=0):
@@ -131,7 +131,7 @@ def test_native_mxfp4_products_are_exact_for_inputs_of_eight_bits_however_large(
 def test_a_card_holds_mxfp4_exactly():
     torch.manual_seed(0)
     matrix = fp4(37, 96, exponents=(-120, 120))
-    held = matrices.load([[matrix]], matrices.FP4, torch.float32, DEVICE)
+    held = matrices.load([[matrix]], "mxfp4", torch.float32, DEVICE)
     assert torch.equal(dequantise(held, torch.float32).cpu(), matrix.weight.tensor)
     assert torch.equal(in_torch.product(held, torch.eye(96, device=DEVICE)).T.cpu(), matrix.weight.tensor)
 
@@ -139,6 +139,6 @@ def test_a_card_holds_mxfp4_exactly():
 def test_without_quantize_mxfp4_values_are_floats(engine):
     matrix = fp4(32, 32)
     backends = [NativeBackend(engine, torch.float32) for _ in range(2)]
-    for backend, one in zip(backends, (matrix, replace(matrix, mxfp4=False)), strict=True):
+    for backend, one in zip(backends, (matrix, replace(matrix, grid="")), strict=True):
         backend.compile([chain(32, one)])
     assert backends[0].weight_bytes == backends[1].weight_bytes == 4 * 32 * 32

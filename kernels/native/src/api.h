@@ -11,7 +11,7 @@ constexpr int PIECE = 32;
 constexpr int pieces(int count) { return (count + PIECE - 1) / PIECE; }
 constexpr int padded(int count) { return pieces(count) * PIECE; }
 
-enum Format : int32_t { F32, BF16, F16, INT8, CENTRED_INT4, INT4, MXFP4 };
+enum Format : int32_t { F32, BF16, F16, INT8, CENTRED_INT4, INT4, MXFP4, EXACT_INT4 };
 
 // The bytes of one group of inputs for one strip of outputs. A matrix is [strip][group] of these:
 //   F32, F16  [input][output]
@@ -21,12 +21,14 @@ enum Format : int32_t { F32, BF16, F16, INT8, CENTRED_INT4, INT4, MXFP4 };
 //             nibbles. A weight is scale * (nibble - zero), and the scale's low five bits are also 4 * zero.
 //   CENTRED_INT4  the same, but zero is 8. It is only read, from weight caches that hold it.
 //   MXFP4     as INT4, but the scale is a power of two in bfloat16, and a weight is scale * FP4_LEVELS[nibble].
+//   EXACT_INT4  as INT4, but the scale keeps all its bits, and a byte for each output's zero follows the nibbles.
 constexpr int ZERO_BITS = 31;
 // Twice the values of E2M1's codes, which makes them integers.
 constexpr int8_t FP4_LEVELS[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
 constexpr size_t record_bytes(Format format) {
     if (format == INT8) return PIECE * 2 + PIECE * PIECE;
     if (format == INT4 || format == CENTRED_INT4 || format == MXFP4) return PIECE * 2 + PIECE * PIECE / 2;
+    if (format == EXACT_INT4) return record_bytes(INT4) + PIECE;
     return PIECE * PIECE * (format == F32 ? 4 : 2);
 }
 

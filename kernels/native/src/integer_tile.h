@@ -11,7 +11,7 @@ struct IntegerCell {
     float scale;
     union {
         int32_t correction;
-        float correction_per_zero;  // for INT4, whose groups each have a zero point of their own
+        float correction_per_zero;  // where each group has a zero point of their own
     };
 };
 
@@ -94,6 +94,10 @@ struct Int4Group : CentredInt4Group {
     static constexpr Format FORMAT = INT4;
 };
 
+struct ExactInt4Group : CentredInt4Group {
+    static constexpr Format FORMAT = EXACT_INT4;
+};
+
 struct Fp4Group : CentredInt4Group {
     static constexpr Format FORMAT = MXFP4;
     static constexpr int ZERO = 12;
@@ -136,6 +140,8 @@ void quantize_cell(const float* values, uint8_t* to) {
     cell.scale = peak * (1 / TOP);
     if constexpr (Group::FORMAT == INT4) {
         cell.correction_per_zero = sum_of(total) * -0.25f;
+    } else if constexpr (Group::FORMAT == EXACT_INT4) {
+        cell.correction_per_zero = -sum_of(total);
     } else {
         cell.correction = int32_t(uint32_t(sum_of(total)) * uint32_t(-Group::ZERO));
     }
@@ -152,7 +158,7 @@ void quantize_cell(const float* values, uint8_t* to) {
 template <int ROWS, int VECTORS, class Group>
 INLINE void meet_rows(const Group (&groups)[VECTORS], const Floats (&scales)[VECTORS], const Floats (&zeros)[VECTORS],
                       const IntegerCell<typename Group::Level>* cells, float* sums) {
-    constexpr bool OWN_ZEROS = Group::FORMAT == INT4;
+    constexpr bool OWN_ZEROS = Group::FORMAT == INT4 || Group::FORMAT == EXACT_INT4;
     decltype(Group::start(0)) dots[ROWS][VECTORS];
     UNROLL for (int row = 0; row < ROWS; ++row)
         UNROLL for (int at = 0; at < VECTORS; ++at) dots[row][at] = Group::start(OWN_ZEROS ? 0 : cells[row].correction);
@@ -179,7 +185,7 @@ template <class Group>
 void multiply_integers(const Tile& tile) {
     using Cell = IntegerCell<typename Group::Level>;
     constexpr int VECTORS = Group::VECTORS, ROWS = 4;
-    constexpr int RECORD = record_bytes(Group::FORMAT), SHARE = divide_up(RECORD / 64, PIECE / LANES / VECTORS);
+    constexpr int RECORD = record_bytes(Group::FORMAT), LINES = divide_up(RECORD, 64), SHARE = divide_up(LINES, PIECE / LANES / VECTORS);
     const ptrdiff_t ahead = tile.ahead;
     const int rows = tile.rows;
     if (!tile.resume)
@@ -189,7 +195,7 @@ void multiply_integers(const Tile& tile) {
         const Cell* cells = reinterpret_cast<const Cell*>(inputs);
         UNROLL for (int part = 0; part < PIECE / LANES / VECTORS; ++part) {
             UNROLL for (int line = part * SHARE; line < (part + 1) * SHARE; ++line)
-                if (line < RECORD / 64) prefetch(record + ahead + line * 64);
+                if (line < LINES) prefetch(record + ahead + line * 64);
             const int output = part * VECTORS * LANES;
             Group groups[VECTORS];
             Floats scales[VECTORS], zeros[VECTORS];
@@ -197,7 +203,8 @@ void multiply_integers(const Tile& tile) {
                 groups[at].unpack(record + PIECE * 2 + (output + at * LANES) * 4);
                 const uint8_t* scale = record + (output + at * LANES) * 2;
                 scales[at] = Group::FORMAT == MXFP4 ? Floats(load_uint16(scale) << 16) : load_float16(scale);
-                zeros[at] = to_floats(Ints(load_uint16(scale) & ZERO_BITS));
+                zeros[at] = to_floats(Group::FORMAT == EXACT_INT4 ? load_int8(record + record_bytes(INT4) + output + at * LANES)
+                                                                  : Ints(load_uint16(scale) & ZERO_BITS));
             }
             float* const sums = tile.sums + output;
             int row = 0;

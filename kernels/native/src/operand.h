@@ -32,6 +32,8 @@ inline Method method_for(Format format, [[maybe_unused]] bool exact) {
             return integer_method<Int4Group>();
         case CENTRED_INT4:
             return {sizeof(IntegerCell<int8_t>), quantize_cell<CentredInt4Group>, multiply_integers<CentredInt4Group>};
+        case EXACT_INT4:
+            return {sizeof(IntegerCell<int8_t>), quantize_cell<ExactInt4Group>, multiply_integers<ExactInt4Group>};
         case MXFP4:
             return {sizeof(IntegerCell<int8_t>), quantize_cell<Fp4Group>, multiply_integers<Fp4Group>};
         case F16:

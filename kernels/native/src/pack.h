@@ -47,11 +47,13 @@ inline void unpack_row(const Matrix& matrix, int row, float* to) {
     const int output = row % PIECE;
     for (int group = 0; group < pieces(matrix.inputs); ++group, to += PIECE) {
         const uint8_t* record = record_at(matrix, row / PIECE, group);
-        if (format == INT8 || format == INT4 || format == MXFP4) {
+        if (format >= INT8 && format != CENTRED_INT4) {
             float scales[PIECE];
             widen(record, format == MXFP4 ? BF16 : F16, PIECE, scales);
             const int quads = format == INT8 ? 8 : 4, mask = format == INT8 ? 255 : 15;
-            const float zero = format == INT8 ? 128 : (record[2 * output] & ZERO_BITS) * 0.25f;
+            const float zero = format == INT8         ? 128
+                               : format == EXACT_INT4 ? record[record_bytes(INT4) + output]
+                                                      : (record[2 * output] & ZERO_BITS) * 0.25f;
             for (int input = 0; input < PIECE; ++input) {
                 const uint8_t byte = record[PIECE * 2 + (input / 4 % quads * PIECE + output) * 4 + input % 4];
                 const int code = byte >> (input / 4 / quads * 4) & mask;

@@ -120,6 +120,26 @@ inline Grid best_int4_grid(const Floats (&weights)[PIECE], const float (&columns
     return Grid(best);
 }
 
+// For weights that came with four bits. The largest is some whole number of scales, so trying each finds their grid.
+inline void find_int4_grid(const Floats (&weights)[PIECE], Floats& best_scale, Floats& best_zero) {
+    Floats low{}, peak{}, least = splat(INFINITY);
+    for (Floats weight : weights) {
+        low = lesser(low, weight);
+        peak = greater(peak, magnitude(weight));
+    }
+    best_scale = best_zero = Floats{};
+    for (float level = 15; level >= 1; --level) {
+        uint16_t halves[LANES];
+        store_finite_float16(halves, peak / level);
+        const Floats scale = load_float16(halves), inverse = inverse_of(scale), zero = nearest(lesser(-low * inverse, splat(15)));
+        Floats error{};
+        for (Floats weight : weights) error += magnitude(weight - (clamp(nearest(weight * inverse) + zero, 0, 15) - zero) * scale);
+        best_scale = error < least ? scale : best_scale;
+        best_zero = error < least ? zero : best_zero;
+        least = lesser(error, least);
+    }
+}
+
 // The largest weight's level is 8 or 12, so weights that came as MXFP4 get their very values back.
 inline Floats fp4_scale(const Floats (&weights)[PIECE]) {
     Floats peak{};
@@ -143,6 +163,13 @@ inline void quantize_record(const float (&values)[PIECE][PIECE], Format format, 
             const Grid grid = best_int4_grid(weights, columns);
             store_narrowed<uint16_t>(record + output * 2, Ints(grid.bits));
             for (int input = 0; input < PIECE; ++input) levels[input] = grid.level(weights[input]);
+        } else if (format == EXACT_INT4) {
+            Floats scale, zero;
+            find_int4_grid(weights, scale, zero);
+            const Floats inverse = inverse_of(scale);
+            store_float16(record + output * 2, scale);
+            store_narrowed<int8_t>(record + record_bytes(INT4) + output, to_ints(zero));
+            for (int input = 0; input < PIECE; ++input) levels[input] = clamp(nearest(weights[input] * inverse) + zero, 0, 15);
         } else if (format == MXFP4) {
             const Floats scale = fp4_scale(weights), inverse = scale > 0 ? 1 / scale : Floats{};
             store_narrowed<uint16_t>(record + output * 2, Ints(Bits(scale) >> 16));
