@@ -2,7 +2,7 @@
 
 from midspan.launcher.interrupts import interrupts_postponed
 from midspan.shared.config.settings import Settings
-from midspan.shared.loader.checkpoint import Checkpoint
+from midspan.shared.loader.checkpoint import Checkpoint, GgufCheckpoint
 from midspan.shared.loader.name_model_files import name_model_folder
 from midspan.shared.split.deployment import Deployment
 
@@ -20,9 +20,7 @@ def download_models(settings: Settings) -> None:
     # A layout that does not fit the model is refused before gigabytes are fetched.
     deployment.layout("edge")
     deployment.layout("cloud")
-    deployment.checkpoint.file("tokenizer.json")
-    for name in TEXT_FILES:
-        deployment.checkpoint.find(name)
+    _download_text_files(deployment.checkpoint)
     _download_weights(deployment.checkpoint)
     if settings.uses_pseudonyms:
         name_model_folder(Checkpoint(settings.name_model))
@@ -33,6 +31,14 @@ def download_models(settings: Settings) -> None:
             from midspan.shared.split.private_layers import edge_weights
 
         edge_weights(deployment)
+
+
+def _download_text_files(checkpoint: Checkpoint) -> None:
+    if isinstance(checkpoint, GgufCheckpoint):  # It holds them itself.
+        return
+    checkpoint.file("tokenizer.json")
+    for name in TEXT_FILES:
+        checkpoint.find(name)
 
 
 def _download_weights(checkpoint: Checkpoint) -> None:

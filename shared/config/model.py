@@ -11,7 +11,7 @@ from midspan.shared.config.group import Group
 class ModelSettings(Group):
     heading = "Model"
 
-    model: str = Field("HuggingFaceTB/SmolLM2-135M-Instruct", description="a Hugging Face id, or a folder")
+    model: str = Field("HuggingFaceTB/SmolLM2-135M-Instruct", description="a Hugging Face id, a folder, or a GGUF file")
     revision: str = Field("main", description="the checkpoint's branch, tag or commit")
     edge_layers: Annotated[tuple[NonNegativeInt, NonNegativeInt], NoDecode] = Field(
         (1, 1), description="FIRST,LAST: the layers kept at each end; either may be 0, and the cloud needs one"

@@ -1,4 +1,4 @@
-"""A checkpoint's files, from a folder or from the Hugging Face hub. Only what is asked for is downloaded."""
+"""A checkpoint's files, from a folder, a GGUF file or the Hugging Face hub. Only what is asked for is downloaded."""
 
 import contextlib
 import hashlib
@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from functools import cached_property
 from itertools import islice
 from pathlib import Path, PurePosixPath
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self, cast
 
 from midspan.shared.host.text import decode_text
 from midspan.shared.loader import foreign, hub
@@ -16,6 +16,8 @@ from midspan.shared.protocol.errors import MidspanError
 
 SINGLE_SHARD = "model.safetensors"
 SHARD_INDEX = "model.safetensors.index.json"
+GGUF_SHARD = "model.gguf"
+"""A GGUF is one shard by this name, whatever its own and however many parts it has."""
 DIGEST_SAMPLES = 64
 MAX_LISTED_FILES = 2000
 LFS_POINTER = b"version https://git-lfs."
@@ -42,7 +44,18 @@ def read_entries(path: Path) -> dict[str, Entry]:
 
 
 class Checkpoint:
-    def __init__(self, model: str, revision: str = "main", config: str = "config.json") -> None:
+    is_quantised_gguf = False
+    format_note = ""
+    """What two sites must share beside the config, where their shards' names would not show a difference."""
+
+    def __new__(cls, model: str = "", *others: Any, **named: Any) -> Self:
+        """A GGUF file gives a GgufCheckpoint. It is known by its magic, since Ollama's have no ending."""
+        is_model = cls is Checkpoint and "config" not in named
+        if is_model and foreign.has_gguf_magic(Path(os.path.expanduser(model))):  # noqa: PTH111
+            return cast(Self, super().__new__(GgufCheckpoint))
+        return super().__new__(cls)
+
+    def __init__(self, model: str, revision: str = "main", *, config: str = "config.json") -> None:
         self.model = model
         # Path's own methods raise for an unknown user, and for a folder that we may not enter.
         folder = os.path.expanduser(model)  # noqa: PTH111
@@ -176,6 +189,46 @@ class ConfigOnly(Checkpoint):
 
     def find(self, name: str) -> None:
         return None
+
+
+class GgufCheckpoint(Checkpoint):
+    """A GGUF file, as the folder that it was converted from."""
+
+    def __init__(self, model: str, revision: str = "main") -> None:
+        from midspan.shared.loader.gguf.model import open_model  # It brings numpy, which a scheduler is else spared.
+
+        self.model = model
+        self.revision = ""
+        self.gguf = open_model(Path(model).expanduser())
+        self.is_quantised_gguf = self.gguf.is_quantised
+        self.format_note = f" (GGUF in {', '.join(self.gguf.types)})"
+        self._folder = self.gguf.path.parent
+        self._is_model = False
+        self.config = self.json("config.json")
+
+    def _locate(self, name: str) -> Path | None:
+        return self.gguf.path if name == GGUF_SHARD else self.gguf.written(name)
+
+    def text(self, name: str) -> str | None:
+        return self.gguf.text(name)
+
+    def entries(self) -> dict[str, Entry]:
+        """A quantised tensor counts as the float32 that it is read as."""
+        entries = {}
+        for name, source in self.gguf.sources.items():
+            tensor = source.tensor
+            dtype = tensor.type.name if tensor.type.name in ("F16", "BF16") else "F32"
+            entries[name] = Entry(dtype, tensor.shape, tensor.offset)
+        return entries
+
+    def shard_of(self, tensor: str) -> str:
+        return GGUF_SHARD
+
+    def shards(self) -> list[str]:
+        return [GGUF_SHARD]
+
+    def digests(self, shards: Iterable[str]) -> dict[str, str]:
+        return dict.fromkeys(shards, self.gguf.digest)
 
 
 def _sampled_digest(path: Path) -> str:

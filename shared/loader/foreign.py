@@ -1,17 +1,26 @@
 """Says what a model is when it is not a checkpoint that we load, and what to use in its place."""
 
 import contextlib
+import os
 import re
 from collections.abc import Collection
 from pathlib import Path
 
 ORIGINAL = "give the Hugging Face id or the folder of the original model, and --quantize int8 or int4 to keep it small"
-GGUF = f"in llama.cpp's GGUF format, and Midspan loads safetensors; {ORIGINAL}"
+GGUF = "in llama.cpp's GGUF format, which Midspan loads from a local file; download one, and give its path"
 RESAVE = "load it with transformers, and write it again with save_pretrained"
 
 _HUB_URL = re.compile(
     r"(?:hf://(?:models/)?|(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/)(?P<id>[^/?#]+/[^/?#]+)(?P<rest>.*)"
 )
+
+
+def has_gguf_magic(path: Path) -> bool:
+    with contextlib.suppress(OSError, ValueError):
+        if path.is_file():
+            with path.open("rb") as file:
+                return file.read(4) == b"GGUF"
+    return False
 
 
 def about_name(model: str) -> str | None:
@@ -20,6 +29,8 @@ def about_name(model: str) -> str | None:
         path = Path(model).expanduser()
         if path.is_file():
             return _about_file(path)
+    if model.lower().endswith(".gguf") and not _HUB_URL.fullmatch(model) and "://" not in model:
+        return "names a GGUF file that does not exist on this machine"
     if re.search(r"(?i)\.gguf\b|gguf:", model):
         return f"is {GGUF}"
     if url := _HUB_URL.fullmatch(model):
@@ -31,16 +42,17 @@ def about_name(model: str) -> str | None:
     if "://" in model:
         return "is a URL; give a Hugging Face id, as ORG/NAME, or a folder"
     if re.fullmatch(r"\w[\w./-]*:[\w.-]+", model):
-        return f"looks like an Ollama name, and Ollama's models are GGUF files; {ORIGINAL}"
+        return f"looks like an Ollama name; give the file in the FROM line of `ollama show --modelfile {model}`"
     return None
 
 
 def _about_file(path: Path) -> str:
-    magic = b""
-    with contextlib.suppress(OSError), path.open("rb") as file:
-        magic = file.read(4)
-    if magic == b"GGUF" or path.suffix.lower() == ".gguf":
-        return f"is a file {GGUF}"
+    if not os.access(path, os.R_OK):
+        return "is a file that this user may not read"
+    if has_gguf_magic(path):
+        return "is a GGUF file, and an adapter must be in PEFT's format"
+    if path.suffix.lower() == ".gguf":
+        return f"has {path.stat().st_size:,} bytes, which do not start as a GGUF file does; download it again"
     if any(path.parent.glob("*config.json")):
         return f"is a single file; give its folder, {path.absolute().parent}"
     return "is a single file; give a folder with config.json, tokenizer.json and the weights as safetensors"
@@ -54,8 +66,8 @@ def about_files(names: Collection[str]) -> str | None:
         return None
     if "adapter_config.json" in top:
         return "is a LoRA adapter; give its base model as --model, and this as --edge-adapter, or merge the two"
-    if any(name.lower().endswith(".gguf") for name in names):
-        return f"is {GGUF}"
+    if ggufs := sorted(name for name in names if name.lower().endswith(".gguf")):
+        return f"is in llama.cpp's GGUF format; give the local path of one file, such as its {ggufs[0]}"
     if "params.json" in top:
         return "is in Meta's or Mistral's own format; use its release for transformers, which has a config.json"
     if len(safetensors) == 1 and "-of-" not in safetensors[0]:

@@ -93,7 +93,7 @@ def file_names(model: str, revision: str) -> list[str]:
         files = api.model_info(model, revision=revision, timeout=10).siblings or []
         return [file.rfilename for file in files]
     if "gguf" in model.lower():
-        return ["model.gguf"]
+        return ["*.gguf"]
     with contextlib.suppress(Exception):
         found = [name for name in _TELLING_FILES if api.file_exists(model, name, revision=revision)]
         return [name.replace(".bin.index.json", ".bin") for name in found]

@@ -1,4 +1,4 @@
-"""One safetensors file, whose tensors are named at first and read only when a back end asks."""
+"""One safetensors file, or a GGUF in its place. Tensors are named at first, and read only when a back end asks."""
 
 import math
 import mmap
@@ -10,7 +10,8 @@ from pathlib import Path
 import torch
 from safetensors import SafetensorError, safe_open
 
-from midspan.shared.loader.checkpoint import Checkpoint, read_entries
+from midspan.kernels.primitives import Weight
+from midspan.shared.loader.checkpoint import Checkpoint, GgufCheckpoint, read_entries
 from midspan.shared.protocol.errors import MidspanError
 
 FLOATS = "F32", "BF16", "F16"
@@ -52,13 +53,18 @@ class SafetensorsFile:
         self._model = checkpoint.model
         self._path = checkpoint.file(name)
         self._prefix = prefix
+        self._gguf = None
+        if isinstance(checkpoint, GgufCheckpoint):
+            self._gguf = checkpoint.gguf
+            self.tensors = checkpoint.entries()
+            return
         try:
             with safe_open(self._path, "pt"):  # It checks that the header fits the file.
                 self.tensors = read_entries(self._path)
         except (SafetensorError, OSError, ValueError) as error:
             raise MidspanError(f"{self._path} is damaged or cut short: {error}") from None
 
-    def weight(self, name: str, *shape: int, dtypes: Collection[str] = FLOATS) -> StoredWeight:
+    def weight(self, name: str, *shape: int, dtypes: Collection[str] = FLOATS) -> Weight:
         model = self._model
         if name not in self.tensors:
             raise MidspanError(f"the model {model} has no tensor {name}")
@@ -67,4 +73,8 @@ class SafetensorsFile:
             raise MidspanError(f"{name} of {model} is stored as {dtype}, but its config implies {' or '.join(dtypes)}")
         if stored_shape != shape and not math.prod(stored_shape) == math.prod(shape) == 1:
             raise MidspanError(f"{name} of {model} is {list(stored_shape)}, but its config.json implies {list(shape)}")
+        if self._gguf:
+            from midspan.shared.loader.gguf.weight import gguf_weight
+
+            return gguf_weight(self._prefix + name, self._gguf.sources[name])
         return StoredWeight(self._path, self._prefix + name, shape, _DTYPES[dtype], offset)

@@ -18,7 +18,7 @@ WHOLE = {"config.json": CONFIG, "model.safetensors": {}}
 MODELOPT = {"producer": {"name": "modelopt"}, "quantization": {"quant_algo": "NVFP4"}}
 MLX = {"group_size": 64, "bits": 4}
 CONTENTS = [
-    ({"m-Q4_K_M.gguf": {}}, "GGUF format"),
+    ({"m-Q4_K_M.gguf": {}}, "GGUF format.*such as its m-Q4_K_M.gguf"),
     ({"config.json": CONFIG, "Q8_0/m.gguf": {}}, "GGUF format"),
     ({"config.json": {"model_type": "llama"}, "m.gguf": {}}, "GGUF format"),
     ({"adapter_config.json": {}, "adapter_model.safetensors": {}}, "LoRA adapter.*--edge-adapter"),
@@ -43,11 +43,12 @@ def load(model):
 @pytest.mark.parametrize(
     ("model", "cause"),
     [
-        ("./m.gguf", "is a file in llama.cpp's GGUF format.*original model"),
-        ("sha256-0a", "is a file in llama.cpp's GGUF format"),
-        ("org/m-GGUF:Q4_K_M", "GGUF format"),
+        ("./m.gguf", "has 6 bytes, which do not start as a GGUF file does"),
+        ("absent.gguf", "names a GGUF file that does not exist"),
+        ("https://huggingface.co/org/m/blob/main/m.gguf", "GGUF format.*download one"),
+        ("org/m-GGUF:Q4_K_M", "GGUF format.*download one"),
         ("hf.co/org/m-GGUF", "GGUF format"),
-        ("llama3.1:8b", "an Ollama name.*Hugging Face id"),
+        ("llama3.1:8b", "an Ollama name.*ollama show --modelfile llama3.1:8b"),
         ("model.safetensors", "is a single file; give its folder"),
         ("https://huggingface.co/org/m", "is a URL; give the id alone, org/m$"),
         ("https://huggingface.co/org/m/tree/v2", "org/m, with --revision v2"),
@@ -57,7 +58,7 @@ def load(model):
 )
 def test_a_name_is_told_for_what_it_is(tmp_path, monkeypatch, model, cause):
     monkeypatch.chdir(tmp_path)
-    for name, content in {"m.gguf": "GGUF", "sha256-0a": "GGUF", "model.safetensors": "", "config.json": ""}.items():
+    for name, content in {"m.gguf": "<html>", "model.safetensors": "", "config.json": ""}.items():
         (tmp_path / name).write_text(content)
     with pytest.raises(MidspanError, match=cause):
         load(model)
