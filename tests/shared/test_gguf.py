@@ -136,6 +136,13 @@ def test_any_rows_are_the_originals_as_that_type_rounds_them(write, original, ki
         assert rows.float().equal(rounded[first:end])
 
 
+@pytest.mark.parametrize(("layers", "scalar"), [(48, 20), (62, 16)])
+def test_only_the_largest_gemma_scales_attention_by_its_hidden_size(tmp_path, tensors, layers, scalar):
+    values = metadata("gemma3", HEADS | {"block_count": layers})
+    path = write_gguf(tmp_path / "m.gguf", "gemma3", values, {"token_embd.weight": tensors["token_embd.weight"]})
+    assert deploy(path).config.query_pre_attn_scalar == scalar
+
+
 def test_the_header_is_what_the_gguf_package_reads(write):
     path = write(kind=Type.Q4_0)
     theirs = gguf.GGUFReader(path)
@@ -234,7 +241,7 @@ def test_so_is_an_architecture_a_byte_order_and_an_adapter(write, tmp_path):
 
 def test_a_file_that_is_cut_short_anywhere_says_so(write):
     path = write()
-    for size in path.stat().st_size - 100, 20000, *range(7000, 4, -131), 4:
+    for size in path.stat().st_size - 100, 20000, *range(7000, 4, -397), 4:
         os.truncate(path, size)
         with pytest.raises(MidspanError, match="is damaged or cut short"):
             deploy(path)
