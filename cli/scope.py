@@ -193,3 +193,5 @@ def _overridden(command: str, settings: Settings) -> Iterator[tuple[str, str]]:
         yield "site", "beside --sites, which does not name it"
     if settings.model and Path(settings.model).expanduser().is_dir():
         yield "revision", f"on the folder {settings.model}; it is for a model from the hub"
+    elif settings.model and Path(settings.model).expanduser().is_file():
+        yield "revision", f"on the file {settings.model}; it is for a model from the hub"

@@ -23,7 +23,7 @@ T = TypeVar("T", bound=Struct)
 class Scheme(Struct, frozen=True):
     """A weight is (level - zero point) x scale, and a block of weights shares the last two."""
 
-    layout: Literal["fp8", "awq", "gptq", "int-quantized", "float-quantized", "pack-quantized", "mxfp4"]
+    layout: Literal["fp8", "awq", "gptq", "int-quantized", "float-quantized", "pack-quantized", "mxfp4", "gguf"]
     bits: int
     block: tuple[int, int]
     """Outputs and inputs; 0 is all of them."""
@@ -132,6 +132,8 @@ class _Numbers(Struct):
 
 def read_schemes(checkpoint: Checkpoint) -> tuple[Scheme, ...]:
     """Empty unless the checkpoint comes quantised."""
+    if checkpoint.is_quantised_gguf:
+        return (Scheme("gguf", 0, (0, 0)),)  # Each of its tensors states its own bits and blocks.
     try:
         if not (options := _options_of(checkpoint)):
             return ()

@@ -93,7 +93,7 @@ class Deployment:
         return Identity(
             model=self.checkpoint.model,
             revision=self.checkpoint.revision,
-            config=self.config.digest(),
+            config=self.config.digest() + self.checkpoint.format_note,
             split=f"{len(self.head)},{len(self.tail)}" if self.middle else "unsplit",
             dtype=self.dtype,
             step_tokens=self.settings.step_tokens,

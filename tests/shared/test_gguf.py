@@ -180,6 +180,23 @@ def test_two_sites_need_the_same_tensors_under_any_name(write, tensors):
     assert "model.gguf" in mismatch(identity(tuned, "cloud"), edge, "edge")
 
 
+def test_a_gguf_does_not_pair_with_its_original(write, original):
+    assert "(GGUF in F32)" in mismatch(deploy(write()).identity(), deploy(original).identity(), "edge")
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "held_as"),
+    [
+        (Type.Q4_0, {"dtype": "auto"}, "int8"),
+        (Type.Q4_0, {"dtype": "auto", "quantize": "int4"}, "int4"),
+        (Type.Q4_0, {"dtype": "float32"}, "none"),
+        (Type.BF16, {"dtype": "auto"}, "none"),
+    ],
+)
+def test_a_quantised_file_is_held_as_other_quantised_checkpoints_are(write, kind, settings, held_as):
+    assert deploy(write(kind=kind), **settings).settings.quantize == held_as
+
+
 def test_a_draft_model_can_be_a_gguf(write):
     draft = write("draft.gguf", kind=Type.Q4_0)
     deployment = deploy(write(), draft_model=str(draft))
