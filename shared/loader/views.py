@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import accumulate
 from typing import TYPE_CHECKING
 
 from midspan.kernels.primitives import Linear, Weight
@@ -68,27 +69,76 @@ class Transposed(View):
 
 
 @dataclass(frozen=True)
-class Unpaired(View):
-    """Of the last `rotary_dim` rows of each head, the even ones and then the odd ones: the order that `Rope` takes."""
+class Unstacked(View):
+    """One matrix of a [count, outputs, inputs] stack."""
+
+    index: int
+
+    @cached_property
+    def name(self) -> str:
+        return f"{self.source.name}[{self.index}]"
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.source.shape[1:]
+
+    def read(self, first: int = 0, end: int | None = None) -> torch.Tensor:
+        return self.source.read(self.index, self.index + 1)[0, first:end]
+
+
+@dataclass(frozen=True)
+class _Reordered(View):
+    """Each head's rows in the order that `Rope` takes. Queries and keys in the same order have the same products."""
 
     head_dim: int
     rotary_dim: int
+
+    def order(self) -> list[int]:
+        raise NotImplementedError
+
+    def read(self, first: int = 0, end: int | None = None) -> torch.Tensor:
+        wanted = range(self.shape[0])[first:end]
+        size = self.head_dim
+        heads = self.source.read(wanted.start // size * size, -(-wanted.stop // size) * size).unflatten(0, (-1, size))
+        rows: torch.Tensor = heads[:, self.order()].flatten(0, 1)
+        return rows[wanted.start % size :][: len(wanted)]
+
+
+@dataclass(frozen=True)
+class Unpaired(_Reordered):
+    """Of the last `rotary_dim` rows of each head, the even ones and then the odd ones."""
 
     @cached_property
     def name(self) -> str:
         return f"{self.source.name}.unpaired"
 
-    def read(self, first: int = 0, end: int | None = None) -> torch.Tensor:
-        wanted = range(self.shape[0])[first:end]
+    def order(self) -> list[int]:
         size = self.head_dim
         rest = size - self.rotary_dim
-        heads = self.source.read(wanted.start // size * size, -(-wanted.stop // size) * size).unflatten(0, (-1, size))
-        rows: torch.Tensor = heads[:, [*range(rest), *range(rest, size, 2), *range(rest + 1, size, 2)]].flatten(0, 1)
-        return rows[wanted.start % size :][: len(wanted)]
+        return [*range(rest), *range(rest, size, 2), *range(rest + 1, size, 2)]
+
+
+@dataclass(frozen=True)
+class RotaryLast(_Reordered):
+    """The first `rotary_dim` rows of each head, moved to its end."""
+
+    @cached_property
+    def name(self) -> str:
+        # The sizes come from config.json, which may change while the file, and so the weight cache's version, stays.
+        return f"{self.source.name}.rotary_last({self.rotary_dim} of {self.head_dim})"
+
+    def order(self) -> list[int]:
+        return [*range(self.rotary_dim, self.head_dim), *range(self.rotary_dim)]
 
 
 def outputs_of(linear: Linear, kept: range) -> Linear:
     return replace(linear, weight=Cut(linear.weight, 0, kept), bias=Cut(linear.bias, 0, kept) if linear.bias else None)
+
+
+def split_outputs(linear: Linear, *widths: int) -> list[Linear]:
+    """The matrices that a checkpoint stores as one."""
+    ends = accumulate(widths)
+    return [outputs_of(linear, range(end - width, end)) for width, end in zip(widths, ends, strict=True)]
 
 
 def inputs_of(linear: Linear, kept: range) -> Linear:

@@ -8,8 +8,9 @@ import torch
 from midspan.kernels.primitives import Weight
 from midspan.shared.loader.checkpoint import Checkpoint, Entry
 from midspan.shared.loader.dequantise import comes_quantised, dequantised
-from midspan.shared.loader.quantisation import read_schemes, scheme_for
+from midspan.shared.loader.quantisation import Scheme, read_schemes, scheme_for
 from midspan.shared.loader.safetensors_file import FLOATS, SafetensorsFile
+from midspan.shared.loader.tensor_names import multimodal_names
 from midspan.shared.loader.views import View
 from midspan.shared.protocol.errors import MidspanError
 
@@ -35,12 +36,13 @@ class Weights:
         self._prefix = prefix
         self._checkpoint = checkpoint
         self._schemes = read_schemes(checkpoint)
+        self._is_multimodal = "text_config" in checkpoint.config
         self.shards: dict[str, SafetensorsFile] = {}
 
     def __call__(self, name: str, *shape: int) -> Weight:
         module = name.removesuffix(".weight")
         if len(shape) == 2 and comes_quantised(self, module):
-            if not (scheme := scheme_for(self._schemes, module)):
+            if not (scheme := self._scheme_of(module)):
                 model = self._checkpoint.model
                 raise MidspanError(f"{module} of {model} is quantised, but no quantization_config says how")
             return dequantised(self, scheme, module, self._prefix + name, *shape)
@@ -49,10 +51,29 @@ class Weights:
         return Widened(weight) if self._schemes and len(shape) == 2 and name.startswith("model.layers.") else weight
 
     def entry(self, name: str) -> Entry | None:
-        return self._shard_of(name).tensors.get(name) if self._checkpoint.may_have(name) else None
+        return self._entry(self._stored_name(name))
 
     def stored(self, name: str, *shape: int, dtypes: Collection[str] = FLOATS) -> Weight:
+        name = self._stored_name(name)
         return self._shard_of(name).weight(name, *shape, dtypes=dtypes)
+
+    def _stored_name(self, name: str) -> str:
+        if not self._is_multimodal:
+            return name
+        names = [*multimodal_names(name), name]
+        return next((one for one in names if self._entry(one)), names[0])
+
+    def _scheme_of(self, module: str) -> Scheme | None:
+        """A quantization_config may name a multimodal model's modules in another layout than its files have."""
+        if self._is_multimodal:
+            usual = scheme_for(self._schemes, "")
+            for name in multimodal_names(module):
+                if (scheme := scheme_for(self._schemes, name)) and scheme != usual:
+                    return scheme
+        return scheme_for(self._schemes, module)
+
+    def _entry(self, name: str) -> Entry | None:
+        return self._shard_of(name).tensors.get(name) if self._checkpoint.may_have(name) else None
 
     def _shard_of(self, name: str) -> SafetensorsFile:
         shard = self._checkpoint.shard_of(name)

@@ -6,6 +6,7 @@ from typing import TypeAlias
 
 from midspan.kernels import primitives as ops
 from midspan.kernels.graph import Buffer, GraphBuilder
+from midspan.shared.loader.views import RotaryLast
 from midspan.shared.models.config import ModelConfig
 from midspan.shared.models.rope import RopeConfig
 
@@ -45,7 +46,7 @@ class Builder:
     def rope(self, parameters: RopeConfig | None = None, head_dim: int = 0) -> ops.Rope:
         config = self._config
         parameters = parameters or config.rope_parameters
-        return parameters.primitive(config.head_size, head_dim or config.head_size, config.max_position_embeddings)
+        return parameters.primitive(config.rotary_dim, head_dim or config.head_size, config.max_position_embeddings)
 
     # Primitives.
 
@@ -90,19 +91,31 @@ class Builder:
         qkv_bias: bool = False,
         output_bias: bool = False,
         qk_norm: bool = False,
+        norm_across_heads: bool = False,
+        qkv: Sequence[ops.Linear] = (),
     ) -> Buffer:
-        """Grouped-query attention."""
+        """Grouped-query attention. `qkv` stands in for q_proj, k_proj and v_proj."""
         config = self._config
         size = config.head_size
-        queries = self.linear(x, "q_proj", config.num_attention_heads * size, qkv_bias)
-        keys = self.linear(x, "k_proj", config.kv_heads * size, qkv_bias)
-        values = self.linear(x, "v_proj", config.kv_heads * size, qkv_bias)
+        query, key, value = qkv or (
+            self.matrix("q_proj", config.num_attention_heads * size, x.width, qkv_bias),
+            self.matrix("k_proj", config.kv_heads * size, x.width, qkv_bias),
+            self.matrix("v_proj", config.kv_heads * size, x.width, qkv_bias),
+        )
+        queries = self.apply(_outputs_for_rope(query, rope), x)
+        keys = self.apply(_outputs_for_rope(key, rope), x)
+        values = self.apply(value, x)
         if qk_norm:
-            queries = self.norm(queries, "q_norm", size)
-            keys = self.norm(keys, "k_norm", size)
+            head_dim = 0 if norm_across_heads else size
+            queries = self._qk_norm(queries, "q_norm", head_dim, rope)
+            keys = self._qk_norm(keys, "k_norm", head_dim, rope)
         cache = ops.CacheSpec("kv", config.kv_heads, size, window)
         heads = self.attend(cache, rope, scale or size**-0.5, queries, keys, values)
         return self.linear(heads, "o_proj", x.width, output_bias)
+
+    def _qk_norm(self, x: Buffer, name: str, head_dim: int, rope: ops.Rope | None) -> Buffer:
+        weight = _for_rope(self.weight(f"{name}.weight", head_dim or x.width), rope)
+        return self.apply(ops.RmsNorm(weight, self._config.rms_norm_eps, head_dim, self._config.norm_offset), x)
 
     def gated_mlp(self, x: Buffer, inner: int, bias: bool = False) -> Buffer:
         gate = self.linear(x, "gate_proj", inner, bias)
@@ -120,3 +133,15 @@ class Builder:
             for name, shape in zip(names, shapes, strict=True)
         )
         return self.apply(ops.Experts(gates, ups, downs, count, self._config.activation), x, picks)
+
+
+def _for_rope(weight: ops.Weight, rope: ops.Rope | None) -> ops.Weight:
+    """With partial RoPE a checkpoint rotates the front of each head, and the primitive rotates its end."""
+    if not rope or rope.rotary_dim == rope.head_dim:
+        return weight
+    return RotaryLast(weight, rope.head_dim, rope.rotary_dim)
+
+
+def _outputs_for_rope(linear: ops.Linear, rope: ops.Rope | None) -> ops.Linear:
+    bias = _for_rope(linear.bias, rope) if linear.bias else None
+    return replace(linear, weight=_for_rope(linear.weight, rope), bias=bias)

@@ -44,6 +44,8 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     """Options of which only this value is implemented."""
     norm_offset: ClassVar[float] = 0.0
     """What its norms add to their weights."""
+    partial_rope: ClassVar[bool] = False
+    """Whether it obeys `partial_rotary_factor`."""
 
     vocab_size: Size
     hidden_size: Size
@@ -70,11 +72,13 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
         """Why it cannot be run."""
         if self.hidden_act not in ACTIVATIONS:
             yield f"its hidden_act is {self.hidden_act!r}"
-        yield from self.rope_parameters.problems()
+        yield from self.rope_parameters.problems(self.partial_rope)
         if self.num_attention_heads % self.kv_heads:
             yield "its num_attention_heads is not a multiple of num_key_value_heads"
         if self.head_size % 2 or not self.head_size:
             yield f"its head_dim, {self.head_size}, is not a positive even number"
+        if self.rotary_dim % 2 or not self.rotary_dim:
+            yield f"its partial_rotary_factor rotates {self.rotary_dim} dimensions, not a positive even number"
         if len(getattr(self, "layer_types", None) or ()) not in (0, self.num_hidden_layers):
             yield "its layer_types are not one for each layer"
 
@@ -100,8 +104,12 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
 
     @property
     def head_size(self) -> int:
-        """The dimensions of a head that RoPE rotates: all of them, except with MLA."""
+        """With MLA, only the part of a head that RoPE rotates."""
         return self.head_dim or self.hidden_size // self.num_attention_heads
+
+    @property
+    def rotary_dim(self) -> int:
+        return int(self.head_size * self.rope_parameters.partial_rotary_factor)
 
     @property
     def activation(self) -> Activation:

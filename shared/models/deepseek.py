@@ -1,6 +1,6 @@
-"""DeepSeek V2 and V3: multi-head latent attention (MLA), a few dense layers, then shared and routed experts."""
+"""DeepSeek V2 and V3, and Kimi K2: multi-head latent attention (MLA), with shared and routed experts."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar, Literal
@@ -9,29 +9,22 @@ from midspan.kernels.graph import Buffer, Graph
 from midspan.kernels.primitives import CacheSpec, HeadLinear, Linear, Route
 from midspan.shared.loader.views import Cut, Transposed, Unpaired, inputs_of
 from midspan.shared.models.builder import Builder
-from midspan.shared.models.config import Count, ExpertCount, Positive, Size, Values
-from midspan.shared.models.decoder import Decoder, Model
+from midspan.shared.models.config import Count, Positive, Size, Values
+from midspan.shared.models.decoder import Model
+from midspan.shared.models.grouped_experts import GroupedExperts
 
 LATENT_EPSILON = 1e-6
 """The inner norms do not follow rms_norm_eps."""
 LATENT_SIZES = "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"
 
 
-class DeepSeek(Decoder, frozen=True, kw_only=True):
+class DeepSeek(GroupedExperts, frozen=True, kw_only=True):
     attention_bias: bool = False
     q_lora_rank: Count | None = 1536
     kv_lora_rank: Size = 512
     qk_nope_head_dim: Size = 128
     qk_rope_head_dim: Size = 64
     v_head_dim: Size = 128
-    num_experts: ExpertCount | None
-    num_experts_per_tok: Size
-    moe_intermediate_size: Size
-    first_k_dense_replace: Count = 0
-    n_shared_experts: Count | None = 2
-    routed_scaling_factor: Positive = 1.0
-    n_group: Size | None = 1
-    topk_group: Size | None = 1
 
     @classmethod
     def modernise(cls, values: Values) -> Values:
@@ -45,29 +38,8 @@ class DeepSeek(Decoder, frozen=True, kw_only=True):
         return self.qk_rope_head_dim
 
     @property
-    def has_mlp_bias(self) -> bool:
-        return False
-
-    @property
     def interleaves_rope(self) -> bool:
         return True
-
-    def routing(self) -> Route:
-        raise NotImplementedError
-
-    def problems(self) -> Iterator[str]:
-        yield from super().problems()
-        if not self.num_experts:
-            return
-        route = self.routing()
-        size, left_over = divmod(self.num_experts, route.groups)
-        if left_over or route.kept_groups > route.groups or size < route.group_best:
-            yield (
-                f"its {self.num_experts} experts do not make n_group groups, {route.groups}, "
-                f"of which to keep {route.kept_groups}"
-            )
-        if route.top_k > route.kept_groups * size:
-            yield f"its num_experts_per_tok is over the {route.kept_groups * size} that a token can pick from"
 
     def attention(self, b: Builder, x: Buffer, index: int) -> Buffer:
         """The cache holds one key for all heads: a normed latent, which is the value too, and the rotated part.
@@ -100,19 +72,6 @@ class DeepSeek(Decoder, frozen=True, kw_only=True):
         cache = CacheSpec("latent", 1, key_dim, latent_dim=rank)
         h = b.attend(cache, b.rope(head_dim=key_dim), scale, b.apply(HeadLinear(into_latent), queries), key)
         return b.linear(b.apply(HeadLinear(out_of_latent), h), "o_proj", x.width, self.attention_bias)
-
-    def feed_forward(self, b: Builder, x: Buffer, index: int) -> Buffer:
-        b = b.at("mlp")
-        if index < self.first_k_dense_replace or not self.num_experts:
-            return b.gated_mlp(x, self.intermediate_size, self.has_mlp_bias)
-        route = self.routing()
-        if route.sigmoid:
-            route = replace(route, bias=b.weight("gate.e_score_correction_bias", self.num_experts))
-        routed = b.experts(x, route, self.moe_intermediate_size)
-        if not self.n_shared_experts:
-            return routed
-        inner = self.n_shared_experts * self.moe_intermediate_size
-        return b.add(routed, b.at("shared_experts").gated_mlp(x, inner, self.has_mlp_bias))
 
     def _unpaired(self, linear: Linear, head_dim: int) -> Linear:
         if not self.interleaves_rope:
@@ -174,15 +133,7 @@ class DeepSeekV3(DeepSeek, frozen=True, kw_only=True):
         return bool(self.num_nextn_predict_layers)
 
     def routing(self) -> Route:
-        return Route(
-            self.num_experts_per_tok,
-            sigmoid=True,
-            groups=self.n_group or 1,
-            kept_groups=self.topk_group or 1,
-            group_best=2,
-            normalise=bool(self.norm_topk_prob),
-            scale=self.routed_scaling_factor,
-        )
+        return self.sigmoid_routing(bool(self.norm_topk_prob))
 
     def mtp(self, model: Model) -> tuple[list[Graph], list[Graph], list[Graph]]:
         """It shares the model's token tables."""
@@ -201,3 +152,9 @@ class DeepSeekV3(DeepSeek, frozen=True, kw_only=True):
             [model.embed(), model.graph(partial(half_of_input, norm="enorm", first=0), gives_logits=True)],
             [model.graph(partial(half_of_input, norm="hnorm", first=width), gives_logits=True)],
         )
+
+
+class KimiK2(DeepSeekV3, frozen=True, kw_only=True):
+    """Its config.json names DeepSeek-V3's class."""
+
+    model_type = "kimi_k2"

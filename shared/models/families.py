@@ -13,6 +13,7 @@ from midspan.shared.loader.checkpoint import SHARD_INDEX, SINGLE_SHARD, Checkpoi
 from midspan.shared.loader.quantisation import read_schemes
 from midspan.shared.models.config import SYNONYMS, Values
 from midspan.shared.models.decoder import Decoder
+from midspan.shared.models.multimodal import WRAPPERS, text_config
 from midspan.shared.protocol.errors import MidspanError
 
 UNIMPLEMENTED: dict[str, Any] = {
@@ -48,10 +49,13 @@ def read_config(checkpoint: Checkpoint) -> Decoder:
 
 
 def _checked(checkpoint: Checkpoint) -> Decoder:
-    raw = checkpoint.config
+    try:
+        raw = text_config(checkpoint.config)
+    except ValueError as error:
+        raise _unsupported(checkpoint, str(error)) from None
     family = families().get(str(raw.get("model_type")))
     if not family:
-        known = ", ".join(sorted(families()))
+        known = ", ".join(sorted([*families(), *WRAPPERS]))
         raise _unsupported(checkpoint, f"its model_type is {raw.get('model_type')!r}, not one of {known}")
     if reason := _unimplemented(raw, family):
         raise _unsupported(checkpoint, reason)

@@ -40,14 +40,14 @@ class RopeConfig(Struct, frozen=True, forbid_unknown_fields=True):
     mscale: Finite | None = None
     mscale_all_dim: Finite | None = None
     truncate: bool = True
-    partial_rotary_factor: float = 1.0
+    partial_rotary_factor: Annotated[float, Meta(gt=0, le=1)] = 1.0
 
-    def problems(self) -> Iterator[str]:
+    def problems(self, may_be_partial: bool = False) -> Iterator[str]:
         if self.rope_type not in _NEEDED:
             yield f"its rope_type is {self.rope_type!r}, not one of {', '.join(_NEEDED)}"
         elif missing := [name for name in _NEEDED[self.rope_type] if getattr(self, name) is None]:
             yield f"its {self.rope_type} RoPE scaling lacks {', '.join(missing)}"
-        if self.partial_rotary_factor != 1:
+        if self.partial_rotary_factor != 1 and not may_be_partial:
             yield "its config.json sets partial_rotary_factor"
 
     def primitive(self, rotary_dim: int, head_dim: int, context: int) -> Rope:
@@ -98,6 +98,8 @@ class Frequencies:
     rope: RopeConfig
     rotary_dim: int
     trained_context: int
+    divisors: tuple[float, ...] = ()
+    """LongRoPE's, one for each frequency."""
 
     origin = ""
     version = ""
@@ -120,7 +122,8 @@ class Frequencies:
         rope = self.rope
         size = self.rotary_dim
         # In float32, as models are trained: a last bit of a frequency is a visible angle far into a context.
-        frequencies: torch.Tensor = 1.0 / rope.rope_theta ** (torch.arange(0, size, 2, dtype=torch.float32) / size)
+        periods = rope.rope_theta ** (torch.arange(0, size, 2, dtype=torch.float32) / size)
+        frequencies: torch.Tensor = 1.0 / (periods * torch.tensor(self.divisors or (1.0,), dtype=torch.float32))
 
         # Each scaling divides some share of each frequency by the factor. Dynamic scaling starts only past
         # max_position_embeddings, where requests end.

@@ -12,6 +12,7 @@ from msgspec import Struct
 from midspan.kernels.primitives import Weight
 from midspan.shared.loader.checkpoint import Checkpoint
 from midspan.shared.loader.safetensors_file import SafetensorsFile
+from midspan.shared.loader.tensor_names import text_name
 from midspan.shared.models.config import Size
 from midspan.shared.protocol.errors import MidspanError
 
@@ -101,11 +102,15 @@ class Adapter:
         self._shard = SafetensorsFile(checkpoint, TENSORS)
         self._keys: dict[str, dict[str, str]] = {}
         """By the name of the weight that they change, then by their part in it."""
+        self._modules: dict[str, str] = {}
+        """By the same name, the module as the adapter's patterns spell it."""
         for key in self._shard.tensors:
             if not (found := _KEY.fullmatch(key)):
                 raise MidspanError(f"its tensor {key} is of a kind that cannot be merged")
             parameter, part = _ENDINGS[found[2]]
-            other = self._keys.setdefault(f"{found[1]}.{parameter}", {}).setdefault(part, key)
+            name = f"{text_name(found[1])}.{parameter}"
+            self._modules[name] = found[1]
+            other = self._keys.setdefault(name, {}).setdefault(part, key)
             if other != key:
                 raise MidspanError(f"it has both {other} and {key}")
         if not self._keys:
@@ -136,7 +141,7 @@ class Adapter:
             if len(base.shape) == 2 and _op_of(name) in self._ops:
                 return Merged(name, base, {})
             return Merged(name, base, {}, dtype=base.dtype) if name in self._keys else base
-        module = name.rpartition(".")[0]
+        module = self._modules[name]
         options = self._options
         rank = int(_for_module(options.rank_pattern, module, options.r))
         alpha = _for_module(options.alpha_pattern, module, options.lora_alpha)

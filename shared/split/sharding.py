@@ -2,6 +2,7 @@
 
 Attention is divided by heads, a gated activation by its width, and the token tables by tokens. The matrices that
 feed those lose outputs (column parallel), and the ones that they feed lose inputs (row parallel).
+Attention whose queries or keys are normed across heads cannot be divided, so every rank runs all of it.
 """
 
 from collections.abc import Sequence
@@ -72,6 +73,7 @@ class _Sharding:
         self._rank = rank
         self._index = rank % layout.tp
         self._whole = beside_experts(graph, layout)
+        self._whole_caches = _normed_across_heads(graph)
         self._shares: dict[Buffer, Share] = {}
         self._kv_shares: dict[ops.CacheSpec, Share] = {}
 
@@ -113,7 +115,7 @@ class _Sharding:
         """From what is wanted of a node's output, works out what is wanted of its inputs."""
         op = node.op
         share = self._shares.get(node.outputs[0]) if node.outputs else None
-        if isinstance(op, ops.Attend):
+        if isinstance(op, ops.Attend) and op.cache not in self._whole_caches:
             share, kv_share = self._head_shares(op)
             if not op.cache.latent_dim:
                 self._kv_shares[op.cache] = kv_share
@@ -177,6 +179,20 @@ class _Sharding:
         ups = tuple(outputs_of(up, inner) for up in op.ups)
         downs = tuple(inputs_of(down, inner) for down in op.downs)
         return replace(op, gates=gates, ups=ups, downs=downs), True
+
+
+def _normed_across_heads(graph: Graph) -> set[ops.CacheSpec]:
+    """The caches whose queries or keys come from a norm of whole rows, with no matrix between."""
+    normed: set[Buffer] = set()
+    caches = set()
+    for op, inputs, outputs in graph.nodes:
+        if isinstance(op, ops.RmsNorm) and not op.head_dim:
+            normed.update(outputs)
+        elif normed.intersection(inputs) and isinstance(op, ops.Attend | ops.WriteKV):
+            caches.add(op.cache)
+        elif normed.intersection(inputs) and _keeps_columns_apart(op):
+            normed.update(outputs)
+    return caches
 
 
 def _keeps_columns_apart(op: ops.Primitive) -> bool:

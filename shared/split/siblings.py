@@ -9,6 +9,7 @@ from pathlib import PurePath
 from typing import Any, NamedTuple
 
 from midspan.shared.loader.checkpoint import Checkpoint, ConfigOnly
+from midspan.shared.models.multimodal import text_config
 
 
 class Family(NamedTuple):
@@ -81,9 +82,10 @@ FAMILIES = (
 
 
 def sibling_of(served: Checkpoint) -> ConfigOnly | None:
-    config = served.config
+    config = text_config(served.config)
     for family in FAMILIES:
-        if config.get("model_type") in family.model_types and config.get("vocab_size") in family.vocab_sizes:
+        vocab_size = config.get("vocab_size", family.vocab_sizes[-1])  # Gemma 3's configs leave the default out.
+        if config.get("model_type") in family.model_types and vocab_size in family.vocab_sizes:
             name = family.instruct if _is_instruct(served, family) else family.base
             own = {"model_type": family.model_types[0], "vocab_size": family.vocab_sizes[0]}
             return ConfigOnly(name, family.shape | own)

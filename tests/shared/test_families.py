@@ -1,24 +1,31 @@
 """Every family's variants, against transformers' logits."""
 
+import copy
 import json
+import shutil
 from array import array
 
 import pytest
 import torch
 from cards import cuda_backend, kernels_running
-from checkpoints import FAMILIES, edit_json, save_tiny
+from checkpoints import FAMILIES, MORE_FAMILIES, edit_json, save_tiny
+from packers import awq, compressed, fp8, save_quantised
+from peft import LoraConfig, get_peft_model
+from published import PUBLISHED
 from safetensors.torch import load_file, save_file
 from thread_ranks import run_on_ranks
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from midspan import MidspanError
-from midspan.kernels.batch import Chunk
+from midspan.kernels.batch import BLOCK_TOKENS, Chunk, branch
 from midspan.kernels.native import library
 from midspan.kernels.native.backend import NativeBackend
 from midspan.kernels.reference.backend import ReferenceBackend
 from midspan.shared.config.settings import Settings
+from midspan.shared.loader.checkpoint import ConfigOnly
 from midspan.shared.loader.weights import Weights
 from midspan.shared.models.decoder import Model
+from midspan.shared.models.families import read_config
 from midspan.shared.runner.model_runner import ModelRunner
 from midspan.shared.split.deployment import Deployment
 from midspan.shared.split.parallel_layout import ParallelLayout
@@ -117,11 +124,7 @@ def test_split_and_on_ranks_the_logits_equal_transformers(tmp_path, family, kern
     )
     table = array("i", reversed(range(2 * len(groups))))
     batches, rows = [[Chunk(0, 40, 2, table)], [Chunk(40, 1, 1, table)]], [tokens[:40], tokens[40:]]
-    backends = {
-        "reference": lambda: ReferenceBackend(torch.device("cpu"), torch.float32),
-        "native": lambda: NativeBackend(library.Engine(library.load(), 1), torch.float32),
-        "cuda": lambda: cuda_backend(processors=1),
-    }
+    backends = BACKENDS | {"cuda": lambda: cuda_backend(processors=1)}
     with kernels_running():
         for graphs, tp in (edge["head"], 1), (cloud["middle"], ranks), (edge["tail"], 1):
             steps = list(zip(batches, rows, strict=True))
@@ -129,6 +132,178 @@ def test_split_and_on_ranks_the_logits_equal_transformers(tmp_path, family, kern
                 backends[kernels], ParallelLayout(tp=tp), graphs, steps, len(table), groups, kernels == "cuda"
             )
     torch.testing.assert_close(torch.cat(rows), expected, atol=5e-4, rtol=1e-4)
+
+
+LONGROPE = {"rope_type": "longrope", "short_factor": [1.0, 1.5, 2.5], "long_factor": [2.0, 4.0, 8.0]}
+MINISTRAL_ROPE = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 4.0, "mscale": 1.0, "mscale_all_dim": 1.0}
+MINISTRAL_ROPE |= {"original_max_position_embeddings": 43, "llama_4_scaling_beta": 0.5}
+SERVED = {
+    **{family: {"family": family} for family in MORE_FAMILIES},
+    "granite-biases": {"family": "granite", "attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True},
+    "phi3-longrope": {"family": "phi3", "rope_parameters": LONGROPE, "original_max_position_embeddings": 43},
+    "glm4-grouped": {"family": "glm4_moe", "n_group": 4, "topk_group": 2, "use_qk_norm": False}
+    | {"norm_topk_prob": False, "rope_parameters": {"rope_type": "yarn", "rope_theta": 500.0, **ROPES["yarn"]}},
+    "kimi_k2": {"family": "deepseek_v3", "n_group": 1, "topk_group": 1, "num_nextn_predict_layers": 0}
+    | {"rope_parameters": {"rope_type": "yarn", "rope_theta": 500.0, "beta_fast": 1.0, **ROPES["yarn"]}},
+    "gemma3": {"family": "gemma3_text", "wrapper": "gemma3"},
+    "mistral3": {"family": "mistral", "wrapper": "mistral3", "shard_size": "30KB"},
+    "mistral3-ministral3": {"family": "ministral3", "wrapper": "mistral3", "tie_word_embeddings": True}
+    | {"rope_parameters": MINISTRAL_ROPE},
+}
+"""The longest sequence that `served_logits` runs has 43 tokens, which is all of two of these contexts."""
+TRUNK = TOKENS[:43]
+FORK = [*TOKENS[:41], *TOKENS[50:52]]
+BACKENDS = {
+    "reference": lambda: ReferenceBackend(torch.device("cpu"), torch.float32),
+    "native": lambda: NativeBackend(library.Engine(library.load(), 1), torch.float32),
+}
+
+
+def expected_logits(model):
+    with torch.no_grad():
+        trunk, fork = model(torch.tensor([TRUNK, FORK])).logits
+    return torch.cat([trunk[38:], fork[41:]])
+
+
+def served_logits(folder, new_backend=BACKENDS["native"], tp=1, **settings):
+    """Split, a prompt in two chunks, and then a draft tree of two branches. Both sites have `tp` ranks."""
+    deployment = Deployment(Settings(model=str(folder), dtype="float32", **settings))
+    edge = name_stages(deployment, "edge").graphs
+    cloud = name_stages(deployment, "cloud").graphs
+    groups = deployment.cache_groups
+    table = array("i", reversed(range(2 * len(groups))))
+    spare = len(table) * BLOCK_TOKENS
+    tree = [Chunk(40, 3, 3, table), branch(table, 41, spare), branch(table, 42, spare, spare + 1)]
+    batches = [[Chunk(0, 35, 0, table)], [Chunk(35, 5, 2, table)], tree]
+    rows = [TRUNK[:35], TRUNK[35:40], TRUNK[40:] + FORK[41:]]
+    for graphs in edge["head"], cloud["middle"], edge["tail"]:
+        steps = list(zip(batches, rows, strict=True))
+        rows = run_on_ranks(new_backend, ParallelLayout(tp=tp), graphs, steps, len(table) + 1, groups)
+    return torch.cat(rows)
+
+
+def assert_serves(folder, expected, *arguments, **settings):
+    torch.testing.assert_close(served_logits(folder, *arguments, **settings), expected, atol=5e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("variant", SERVED)
+def test_split_in_chunks_with_a_draft_tree_and_on_ranks_the_logits_equal_transformers(tmp_path, variant):
+    options = copy.deepcopy(SERVED[variant])
+    folder = save(tmp_path, tokenizer=False, **options)
+    loader = AutoModelForImageTextToText if "wrapper" in options else AutoModelForCausalLM
+    expected = expected_logits(loader.from_pretrained(folder))
+    if variant == "kimi_k2":
+        edit_json(folder / "config.json", model_type="kimi_k2")
+    assert_serves(folder, expected, BACKENDS["reference"])
+    assert_serves(folder, expected, BACKENDS["native"])
+    assert_serves(folder, expected, BACKENDS["native"], tp=2)
+
+
+@pytest.fixture(scope="module")
+def multimodal(tmp_path_factory):
+    """A Mistral 3 checkpoint, and its logits."""
+    folder = save(tmp_path_factory.mktemp("whole"), family="mistral", wrapper="mistral3", tokenizer=False)
+    return folder, expected_logits(AutoModelForImageTextToText.from_pretrained(folder))
+
+
+def with_prefixes(source, folder, body, head):
+    """A copy in which the text model's tensors have these prefixes."""
+    tensors = AutoModelForImageTextToText.from_pretrained(source).state_dict()
+    renamed = {
+        name.replace("model.language_model.", body).replace("lm_head", head): one for name, one in tensors.items()
+    }
+    shutil.copytree(source, folder)
+    save_file(renamed, folder / "model.safetensors")
+    return folder
+
+
+LAYOUTS = [("language_model.model.", "language_model.lm_head"), ("model.language_model.", "lm_head")]
+
+
+@pytest.mark.parametrize(("body", "head"), LAYOUTS)
+def test_a_multimodal_checkpoint_may_have_either_layout_whatever_its_outer_tie_says(tmp_path, multimodal, body, head):
+    source, expected = multimodal
+    folder = with_prefixes(source, tmp_path / "model", body, head)
+    edit_json(folder / "config.json", tie_word_embeddings=True)
+    assert_serves(folder, expected)
+
+
+@pytest.mark.parametrize(("body", "head"), LAYOUTS)
+def test_a_quantised_multimodal_checkpoint_finds_each_modules_scheme(tmp_path, multimodal, body, head):
+    narrow, first = compressed("pack-quantized", num_bits=4, group_size=16)
+    wide, second = compressed("float-quantized", type="float", strategy="channel")
+    groups = {"a": first["config_groups"]["group_0"], "b": second["config_groups"]["group_0"]}
+    groups["b"]["targets"] = [r"re:model\.language_model\.layers\..*down_proj"]
+    options = first | {"format": "mixed-precision", "config_groups": groups}
+    packer = (lambda matrix: (wide if matrix.shape[1] == 80 else narrow)(matrix)), options
+    source = with_prefixes(multimodal[0], tmp_path / "model", body, head)
+    folder, twin = save_quantised(source, tmp_path, packer, lambda module: module.startswith(f"{body}layers."))
+    assert_serves(folder, expected_logits(AutoModelForImageTextToText.from_pretrained(twin)))
+
+
+def test_an_adapter_of_a_multimodal_model_is_merged(tmp_path, multimodal):
+    folder, plain = multimodal
+    options = LoraConfig(
+        target_modules=r".*language_model\.layers\.[03]\..*[qv]_proj",
+        rank_pattern={r"language_model\.layers\.0\..*q_proj": 2},
+        init_lora_weights=False,
+    )
+    model = get_peft_model(AutoModelForImageTextToText.from_pretrained(folder), options)
+    model.save_pretrained(tmp_path, save_embedding_layers=False)
+    expected = expected_logits(model)
+    assert (expected - plain).abs().max() > 0.1
+    assert_serves(folder, expected, edge_adapter=str(tmp_path))
+
+
+@pytest.mark.parametrize(("family", "packer"), [("phi3", awq), ("minimax_m2", lambda: fp8((24, 32)))])
+def test_quantised_matrices_are_cut_and_reordered_after_they_are_decoded(tmp_path, family, packer):
+    source = save(tmp_path / "source", family=family, tokenizer=False)
+    folder, twin = save_quantised(source, tmp_path, packer())
+    assert_serves(folder, expected_logits(AutoModelForCausalLM.from_pretrained(twin)), tp=2)
+
+
+@pytest.mark.parametrize(
+    ("family", "change"), [("granitemoe", {}), ("phi3", {"rope_parameters": {"partial_rotary_factor": 0.7}})]
+)
+def test_the_weight_cache_holds_each_view_apart(tmp_path, family, change):
+    """It also keeps up with a config that reorders the same file's rows in another way."""
+    folder = save(tmp_path / "model", family=family, tokenizer=False)
+    logits_of(load(folder, quantize="int8", cache_dir=tmp_path / "used"))
+    edit_json(folder / "config.json", **change)
+    cached, fresh = (logits_of(load(folder, quantize="int8", cache_dir=tmp_path / name)) for name in ("used", "new"))
+    assert list((tmp_path / "used").rglob("*.weights"))
+    assert torch.equal(cached, fresh)
+    exact = logits_of(load(folder))
+    errors = (cached - exact).norm(dim=1) / exact.norm(dim=1)
+    assert errors.median() < 0.1  # Rounding sends a few rows to other experts.
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "cause"),
+    [
+        ("granite-3.3-8b", {"partial_rotary_factor": 0.5}, "sets partial_rotary_factor"),
+        ("granite-3.1-1b-a400m", {"num_experts_per_tok": 33}, "over the 32 that a token can pick from"),
+        ("granite-3.1-1b-a400m", {"shared_intermediate_size": 512}, "sets shared_intermediate_size"),
+        ("Phi-4-mini", {"partial_rotary_factor": 0.5}, "short_factor does not have 32 numbers"),
+        ("Phi-4-mini", {"partial_rotary_factor": 0.01}, "rotates 1 dimensions"),
+        ("Phi-4-mini", {"partial_rotary_factor": 2}, "partial_rotary_factor"),
+        ("Phi-4-mini", {"lm_head_bias": True}, "sets lm_head_bias"),
+        ("Phi-4-mini", {"rope_scaling": {"type": "longrope"}}, "short_factor does not have 48"),
+        ("Phi-4-mini", {"rope_scaling": {"type": "su", "short_mscale": 1.2}}, "unknown field `short_mscale`"),
+        ("Phi-4-mini", {"rope_scaling": {"type": "linear", "factor": 2}}, "'linear', not default or longrope"),
+        ("GLM-4.5-Air", {"n_group": 5}, "128 experts do not make n_group groups"),
+        ("MiniMax-M2", {"qk_norm_type": "per_head"}, "sets qk_norm_type"),
+        ("MiniMax-M2", {"attn_type_list": [0, 1]}, "attn_type_list has linear attention"),
+        ("Ministral-3-3B", {"architectures": ["Mistral3Model"]}, "only Mistral3ForConditionalGeneration"),
+        ("Ministral-3-3B", {"text_config": None}, "has no text_config"),
+        ("Ministral-3-3B", {"text_config": {"model_type": "mistral4"}}, "model_type 'mistral4'"),
+        ("gemma-3-27b", {"text_config": {"final_logit_softcapping": 30}}, "sets final_logit_softcapping"),
+        ("gemma-3-27b", {"text_config": {"attn_logit_softcapping": 50}}, "sets attn_logit_softcapping"),
+    ],
+)
+def test_a_published_config_with_an_option_that_is_not_implemented_is_refused_by_name(name, changes, cause):
+    with pytest.raises(MidspanError, match=cause):
+        read_config(ConfigOnly(name, PUBLISHED[name][1] | changes))
 
 
 def test_gemmas_older_spelling_is_the_same_model_with_the_context_that_it_states(tmp_path):

@@ -5,6 +5,7 @@ import math
 
 import pytest
 import torch
+from checkpoints import edit_json
 from published import AWQ, FP8, GPTQ, PUBLISHED
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.core_model_loading import revert_weight_conversion
@@ -18,12 +19,23 @@ from midspan.shared.loader.quantisation import Scheme
 from midspan.shared.models.decoder import Model
 from midspan.shared.split.deployment import Deployment
 from midspan.shared.split.shapes import count_parameters, model_of_shapes
+from midspan.shared.split.siblings import sibling_of
 from midspan.simulator.roofline import MadeUpWeight
 
 
 def deploy(folder, config):
     (folder / "config.json").write_text(json.dumps(config))
     return Deployment(Settings(model=str(folder)))
+
+
+def transformers_model(folder, config, tied):
+    """Without weights. Of a multimodal model, the text model alone."""
+    if config["model_type"] == "kimi_k2":  # transformers has no such type, and the config names DeepSeek-V3's class.
+        edit_json(folder / "config.json", model_type="deepseek_v3")
+    theirs = AutoConfig.from_pretrained(folder, trust_remote_code=False).get_text_config()
+    assert theirs.tie_word_embeddings == tied
+    with torch.device("meta"):
+        return AutoModelForCausalLM.from_config(theirs)
 
 
 @pytest.mark.slow
@@ -38,15 +50,14 @@ def test_names_shapes_and_count_are_the_published_ones(tmp_path, name):
 
     model = Model(deployment.config, weight)
     graphs = [*model.head(deployment.head), *model.layers(deployment.middle), *model.tail(deployment.tail)]
-    with torch.device("meta"):
-        theirs = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(tmp_path, trust_remote_code=False))
+    theirs = transformers_model(tmp_path, config, deployment.config.tie_word_embeddings)
     tensors = theirs.state_dict()
-    if config["tie_word_embeddings"]:
+    if theirs.config.tie_word_embeddings:
         del tensors["lm_head.weight"]
     assert asked == {name: tuple(one.shape) for name, one in revert_weight_conversion(theirs, tensors).items()}
     assert f"{sum(map(math.prod, asked.values())) / 1e9:.{len(billions.partition('.')[2])}f}" == billions
     counted = count_parameters(graphs)
-    assert counted == sum(math.prod(shape) for shape in asked.values() if len(shape) == 2)
+    assert counted == sum(math.prod(shape) for shape in asked.values() if len(shape) > 1)
 
     # What the shapes cannot show: how heads are rotated and scaled.
     rope = next(ops_of(graphs, Rope))
@@ -100,6 +111,23 @@ def test_rope_scaling_gives_its_context_and_transformers_frequencies(tmp_path, n
         rope = next(ops_of([model_of_shapes(config).layer(0)], Rope))
         torch.testing.assert_close(rope.frequencies.read(), frequencies, rtol=1e-5, atol=0)
         assert rope.scale == pytest.approx(scale)
+
+
+@pytest.mark.parametrize(
+    ("name", "context", "groups"),
+    [("Phi-3-mini-4k", 4096, {2047}), ("Phi-4-mini", 4096, {0}), ("Ministral-3-3B", 16384, {0})],
+)
+def test_the_context_ends_where_a_kv_cache_or_the_primitives_would_differ_from_transformers(
+    tmp_path, name, context, groups
+):
+    deployment = deploy(tmp_path, PUBLISHED[name][1])
+    assert (deployment.config.max_position_embeddings, set(deployment.cache_groups)) == (context, groups)
+
+
+def test_a_multimodal_checkpoint_has_its_outer_dtype_and_its_text_models_sibling(tmp_path):
+    deployment = deploy(tmp_path, PUBLISHED["gemma-3-27b"][1])
+    assert deployment.dtype == "bfloat16"
+    assert sibling_of(deployment.checkpoint).model == "google/gemma-3-270m-it"
 
 
 def test_a_scaling_that_is_added_above_the_files_own_null_is_not_lost(tmp_path):

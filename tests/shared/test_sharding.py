@@ -111,10 +111,11 @@ def test_a_sublayer_takes_one_all_reduce_or_its_two_halves(kind):
     assert kinds(divided=True) == ["tp_all_gather", "reduce_scatter"]
 
 
-def test_a_norm_over_all_the_heads_is_not_divided_in_silence():
+def test_attention_with_a_norm_over_all_the_heads_stays_whole_on_every_rank():
     graph = changed(GRAPHS["windowed"](), RmsNorm, head_dim=0)
-    with pytest.raises(ValueError, match="cannot divide the input of rms_norm"):
-        shard(graph, ParallelLayout(tp=2), 0)
+    sharded = shard(graph, ParallelLayout(tp=2), 1)
+    assert [node.op for node in sharded.graph.nodes] == [node.op for node in graph.nodes]
+    assert not sharded.summed
 
 
 def test_a_shared_expert_adds_no_collective_to_expert_parallelism():

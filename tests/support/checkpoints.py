@@ -7,7 +7,7 @@ from itertools import pairwise
 import torch
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer
-from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, LlamaConfig, LlamaForCausalLM
 
 from midspan.shared.loader.checkpoint import Checkpoint
 
@@ -39,11 +39,33 @@ FAMILIES = {
     "gemma3_text": {"head_dim": 16, "query_pre_attn_scalar": 24, "sliding_window": 37, "sliding_window_pattern": 2},
     "smollm3": {"no_rope_layer_interval": 2, "pad_token_id": 0, "bos_token_id": 1},
 }
+GRANITE = {"embedding_multiplier": 3.0, "attention_multiplier": 0.2, "residual_multiplier": 0.6, "logits_scaling": 1.5}
+GLM = {"head_dim": 16, "attention_bias": True, "use_qk_norm": True, "n_routed_experts": 8, "routed_scaling_factor": 2.5}
+MORE_FAMILIES = {
+    "granite": GRANITE,
+    "granitemoe": GRANITE | {"num_local_experts": 5, "tie_word_embeddings": True},
+    "phi3": {"partial_rotary_factor": 0.5, "sliding_window": 37, "pad_token_id": 0},
+    "ministral3": {"head_dim": 16},
+    "glm4_moe": GLM | EXPERTS,
+    "minimax_m2": {"head_dim": 16, "rotary_dim": 4, "num_local_experts": 4, "num_experts_per_tok": 2},
+}
+"""These need no kernel that the others do not, so the kernels' slow tests leave them out."""
+VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+VISION |= {"image_size": 28, "patch_size": 14}
+
+
+def tiny_model(family, wrapper=None, **config):
+    """`wrapper` is the model type of a multimodal model around it."""
+    text = AutoConfig.for_model(family, **TINY | (FAMILIES | MORE_FAMILIES)[family] | config)
+    if not wrapper:
+        return AutoModelForCausalLM.from_config(text)
+    parts = {"text_config": text, "vision_config": dict(VISION), "tie_word_embeddings": text.tie_word_embeddings}
+    return AutoModelForImageTextToText.from_config(AutoConfig.for_model(wrapper, **parts))
 
 
 def save_tiny(folder, seed=0, dtype=torch.float32, shard_size="1GB", family="llama", tokenizer=True, **config):
     torch.manual_seed(seed)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **TINY | FAMILIES[family] | config))
+    model = tiny_model(family, **config)
     with torch.no_grad():
         for name, parameter in model.state_dict().items():
             if "norm" in name or "bias" in name:

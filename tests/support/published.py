@@ -1,4 +1,4 @@
-"""What well-known models' config.json files say, in their own spelling, and the parameters that their makers count."""
+"""What well-known models' config.json files say, in their own spelling, and their parameters."""
 
 SHARED = {"attention_dropout": 0.0, "hidden_act": "silu", "initializer_range": 0.02, "use_cache": True}
 SHARED |= {"tie_word_embeddings": False, "torch_dtype": "bfloat16"}
@@ -89,8 +89,61 @@ GEMMA3 = family("gemma3_text", "Gemma3", 262144, 32768, 1e-6, 1000000, (2, [1, 1
     **{"sliding_window": 512, "sliding_window_pattern": 6, "rope_local_base_freq": 10000, "rope_scaling": None},
     **{"attn_logit_softcapping": None, "final_logit_softcapping": None, "tie_word_embeddings": True},
 }
+GEMMA3_27B = {
+    **{"model_type": "gemma3", "architectures": ["Gemma3ForConditionalGeneration"], "torch_dtype": "bfloat16"},
+    **{"eos_token_id": [1, 106], "image_token_index": 262144, "mm_tokens_per_image": 256},
+    "text_config": sizes(62, 5376, 21504, 32, 16)
+    | {"model_type": "gemma3_text", "head_dim": 128, "query_pre_attn_scalar": 168, "sliding_window": 1024}
+    | {"rope_scaling": {"factor": 8.0, "rope_type": "linear"}},
+}
 
-# The counts are in billions, to as many places as are published.
+
+def mistral3(model_type, context, **text):
+    text |= {"model_type": model_type, "max_position_embeddings": context, "vocab_size": 131072, "head_dim": 128}
+    text |= {"hidden_act": "silu", "rms_norm_eps": 1e-5, "sliding_window": None}
+    outer = {"model_type": "mistral3", "architectures": ["Mistral3ForConditionalGeneration"], "dtype": "bfloat16"}
+    return outer | {"image_token_index": 10, "text_config": text}
+
+
+def granite(model_type, name, vocabulary, epsilon, theta, attention, logits):
+    return family(model_type, name, vocabulary, 131072, epsilon, theta, (0, 0)) | {
+        **{"embedding_multiplier": 12.0, "residual_multiplier": 0.22, "attention_multiplier": attention},
+        **{"logits_scaling": logits, "attention_bias": False, "rope_scaling": None, "tie_word_embeddings": True},
+    }
+
+
+MINISTRAL_ROPE = {"rope_type": "yarn", "type": "yarn", "rope_theta": 1000000.0, "factor": 16.0}
+MINISTRAL_ROPE |= {"beta_fast": 32.0, "beta_slow": 1.0, "mscale": 1.0, "mscale_all_dim": 1.0}
+MINISTRAL_ROPE |= {"original_max_position_embeddings": 16384, "llama_4_scaling_beta": 0.1}
+PHI3 = family("phi3", "Phi3", 32064, 4096, 1e-5, 10000.0, (1, 32000)) | {
+    **{"original_max_position_embeddings": 4096, "sliding_window": 2047, "rope_scaling": None},
+    **{"attention_bias": False, "pad_token_id": 32000},
+}
+PHI4_MINI = family("phi3", "Phi3", 200064, 131072, 1e-5, 10000.0, (199999, 199999)) | {
+    **{"original_max_position_embeddings": 4096, "sliding_window": 262144, "partial_rotary_factor": 0.75},
+    **{"attention_bias": False, "mlp_bias": False, "lm_head_bias": False, "tie_word_embeddings": True},
+    **{"full_attn_mod": 1, "interpolate_factor": 1, "pad_token_id": 199999},
+    # The long factors are made up: they apply only past the context that is served.
+    "rope_scaling": {"type": "longrope", "short_factor": [1.0] * 48, "long_factor": [32.0] * 48},
+}
+GLM_AIR = family("glm4_moe", "Glm4Moe", 151552, 131072, 1e-5, 1000000, (None, [151329, 151336, 151338])) | {
+    **{"head_dim": 128, "partial_rotary_factor": 0.5, "attention_bias": True, "use_qk_norm": False},
+    **{"n_routed_experts": 128, "n_shared_experts": 1, "num_experts_per_tok": 8, "moe_intermediate_size": 1408},
+    **{"n_group": 1, "topk_group": 1, "routed_scaling_factor": 1.0, "norm_topk_prob": True},
+    **{"first_k_dense_replace": 1, "num_nextn_predict_layers": 1, "rope_scaling": None},
+}
+KIMI = V3 | {"model_type": "kimi_k2", "vocab_size": 163840, "bos_token_id": 163584, "eos_token_id": 163585}
+KIMI |= {"max_position_embeddings": 131072, "rope_theta": 50000.0, "quantization_config": FP8}
+KIMI |= {"rope_scaling": V3["rope_scaling"] | {"factor": 32.0, "beta_fast": 1.0, "beta_slow": 1.0}}
+KIMI |= {"first_k_dense_replace": 1, "num_nextn_predict_layers": 0}
+MINIMAX = family("minimax_m2", "MiniMaxM2", 200064, 196608, 1e-6, 5000000, (200034, 200020)) | {
+    **{"head_dim": 128, "rotary_dim": 64, "use_qk_norm": True, "qk_norm_type": "per_layer"},
+    **{"num_local_experts": 256, "num_experts_per_tok": 8, "scoring_func": "sigmoid", "use_routing_bias": True},
+    **{"shared_intermediate_size": 0, "attn_type_list": [1] * 62, "use_mtp": True, "num_mtp_modules": 3},
+    "quantization_config": FP8,
+}
+
+# The counts are in billions, to as many places as are published. They leave out a vision tower and an MTP layer.
 PUBLISHED = {
     "Llama-3.2-1B": (
         "1.24",
@@ -109,6 +162,33 @@ PUBLISHED = {
     "Qwen3-235B-A22B": ("235", qwen3_moe(1536, 94, 4096, 12288, 64, 4)),
     "SmolLM3-3B": ("3.1", SMOLLM3 | sizes(36, 2048, 11008, 16, 4)),
     "gemma-3-1b": ("1.000", GEMMA3 | sizes(26, 1152, 6912, 4, 1)),
+    "gemma-3-27b": ("27", GEMMA3_27B),
+    "Mistral-Small-3.2-24B": ("24", mistral3("mistral", 131072, rope_theta=1e9, **sizes(40, 5120, 32768, 32, 8))),
+    "Ministral-3-3B": (
+        "3.4",
+        mistral3(
+            "ministral3",
+            262144,
+            rope_parameters=MINISTRAL_ROPE,
+            tie_word_embeddings=True,
+            **sizes(26, 3072, 9216, 32, 8),
+        ),
+    ),
+    "granite-3.3-8b": (
+        "8",
+        granite("granite", "Granite", 49159, 1e-5, 1e7, 0.0078125, 16.0) | sizes(40, 4096, 12800, 32, 8),
+    ),
+    "granite-3.1-1b-a400m": (
+        "1.3",
+        granite("granitemoe", "GraniteMoe", 49155, 1e-6, 1.5e6, 0.015625, 6.0)
+        | sizes(24, 1024, 512, 16, 8)
+        | {"num_local_experts": 32, "num_experts_per_tok": 8},
+    ),
+    "Phi-3-mini-4k": ("3.8", PHI3 | sizes(32, 3072, 8192, 32, 32)),
+    "Phi-4-mini": ("3.8", PHI4_MINI | sizes(32, 3072, 8192, 24, 8)),
+    "GLM-4.5-Air": ("107", GLM_AIR | sizes(46, 4096, 10944, 96, 8)),
+    "MiniMax-M2": ("229", MINIMAX | sizes(62, 3072, 1536, 48, 8)),
+    "Kimi-K2": ("1026", KIMI | sizes(61, 7168, 18432, 64, 64) | routed(384, 1, 8, 2048, "noaux_tc", 1, 1, 2.827)),
     "DeepSeek-V2-Lite": (
         "15.7",
         V2 | sizes(27, 2048, 10944, 16, 16) | routed(64, 2, 6, 1408, "greedy", 1, 1, 1.0) | {"q_lora_rank": None},

@@ -1,0 +1,73 @@
+"""Granite: Llama, with multipliers on its embeddings, attention scores, residuals and logits. Dense or as an MoE."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar
+
+from midspan.kernels.graph import Buffer
+from midspan.kernels.primitives import Experts, Linear, Route, Tap
+from midspan.shared.loader.views import Unstacked, split_outputs
+from midspan.shared.models.builder import Builder
+from midspan.shared.models.config import ExpertCount, Positive, Size
+from midspan.shared.models.decoder import Decoder
+
+
+class GraniteDecoder(Decoder, frozen=True, kw_only=True):
+    fixed: ClassVar[Mapping[str, Any]] = {"sliding_window": 0}
+
+    attention_bias: bool = False
+    embedding_multiplier: Positive = 1.0
+    attention_multiplier: Positive = 1.0
+    residual_multiplier: Positive = 1.0
+    logits_scaling: Positive = 1.0
+
+    def embed(self, b: Builder, tokens: Buffer) -> Buffer:
+        return b.scale(super().embed(b, tokens), self.embedding_multiplier)
+
+    def attention(self, b: Builder, x: Buffer, index: int) -> Buffer:
+        bias = self.attention_bias
+        h = b.attention(x, b.rope(), scale=self.attention_multiplier, qkv_bias=bias, output_bias=bias)
+        return b.scale(h, self.residual_multiplier)
+
+    def scored(self, b: Builder, states: Buffer, table: Linear) -> Buffer:
+        """The states are scaled in place of the logits, which are far wider."""
+        b.emit(Tap(), states)
+        return b.apply(table, b.scale(states, 1 / self.logits_scaling))
+
+
+class Granite(GraniteDecoder, frozen=True, kw_only=True):
+    model_type = "granite"
+    architecture = "GraniteForCausalLM"
+
+    mlp_bias: bool = False
+
+    def feed_forward(self, b: Builder, x: Buffer, index: int) -> Buffer:
+        return b.scale(b.at("mlp").gated_mlp(x, self.intermediate_size, self.mlp_bias), self.residual_multiplier)
+
+
+class GraniteMoe(GraniteDecoder, frozen=True, kw_only=True):
+    model_type = "granitemoe"
+    architecture = "GraniteMoeForCausalLM"
+    fixed: ClassVar[Mapping[str, Any]] = {"sliding_window": 0, "shared_intermediate_size": 0}
+
+    num_experts: ExpertCount = 8
+    num_experts_per_tok: Size = 2
+
+    def problems(self) -> Iterator[str]:
+        yield from super().problems()
+        if self.num_experts_per_tok > self.num_experts:
+            yield f"its num_experts_per_tok is over the {self.num_experts} that a token can pick from"
+
+    def feed_forward(self, b: Builder, x: Buffer, index: int) -> Buffer:
+        """The residual multiplier goes into the experts' weights, so that the addition can be fused with them."""
+        b = b.at("block_sparse_moe")
+        count = self.num_experts
+        inner = self.intermediate_size
+        route = Route(self.num_experts_per_tok, normalise=True, scale=self.residual_multiplier)
+        picks = b.apply(route, b.scores(x, "router.layer", count))
+
+        inputs = b.weight("input_linear.weight", count, 2 * inner, x.width)
+        outputs = b.weight("output_linear.weight", count, x.width, inner)
+        halves = [split_outputs(Linear(Unstacked(inputs, number)), inner, inner) for number in range(count)]
+        gates, ups = zip(*halves, strict=True)
+        downs = tuple(Linear(Unstacked(outputs, number)) for number in range(count))
+        return b.apply(Experts(gates, ups, downs, count, self.activation), x, picks)
