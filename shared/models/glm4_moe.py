@@ -1,4 +1,4 @@
-"""GLM-4.5 to 4.7: grouped-query attention with partial RoPE, and DeepSeek-V3's experts."""
+"""GLM-4.5: grouped-query attention with partial RoPE, and DeepSeek-V3's experts."""
 
 from collections.abc import Mapping
 from typing import Any, ClassVar
