@@ -15,9 +15,10 @@ if TYPE_CHECKING:
 
 Activation: TypeAlias = Literal["silu", "gelu_tanh", "clamped_swiglu"]
 """The last is gpt-oss's: gate * sigmoid(1.702 * gate) * (up + 1), with the gate at most 7 and up within 7 of 0."""
+GRID_WEIGHTS = 32
 Grid: TypeAlias = Literal["", "int4", "mxfp4"]
-"""What each 32 weights of a row are: a float16 times sixteen neighbouring integers, of which one is 0; or a power of
-two times FP4 values."""
+"""What each GRID_WEIGHTS weights of a row are: a float16 times sixteen neighbouring integers, of which one is 0;
+or a power of two times FP4 values."""
 FP4_VALUES = 0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0
 """Of E2M1's codes."""
 

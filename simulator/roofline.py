@@ -11,7 +11,7 @@ import torch
 from midspan.kernels.batch import BLOCK_TOKENS
 from midspan.kernels.graph import Graph, Node, cache_specs, matrices_of, ops_of, with_row_selection
 from midspan.kernels.kv_cache import CacheLayout, lane_bytes
-from midspan.kernels.primitives import Attend, Collective, Embed, Experts, Linear, SelectRows
+from midspan.kernels.primitives import Attend, Collective, Embed, Experts, Grid, Linear, SelectRows
 from midspan.shared.cost_model.costs import StageCosts, doublings
 from midspan.shared.distributed.rank_batch import MIN_PIECE
 from midspan.shared.models.decoder import Model
@@ -19,6 +19,7 @@ from midspan.shared.split.collectives import with_collectives
 from midspan.shared.split.deployment import Deployment
 from midspan.shared.split.draft_weights import DRAFT_PREFIX, quantize_of_draft
 from midspan.shared.split.parallel_layout import ParallelLayout
+from midspan.shared.split.shapes import likely_grid, quantised_bytes
 from midspan.shared.split.sharding import rank_graphs
 
 STAGE_SECONDS = 0.0004
@@ -27,7 +28,6 @@ COLLECTIVE_SECONDS = 30e-6
 ALONE = ParallelLayout()
 KNEE = 3
 """Reading and multiplying overlap, but not wholly: their times combine in this norm."""
-_QUANTISED_BYTES = {"int8": 8.5 / 8, "int4": 4.5 / 8}
 
 
 class Hardware(NamedTuple):
@@ -47,6 +47,7 @@ class MadeUpWeight:
     dtype: torch.dtype
     origin: str = ""
     version: str = ""
+    grid: Grid = ""
 
     def read(self, first: int = 0, end: int | None = None) -> torch.Tensor:
         row = (torch.randn(self.shape[1:]) / self.shape[-1]).to(self.dtype)
@@ -60,7 +61,7 @@ def made_up_model(deployment: Deployment, prefix: str = "") -> Model:
 
     def weight(name: str, *shape: int) -> MadeUpWeight:
         dtype = torch.float32 if widened and name.startswith("model.layers.") else stored
-        return MadeUpWeight(prefix + name, shape, dtype)
+        return MadeUpWeight(prefix + name, shape, dtype, grid=likely_grid(deployment.config))
 
     return Model(deployment.config, weight)
 
@@ -118,7 +119,7 @@ class Roofline:
             quantize = self._draft_quantize
         if quantize == "none" or linear.exact:
             return parameters([linear]) * (4 if linear.exact else linear.weight.dtype.itemsize)
-        return parameters([linear]) * _QUANTISED_BYTES["int8" if linear.table else quantize]
+        return quantised_bytes(linear, quantize)
 
     def costs(self, graphs: Sequence[Graph], hardware: Hardware) -> StageCosts:
         """Of a step through all the pipeline stages."""

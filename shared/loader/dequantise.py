@@ -7,7 +7,7 @@ from typing import Protocol
 
 import torch
 
-from midspan.kernels.primitives import Weight
+from midspan.kernels.primitives import Grid, Weight
 from midspan.shared.loader.checkpoint import Entry
 from midspan.shared.loader.quantisation import Scheme
 from midspan.shared.loader.safetensors_file import FLOATS
@@ -77,6 +77,12 @@ class Dequantised:
     @property
     def shape(self) -> tuple[int, ...]:
         return self.levels.shape
+
+    @property
+    def grid(self) -> Grid:
+        is_plain = self.scheme.grid and self.scales.dtype != torch.float32 and self._scattered_blocks() is None
+        # A zero point that is stored as a byte may lie outside the levels.
+        return self.scheme.grid if is_plain and not (self.zeros and self.middle) else ""
 
     @property
     def _parts(self) -> list[Weight]:

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
+from midspan.kernels.primitives import GRID_WEIGHTS, Grid
 from midspan.shared.loader.checkpoint import Checkpoint
 from midspan.shared.loader.foreign import ORIGINAL
 from midspan.shared.protocol.errors import MidspanError
@@ -32,6 +33,12 @@ class Scheme(Struct, frozen=True):
     reordered: bool = False
     """A block's inputs are not neighbours, so a tensor gives each input's block."""
     targets: tuple[str, ...] = ()
+
+    @property
+    def grid(self) -> Grid:
+        """That a matrix lies on, if its scales have 16 bits."""
+        is_int4 = self.layout in ("awq", "gptq", "pack-quantized") and self.bits <= 4
+        return "int4" if is_int4 and not self.reordered and self.block[1] % GRID_WEIGHTS == 0 else ""
 
 
 # These say how it was calibrated, which kernels another server should use, or what its tensors show anyway.
@@ -69,7 +76,7 @@ _AUTO_ROUND_PACKINGS = {
 
 class _Fp8(Struct):
     weight_block_size: tuple[Size, Size] = (128, 128)
-    fmt: Literal["e4m3"] = "e4m3"
+    fmt: Literal["e4m3", "float8_e4m3fn"] = "e4m3"
     scale_fmt: Literal["float", "ue8m0"] = "float"
     expert_dtype: Literal["fp8"] = "fp8"
     activation_scheme: Literal["dynamic", "static"] = "dynamic"

@@ -16,7 +16,7 @@ from midspan.shared.protocol.errors import MidspanError
 
 FLOATS = "F32", "BF16", "F16"
 _DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16, "F8_E4M3": torch.float8_e4m3fn}
-_DTYPES |= {"I8": torch.int8, "I32": torch.int32, "I64": torch.int64}
+_DTYPES |= {"U8": torch.uint8, "I8": torch.int8, "I32": torch.int32, "I64": torch.int64}
 
 
 @dataclass(frozen=True)

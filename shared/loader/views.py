@@ -7,7 +7,7 @@ from functools import cached_property
 from itertools import accumulate
 from typing import TYPE_CHECKING
 
-from midspan.kernels.primitives import Linear, Weight
+from midspan.kernels.primitives import GRID_WEIGHTS, Grid, Linear, Weight
 
 if TYPE_CHECKING:
     import torch
@@ -87,6 +87,25 @@ class Unstacked(View):
 
 
 @dataclass(frozen=True)
+class EveryOther(View):
+    """The even rows, or the odd ones."""
+
+    first: int
+
+    @cached_property
+    def name(self) -> str:
+        return f"{self.source.name}[{self.first}::2]"
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.source.shape[0] // 2, *self.source.shape[1:]
+
+    def read(self, first: int = 0, end: int | None = None) -> torch.Tensor:
+        rows = range(self.shape[0])[first:end]
+        return self.source.read(2 * rows.start, 2 * rows.stop)[self.first :: 2]
+
+
+@dataclass(frozen=True)
 class _Reordered(View):
     """Each head's rows in the order that `Rope` takes. Queries and keys in the same order have the same products."""
 
@@ -131,6 +150,11 @@ class RotaryLast(_Reordered):
         return [*range(self.rotary_dim, self.head_dim), *range(self.rotary_dim)]
 
 
+def grid_of(weight: Weight) -> Grid:
+    """A weight that comes with four bits says so. Moving its rows changes nothing."""
+    return grid_of(weight.source) if isinstance(weight, _Reordered) else getattr(weight, "grid", "")
+
+
 def outputs_of(linear: Linear, kept: range) -> Linear:
     return replace(linear, weight=Cut(linear.weight, 0, kept), bias=Cut(linear.bias, 0, kept) if linear.bias else None)
 
@@ -143,4 +167,5 @@ def split_outputs(linear: Linear, *widths: int) -> list[Linear]:
 
 def inputs_of(linear: Linear, kept: range) -> Linear:
     """Its products are to be added to those of the other inputs, so only the first piece keeps the bias."""
-    return replace(linear, weight=Cut(linear.weight, 1, kept), bias=None if kept.start else linear.bias)
+    grid = "" if kept.start % GRID_WEIGHTS else linear.grid
+    return replace(linear, weight=Cut(linear.weight, 1, kept), bias=None if kept.start else linear.bias, grid=grid)

@@ -8,6 +8,7 @@ import torch
 from midspan.kernels.primitives import Weight
 from midspan.shared.loader.checkpoint import Checkpoint, Entry
 from midspan.shared.loader.dequantise import comes_quantised, dequantised
+from midspan.shared.loader.mxfp4 import mxfp4_stack
 from midspan.shared.loader.quantisation import Scheme, read_schemes, scheme_for
 from midspan.shared.loader.safetensors_file import FLOATS, SafetensorsFile
 from midspan.shared.loader.tensor_names import multimodal_names
@@ -40,6 +41,8 @@ class Weights:
         self.shards: dict[str, SafetensorsFile] = {}
 
     def __call__(self, name: str, *shape: int) -> Weight:
+        if name.endswith("_blocks"):
+            return mxfp4_stack(self, name, *shape)
         module = name.removesuffix(".weight")
         if len(shape) == 2 and comes_quantised(self, module):
             if not (scheme := self._scheme_of(module)):

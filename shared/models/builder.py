@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 from midspan.kernels import primitives as ops
 from midspan.kernels.graph import Buffer, GraphBuilder
-from midspan.shared.loader.views import RotaryLast
+from midspan.shared.loader.views import RotaryLast, grid_of
 from midspan.shared.models.config import ModelConfig
 from midspan.shared.models.rope import RopeConfig
 
@@ -38,7 +38,7 @@ class Builder:
 
     def matrix(self, name: str, outputs: int, inputs: int, bias: bool = False) -> ops.Linear:
         weight = self.weight(f"{name}.weight", outputs, inputs)
-        return ops.Linear(weight, self.weight(f"{name}.bias", outputs) if bias else None)
+        return ops.Linear(weight, self.weight(f"{name}.bias", outputs) if bias else None, grid=grid_of(weight))
 
     def token_table(self, name: str) -> ops.Linear:
         return replace(self.matrix(name, self._config.vocab_size, self._config.hidden_size), table=True)
@@ -70,7 +70,14 @@ class Builder:
         return self.apply(ops.RmsNorm(weight, epsilon or config.rms_norm_eps, head_dim, config.norm_offset), x)
 
     def attend(
-        self, cache: ops.CacheSpec, rope: ops.Rope | None, scale: float, queries: Buffer, keys: Buffer, *values: Buffer
+        self,
+        cache: ops.CacheSpec,
+        rope: ops.Rope | None,
+        scale: float,
+        queries: Buffer,
+        keys: Buffer,
+        *values: Buffer,
+        sinks: ops.Weight | None = None,
     ) -> Buffer:
         """Applies RoPE, writes the KV and attends."""
         if rope:
@@ -78,7 +85,7 @@ class Builder:
             keys = self.apply(rope, keys)
         cache = replace(cache, name=self._scope + cache.name)
         self.emit(ops.WriteKV(cache), keys, *values)
-        return self.apply(ops.Attend(cache, queries.width // cache.head_dim, scale), queries)
+        return self.apply(ops.Attend(cache, queries.width // cache.head_dim, scale, sinks=sinks), queries)
 
     # Whole sublayers.
 
@@ -93,6 +100,7 @@ class Builder:
         qk_norm: bool = False,
         norm_across_heads: bool = False,
         qkv: Sequence[ops.Linear] = (),
+        sinks: ops.Weight | None = None,
     ) -> Buffer:
         """Grouped-query attention. `qkv` stands in for q_proj, k_proj and v_proj."""
         config = self._config
@@ -110,7 +118,7 @@ class Builder:
             queries = self._qk_norm(queries, "q_norm", head_dim, rope)
             keys = self._qk_norm(keys, "k_norm", head_dim, rope)
         cache = ops.CacheSpec("kv", config.kv_heads, size, window)
-        heads = self.attend(cache, rope, scale or size**-0.5, queries, keys, values)
+        heads = self.attend(cache, rope, scale or size**-0.5, queries, keys, values, sinks=sinks)
         return self.linear(heads, "o_proj", x.width, output_bias)
 
     def _qk_norm(self, x: Buffer, name: str, head_dim: int, rope: ops.Rope | None) -> Buffer:
@@ -132,6 +140,8 @@ class Builder:
             tuple(self.matrix(f"experts.{number}.{name}", *shape) for number in range(count))
             for name, shape in zip(names, shapes, strict=True)
         )
+        if not all(linear.grid for linear in gates + ups + downs):  # A layer's experts have one format.
+            gates, ups, downs = (tuple(replace(linear, grid="") for linear in some) for some in (gates, ups, downs))
         return self.apply(ops.Experts(gates, ups, downs, count, self._config.activation), x, picks)
 
 

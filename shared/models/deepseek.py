@@ -77,7 +77,8 @@ class DeepSeek(GroupedExperts, frozen=True, kw_only=True):
         if not self.interleaves_rope:
             return linear
         sizes = head_dim, self.qk_rope_head_dim
-        return Linear(Unpaired(linear.weight, *sizes), Unpaired(linear.bias, *sizes) if linear.bias else None)
+        bias = Unpaired(linear.bias, *sizes) if linear.bias else None
+        return replace(linear, weight=Unpaired(linear.weight, *sizes), bias=bias)
 
 
 class DeepSeekV2(DeepSeek, frozen=True, kw_only=True):

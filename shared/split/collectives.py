@@ -27,14 +27,16 @@ def with_collectives(graphs: Sequence[Graph], layout: ParallelLayout, rank: int,
     """If `divided`, the stage takes a piece of the rows. It gives one too, unless it selects rows or gives logits."""
     result = []
     for graph in graphs:
-        insertion = _Insertion(shard(with_row_selection(graph), layout, rank), layout, divided)
+        insertion = _Insertion(shard(with_row_selection(graph), layout, rank), layout, rank, divided)
         result.append(insertion.run())
         divided = insertion.divided
     return result
 
 
 class _Insertion:
-    def __init__(self, sharded: Sharded, layout: ParallelLayout, divided: bool) -> None:
+    def __init__(self, sharded: Sharded, layout: ParallelLayout, rank: int, divided: bool) -> None:
+        self._counts_sinks = rank // layout.tp % layout.cp == 0
+        """Of the ranks whose attention is merged, one does."""
         self.divided = divided
         self._sharded = sharded
         self._layout = layout
@@ -100,7 +102,8 @@ class _Insertion:
         if isinstance(op, ops.SelectRows):
             return self._copy_selection(node)
         if isinstance(op, ops.Attend) and self._layout.cp > 1:
-            heads = self._builder.apply(replace(op, partial=True), self._at(node.inputs[0], Rows.ALL))
+            own = replace(op, partial=True, sinks=op.sinks if self._counts_sinks else None)
+            heads = self._builder.apply(own, self._at(node.inputs[0], Rows.ALL))
             merged = self._exchange("merge_attention", heads, node.outputs[0].width, (op.heads,))
             self._forms[node.outputs[0]] = {self._level(Rows.CP_PIECE): merged}
             return None

@@ -5,12 +5,13 @@ from typing import NamedTuple
 
 import psutil
 
+from midspan.kernels.graph import matrices_of
 from midspan.shared.config.settings import Settings
 from midspan.shared.host.machine import free_memory, process_limits, usable_cores
 from midspan.shared.protocol.errors import MidspanError
 from midspan.shared.protocol.messages import Role
 from midspan.shared.split.deployment import Deployment
-from midspan.shared.split.shapes import count_parameters, model_of_shapes
+from midspan.shared.split.shapes import count_parameters, model_of_shapes, quantised_bytes
 
 MIB = 1 << 20
 RESIDENT = "free memory"
@@ -24,7 +25,7 @@ RUNTIME_BYTES = {
 STACK_BYTES = 8 * MIB
 MIN_KV_BYTES = 128 * MIB
 """With a step's buffers, where the KV cache is sized from what is left."""
-_WEIGHT_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "int8": 8.5 / 8, "int4": 4.5 / 8}
+_FLOAT_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
 
 
 class Limit(NamedTuple):
@@ -89,11 +90,11 @@ def weight_bytes(deployment: Deployment, role: Role) -> int:
     held_as: str = settings.quantize
     if held_as == "none":
         held_as = deployment.dtype if config.schemes or settings.kernels == "reference" else config.dtype
-    size = _WEIGHT_BYTES[held_as] * count_parameters(model.layer(index) for index in layers)
-    if role == "edge":
-        size += _WEIGHT_BYTES["int8" if held_as == "int4" else held_as] * count_parameters(
-            [model.embed(), model.logits()]
-        )
+    graphs = [model.layer(index) for index in layers] + ([model.embed(), model.logits()] if role == "edge" else [])
+    if held_as in _FLOAT_BYTES:
+        size: float = _FLOAT_BYTES[held_as] * count_parameters(graphs)
+    else:
+        size = sum({linear.weight.name: quantised_bytes(linear, held_as) for linear in matrices_of(graphs)}.values())
     layout = deployment.layout(role)
     size /= layout.pp * max(layout.tp, layout.ep)
     if role == "edge" and deployment.draft:

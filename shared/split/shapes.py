@@ -5,13 +5,17 @@ from collections.abc import Iterable
 from typing import NamedTuple, cast
 
 from midspan.kernels.graph import Graph, matrices_of
-from midspan.kernels.primitives import Weight
+from midspan.kernels.primitives import Grid, Linear, Weight
 from midspan.shared.models.decoder import Decoder, Model
+
+_QUANTISED_BITS = {"int8": 8.5, "int4": 4.5}
+_GRID_BITS = {"int4": 4.75, "mxfp4": 4.5}
 
 
 class _Shape(NamedTuple):
     name: str
     shape: tuple[int, ...]
+    grid: Grid = ""
 
 
 def shape_of(name: str, *shape: int) -> Weight:
@@ -19,10 +23,22 @@ def shape_of(name: str, *shape: int) -> Weight:
 
 
 def model_of_shapes(config: Decoder) -> Model:
-    return Model(config, shape_of)
+    grid = likely_grid(config)
+    return Model(config, lambda name, *shape: cast(Weight, _Shape(name, shape, grid)))
+
+
+def likely_grid(config: Decoder) -> Grid:
+    """Of most matrices. Only the checkpoint's tensors tell which of them it leaves unquantised."""
+    return config.schemes[-1].grid if config.schemes else ""
 
 
 def count_parameters(graphs: Iterable[Graph]) -> int:
     """Of their matrices. A tied table counts once."""
     sizes = {linear.weight.name: math.prod(linear.weight.shape) for linear in matrices_of(graphs)}
     return sum(sizes.values())
+
+
+def quantised_bytes(linear: Linear, quantize: str) -> float:
+    """As the native and CUDA kernels hold it, with --quantize int8 or int4."""
+    bits = 8.5 if linear.table else _GRID_BITS.get(linear.grid) or _QUANTISED_BITS[quantize]
+    return math.prod(linear.weight.shape) * bits / 8

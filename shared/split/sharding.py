@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from midspan.kernels import primitives as ops
 from midspan.kernels.graph import Buffer, Graph, GraphBuilder, Node
-from midspan.shared.loader.views import inputs_of, outputs_of
+from midspan.shared.loader.views import Cut, inputs_of, outputs_of
 from midspan.shared.split.parallel_layout import ParallelLayout, ranges
 
 GROUP = 32
@@ -159,7 +159,8 @@ class _Sharding:
         elif isinstance(op, ops.WriteKV):
             op = replace(op, cache=self._cut_cache(op.cache))
         elif isinstance(op, ops.Attend):
-            op = replace(op, cache=self._cut_cache(op.cache), heads=len(taken.kept))
+            sinks = Cut(op.sinks, 0, taken.kept) if op.sinks else None
+            op = replace(op, cache=self._cut_cache(op.cache), heads=len(taken.kept), sinks=sinks)
         return op, False
 
     def _cut_cache(self, spec: ops.CacheSpec) -> ops.CacheSpec:
@@ -178,6 +179,8 @@ class _Sharding:
         gates = tuple(outputs_of(gate, inner) for gate in op.gates)
         ups = tuple(outputs_of(up, inner) for up in op.ups)
         downs = tuple(inputs_of(down, inner) for down in op.downs)
+        if not downs[0].grid:  # The cut fell within a group, and a layer's experts have one format.
+            gates, ups = (tuple(replace(linear, grid="") for linear in some) for some in (gates, ups))
         return replace(op, gates=gates, ups=ups, downs=downs), True
 
 

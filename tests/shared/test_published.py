@@ -42,6 +42,7 @@ def transformers_model(folder, config, tied):
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_names_shapes_and_count_are_the_published_ones(tmp_path, name):
     billions, config = PUBLISHED[name]
+    config = {key: value for key, value in config.items() if key != "quantization_config" or "gpt-oss" not in name}
     deployment, asked = deploy(tmp_path, config), {}
 
     def weight(name, *shape):
@@ -57,7 +58,7 @@ def test_names_shapes_and_count_are_the_published_ones(tmp_path, name):
     assert asked == {name: tuple(one.shape) for name, one in revert_weight_conversion(theirs, tensors).items()}
     assert f"{sum(map(math.prod, asked.values())) / 1e9:.{len(billions.partition('.')[2])}f}" == billions
     counted = count_parameters(graphs)
-    assert counted == sum(math.prod(shape) for shape in asked.values() if len(shape) > 1)
+    assert counted == sum(math.prod(shape) for name, shape in asked.items() if len(shape) > 1 and "_bias" not in name)
 
     # What the shapes cannot show: how heads are rotated and scaled.
     rope = next(ops_of(graphs, Rope))

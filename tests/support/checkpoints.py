@@ -47,6 +47,7 @@ MORE_FAMILIES = {
     "phi3": {"partial_rotary_factor": 0.5, "sliding_window": 37, "pad_token_id": 0},
     "ministral3": {"head_dim": 16},
     "glm4_moe": GLM | EXPERTS,
+    "gpt_oss": {"head_dim": 16, "sliding_window": 37, "num_local_experts": 4, "num_experts_per_tok": 2},
     "minimax_m2": {"head_dim": 16, "rotary_dim": 4, "num_local_experts": 4, "num_experts_per_tok": 2},
 }
 """These need no kernel that the others do not, so the kernels' slow tests leave them out."""
@@ -68,7 +69,7 @@ def save_tiny(folder, seed=0, dtype=torch.float32, shard_size="1GB", family="lla
     model = tiny_model(family, **config)
     with torch.no_grad():
         for name, parameter in model.state_dict().items():
-            if "norm" in name or "bias" in name:
+            if "norm" in name or "bias" in name or "sinks" in name:
                 parameter += 0.3 * torch.randn_like(parameter)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
     for name in ("tokenizer.json", "tokenizer_config.json") if tokenizer else ():

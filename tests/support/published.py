@@ -142,9 +142,20 @@ MINIMAX = family("minimax_m2", "MiniMaxM2", 200064, 196608, 1e-6, 5000000, (2000
     **{"shared_intermediate_size": 0, "attn_type_list": [1] * 62, "use_mtp": True, "num_mtp_modules": 3},
     "quantization_config": FP8,
 }
+GPT_OSS = {
+    **{"model_type": "gpt_oss", "architectures": ["GptOssForCausalLM"], "vocab_size": 201088, "eos_token_id": 200002},
+    **{"attention_bias": True, "head_dim": 64, "sliding_window": 128, "swiglu_limit": 7.0, "rms_norm_eps": 1e-5},
+    **{"experts_per_token": 4, "num_experts_per_tok": 4, "tie_word_embeddings": False, "rope_theta": 150000},
+    **{"initial_context_length": 4096, "max_position_embeddings": 131072},
+    "rope_scaling": {"rope_type": "yarn", "factor": 32.0, "beta_fast": 32.0, "beta_slow": 1.0, "truncate": False}
+    | {"original_max_position_embeddings": 4096},
+    "quantization_config": {"quant_method": "mxfp4", "modules_to_not_convert": ["model.embed_tokens", "lm_head"]},
+}
 
 # The counts are in billions, to as many places as are published. They leave out a vision tower and an MTP layer.
 PUBLISHED = {
+    "gpt-oss-20b": ("20.9", GPT_OSS | sizes(24, 2880, 2880, 64, 8) | {"num_local_experts": 32}),
+    "gpt-oss-120b": ("116.8", GPT_OSS | sizes(36, 2880, 2880, 64, 8) | {"num_local_experts": 128}),
     "Llama-3.2-1B": (
         "1.24",
         llama(32.0) | sizes(16, 2048, 8192, 32, 8) | {"head_dim": 64, "tie_word_embeddings": True},

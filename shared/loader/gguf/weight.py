@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from gguf import GGMLQuantizationType, dequantize
 
-from midspan.kernels.primitives import Weight
+from midspan.kernels.primitives import Grid, Weight
 from midspan.shared.loader.gguf.header import Tensor
 from midspan.shared.loader.gguf.tensors import Source
 from midspan.shared.loader.views import Unpaired
@@ -33,6 +33,10 @@ class GgufWeight:
     @property
     def dtype(self) -> torch.dtype:
         return torch.float32 if self.added else _DTYPES.get(self.tensor.type, torch.float32)
+
+    @property
+    def grid(self) -> Grid:
+        return "int4" if self.tensor.type == GGMLQuantizationType.Q4_0 and not self.added else ""
 
     @cached_property
     def origin(self) -> str:
