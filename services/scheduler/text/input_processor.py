@@ -5,6 +5,7 @@ import secrets
 
 from midspan.services.scheduler.core.sequence import ScheduledSequence
 from midspan.services.scheduler.text.formats.call_layout import CallLayout
+from midspan.services.scheduler.text.formats.reasoning_format import ChannelFormat
 from midspan.services.scheduler.text.formats.registry import DEFAULT_TOOL_FORMAT, tool_markers
 from midspan.services.scheduler.text.grammar.constraint import constraint_of
 from midspan.services.scheduler.text.options import RequestOptions
@@ -35,7 +36,8 @@ class InputProcessor:
         self._vocabulary = Vocabulary(deployment.checkpoint)
         self._template = ChatTemplate(deployment.checkpoint, self._vocabulary)
         self._controls = self._template.controls
-        self._tool_marker_ids = self._vocabulary.ids_of(tool_markers())
+        reasoning = self._template.reasoning
+        self._marker_ids = self._vocabulary.ids_of([*tool_markers(), *(reasoning.markers if reasoning else ())])
         self.tokenizer = self._vocabulary.tokenizer
         self.markers = {token.content for token in self.tokenizer.get_added_tokens_decoder().values()}
         self.spelling = Spelling(self.tokenizer)
@@ -46,7 +48,7 @@ class InputProcessor:
         turn_end_ids += [self._controls.ids[text] for text in endings if text in self._controls.ids]
         turn_stops = [text for text in endings if text not in self._controls.ids]
         self.options = RequestOptions(deployment, turn_end_ids)
-        self.outputs = OutputFactory(self._vocabulary, self._template.reasoning, self.options.stop_strings, turn_stops)
+        self.outputs = OutputFactory(self._vocabulary, reasoning, self.options.stop_strings, turn_stops)
 
     def tokens(self, request: Request) -> list[int]:
         """The prompt's tokens. A long prompt releases the GIL while it is tokenized."""
@@ -117,17 +119,17 @@ class InputProcessor:
         return tool_format.layout
 
     def _grammar(self, request: Request, tokens: list[int]) -> Grammar | None:
-        constraint = constraint_of(request, self.call_layout(request), self._tool_marker_ids)
-        if constraint is None:
-            return None
         reasoning = self._template.reasoning
         phase = self.outputs.first_phase(request, tokens)
+        heading = reasoning.answer_heading if isinstance(reasoning, ChannelFormat) and phase != "answer" else ""
+        constraint = constraint_of(request, self.call_layout(request), self._marker_ids, heading)
+        if constraint is None:
+            return None
         # With its likely words masked, a model that never reasons could write the opening tag and never close it.
         may_reason = phase == "undecided" and self._template.knows_reasoning and wants_thinking(request) is not False
-        if reasoning and (phase == "reasoning" or may_reason):
-            opening, closing = self._vocabulary.ids_of([reasoning.open, reasoning.close]).values()
-            constraint = constraint.after_reasoning(opening if may_reason else None, closing, reasoning.gap)
-        elif request.max_tokens != 1:  # Whitespace could take up the only token.
+        if reasoning and reasoning.markers and (phase == "reasoning" or may_reason):
+            constraint = constraint.after_reasoning(reasoning, self._marker_ids, has_begun=phase == "reasoning")
+        elif not heading and request.max_tokens != 1:  # Whitespace could take up the only token.
             constraint = constraint.after_prompt(self._vocabulary.decode_end(tokens))
         return constraint.completing(self.options.grammar(request, constraint.source))
 

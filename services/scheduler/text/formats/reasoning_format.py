@@ -1,24 +1,33 @@
 """What a file in `reasoning/` says about one way to set reasoning apart from the answer."""
 
-from typing import Literal, NamedTuple, TypeAlias
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
 
 from midspan.services.scheduler.text.formats.call_layout import Mark
+from midspan.shared.protocol.events import Reasoning, Text
 
 Phase: TypeAlias = Literal["undecided", "reasoning", "answer"]
 
 
-class ReasoningFormat(NamedTuple):
-    """A model has the format whose two tags are tokens of its vocabulary."""
+@dataclass(frozen=True)
+class ReasoningFormat:
+    """A model has the format whose `markers` are in its vocabulary, and whose `signature` is in its template."""
 
     open: str
     close: str
+    markers: tuple[str, ...]
+    """The tokens in the tags. With none the tags are plain text, and count only if the request asks for reasoning."""
     gap: str = ""
     """The line breaks between the closing tag and the answer."""
     is_inline: bool = False
     """Whether the family's templates take earlier reasoning within a message's content, between the tags."""
+    signature: str = ""
+    answer_tags: tuple[str, str] | None = None
+    """Tags around the answer, which are dropped."""
 
     def occurs_in(self, template: str) -> bool:
-        return self.open in template or self.close in template
+        return any(text in template for text in (self.open, self.close, *self.markers))
 
     def phase_after(self, prompt_end: str, prefill: str) -> Phase:
         """Where a prompt leaves the model. `prefill` is the message that it is to continue."""
@@ -39,3 +48,23 @@ class ReasoningFormat(NamedTuple):
         if before.strip() or not opening or not (closing or is_continued):
             return content
         return before + mark(opening) + reasoning + mark(closing) + answer
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChannelFormat(ReasoningFormat):
+    """The model writes messages, each a header and a body. `open` and `close` are what goes around one of reasoning."""
+
+    answer_heading: str
+    """The header of the answer, with `body_start`."""
+    header_starts: tuple[str, ...]
+    body_start: str
+    body_end: str
+    read_header: Callable[[str], Reasoning | Text]
+    """Gives an event of the body's kind. Its text is empty, but for the heading that the parser of a call needs."""
+
+    def phase_after(self, prompt_end: str, prefill: str) -> Phase:
+        return "answer" if prefill or prompt_end.endswith(self.answer_heading) else "undecided"
+
+    def mark_history(self, content: str, mark: Mark, is_continued: bool) -> str:
+        """The template writes the content as one message's body, which cannot hold another message."""
+        return content

@@ -52,10 +52,10 @@ def tool_format_of(probe: str) -> ToolFormat:
 
 
 def reasoning_format_of(tokenizer: Tokenizer, template: str) -> ReasoningFormat | None:
-    """Of two formats whose tags are both tokens, one that the template's source names wins."""
+    """Of two formats that fit, one with a signature wins, and then one whose tags the template's source names."""
     candidates = [
         one
         for one in reasoning_formats()
-        if tokenizer.token_to_id(one.open) is not None and tokenizer.token_to_id(one.close) is not None
+        if one.signature in template and all(tokenizer.token_to_id(marker) is not None for marker in one.markers)
     ]
-    return max(candidates, key=lambda one: one.occurs_in(template), default=None)
+    return max(candidates, key=lambda one: (bool(one.signature), one.occurs_in(template)), default=None)

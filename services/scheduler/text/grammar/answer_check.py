@@ -73,9 +73,9 @@ class AnswerCheck:
         It follows the grammar's own layout, since the tool-call parser would also find a call in a JSON string.
         """
         layout = self._layout
-        functions = {layout.heading_for(one.name): one for one in constrained_functions(self._request)}
+        functions = {layout.heading_pattern(one.name): one for one in constrained_functions(self._request)}
         schema = answer_schema(self._request)
-        is_calls = any(text.startswith(layout.first + heading) for heading in functions)
+        is_calls = text.startswith(layout.first) and any(one.match(text, len(layout.first)) for one in functions)
         if schema is not None and not is_calls:
             if value := _json_at(text, 0):
                 yield _Value("the answer", schema, value)
@@ -83,15 +83,15 @@ class AnswerCheck:
         separator = layout.ending + layout.between
         position = len(layout.first)
         while True:
-            headings = [heading for heading in functions if text.startswith(heading, position)]
+            headings = [found for pattern in functions if (found := pattern.match(text, position))]
             if not headings:
                 return
-            heading = max(headings, key=len)
-            position += len(heading)
+            heading = max(headings, key=lambda found: found.end())
+            position = heading.end()
             arguments = _json_at(text, position)
             if not arguments:
                 return
-            yield _call_value(functions[heading], arguments)
+            yield _call_value(functions[heading.re], arguments)
             # `%json` lets whitespace follow a value.
             position = text.find(separator, position + len(arguments))
             if position < 0:

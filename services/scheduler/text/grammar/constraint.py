@@ -9,7 +9,8 @@ from typing import Any
 
 import msgspec
 
-from midspan.services.scheduler.text.formats.call_layout import CallLayout, lark_literal
+from midspan.services.scheduler.text.formats.call_layout import CallLayout, lark_literal, lark_symbols
+from midspan.services.scheduler.text.formats.reasoning_format import ReasoningFormat
 from midspan.shared.host.sandbox import Sandbox, SandboxError
 from midspan.shared.protocol.errors import invalid
 from midspan.shared.protocol.jobs import Function, NamedTool, Request, StructuredOutputs
@@ -38,8 +39,9 @@ class Constraint:
     is_call: bool = False
     padding: str = ""
 
-    def after_reasoning(self, opening: int | None, closing: int, gap: str) -> "Constraint":
-        """With no `opening` the reasoning has begun. With one, the model may skip it."""
+    def after_reasoning(self, format: ReasoningFormat, marker_ids: Mapping[str, int], has_begun: bool) -> "Constraint":
+        """The model may skip reasoning that has not begun."""
+        gap = format.gap
         if not gap:
             line_breaks = ""
         elif "\n" in self.begins_with:
@@ -47,13 +49,21 @@ class Constraint:
             line_breaks = lark_literal(gap)
         else:
             line_breaks = rf"/\n{{0,{len(gap)}}}/"
-        reasoning = f"/(?s:.*)/ <[{closing}]> {line_breaks}"
-        tags: tuple[int, ...] = (closing,)
-        if opening is not None:
-            reasoning = f"(<[{opening}]> {reasoning})?"
-            tags = (opening, closing)
-        constraint = self._behind(reasoning)
-        return constraint if self.specials is None else replace(constraint, specials=tags)
+        reasoning = f"/(?s:.*)/ {lark_symbols(format.close, marker_ids)} {line_breaks}"
+        tags = format.close
+        if not has_begun:
+            # GLM begins with a line break, and would not reach its opening tag without one.
+            lead = r'"\n"?' if gap and "\n" not in self.begins_with else ""
+            reasoning = f"({lead} {lark_symbols(format.open, marker_ids)} {reasoning})?"
+            tags += format.open
+        return self._behind(reasoning)._allowing(tags, marker_ids)
+
+    def _allowing(self, text: str, marker_ids: Mapping[str, int]) -> "Constraint":
+        """Lets a caller's own grammar be joined to the markers in this text."""
+        if self.specials is None:
+            return self
+        ids = {id for marker, id in marker_ids.items() if marker in text}
+        return replace(self, specials=tuple(sorted(ids.union(self.specials))))
 
     def after_prompt(self, prompt_end: str) -> "Constraint":
         """Lets the model begin with the whitespace that it expects. After "Answer:" it knows " yes", and not "yes"."""
@@ -66,10 +76,12 @@ class Constraint:
     def _behind(self, lark: str) -> "Constraint":
         # llguidance hands a regex back as a list of one grammar, and all else as Lark.
         if self.source.startswith("{"):
-            (answer,) = json.loads(self.source)["grammars"]
+            answer, *inner = json.loads(self.source)["grammars"]
         else:
             answer = {"lark_grammar": self.source}
-        grammars = [{"lark_grammar": f"start: {lark} @answer"}, answer | {"name": "answer"}]
+            inner = []
+        name = f"answer{len(inner)}"
+        grammars = [{"lark_grammar": f"start: {lark} @{name}"}, answer | {"name": name}, *inner]
         return replace(self, source=json.dumps({"grammars": grammars}))
 
     def completing(self, grammar: Grammar) -> Grammar:
@@ -79,15 +91,24 @@ class Constraint:
         )
 
 
-def constraint_of(request: Request, layout: CallLayout, marker_ids: Mapping[str, int]) -> Constraint | None:
-    """`marker_ids` has the layout's markers that are tokens. Safe to call from any thread."""
+def constraint_of(
+    request: Request, layout: CallLayout, marker_ids: Mapping[str, int], answer_heading: str = ""
+) -> Constraint | None:
+    """`marker_ids` has the markers that are tokens. Safe to call from any thread.
+
+    The `answer_heading` goes before an answer that is not calls.
+    """
     wanted = request.structured_outputs
     if wanted and request.response_format and request.response_format.type != "text":
         raise invalid("give response_format or structured_outputs, not both")
     schema = answer_schema(request)
     functions = constrained_functions(request)
+    heading = lark_symbols(answer_heading, marker_ids)
     if schema is None and not functions:
-        return _text_constraint(wanted) if wanted else None
+        if not wanted:
+            return None
+        constraint = _text_constraint(wanted)
+        return constraint._behind(heading)._allowing(answer_heading, marker_ids) if heading else constraint
     schemas = [(f"the tool {function.name!r}", arguments_schema(function)) for function in functions]
     options = []
     rules = []
@@ -96,7 +117,7 @@ def constraint_of(request: Request, layout: CallLayout, marker_ids: Mapping[str,
         parallel = not isinstance(request.tool_choice, NamedTool) and request.parallel_tool_calls is not False
         rules = layout.lark_rules([function.name for function in functions], marker_ids, parallel)
     if schema is not None:
-        options.append(f"json{len(schemas)}")
+        options.append(f"{heading} json{len(schemas)}")
         schemas.append(("the schema", schema))
     start = "\n".join([f"start: {' | '.join(options)}", *rules])
     if schema is None:

@@ -2,14 +2,17 @@
 
 from collections.abc import Sequence
 
-from midspan.services.scheduler.text.formats.reasoning_format import Phase, ReasoningFormat
+from midspan.services.scheduler.text.formats.reasoning_format import ChannelFormat, Phase, ReasoningFormat
 from midspan.services.scheduler.text.formats.registry import tool_formats, tool_markers
+from midspan.services.scheduler.text.output.answer_tags import AnswerTagFilter
+from midspan.services.scheduler.text.output.channels import ChannelFilter
 from midspan.services.scheduler.text.output.filter import Filter, MarkerToken, SilentToken
 from midspan.services.scheduler.text.output.padding import PaddingFilter
 from midspan.services.scheduler.text.output.processor import OutputProcessor
 from midspan.services.scheduler.text.output.reasoning import ReasoningFilter
 from midspan.services.scheduler.text.output.stops import StopFilter
 from midspan.services.scheduler.text.output.tool_calls import ToolCallFilter
+from midspan.services.scheduler.text.template.variables import wants_thinking
 from midspan.services.scheduler.text.tokens.detokenizer import Detokenizer
 from midspan.services.scheduler.text.tokens.vocabulary import Vocabulary
 from midspan.shared.protocol.jobs import Request
@@ -29,7 +32,7 @@ class OutputFactory:
         self._reasoning = reasoning
         self._model_stops = model_stops
         self._turn_stops = turn_stops
-        self._reasoning_tag_ids = vocabulary.ids_of([reasoning.open, reasoning.close]) if reasoning else {}
+        self._reasoning_tag_ids = vocabulary.ids_of(reasoning.markers) if reasoning else {}
         self._tool_marker_ids = vocabulary.ids_of(tool_markers())
 
     def create(
@@ -46,10 +49,7 @@ class OutputFactory:
         markers = self._markers(request)
         silent = self._silent_tokens(stops, markers)
 
-        filters: list[Filter] = []
-        phase = self.first_phase(request, prompt)
-        if self._reasoning and phase != "answer":
-            filters.append(ReasoningFilter(self._reasoning, phase, reads_spelt_tags=grammar is None))
+        filters = self._reasoning_filters(request, prompt, has_grammar=grammar is not None)
         if restoring:
             filters.append(restoring)
         if grammar and grammar.padding:
@@ -62,6 +62,24 @@ class OutputFactory:
         special_events: dict[int, MarkerToken | SilentToken] = {id: MarkerToken(text) for text, id in markers.items()}
         special_events |= {id: SilentToken(text) for text, id in silent.items()}
         return OutputProcessor(Detokenizer(self._vocabulary.tokenizer, prompt), filters, special_events, min_tokens)
+
+    def _reasoning_filters(self, request: Request, prompt: list[int], has_grammar: bool) -> list[Filter]:
+        reasoning = self._reasoning
+        if not reasoning or not request.messages:
+            return []
+        phase = self.first_phase(request, prompt)
+        if isinstance(reasoning, ChannelFormat):
+            return [ChannelFilter(reasoning, phase)]
+        if not reasoning.markers and (has_grammar or not wants_thinking(request)):
+            return []
+        if phase == "answer":
+            # GLM's template closes the reasoning, and leaves the line break after the tag to the model.
+            is_before_gap = reasoning.gap and self._vocabulary.decode_end(prompt).endswith(reasoning.close)
+            return [PaddingFilter("\n")] if is_before_gap and not has_grammar else []
+        filters: list[Filter] = [ReasoningFilter(reasoning, phase, reads_spelt_tags=not has_grammar)]
+        if reasoning.answer_tags:
+            filters.append(AnswerTagFilter(*reasoning.answer_tags))
+        return filters
 
     def first_phase(self, request: Request, prompt: list[int]) -> Phase:
         """Whether the model's first token is reasoning. Only a chat has any."""

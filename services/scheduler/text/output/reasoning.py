@@ -22,6 +22,8 @@ class ReasoningFilter(Filter):
         self._reads_spelt_tags = reads_spelt_tags
         self._phase = phase
         self._is_at_start = True
+        self._is_in_opening = False
+        """Whether a token has begun an opening tag that goes on in plain text."""
         self._line_breaks = 0
         """Those that have been taken from the buffer, and are dropped if a tag follows."""
         self._gap_left = 0
@@ -69,9 +71,11 @@ class ReasoningFilter(Filter):
         buffer = self._buffer
         while True:
             self._line_breaks += len(buffer.take_match(_LINE_BREAKS))
-            if not reads_tags:
+            if not reads_tags and not self._is_in_opening:
                 return not buffer.is_empty
-            if buffer.waits_for(self._opening):
+            is_waiting = buffer.waits_for(self._opening)
+            self._is_in_opening = is_waiting and not buffer.is_empty
+            if is_waiting:
                 return False
             tag = buffer.peek(self._opening)
             if not tag:

@@ -20,6 +20,7 @@ class ToolCallFilter(Filter):
         self._parallel = parallel
         self._wrappers = tuple(dict.fromkeys(wrapper for one in formats for wrapper in one.wrappers))
         self._parsers = {opener: parse for one in formats for opener, parse in one.parsers.items()}
+        self._leading_parsers = {opener: parse for one in formats for opener, parse in one.leading_parsers.items()}
         self._inner_openers = tuple(opener for opener in self._parsers if opener not in self._wrappers)
         self._openers = self._wrappers + self._inner_openers
         self._closers = tuple(dict.fromkeys(closer for one in formats for closer in one.closers))
@@ -53,7 +54,7 @@ class ToolCallFilter(Filter):
         reader = self._reader
         # A bare JSON object can be a call only at the start of the answer, or after another call.
         yield from reader.take_whitespace()
-        opener = yield from reader.take("{", *self._openers)
+        opener = yield from reader.take("{", *self._openers, *self._leading_parsers)
         yield from self._parse_calls(opener)
         while True:
             # Whitespace stays held, since it is no part of the text if a call follows.
@@ -89,6 +90,8 @@ class ToolCallFilter(Filter):
         reader = self._reader
         if opener == "{":
             return (yield from reader.read_call_object())
+        if opener in self._leading_parsers:
+            return (yield from self._leading_parsers[opener](reader))
         if opener in self._wrappers:
             yield from reader.take_whitespace()
             if not (yield from reader.peek(*self._openers)) and (yield from reader.take("[")):

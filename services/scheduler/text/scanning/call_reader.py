@@ -20,7 +20,7 @@ _USUAL_HEADING = re.compile(
 )
 _NAME = re.compile(r"[^\n<>\[{`]*")
 _OUTSIDE_STRING = re.compile(r'[^{}"<]*')
-_INSIDE_STRING = re.compile(r'[^"\\]*')
+_INSIDE_STRING = {quote: re.compile(rf"[^{quote}\\]*") for quote in "\"'"}
 _DEPTH_CHANGES = {"{": 1, "}": -1, "": 0}
 
 
@@ -69,6 +69,16 @@ class CallReader(Scanner):
     def take_name(self) -> Parser[str]:
         name = yield from self.take_run(_NAME)
         return name.strip()
+
+    def take_rest_of_string(self, quote: str = '"') -> Parser[str]:
+        """Takes a string whose opening quote has been taken, and gives it as written, with its closing quote."""
+        parts = []
+        while True:
+            parts.append((yield from self.take_run(_INSIDE_STRING[quote])))
+            parts.append((yield from self.take_character()))
+            if parts[-1] != "\\":
+                return "".join(parts)
+            parts.append((yield from self.take_character()))
 
     def read_arguments_of(self, name: str) -> Parser[bool]:
         """For a format that has written the tool's name, and goes on with a JSON object."""
@@ -131,10 +141,4 @@ class CallReader(Scanner):
             symbol = yield from self.take("{", "}", '"')
             if symbol != '"':
                 return _DEPTH_CHANGES[symbol]
-            yield from self._take_rest_of_string()
-
-    def _take_rest_of_string(self) -> Parser[None]:
-        yield from self.take_run(_INSIDE_STRING)
-        while (yield from self.take_character()) == "\\":
-            yield from self.take_character()
-            yield from self.take_run(_INSIDE_STRING)
+            yield from self.take_rest_of_string()

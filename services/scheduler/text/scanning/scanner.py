@@ -85,3 +85,9 @@ class Scanner:
             if self.buffer.has_ended:
                 return None
             yield
+
+    def take_through(self, word: str) -> Parser[str | None]:
+        """As `take_until`, and takes the word too."""
+        text = yield from self.take_until(word)
+        yield from self.take(word)
+        return text

@@ -3,12 +3,10 @@
 import json
 from collections.abc import Callable
 from itertools import product
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from midspan.services.scheduler.text.formats.registry import DEFAULT_TOOL_FORMAT, tool_format_of
-from midspan.services.scheduler.text.formats.tool_format import PROBE_KEY, PROBE_TOOL, ToolFormat
-
-Objects: TypeAlias = list[dict[str, Any]]
+from midspan.services.scheduler.text.formats.tool_format import PROBE_KEY, PROBE_TOOL, Objects, ToolFormat
 
 _PROBE_VALUE = "probe_value"
 
@@ -24,7 +22,7 @@ class TemplateCapabilities(NamedTuple):
     one_call_a_turn: bool = False
 
 
-def probe_capabilities(render: Callable[[Objects, Objects], str]) -> TemplateCapabilities:
+def probe_capabilities(render: Callable[[Objects, Objects], str], source: str) -> TemplateCapabilities:
     """`render` takes messages and tools, and gives "" for what the template refuses."""
     for null_content, string_arguments in product((False, True), repeat=2):
         text = render(*probe_chat(null_content, string_arguments, calls=1))
@@ -39,7 +37,9 @@ def probe_capabilities(render: Callable[[Objects, Objects], str]) -> TemplateCap
                 null_content=null_content,
                 one_call_a_turn=two_calls.count(_PROBE_VALUE) < 2,
             )
-    return TemplateCapabilities()
+    # It writes no calls, but may still tell the model how to.
+    chat, tools = probe_chat(null_content=False, string_arguments=False, calls=1)
+    return TemplateCapabilities(tool_format_of(render(chat[:1], tools) + source))
 
 
 def probe_chat(null_content: bool, string_arguments: bool, calls: int) -> tuple[Objects, Objects]:

@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 from jinja2 import TemplateError
 
+from midspan.services.scheduler.text.formats.reasoning_format import ChannelFormat
 from midspan.services.scheduler.text.formats.registry import DEFAULT_TOOL_FORMAT, reasoning_format_of, tool_formats
 from midspan.services.scheduler.text.formats.tool_format import MarkHistory, ToolFormat
 from midspan.services.scheduler.text.template.conversation import (
@@ -19,6 +20,7 @@ from midspan.services.scheduler.text.template.conversation import (
     tools_as_text,
 )
 from midspan.services.scheduler.text.template.fitting import render_fitted
+from midspan.services.scheduler.text.template.history import with_parsed_calls
 from midspan.services.scheduler.text.template.jinja_template import JinjaTemplate
 from midspan.services.scheduler.text.template.variables import THINKING_VARIABLES, template_variables, wants_thinking
 from midspan.services.scheduler.text.tokens.control_tokens import ControlTokens
@@ -75,10 +77,15 @@ class ChatTemplate:
         return self._for_tools.capabilities.tool_format
 
     def turn_endings(self) -> list[str]:
-        """The tokens, or the spelt-out tags, with which the template ends an assistant's turn."""
+        """The tokens, or the spelt-out tags, that end an assistant's turn."""
         if isinstance(self._default, str):
             return []
-        return list(dict.fromkeys(self._default.turn_endings()))
+        endings = dict.fromkeys(self._default.turn_endings())
+        endings |= dict.fromkeys(token for token in self.tool_format.end_tokens if token in self.controls.ids)
+        if isinstance(self.reasoning, ChannelFormat):
+            # It follows an earlier answer in a prompt, but the model ends its reasoning with it too.
+            endings.pop(self.reasoning.body_end, None)
+        return list(endings)
 
     def render(self, request: Request, added_messages: int = 0) -> str:
         """The prompt, with its control tokens marked. The first `added_messages` are not the caller's."""
@@ -89,6 +96,9 @@ class ChatTemplate:
         continues = bool(request.continue_final_message)
         if continues and messages[-1].tool_calls:
             raise invalid("a message with tool_calls cannot be continued", "continue_final_message")
+        tool_format = template.capabilities.tool_format
+        if request.offered_tools and tool_format.parses_history:
+            messages = with_parsed_calls(request, tool_format)
         paths = ["messages"] * added_messages
         paths += [f"messages[{index}]" for index in range(len(messages) - added_messages)]
         chat = [self._turn(request, template, message, path) for message, path in zip(messages, paths, strict=True)]
@@ -97,7 +107,7 @@ class ChatTemplate:
         ]
 
         required: set[Fallback] = set()
-        if "tools" not in template.variables:
+        if not template.tools_variable and not tool_format.attach_tools:
             required.add(tools_as_text)
             if not template.capabilities.writes_calls:
                 required.add(history_as_text)
@@ -141,7 +151,7 @@ class ChatTemplate:
 
     def _mark_calls(self, content: str, names: set[str]) -> str:
         """Only whole calls to offered tools that end the message count. Any other marker stays text."""
-        ways: list[MarkHistory] = [self.tool_format.layout.mark_history]
+        ways: list[MarkHistory] = [] if self.tool_format.parses_history else [self.tool_format.layout.mark_history]
         ways += [one.mark_history for one in tool_formats() if one.mark_history]
         for mark_history in ways:
             if marked := mark_history(content, names, self.controls.mark):
@@ -149,13 +159,15 @@ class ChatTemplate:
         return content
 
     def _end_of_reasoning(self, text: str, template: JinjaTemplate) -> str:
-        """Switches reasoning off where the template cannot. R1's always opens it, and Mistral's has no switch."""
+        """Switches reasoning off where the template cannot. R1's always opens it, and others have no switch."""
         if not self.reasoning:
             return ""
         opening = self.controls.mark(self.reasoning.open)
         closing = self.controls.mark(self.reasoning.close) + self.reasoning.gap
         if text.rstrip().endswith(opening):
             return closing
+        if isinstance(self.reasoning, ChannelFormat):
+            return opening + closing
         if self._inlines_reasoning and template.variables.isdisjoint(THINKING_VARIABLES):
             return opening + closing
         return ""

@@ -7,7 +7,8 @@ from operator import attrgetter
 from typing import Any, NamedTuple, TypeAlias
 
 from midspan.services.scheduler.text.formats.call_layout import Mark
-from midspan.services.scheduler.text.template.capabilities import Objects, TemplateCapabilities
+from midspan.services.scheduler.text.formats.tool_format import Objects
+from midspan.services.scheduler.text.template.capabilities import TemplateCapabilities
 
 Turn: TypeAlias = dict[str, Any]
 
@@ -138,9 +139,12 @@ def _calls_as_text(turn: Turn, style: Style) -> Turn:
 
 
 def calls_beside_text(conversation: Conversation, style: Style) -> Conversation:
-    """Llama's and R1's templates write a turn's calls or its text, never both."""
+    """Llama's and R1's templates write a turn's calls or its text, never both. Granite's write only the text."""
+    writes_calls = style.capabilities.writes_calls
     return conversation._replace(
-        chat=[_calls_as_text(turn, style) if turn["content"] else turn for turn in conversation.chat]
+        chat=[
+            turn if writes_calls and not turn["content"] else _calls_as_text(turn, style) for turn in conversation.chat
+        ]
     )
 
 
@@ -160,10 +164,10 @@ def history_as_text(conversation: Conversation, style: Style) -> Conversation:
 def tools_as_text(conversation: Conversation, style: Style) -> Conversation:
     if not conversation.tools:
         return conversation
-    is_list = bool(style.capabilities.tool_format.layout.first)
+    layout = style.capabilities.tool_format.layout
     described = style.mark(TOOLS_PROMPT).format(
         tools="\n".join(map(_json, conversation.tools)),
-        repeat="" if is_list else ", once for each call",
+        repeat="" if layout.first or not layout.parallel else ", once for each call",
         example=style.write_calls([("the function's name", """{"an argument's name": "its value"}""")]),
         results="" if style.capabilities.writes_calls else style.mark(RESULTS_PROMPT),
     )
@@ -245,7 +249,13 @@ def for_template(conversation: Conversation, fallbacks: Collection[Fallback], st
     for fallback in FALLBACKS:
         if fallback in fallbacks:
             conversation = fallback(conversation, style)
-    chat = [_in_templates_shape(turn, style.capabilities) for turn in conversation.chat]
+    chat = conversation.chat
+    tool_format = style.capabilities.tool_format
+    if tool_format.attach_tools and conversation.tools:
+        chat = tool_format.attach_tools(chat, conversation.tools)
+    if tool_format.reshape:
+        chat = tool_format.reshape(chat)
+    chat = [_in_templates_shape(turn, style.capabilities) for turn in chat]
     if style.capabilities.one_call_a_turn:
         chat = _one_call_a_turn(chat)
     return conversation._replace(chat=chat)

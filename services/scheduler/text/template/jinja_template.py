@@ -16,13 +16,9 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from midspan.services.scheduler.text.template.capabilities import (
-    Objects,
-    TemplateCapabilities,
-    probe_capabilities,
-    probe_chat,
-)
-from midspan.services.scheduler.text.template.variables import THINKING_SWITCHES
+from midspan.services.scheduler.text.formats.tool_format import Objects
+from midspan.services.scheduler.text.template.capabilities import TemplateCapabilities, probe_capabilities, probe_chat
+from midspan.services.scheduler.text.template.variables import THINKING_SWITCHES, TOOLS_VARIABLES
 from midspan.services.scheduler.text.tokens.control_tokens import END, MARK, ControlTokens, unmarked
 
 _SITE = "\ud802"
@@ -68,6 +64,7 @@ class JinjaTemplate:
         self._jinja.globals["strftime_now"] = lambda form: datetime.now().strftime(form)
         self.variables = meta.find_undeclared_variables(self._jinja.parse(source))
         """The variables that the template reads."""
+        self.tools_variable = next((name for name in TOOLS_VARIABLES if name in self.variables), None)
 
         # Some templates build a token, as in '<|' + role + '|>'. Others write '<' + key + '>' around a schema's keys,
         # which must stay text. So each such place gets a number, and those that make a token of harmless chats a mark.
@@ -116,12 +113,14 @@ class JinjaTemplate:
 
     def fill(self, chat: Objects, tools: Objects | None, variables: dict[str, Any], add_generation_prompt: bool) -> str:
         own = {"messages": chat, "tools": tools, "add_generation_prompt": add_generation_prompt}
+        if tools and self.tools_variable:
+            own[self.tools_variable] = tools
         return self._template.render(self._tokens | variables | own)
 
     @cached_property
     def capabilities(self) -> TemplateCapabilities:
         return probe_capabilities(
-            lambda chat, tools: unmarked(self._try_to_fill(chat, tools, {}, add_generation_prompt=True))
+            lambda chat, tools: unmarked(self._try_to_fill(chat, tools, {}, add_generation_prompt=True)), self._source
         )
 
     def turn_endings(self) -> Iterator[str]:

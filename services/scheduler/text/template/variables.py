@@ -7,6 +7,8 @@ from midspan.shared.protocol.errors import invalid
 from midspan.shared.protocol.jobs import Request
 
 OWN_VARIABLES = "messages", "tools", "add_generation_prompt"
+TOOLS_VARIABLES = "tools", "xml_tools"
+"""The tools go in the first of these that a template reads. The second is SmolLM3's."""
 THINKING_SWITCHES = "enable_thinking", "thinking"
 """Qwen's name and DeepSeek's. Either sets both."""
 THINKING_VARIABLES = *THINKING_SWITCHES, "reasoning_effort"
@@ -32,7 +34,7 @@ def template_variables(request: Request, read_by_template: Collection[str]) -> d
     variables = {name: value for name, value in (request.chat_template_kwargs or {}).items() if value is not None}
     for name in variables:
         field = f"chat_template_kwargs.{name[:100]}"
-        if name in OWN_VARIABLES:
+        if name in OWN_VARIABLES or (name in TOOLS_VARIABLES and request.offered_tools):
             raise invalid(f"the request itself sets {name}", field)
         if name not in read_by_template and name not in THINKING_VARIABLES:
             raise invalid("the model's chat template does not read this variable", field)

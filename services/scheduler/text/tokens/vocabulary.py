@@ -9,7 +9,7 @@ from midspan.shared.loader.checkpoint import Checkpoint
 from midspan.shared.protocol.errors import MidspanError
 
 _FLAGS = "single_word", "lstrip", "rstrip", "normalized", "special"
-END_TOKENS = 8
+END_TOKENS = 16
 """Enough of a prompt's end to hold a tag and the space after it."""
 
 

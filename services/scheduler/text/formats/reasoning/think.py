@@ -2,5 +2,5 @@
 
 from midspan.services.scheduler.text.formats.reasoning_format import ReasoningFormat
 
-THINK = ReasoningFormat("<think>", "</think>", gap="\n\n")
+THINK = ReasoningFormat("<think>", "</think>", markers=("<think>", "</think>"), gap="\n\n")
 FORMATS = [THINK]

@@ -1,0 +1,44 @@
+"""Reads the calls in an earlier answer that a client has sent back as the model wrote it."""
+
+from itertools import takewhile
+
+import msgspec
+from msgspec.structs import replace
+
+from midspan.services.scheduler.text.formats.tool_format import ToolFormat
+from midspan.services.scheduler.text.output.tool_calls import ToolCallFilter
+from midspan.services.scheduler.text.scanning.call_reader import ToolSchemas
+from midspan.shared.protocol.events import Text, write_events
+from midspan.shared.protocol.jobs import Choice, Message, Request, ToolCall
+
+
+def with_parsed_calls(request: Request, tool_format: ToolFormat) -> list[Message]:
+    """The request's messages, as if those calls had come in `tool_calls`. A message to continue stays as it is."""
+    messages = list(request.messages or ())
+    schemas = {tool.function.name: tool.function.parameters for tool in request.offered_tools or ()}
+    finished = messages[:-1] if request.continue_final_message else messages
+    for index, message in enumerate(finished):
+        if message.role == "assistant" and message.content and not message.tool_calls:
+            following = (messages[later] for later in range(index + 1, len(messages)))
+            ids = [result.tool_call_id or "" for result in takewhile(lambda one: one.role == "tool", following)]
+            messages[index] = _parsed(message, tool_format, schemas, ids)
+    return messages
+
+
+def _parsed(message: Message, tool_format: ToolFormat, schemas: ToolSchemas, result_ids: list[str]) -> Message:
+    """Only whole calls to offered tools that end the message count. They take their results' ids, in order."""
+    parser = ToolCallFilter([tool_format], schemas)
+    choice = Choice(0, "", [], None)
+    write_events(choice, parser.push(Text(message.content or "")) + parser.flush(), has_tools=True)
+    if not choice.tool_calls or choice.tool_calls[0].content_offset < len(choice.content or ""):
+        return message
+    ids = iter(result_ids)
+    calls = []
+    for call in choice.tool_calls:
+        try:
+            msgspec.json.decode(call.function.arguments)
+        except (msgspec.DecodeError, RecursionError):
+            return message
+        function = {"name": call.function.name, "arguments": call.function.arguments}
+        calls.append(msgspec.convert({"id": next(ids, ""), "function": function}, ToolCall))
+    return replace(message, content=choice.content, tool_calls=calls)
