@@ -1,5 +1,6 @@
 """Chat templates: small ones of our own, each with the markers and the demands of one family's, and real ones."""
 
+import ast
 import re
 from functools import cache
 from importlib.metadata import distribution
@@ -104,19 +105,65 @@ TEMPLATES = {
 }
 
 
+_GRANITE = (
+    "{{ 'Answer in <think></think> and <response></response>.' if thinking }}"
+    "{{ 'List calls after <|tool_call|>. ' + tools | tojson if tools }}"
+)
+_KIMI = "<|tool_call_begin|>{{ c.id }}<|tool_call_argument_begin|>{{ f.arguments | tojson }}<|tool_call_end|>"
+_INVOKE = (
+    '<invoke name="{{ f.name }}">\n{% for key, value in f.arguments | items %}'
+    '<parameter name="{{ key }}">{{ value }}</parameter>\n{% endfor %}</invoke>\n'
+)
+UNPUBLISHED = {
+    "granite3_2": _template("", tools="{{ \"Answer after 'Here is my response:'.\" if thinking }}"),
+    "granite3_3": _template("", tools=_GRANITE),
+    "kimi_k2": _template(
+        "<|tool_calls_section_begin|>" + _each(_KIMI) + "<|tool_calls_section_end|>", result="{{ m.tool_call_id }} "
+    ),
+    "minimax_m2": _template("<minimax:tool_call>\n" + _each(_INVOKE) + "</minimax:tool_call>", prompt="<think>\n"),
+    "smollm3": _template(
+        "",
+        tools="{{ xml_tools | tojson + ' Call as <tool_call>\\n{}\\n</tool_call>' if xml_tools }}",
+        prompt="{{ '<think>\\n\\n</think>\\n' if enable_thinking is false }}",
+    ),
+}
+"""Our own, for the families whose real templates are in no installed package."""
+
+
+def family_named(name):
+    if name in TEMPLATES:
+        return TEMPLATES[name]
+    return as_family(UNPUBLISHED[name]) if name in UNPUBLISHED else published(name)
+
+
 @cache
 def published(name):
-    """A real template, from the files of the trl package."""
+    """A real template, from the files of the trl package. Llama 4's is in transformers' source."""
+    if name == "llama4":
+        path = distribution("transformers").locate_file("transformers/models/llama4/processing_llama4.py")
+        return as_family(ast.literal_eval(re.search("^chat_template = (.*)", path.read_text("utf-8"), re.M)[1]))
     return as_family(Path(distribution("trl").locate_file(f"trl/chat_templates/{name}.jinja")).read_text("utf-8"))
+
+
+_TAG_NAMES = "think", "tool_call", "tool_response", "arg_key", "arg_value", "minimax:tool_call"
+_WRITTEN_BY_THE_MODEL = {
+    "<|/tool|>": ("<|tool_call|>", "<|/tool_call|>"),
+    "<|channel|>": ("<|constrain|>",),
+    "<|python_start|>": ("<|eom|>",),
+}
+"""Tokens that a family has, though its template never writes them, by one that it does write."""
 
 
 def as_family(template):
     """With the control tokens that it writes. As in real tokenizers, some of them are not flagged special."""
-    special = re.findall(r"<\|[\w.]+\|>|\[/?[A-Z_]{4,}\]|<(?:start|end)_of_turn>", template)
+    special = re.findall(r'<\|/?[\w."]+\|?>|<\w+\|>|\[/?[A-Z_]{4,}\]|<(?:start|end)_of_turn>', template)
+    special += [token for sign, tokens in _WRITTEN_BY_THE_MODEL.items() if sign in template for token in tokens]
     if re.search(r"<\|'\s*[+~]", template):
         special += [f"<|{role}|>" for role in ("system", "user", "assistant", "tool")]
     plain = re.findall("<\uff5c[\\w\u2581]+\uff5c>", template)
-    plain += [tag for name in ("think", "tool_call", "tool_response") if f"{name}>" in template for tag in _pair(name)]
+    # Granite's tags for reasoning are plain text.
+    names = _TAG_NAMES if "<response></response>" not in template else ()
+    plain += [tag for name in names if any(tag in template for tag in _pair(name)) for tag in _pair(name)]
     return Family(template, tuple(dict.fromkeys(plain)), tuple(dict.fromkeys(special)))
 
 

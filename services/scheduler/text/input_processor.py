@@ -8,6 +8,7 @@ from midspan.services.scheduler.text.formats.call_layout import CallLayout
 from midspan.services.scheduler.text.formats.reasoning_format import ChannelFormat
 from midspan.services.scheduler.text.formats.registry import DEFAULT_TOOL_FORMAT, tool_markers
 from midspan.services.scheduler.text.grammar.constraint import constraint_of
+from midspan.services.scheduler.text.history import with_parsed_calls
 from midspan.services.scheduler.text.options import RequestOptions
 from midspan.services.scheduler.text.output.factory import OutputFactory
 from midspan.services.scheduler.text.rewrites import rewritten
@@ -56,7 +57,8 @@ class InputProcessor:
         original_messages = request.messages or []
         request = rewritten(request)
         if request.messages:
-            text = self._template.render(request, added_messages=len(request.messages) - len(original_messages))
+            added_messages = len(request.messages) - len(original_messages)
+            text = self._template.render(with_parsed_calls(request, self._template.tool_format), added_messages)
             self._refuse_if_far_too_long(unmarked(text))
             tokens = self._controls.encode(text)
         elif request.prompt:

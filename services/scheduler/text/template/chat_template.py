@@ -20,7 +20,6 @@ from midspan.services.scheduler.text.template.conversation import (
     tools_as_text,
 )
 from midspan.services.scheduler.text.template.fitting import render_fitted
-from midspan.services.scheduler.text.template.history import with_parsed_calls
 from midspan.services.scheduler.text.template.jinja_template import JinjaTemplate
 from midspan.services.scheduler.text.template.variables import THINKING_VARIABLES, template_variables, wants_thinking
 from midspan.services.scheduler.text.tokens.control_tokens import ControlTokens
@@ -96,9 +95,6 @@ class ChatTemplate:
         continues = bool(request.continue_final_message)
         if continues and messages[-1].tool_calls:
             raise invalid("a message with tool_calls cannot be continued", "continue_final_message")
-        tool_format = template.capabilities.tool_format
-        if request.offered_tools and tool_format.parses_history:
-            messages = with_parsed_calls(request, tool_format)
         paths = ["messages"] * added_messages
         paths += [f"messages[{index}]" for index in range(len(messages) - added_messages)]
         chat = [self._turn(request, template, message, path) for message, path in zip(messages, paths, strict=True)]
@@ -107,7 +103,7 @@ class ChatTemplate:
         ]
 
         required: set[Fallback] = set()
-        if not template.tools_variable and not tool_format.attach_tools:
+        if not template.tools_variable and not template.capabilities.tool_format.attach_tools:
             required.add(tools_as_text)
             if not template.capabilities.writes_calls:
                 required.add(history_as_text)

@@ -13,7 +13,9 @@ from midspan.services.scheduler.text.template.conversation import (
     Conversation,
     Fallback,
     Style,
+    calls_beside_text,
     for_template,
+    history_as_text,
     named_speakers,
 )
 from midspan.services.scheduler.text.tokens.control_tokens import unmarked
@@ -95,6 +97,11 @@ def render_fitted(
             kept = fewer
             continue
         text = attempt(fewer)
+        if fallback is history_as_text and not isinstance(text, str):
+            # Some templates refuse or drop a result whose call has become text.
+            fewer -= {calls_beside_text}
+            other_shape = for_template(conversation, fewer, style)
+            text = attempt(fewer)
         if isinstance(text, str):
             kept = fewer
             best = text

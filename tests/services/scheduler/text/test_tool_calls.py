@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 from growth import growth
@@ -53,6 +54,23 @@ def read(pieces, **options):
         ("[TOOL_CALLS]nod[ARGS]{}[TOOL_CALLS]now{}", "[TOOL_CALLS]nod[ARGS]{}", [("now", "{}")]),
         ("<tool_call>\n<function=add>\n<parameter=a>\n1\n</parameter>\n<parameter=b>\n2", "", [("add", '{"a": 1')]),
         ("<function=add>\n<parameter=a>\n1\n<parameter=b>\n2\n</function>", "", [("add", '{"a": 1, "b": 2}')]),
+        ("<tool_call>now</tool_call>", "", [("now", "{}")]),
+        (
+            "<tool_call>add<arg_key>text</arg_key><arg_value> 1\n</arg_value></tool_call>",
+            "",
+            [("add", '{"text": " 1\\n"}')],
+        ),
+        ("<tool_call>add\n<arg_key>a</arg_key>\n<arg_value>1", "", [("add", "{")]),
+        ("<invoke name=add><parameter name='text'>1</parameter></invoke>", "", [("add", '{"text": "1"}')]),
+        ("<|tool_call>call:add{a b: None,c:[x,-1.5]}<tool_call|>", "", [("add", '{"a b": null, "c": ["x", -1.5]}')]),
+        ('<|tool_call>call:add{a:1,b:<|"|>Cut', "", [("add", '{"a": 1, "b": ')]),
+        (
+            "[add(from='a)', b=[true, None],), now(),] Done.",
+            "Done.",
+            [("add", '{"from": "a)", "b": [true, null]}'), ("now", "{}")],
+        ),
+        ("[now(), add(1)]", ", add(1)]", [("now", "{}")]),
+        (f"<|python_start|><|python_end|>{ADD}", "", [("add", '{"a": 1}')]),
     ],
 )
 def test_each_form_of_call_is_found(answer, text, calls):
@@ -73,6 +91,17 @@ def test_each_form_of_call_is_found(answer, text, calls):
         "<|python_tag|>print(add(1))",
         "[TOOL_CALLS] is how add is called",
         "[TOOL_CALLS]add[ARGS]",
+        "Write [add(a=1)]",
+        "[add(a=b)]",
+        "[add(a=print(1))]",
+        "[add(a={1})]",
+        "[add(a=1e999)]",
+        "[add(a=1",
+        f"[{ADD}]",
+        "<tool_call>add is a tool",
+        "<|tool_call>call:remove{}<tool_call|>",
+        "<|channel|>commentary<|message|>{}",
+        "<|tool_call_begin|>functions.remove:0<|tool_call_argument_begin|>{}<|tool_call_end|>",
         "<tool_call>\n<function=remove>\n</function>\n</tool_call>",
         deepseek("<|tool_calls_begin|><|tool_call_begin|>remove<|tool_sep|>{}<|tool_call_end|><|tool_calls_end|>"),
     ],
@@ -103,8 +132,32 @@ def test_any_arguments_come_through_unchanged(arguments, indent):
     assert (text, name, json.loads(written)) == ("", "add", arguments)
 
 
-def parameters(arguments):
-    return "".join(f"<parameter={key}>\n{json.dumps(value)}\n</parameter>\n" for key, value in arguments.items())
+def in_gemmas_syntax(value):
+    if isinstance(value, str):
+        return f'<|"|>{value}<|"|>'
+    if isinstance(value, list):
+        return "[" + ",".join(map(in_gemmas_syntax, value)) + "]"
+    if isinstance(value, dict):
+        # A key is bare if it can be.
+        keys = [key if key.isalpha() else in_gemmas_syntax(key) for key in value]
+        return "{" + ",".join(map("{}:{}".format, keys, map(in_gemmas_syntax, value.values()))) + "}"
+    return str(value)
+
+
+def written_as(call, name, arguments):
+    def each(form, write=json.dumps):
+        return "".join(form.format(key, write(value)) for key, value in arguments.items())
+
+    parts = {
+        "NAME": name,
+        "JSON": json.dumps(arguments),
+        "XML": each("<parameter={}>\n{}\n</parameter>\n"),
+        "PAIRS": each("<arg_key>{}</arg_key>\n<arg_value>{}</arg_value>\n"),
+        "TAGS": each('<parameter name="{}">{}</parameter>\n'),
+        "KEYWORDS": each("{}={!r}, ", write=lambda value: value),
+        "GEMMA": in_gemmas_syntax(arguments),
+    }
+    return re.sub("|".join(parts), lambda found: parts[found[0]], call)
 
 
 # What comes first, a call, what stands between two, and what comes last.
@@ -115,6 +168,19 @@ FORMS = {
     "mistral-list": ("[TOOL_CALLS][", '{"name": "NAME", "arguments": JSON, "id": "a1b2c3d4e"}', ", ", "]"),
     "mistral-id": ("", "[TOOL_CALLS]NAME[CALL_ID]a1b2c3d4e[ARGS]JSON", "", ""),
     "mistral": ("", "[TOOL_CALLS]NAME[ARGS]JSON", "", ""),
+    "granite": ("<|tool_call|>[", '{"name": "NAME", "arguments": JSON}', ", ", "]"),
+    "phi": ("<|tool_call|>[", '{"name": "NAME", "arguments": JSON}', ",", "]<|/tool_call|>"),
+    "glm": ("", "<tool_call>NAME\nPAIRS</tool_call>", "\n", ""),
+    "minimax": ("<minimax:tool_call>\n", '<invoke name="NAME">\nTAGS</invoke>\n', "", "</minimax:tool_call>"),
+    "gemma": ("", "<|tool_call>call:NAMEGEMMA<tool_call|>", "", ""),
+    "harmony": ("", "<|channel|>commentary to=functions.NAME <|constrain|>json<|message|>JSON", "", ""),
+    "llama4": ("<|python_start|>[", "NAME(KEYWORDS)", ", ", "]<|python_end|>"),
+    "kimi": (
+        "<|tool_calls_section_begin|>",
+        "<|tool_call_begin|>functions.NAME:7<|tool_call_argument_begin|>JSON<|tool_call_end|>",
+        "",
+        "<|tool_calls_section_end|>",
+    ),
     "deepseek-v3": (
         "<|tool_calls_begin|>",
         "<|tool_call_begin|>function<|tool_sep|>NAME\n```json\nJSON\n```<|tool_call_end|>",
@@ -136,10 +202,7 @@ made = st.tuples(st.sampled_from(list(NAMES)), st.dictionaries(st.text("ab", min
 @given(st.sampled_from(["", "See [1], a < b."]), st.lists(made, min_size=1, max_size=3), st.integers(1, 40))
 def test_each_familys_calls_come_through_in_deltas_of_any_size(form, words, calls, size):
     first, call, between, last = map(deepseek if "deepseek" in form else str, FORMS[form])
-    each = [
-        call.replace("NAME", name).replace("JSON", json.dumps(given)).replace("XML", parameters(given))
-        for name, given in calls
-    ]
+    each = [written_as(call, name, given) for name, given in calls]
     answer = f"{words}\n{first}{between.join(each)}{last}"
     text, found = read([answer[at : at + size] for at in range(0, len(answer), size)])
     assert (text, [(name, json.loads(written)) for name, written in found]) == (words, calls)
@@ -165,7 +228,17 @@ def test_the_schema_gives_a_bare_argument_its_type(key, written, value):
 
 @pytest.mark.parametrize(
     ("start", "repeated"),
-    [("", " "), ("", "a "), ("{", "{"), ("", '<tool_call>{"'), (ADD[:-3], '"x"'), ("<function=add><parameter=a>", "<")],
+    [
+        ("", " "),
+        ("", "a "),
+        ("{", "{"),
+        ("", '<tool_call>{"'),
+        (ADD[:-3], '"x"'),
+        ("<function=add><parameter=a>", "<"),
+        ("<|tool_call>call:add{", "a:["),
+        ("[add(a=", "(''"),
+        ("<|channel|>", "a"),
+    ],
 )
 def test_the_time_grows_no_faster_than_the_text(start, repeated):
     assert growth(lambda count: read([start, *[repeated * 8] * count]), 160) < 4
@@ -181,6 +254,15 @@ SCRAPS = [
     "<parameter=a>",
     "</parameter>",
     "</function>",
+    *(
+        "<tool_call>add<arg_key>",
+        '<invoke name="add">',
+        '<parameter name="a">',
+        "<|tool_call>call:add{",
+        "[add(a=",
+        ")",
+    ),
+    *("<|channel|>commentary to=functions.add", "<|tool_call_begin|>functions.add:0", ":", ","),
 ]
 
 

@@ -9,20 +9,22 @@ from midspan.services.scheduler.text.formats.tool_format import ToolFormat
 from midspan.services.scheduler.text.output.tool_calls import ToolCallFilter
 from midspan.services.scheduler.text.scanning.call_reader import ToolSchemas
 from midspan.shared.protocol.events import Text, write_events
-from midspan.shared.protocol.jobs import Choice, Message, Request, ToolCall
+from midspan.shared.protocol.jobs import Choice, FunctionCall, Message, Request, ToolCall
 
 
-def with_parsed_calls(request: Request, tool_format: ToolFormat) -> list[Message]:
-    """The request's messages, as if those calls had come in `tool_calls`. A message to continue stays as it is."""
-    messages = list(request.messages or ())
-    schemas = {tool.function.name: tool.function.parameters for tool in request.offered_tools or ()}
+def with_parsed_calls(request: Request, tool_format: ToolFormat) -> Request:
+    """The request as if those calls had come in `tool_calls`. A message to continue stays as it is."""
+    if not request.messages or not request.offered_tools or not tool_format.parses_history:
+        return request
+    messages = list(request.messages)
+    schemas = {tool.function.name: tool.function.parameters for tool in request.offered_tools}
     finished = messages[:-1] if request.continue_final_message else messages
     for index, message in enumerate(finished):
         if message.role == "assistant" and message.content and not message.tool_calls:
             following = (messages[later] for later in range(index + 1, len(messages)))
             ids = [result.tool_call_id or "" for result in takewhile(lambda one: one.role == "tool", following)]
             messages[index] = _parsed(message, tool_format, schemas, ids)
-    return messages
+    return replace(request, messages=messages)
 
 
 def _parsed(message: Message, tool_format: ToolFormat, schemas: ToolSchemas, result_ids: list[str]) -> Message:
@@ -39,6 +41,6 @@ def _parsed(message: Message, tool_format: ToolFormat, schemas: ToolSchemas, res
             msgspec.json.decode(call.function.arguments)
         except (msgspec.DecodeError, RecursionError):
             return message
-        function = {"name": call.function.name, "arguments": call.function.arguments}
-        calls.append(msgspec.convert({"id": next(ids, ""), "function": function}, ToolCall))
+        function = FunctionCall(call.function.name or "", call.function.arguments)
+        calls.append(ToolCall(id=next(ids, ""), function=function))
     return replace(message, content=choice.content, tool_calls=calls)
