@@ -14,6 +14,7 @@ from midspan.audit.victim import Answer, Victim
 from midspan.shared.link.encoding import BITS
 from midspan.shared.loader.weights import Weights
 from midspan.shared.models.decoder import Model
+from midspan.shared.models.multimodal import special_token
 from midspan.shared.protocol.errors import MidspanError
 from midspan.shared.runner.backends import open_backend
 from midspan.shared.split.deployment import Deployment
@@ -62,7 +63,7 @@ class Survey:
             )
 
         # Every chat opens with its template's first token, so the cloud knows that one.
-        bos_id = deployment.checkpoint.config.get("bos_token_id")
+        bos_id = special_token(deployment.checkpoint.config, "bos_token_id")
         self._bos_id = bos_id if isinstance(bos_id, int) and 0 <= bos_id < config.vocab_size else 0
         self._public_model = Model(config, Weights(deployment.checkpoint))
         self._edge_models = {split: Model(config, edge_weights(self._split_at(split))) for split in self.splits}

@@ -45,3 +45,9 @@ def text_config(raw: Values) -> Values:
     if raw.get("tie_word_embeddings") is False:
         text["tie_word_embeddings"] = False
     return text
+
+
+def special_token(raw: Values, name: str) -> object:
+    """Such as `eos_token_id`. A multimodal config may have it at either level."""
+    value = raw.get(name)
+    return text_config(raw).get(name) if value is None else value

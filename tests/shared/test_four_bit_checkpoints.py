@@ -97,24 +97,31 @@ def test_a_scale_that_is_not_finite_is_refused(gpt_oss):
         ModelRunner(deployment, [[model.layer(1)]])
 
 
+def w4a16(dtype):
+    pack, options = compressed("pack-quantized", num_bits=4, group_size=32, symmetric=False)
+    return lambda matrix: pack(matrix.to(dtype)), options
+
+
 @pytest.mark.parametrize(
     ("packer", "count"),
     [
         (lambda: awq(64), 7),
         (lambda: gptq(sym=False), 7),
         (lambda: gptq(2, -1), 7),
-        (lambda: compressed("pack-quantized", num_bits=4, group_size=32, symmetric=False), 7),
+        (lambda: w4a16(torch.bfloat16), 7),
+        (lambda: w4a16(torch.float32), 0),
         (lambda: awq(16), 0),
         (lambda: gptq(desc_act=True), 0),
         (lambda: gptq(8), 0),
     ],
-    ids=["awq", "gptq", "gptq 2 bits by channel", "w4a16", "small groups", "reordered", "8 bits"],
+    ids=["awq", "gptq", "gptq 2 bits by channel", "w4a16", "32-bit scales", "small groups", "reordered", "8 bits"],
 )
 def test_integers_of_four_bits_stay_so_where_whole_groups_share_a_scale(tmp_path, packer, count):
     source = save_tiny(tmp_path / "source", dtype=torch.bfloat16, num_key_value_heads=4, **SIZES)
     folder, _ = save_quantised(source, tmp_path, packer())
     held, forecast = assert_held_exactly(folder, count)
-    assert held == forecast == 2 * 64 * (4 * 64 + 3 * 128) * (4.75 if count else 8.5) / 8
+    assert held == 2 * 64 * (4 * 64 + 3 * 128) * (4.75 if count else 8.5) / 8
+    assert forecast == held or (forecast < held and not count), "a config does not give the scales' type"
 
 
 def test_experts_of_which_one_is_left_unquantised_all_take_int8_and_run_natively(tmp_path):

@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Meta
 
 from midspan.shared.loader.checkpoint import Checkpoint
+from midspan.shared.models.multimodal import special_token
 from midspan.shared.protocol.errors import MidspanError, invalid
 from midspan.shared.protocol.jobs import Request, StopString, StopStrings
 from midspan.shared.protocol.messages import Grammar, OutputSpec, Penalties, Sampling
@@ -56,7 +57,7 @@ def _given_or(given: T | None, default: T) -> T:
 
 
 def _read_defaults(checkpoint: Checkpoint) -> Defaults:
-    entries = [("eos_token_id", checkpoint.config.get("eos_token_id"))]
+    entries = [("eos_token_id", special_token(checkpoint.config, "eos_token_id"))]
     entries += checkpoint.json("generation_config.json").items()
     values = {key: value for key, value in entries if value is not None}
     try:
