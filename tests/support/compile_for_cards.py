@@ -7,12 +7,13 @@ for a result would raise, as would a host tensor given to a kernel.
 import json
 import sys
 from array import array
+from dataclasses import replace
 from types import SimpleNamespace
 from unittest.mock import patch
 
 import torch
 import triton
-from random_graphs import attention, changed, embed, experts, latent, linear, logits_graph, mlp, norm
+from random_graphs import Held, attention, changed, embed, experts, latent, linear, logits_graph, mlp, norm
 from triton.backends.compiler import GPUTarget
 
 from midspan.kernels.batch import Chunk, blocks_for, branch
@@ -20,7 +21,7 @@ from midspan.kernels.cuda import matrices
 from midspan.kernels.cuda.backend import CudaBackend
 from midspan.kernels.cuda.pdl import MIN_CAPABILITY
 from midspan.kernels.cuda.sampling import sample
-from midspan.kernels.primitives import Route
+from midspan.kernels.primitives import Attend, Experts, Linear, Route
 from midspan.kernels.sampling import GREEDY, SamplingParams
 from midspan.shared.split.parallel_layout import ParallelLayout
 from midspan.shared.split.sharding import shard
@@ -63,7 +64,11 @@ def main():
         windowed = attention(4096, 8, 4, 128, window=4096, qk_norm=True)
         gemma = attention(1152, 1, 4, 256, window=512, qk_norm=True, sampled_only=True)
         gelu = mlp(1152, 6912, activation="gelu_tanh", offset=1, post_norm=True)
-        unrotated = attention(2048, 4, 4, 128, rotates=False)
+        unrotated = changed(attention(2048, 4, 4, 128, rotates=False), Attend, sinks=Held(torch.randn(16)))
+        fp4 = (replace(linear(2880, 2880, bias=True), grid="mxfp4"),) * 32
+        clamped = changed(
+            experts(2880, 2880, 32, 4, activation="clamped_swiglu"), Experts, gates=fp4, ups=fp4, downs=fp4
+        )
         routed = changed(experts(7168, 2048, 256, 8, "biased"), Route, groups=8, kept_groups=4)
         routed = shard(routed, ParallelLayout(dp=128, ep=128), 0).graph
         deepseek = latent(7168, 128, 512, 128, 64, 128, 1536)
@@ -76,7 +81,8 @@ def main():
         ([deepseek, routed], torch.bfloat16, {}, [decode, prefill]),
         ([llama], torch.bfloat16, {"int8_kv": True}, [decode, prefill]),
         ([deepseek], torch.bfloat16, {"int8_kv": True}, [decode]),
-        ([dense], torch.bfloat16, {"quantize": "int4"}, [lone, decode, prefill]),
+        ([changed(dense, Linear, grid="int4")], torch.bfloat16, {"quantize": "int4"}, [lone, decode, prefill]),
+        ([clamped], torch.bfloat16, {"quantize": "int4"}, [decode]),
         ([routed], torch.bfloat16, {"quantize": "int4"}, [decode]),
         ([dense], torch.float16, {"quantize": "int8"}, [lone, decode, chunk]),
         ([windowed], torch.float32, {}, [decode]),
