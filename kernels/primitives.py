@@ -71,6 +71,15 @@ class CacheSpec:
 
 
 @dataclass(frozen=True)
+class QueryScale:
+    """1 + growth * log(1 + (position + offset) // period), which keeps attention sharp in a long context."""
+
+    growth: float
+    period: int
+    offset: int = 0
+
+
+@dataclass(frozen=True)
 class Primitive:
     name: ClassVar[str]
     """In `status`, and of the reference's method that computes it."""
@@ -217,6 +226,9 @@ class Attend(Primitive):
     log-sum-exp of its scores. A head that sees no token gives zeros and minus infinity."""
     sinks: Weight | None = None
     """For each head, the score of a token that every row sees, and whose value is zero."""
+    chunk_size: int = 0
+    """With chunked attention, a row sees nothing before the last position that is a multiple of this."""
+    query_scale: QueryScale | None = None
 
     def output_widths(self, *inputs: int) -> tuple[int, ...]:
         return (self.heads * (self.cache.value_dim + self.partial),)
@@ -245,6 +257,8 @@ class Route(Primitive):
     """Experts are picked from the kept groups, which are ranked by the sum of their best one or two."""
     normalise: bool = False
     scale: float = 1.0
+    expert_scales: Weight | None = None
+    """Each expert's own factor on its weight, after the weights are normalised."""
 
     def output_widths(self, *inputs: int) -> tuple[int, ...]:
         return (2 * self.top_k,)
@@ -254,7 +268,7 @@ class Route(Primitive):
         return True
 
     def vectors(self) -> Sequence[Weight]:
-        return (self.bias,) if self.bias else ()
+        return [weight for weight in (self.bias, self.expert_scales) if weight]
 
 
 @dataclass(frozen=True)
@@ -284,6 +298,11 @@ class Add(Primitive):
 class Scale(Primitive):
     name = "scale"
     factor: float
+    weight: Weight | None = None
+    """One number, which is a further factor."""
+
+    def vectors(self) -> Sequence[Weight]:
+        return (self.weight,) if self.weight else ()
 
 
 @dataclass(frozen=True)
@@ -291,6 +310,8 @@ class SigmoidGate(Primitive):
     """From rows and one number for each to rows * sigmoid(number)."""
 
     name = "sigmoid_gate"
+    by_largest: bool = False
+    """Each row has several numbers, such as a router's logits, and the largest counts."""
 
 
 @dataclass(frozen=True)

@@ -33,8 +33,8 @@ OPTIONS: Options = {
     ops.Route: "top_k sigmoid bias groups kept_groups group_best normalise scale",
     ops.Experts: "gates ups downs count first",
     ops.Add: "",
-    ops.Scale: "factor",
-    ops.SigmoidGate: "",
+    ops.Scale: "factor weight",
+    ops.SigmoidGate: "by_largest",
 }
 OPS = (
     "npu_convert_weight_to_int4pack",

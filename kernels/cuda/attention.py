@@ -11,7 +11,7 @@ from midspan.kernels.batch import BLOCK_TOKENS
 from midspan.kernels.cuda.pdl import pdl_options, wait_for_inputs
 from midspan.kernels.cuda.step import CudaInputs
 from midspan.kernels.kv_cache import kv_scales
-from midspan.kernels.primitives import Attend
+from midspan.kernels.primitives import Attend, QueryScale
 
 MAX_SPLITS = 32
 PROGRAMS_EACH = 2
@@ -59,13 +59,15 @@ def attend_partly(
     if splits > 1:
         pieces = logs.new_empty(rows, op.heads, splits, spec.value_dim)
         piece_logs = logs.new_empty(rows, op.heads, splits, 1)
-    skips_masks = step.tile_rows > 1 and not op.partial and not spec.window
+    skips_masks = step.tile_rows > 1 and not op.partial and not spec.window and not op.chunk_size
+    query_scale = op.query_scale or QueryScale(growth=0.0, period=0)
     values = lane[1] if len(lane) > 1 else None
     _attend[len(step.tiles) * bundles, spec.kv_heads, splits](
         queries, lane[0], values, *kv_scales(spec, lane), sinks, step.tiles, step.blocks, pieces, piece_logs,
         op.scale * math.log2(math.e), bundles, group, step.groups, spec.window, spec.kv_heads, sharing,
         spec.value_dim, rest, BLOCK_TOKENS, lane.stride(1), pairs, tokens, _block(spec.value_dim), _block(rest),
-        skips_masks, step.may_branch, num_warps=warps, num_stages=stages, **pdl_options(queries.device),
+        skips_masks, step.may_branch, op.chunk_size, float(query_scale.growth), query_scale.period, query_scale.offset,
+        num_warps=warps, num_stages=stages, **pdl_options(queries.device),
     )  # fmt: skip
     if splits > 1:
         _merge[(rows * op.heads,)](
@@ -95,7 +97,7 @@ def _attend(
     WINDOW: tl.constexpr, KV_HEADS: tl.constexpr, SHARING: tl.constexpr, VALUE: tl.constexpr, REST: tl.constexpr,
     BLOCK_TOKENS: tl.constexpr, SLOT_STRIDE: tl.constexpr, PAIRS: tl.constexpr, TOKENS: tl.constexpr,
     VALUE_BLOCK: tl.constexpr, REST_BLOCK: tl.constexpr, SKIPS_MASKS: tl.constexpr, MAY_BRANCH: tl.constexpr,
-    PDL: tl.constexpr,
+    CHUNK_SIZE: tl.constexpr, GROWTH: tl.constexpr, PERIOD: tl.constexpr, OFFSET: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """The query heads that share a KV head share its loads. A key is as wide as a value, and then has a REST."""
     # Later rows see more tokens, so they start first.
@@ -123,11 +125,16 @@ def _attend(
     query = tl.load(own + dims, live[:, None] & (dims < VALUE), 0.0)
     if REST > 0:
         query_rest = tl.load(own + VALUE + rest, live[:, None] & (rest < REST), 0.0)
+    scales = tl.full((PAIRS,), 1.0, tl.float32) * scale
+    if PERIOD > 0:
+        scales *= 1 + GROWTH * tl.log((1 + (positions + OFFSET) // PERIOD).to(tl.float32))
 
     first = 0
     end = start + (tl.minimum(first_pair + PAIRS, pair_count) - 1) // SHARING + 1
     if WINDOW > 0:
         first = tl.maximum(0, start + first_pair // SHARING + 1 - WINDOW)
+    if CHUNK_SIZE > 0:
+        first = tl.maximum(first, (start + first_pair // SHARING) // CHUNK_SIZE * CHUNK_SIZE)
     share = (end - first + splits * TOKENS - 1) // (splits * TOKENS) * TOKENS
     first += split * share
     end = tl.minimum(end, first + share)
@@ -170,9 +177,11 @@ def _attend(
                 seen = here[None, :] & (back >= 0)
                 if WINDOW > 0:
                     seen &= back < WINDOW
+                if CHUNK_SIZE > 0:
+                    seen &= back <= positions[:, None] % CHUNK_SIZE
                 scores = tl.where(seen, scores, -float("inf"))
-            higher = tl.maximum(peak, tl.max(scores, 1) * scale)
-            weights = tl.exp2(scores * scale - higher[:, None])
+            higher = tl.maximum(peak, tl.max(scores, 1) * scales)
+            weights = tl.exp2(scores * scales[:, None] - higher[:, None])
             fade = tl.exp2(peak - higher)
             value = key
             if values is not None:

@@ -13,21 +13,23 @@ from midspan.kernels.primitives import Experts, Route
 AT_ONCE = 1024
 
 
-def route(routing: Route, logits: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+def route(
+    routing: Route, logits: torch.Tensor, bias: torch.Tensor | None, expert_scales: torch.Tensor | None = None
+) -> torch.Tensor:
     picks = logits.new_empty(len(logits), 2 * routing.top_k)
     groups, kept = (routing.groups, routing.kept_groups) if routing.kept_groups < routing.groups else (1, 1)
     members = logits.shape[1] // groups
     _route[(len(logits),)](
-        logits, bias, picks, float(routing.scale), routing.sigmoid, routing.normalise, kept, routing.group_best,
-        groups, members, routing.top_k, *map(triton.next_power_of_2, (groups, members, routing.top_k)),
-        num_warps=1,
+        logits, bias, expert_scales, picks, float(routing.scale), routing.sigmoid, routing.normalise,
+        kept, routing.group_best, groups, members, routing.top_k,
+        *map(triton.next_power_of_2, (groups, members, routing.top_k)), num_warps=1,
     )  # fmt: skip
     return picks
 
 
 @triton.jit
 def _route(
-    logits: tl.tensor, bias: tl.tensor, picks: tl.tensor, scale: tl.tensor,
+    logits: tl.tensor, bias: tl.tensor, expert_scales: tl.tensor, picks: tl.tensor, scale: tl.tensor,
     SIGMOID: tl.constexpr, NORMALISE: tl.constexpr, KEPT: tl.constexpr, GROUP_BEST: tl.constexpr,
     GROUPS: tl.constexpr, MEMBERS: tl.constexpr, TOP_K: tl.constexpr,
     GROUP_BLOCK: tl.constexpr, MEMBER_BLOCK: tl.constexpr, TOP_K_BLOCK: tl.constexpr,
@@ -71,6 +73,8 @@ def _route(
         ranked = tl.where(taken, -float("inf"), ranked)
     if NORMALISE:
         weights /= tl.sum(weights, 0) + 1e-20
+    if expert_scales is not None:
+        weights *= tl.load(expert_scales + picked.to(tl.int32), places < TOP_K, 0.0)
     tl.store(picks + row * 2 * TOP_K + places, picked, places < TOP_K)
     tl.store(picks + row * 2 * TOP_K + TOP_K + places, weights * scale, places < TOP_K)
 

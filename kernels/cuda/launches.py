@@ -101,8 +101,10 @@ class Launches:
             return torch.cat(self._kernels.partial_attention(*arguments), 2).flatten(1)
         return self._kernels.attention(*arguments).flatten(1)
 
-    def route(self, op: Route, bias: torch.Tensor | None, run: Run, logits: torch.Tensor) -> torch.Tensor:
-        return self._kernels.routing(op, logits.float().contiguous(), bias)
+    def route(
+        self, op: Route, bias: torch.Tensor | None, expert_scales: torch.Tensor | None, run: Run, logits: torch.Tensor
+    ) -> torch.Tensor:
+        return self._kernels.routing(op, logits.float().contiguous(), bias, expert_scales)
 
     def experts(
         self, op: Experts, gates_and_ups: Matrices, downs: Matrices, run: Run, x: torch.Tensor, picks: torch.Tensor

@@ -25,12 +25,12 @@ OPTIONS: Options = {
     ops.GatedActivation: "activation",
     ops.Rope: "frequencies head_dim scale",
     ops.WriteKV: "cache",
-    ops.Attend: "cache heads scale partial sinks",
-    ops.Route: "top_k sigmoid bias groups kept_groups group_best normalise scale",
+    ops.Attend: "cache heads scale partial sinks chunk_size query_scale",
+    ops.Route: "top_k sigmoid bias groups kept_groups group_best normalise scale expert_scales",
     ops.Experts: "gates ups downs count activation first",
     ops.Add: "",
-    ops.Scale: "factor",
-    ops.SigmoidGate: "",
+    ops.Scale: "factor weight",
+    ops.SigmoidGate: "by_largest",
     ops.SelectRows: "",
     ops.Tap: "",
 }
@@ -80,12 +80,15 @@ class Lowering:
             case ops.HeadLinear():
                 function = partial(launches.head_linear, weights.stacked([[linear] for linear in op.heads]))
             case ops.Route():
-                function = partial(launches.route, op, weights.vector(op.bias, exact=True) if op.bias else None)
+                bias = weights.vector(op.bias, exact=True) if op.bias else None
+                scales = weights.vector(op.expert_scales, exact=True) if op.expert_scales else None
+                function = partial(launches.route, op, bias, scales)
             case ops.Experts():
                 gates_and_ups = weights.stacked(list(zip(op.gates, op.ups, strict=True)))
                 function = partial(launches.experts, op, gates_and_ups, weights.stacked([[one] for one in op.downs]))
             case ops.Add() | ops.Scale() | ops.SigmoidGate():
                 # torch's own kernel is as good as any.
+                self._fallback.load(op)
                 function = partial(getattr(self._fallback, op.name), op)
             case ops.SelectRows() | ops.Tap():
                 return Call(getattr(launches, op.name), node.inputs, node.outputs, always=True)

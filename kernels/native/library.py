@@ -67,9 +67,14 @@ class CacheSpec(ctypes.Structure):
     _fields_ = (("offset", c_int64), *_ints("group", "kv_heads", "head_dim", "value_dim", "latent", "window"))
 
 
+class QueryScale(ctypes.Structure):
+    _fields_ = (("growth", c_float), *_ints("period", "offset"))
+
+
 class Routing(ctypes.Structure):
     _fields_ = (
         ("bias", c_void_p),
+        ("expert_scales", c_void_p),
         *_ints("top_k", "sigmoid", "groups", "kept_groups", "group_best", "normalise"),
         ("scale", c_float),
     )
@@ -94,6 +99,8 @@ class Instruction(ctypes.Structure):
         ("routing", Routing),
         ("rings", Rings),
         ("sinks", c_void_p),
+        ("chunk_size", c_int32),
+        ("query_scale", QueryScale),
     )
 
 

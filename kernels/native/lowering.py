@@ -21,12 +21,12 @@ OPTIONS: Options = {
     ops.GatedActivation: "activation",
     ops.Rope: "frequencies head_dim scale",
     ops.WriteKV: "cache",
-    ops.Attend: "cache heads scale partial sinks",
-    ops.Route: "top_k sigmoid bias groups kept_groups group_best normalise scale",
+    ops.Attend: "cache heads scale partial sinks chunk_size query_scale",
+    ops.Route: "top_k sigmoid bias groups kept_groups group_best normalise scale expert_scales",
     ops.Experts: "gates ups downs count activation first",
     ops.Add: "",
-    ops.Scale: "factor",
-    ops.SigmoidGate: "",
+    ops.Scale: "factor weight",
+    ops.SigmoidGate: "by_largest",
     ops.SelectRows: "",
     ops.Lap: "",
     RingAllReduce: "rings",
@@ -93,7 +93,8 @@ class Lowering:
             case ops.Route() if inputs[0].width <= MAX_EXPERTS:
                 opcode = Opcode.ROUTE
                 bias = self._weights.vector(op.bias) if op.bias else None
-                fields = {"routing": library.Routing(**vars(op) | {"bias": bias})}
+                scales = self._weights.vector(op.expert_scales) if op.expert_scales else None
+                fields = {"routing": library.Routing(**vars(op) | {"bias": bias, "expert_scales": scales})}
             case ops.Experts():
                 opcode = Opcode.EXPERTS
                 fields = self._matrices(op.matrices())
@@ -103,7 +104,7 @@ class Lowering:
                 fields = {"rings": library.Rings(*op.rings.place)}
             case ops.Scale():
                 opcode = Opcode.SCALE
-                fields = {"scale": op.factor}
+                fields = {"scale": op.factor * (op.weight.read().item() if op.weight else 1)}
             case ops.Add() | ops.SigmoidGate() | ops.SelectRows() | ops.Lap():
                 opcode = Opcode[op.name.upper()]
             case _:
@@ -128,7 +129,9 @@ class Lowering:
             fields["rope"] = library.Rope(self._weights.vector(rope.frequencies), rope.rotary_dim, rope.scale)
         if isinstance(op, ops.WriteKV):
             return Fused(Opcode.WRITE_KV, (x, *node.inputs[1:]), (), fields)
-        fields |= {"heads": op.heads, "scale": op.scale, "partial": op.partial}
+        fields |= {"heads": op.heads, "scale": op.scale, "partial": op.partial, "chunk_size": op.chunk_size}
+        if op.query_scale:
+            fields["query_scale"] = library.QueryScale(**vars(op.query_scale))
         if op.sinks:
             fields["sinks"] = self._weights.vector(op.sinks)
         return Fused(Opcode.ATTEND, (x,), node.outputs, fields)

@@ -7,7 +7,7 @@ from torch.nn import functional
 
 from midspan.kernels.batch import BLOCK_TOKENS, ELSEWHERE, Batch, Chunk
 from midspan.kernels.kv_cache import read_slots, write_slots
-from midspan.kernels.primitives import Attend, CacheSpec, Rope
+from midspan.kernels.primitives import Attend, CacheSpec, QueryScale, Rope
 
 
 def apply_rope(op: Rope, frequencies: torch.Tensor, batch: Batch, x: torch.Tensor) -> torch.Tensor:
@@ -71,6 +71,10 @@ def _attend_partly(
     return torch.cat([weights @ values.float()[:, None], totals], 3).flatten(0, 1)
 
 
+def _query_factors(scale: QueryScale, positions: torch.Tensor) -> torch.Tensor:
+    return 1 + scale.growth * ((positions + scale.offset) // scale.period).float().log1p()
+
+
 def _contexts(
     op: Attend, lane: torch.Tensor, batch: Batch, queries: torch.Tensor
 ) -> Iterator[tuple[torch.Tensor, ...]]:
@@ -79,7 +83,12 @@ def _contexts(
     heads = queries.unflatten(1, (op.heads, spec.head_dim))
     for chunk, own in zip(batch, heads.split([chunk.rows for chunk in batch]), strict=True):
         positions, slots = held_slots(chunk, max(0, chunk.start + 1 - spec.window) if spec.window else 0)
-        back = torch.arange(chunk.start, chunk.end, device=lane.device)[:, None] - positions.to(lane.device)
+        own_positions = torch.arange(chunk.start, chunk.end, device=lane.device)[:, None]
+        back = own_positions - positions.to(lane.device)
         seen = (back >= 0) & (back < spec.window) if spec.window else back >= 0
+        if op.chunk_size:
+            seen &= back <= own_positions % op.chunk_size
+        if op.query_scale:
+            own = (own * _query_factors(op.query_scale, own_positions[..., None])).to(own.dtype)
         held = read_slots(spec, lane, slots.to(lane.device), queries.dtype).transpose(1, 2)
         yield own.transpose(0, 1), held[0], held[-1, ..., : spec.value_dim], seen

@@ -131,7 +131,8 @@ class ReferenceBackend:
         return attention.attend(op, *run.kv(op.cache), queries, self.tensors[op.sinks.name] if op.sinks else None)
 
     def route(self, op: ops.Route, run: Run, logits: torch.Tensor) -> torch.Tensor:
-        return route(op, logits, self.tensors[op.bias.name] if op.bias else None)
+        bias = self.tensors[op.bias.name] if op.bias else None
+        return route(op, logits, bias, self.tensors[op.expert_scales.name] if op.expert_scales else None)
 
     def experts(self, op: ops.Experts, run: Run, x: torch.Tensor, picks: torch.Tensor) -> torch.Tensor:
         numbers, weights = picks.chunk(2, 1)
@@ -149,9 +150,13 @@ class ReferenceBackend:
         return x + y
 
     def scale(self, op: ops.Scale, run: Run, x: torch.Tensor) -> torch.Tensor:
+        if op.weight:
+            return x * (self.tensors[op.weight.name] * op.factor)
         return x * op.factor
 
     def sigmoid_gate(self, op: ops.SigmoidGate, run: Run, x: torch.Tensor, gate: torch.Tensor) -> torch.Tensor:
+        if op.by_largest:
+            gate = gate.amax(1, keepdim=True)
         return x * gate.sigmoid().to(x.dtype)
 
     def soft_cap(self, op: ops.SoftCap, run: Run, x: torch.Tensor) -> torch.Tensor:
@@ -184,7 +189,9 @@ def activate(activation: ops.Activation, gate: torch.Tensor, up: torch.Tensor) -
     return ACTIVATIONS[activation](gate) * up
 
 
-def route(op: ops.Route, logits: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+def route(
+    op: ops.Route, logits: torch.Tensor, bias: torch.Tensor | None, expert_scales: torch.Tensor | None = None
+) -> torch.Tensor:
     scores = logits.sigmoid() if op.sigmoid else logits.softmax(1)
     ranked = scores if bias is None else scores + bias
     if op.kept_groups < op.groups:
@@ -196,4 +203,6 @@ def route(op: ops.Route, logits: torch.Tensor, bias: torch.Tensor | None) -> tor
     weights = scores.gather(1, numbers)
     if op.normalise:
         weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
+    if expert_scales is not None:
+        weights = weights * expert_scales[numbers]
     return torch.cat([numbers.float(), weights * op.scale], 1)

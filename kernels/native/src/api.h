@@ -48,7 +48,7 @@ struct Matrix {
 //   MLP            rows           norm, the matrices gate, up and down, activation, residual
 //   PROJECT_HEADS  rows           a matrix for each head
 //   WRITE_KV       keys, values   rope, cache
-//   ATTEND         queries        rope, cache, heads, scale, partial, sinks
+//   ATTEND         queries        rope, cache, heads, scale, partial, sinks, chunk_size, query_scale
 //   ROUTE          logits         routing
 //   EXPERTS        rows, picks    the gates, then the ups, then the downs; activation, `first`, residual
 //   LAP            none           `first` is its place in `laps`
@@ -78,8 +78,13 @@ struct CacheSpec {
     int32_t group, kv_heads, head_dim, value_dim, latent, window;
 };
 
+struct QueryScale {
+    float growth;  // 0 for none
+    int32_t period, offset;
+};
+
 struct Routing {
-    const float* bias;
+    const float *bias, *expert_scales;  // or null
     int32_t top_k, sigmoid, groups, kept_groups, group_best, normalise;
     float scale;
 };
@@ -103,6 +108,8 @@ struct Instruction {
     Routing routing;
     Rings rings;
     const float* sinks;  // for each head, or null
+    int32_t chunk_size;  // 0 unless attention is chunked
+    QueryScale query_scale;
 };
 
 struct Program {

@@ -44,15 +44,24 @@ struct Attender {
     size_t row(int query) const { return chunk.row + (bundle.first + query) / sharing; }
     int query_head(int query) const { return head * sharing + (bundle.first + query) % sharing; }
     int length(int query) const { return chunk.start + (bundle.first + query) / sharing + 1; }
-    int oldest(int query) const { return spec.window ? length(query) - spec.window : 0; }
+    int oldest(int query) const {
+        const int in_window = spec.window ? length(query) - spec.window : 0;
+        return op.chunk_size ? greater(in_window, (length(query) - 1) / op.chunk_size * op.chunk_size) : in_window;
+    }
     int first_partition() const { return greater(oldest(0), 0) / PARTITION; }
     int partitions() const { return divide_up(end, PARTITION); }
+
+    float scale_of(int query) const {
+        const QueryScale& own = op.query_scale;
+        if (own.growth == 0) return op.scale;
+        return op.scale * (1 + own.growth * logf(1 + (length(query) - 1 + own.offset) / own.period));
+    }
 
     void gather(float* cells) const {
         alignas(64) float rotated[MAX_HEAD_DIM] = {};
         for (int query = 0; query < count; ++query) {
             const float* own = input_of(pass, op).at(row(query)) + query_head(query) * spec.head_dim;
-            apply_rope(pass, op, row(query), own, op.scale, rotated);
+            apply_rope(pass, op, row(query), own, scale_of(query), rotated);
             for (int strip = 0; strip < pieces(spec.head_dim); ++strip)
                 memcpy(cells + (strip * count + query) * PIECE, rotated + strip * PIECE, PIECE * sizeof(float));
         }

@@ -40,6 +40,8 @@ inline void pick_experts(const Routing& routing, const float* logits, int expert
         sum += weights[at] = scores[expert];
     }
     for (int at = 0; at < routing.top_k; ++at) weights[at] = weights[at] / (routing.normalise ? sum : 1) * routing.scale;
+    if (!routing.expert_scales) return;
+    for (int at = 0; at < routing.top_k; ++at) weights[at] *= routing.expert_scales[int(picks[at])];
 }
 
 inline void run_route(Pass& pass, const Instruction& op) {

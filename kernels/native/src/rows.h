@@ -51,11 +51,17 @@ inline void run_add(Pass& pass, const Instruction& op) {
     });
 }
 
+INLINE float sigmoid_of_largest(const Rows& gates, int row) {
+    float largest = *gates.at(row);
+    for (int at = 1; at < gates.width; ++at) largest = greater(largest, gates.at(row)[at]);
+    return 1 / (1 + expf(-largest));
+}
+
 // SCALE and SIGMOID_GATE.
 inline void run_scale(Pass& pass, const Instruction& op) {
     const Rows &from = input_of(pass, op), &to = output_of(pass, op);
     for_rows(pass, [&](int row) {
-        const float factor = op.opcode == SCALE ? op.scale : 1 / (1 + expf(-*input_of(pass, op, 1).at(row)));
+        const float factor = op.opcode == SCALE ? op.scale : sigmoid_of_largest(input_of(pass, op, 1), row);
         for (int at = 0; at < padded(to.width); at += LANES) store(to.at(row) + at, load<Floats>(from.at(row) + at) * factor);
     });
 }
