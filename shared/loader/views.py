@@ -150,6 +150,33 @@ class RotaryLast(_Reordered):
         return [*range(self.rotary_dim, self.head_dim), *range(self.rotary_dim)]
 
 
+@dataclass(frozen=True)
+class Ones:
+    """Stands in for the weight of a norm that has none."""
+
+    size: int
+
+    origin = ""
+    version = ""
+
+    @property
+    def name(self) -> str:
+        return f"ones({self.size})"
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.size,)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.read().dtype
+
+    def read(self, first: int = 0, end: int | None = None) -> torch.Tensor:
+        import torch
+
+        return torch.ones(self.size)[first:end]
+
+
 def grid_of(weight: Weight) -> Grid:
     """A weight that comes with four bits says so. Moving its rows changes nothing."""
     return grid_of(weight.source) if isinstance(weight, _Reordered) else getattr(weight, "grid", "")

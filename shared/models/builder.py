@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 from midspan.kernels import primitives as ops
 from midspan.kernels.graph import Buffer, GraphBuilder
-from midspan.shared.loader.views import RotaryLast, grid_of
+from midspan.shared.loader.views import Ones, RotaryLast, grid_of
 from midspan.shared.models.config import ModelConfig
 from midspan.shared.models.rope import RopeConfig
 
@@ -69,6 +69,9 @@ class Builder:
         config = self._config
         return self.apply(ops.RmsNorm(weight, epsilon or config.rms_norm_eps, head_dim, config.norm_offset), x)
 
+    def weightless_norm(self, x: Buffer, head_dim: int) -> Buffer:
+        return self.apply(ops.RmsNorm(Ones(head_dim), self._config.rms_norm_eps, head_dim), x)
+
     def attend(
         self,
         cache: ops.CacheSpec,
@@ -78,6 +81,8 @@ class Builder:
         keys: Buffer,
         *values: Buffer,
         sinks: ops.Weight | None = None,
+        chunk_size: int = 0,
+        query_scale: ops.QueryScale | None = None,
     ) -> Buffer:
         """Applies RoPE, writes the KV and attends."""
         if rope:
@@ -85,7 +90,9 @@ class Builder:
             keys = self.apply(rope, keys)
         cache = replace(cache, name=self._scope + cache.name)
         self.emit(ops.WriteKV(cache), keys, *values)
-        return self.apply(ops.Attend(cache, queries.width // cache.head_dim, scale, sinks=sinks), queries)
+        heads = queries.width // cache.head_dim
+        op = ops.Attend(cache, heads, scale, sinks=sinks, chunk_size=chunk_size, query_scale=query_scale)
+        return self.apply(op, queries)
 
     # Whole sublayers.
 
@@ -101,6 +108,7 @@ class Builder:
         norm_across_heads: bool = False,
         qkv: Sequence[ops.Linear] = (),
         sinks: ops.Weight | None = None,
+        query_scale: ops.QueryScale | None = None,
     ) -> Buffer:
         """Grouped-query attention. `qkv` stands in for q_proj, k_proj and v_proj."""
         config = self._config
@@ -118,7 +126,9 @@ class Builder:
             queries = self._qk_norm(queries, "q_norm", head_dim, rope)
             keys = self._qk_norm(keys, "k_norm", head_dim, rope)
         cache = ops.CacheSpec("kv", config.kv_heads, size, window)
-        heads = self.attend(cache, rope, scale or size**-0.5, queries, keys, values, sinks=sinks)
+        heads = self.attend(
+            cache, rope, scale or size**-0.5, queries, keys, values, sinks=sinks, query_scale=query_scale
+        )
         return self.linear(heads, "o_proj", x.width, output_bias)
 
     def _qk_norm(self, x: Buffer, name: str, head_dim: int, rope: ops.Rope | None) -> Buffer:
@@ -133,16 +143,21 @@ class Builder:
 
     def experts(self, x: Buffer, route: ops.Route, inner: int, names: Sequence[str] = MLP_NAMES) -> Buffer:
         """The routed experts of an MoE layer. `names` are those of an expert's gate, up and down matrices."""
+        picks = self.apply(route, self.scores(x, "gate", self._config.expert_count))
+        return self.apply(self.separate_experts(inner, names), x, picks)
+
+    def separate_experts(self, inner: int, names: Sequence[str] = MLP_NAMES) -> ops.Experts:
+        """Those that a checkpoint stores as three matrices each."""
         count = self._config.expert_count
-        picks = self.apply(route, self.scores(x, "gate", count))
-        shapes = (inner, x.width), (inner, x.width), (x.width, inner)
+        width = self._config.hidden_size
+        shapes = (inner, width), (inner, width), (width, inner)
         gates, ups, downs = (
             tuple(self.matrix(f"experts.{number}.{name}", *shape) for number in range(count))
             for name, shape in zip(names, shapes, strict=True)
         )
         if not all(linear.grid for linear in gates + ups + downs):  # A layer's experts have one format.
             gates, ups, downs = (tuple(replace(linear, grid="") for linear in some) for some in (gates, ups, downs))
-        return self.apply(ops.Experts(gates, ups, downs, count, self._config.activation), x, picks)
+        return ops.Experts(gates, ups, downs, count, self._config.activation)
 
 
 def _for_rope(weight: ops.Weight, rope: ops.Rope | None) -> ops.Weight:

@@ -72,7 +72,7 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
         """Why it cannot be run."""
         if self.hidden_act not in ACTIVATIONS:
             yield f"its hidden_act is {self.hidden_act!r}"
-        yield from self.rope_parameters.problems(self.partial_rope)
+        yield from self.rope_problems()
         if self.num_attention_heads % self.kv_heads:
             yield "its num_attention_heads is not a multiple of num_key_value_heads"
         if self.head_size % 2 or not self.head_size:
@@ -81,6 +81,9 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
             yield f"its partial_rotary_factor rotates {self.rotary_dim} dimensions, not a positive even number"
         if len(getattr(self, "layer_types", None) or ()) not in (0, self.num_hidden_layers):
             yield "its layer_types are not one for each layer"
+
+    def rope_problems(self) -> Iterator[str]:
+        return self.rope_parameters.problems(self.partial_rope)
 
     def with_full_context(self) -> Self:
         """YaRN and linear scaling multiply the trained length. A config may state the product, as DeepSeek's do.
@@ -127,6 +130,10 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     def window(self, layer: int) -> int:
         """A layer's sliding window, or 0 for full attention."""
         return 0
+
+    def kv_source(self, layer: int) -> int:
+        """The layer whose KV it attends to: itself, or an earlier one."""
+        return layer
 
     def described(self) -> dict[str, Any]:
         """Its own family's fields, the same however its config.json spells them."""

@@ -7,6 +7,7 @@ from midspan.kernels.graph import Buffer, Graph, GraphBuilder
 from midspan.kernels.primitives import Embed, Linear, Tap
 from midspan.shared.models.builder import Builder, NameWeight
 from midspan.shared.models.config import ModelConfig
+from midspan.shared.protocol.errors import MidspanError
 
 TOKEN_TABLE = "model.embed_tokens"
 
@@ -57,7 +58,21 @@ class Model:
 
     def layers(self, indices: range) -> list[Graph]:
         """The model's last layer computes only the rows that will be sampled."""
+        self._check_shared_kv(indices)
         return [self.layer(index, sampled_only=index == self.config.num_hidden_layers - 1) for index in indices]
+
+    def _check_shared_kv(self, stage: range) -> None:
+        """Each stage has a KV cache of its own."""
+        config = self.config
+        for index in stage:
+            source = config.kv_source(index)
+            if source not in stage:
+                layers = range(config.num_hidden_layers)
+                sharing = len(layers) - min(config.kv_source(one) for one in layers if config.kv_source(one) != one)
+                raise MidspanError(
+                    f"layer {index} shares the KV of layer {source} (num_kv_shared_layers), and this split parts them; "
+                    f"keep the last {sharing} layers in one stage with --edge-layers and --pp, or use --unsplit"
+                )
 
     def layer(self, index: int, sampled_only: bool = False) -> Graph:
         return self.graph(partial(self.config.layer, index=index), f"model.layers.{index}.", sampled_only=sampled_only)

@@ -1,10 +1,11 @@
-"""Ministral 3: Mistral with YaRN, within the original context."""
+"""Ministral 3: Mistral with YaRN, and queries that grow with their position past the original context."""
 
 from collections.abc import Iterator
-from typing import Self
+from typing import Any, Self
 
-from msgspec.structs import replace
-
+from midspan.kernels.graph import Buffer
+from midspan.kernels.primitives import QueryScale
+from midspan.shared.models.builder import Builder
 from midspan.shared.models.config import Count, Positive, Size, Values
 from midspan.shared.models.mistral import Mistral
 from midspan.shared.models.rope import Finite
@@ -43,9 +44,21 @@ class Ministral3(Mistral, frozen=True, kw_only=True):
         if self.llama_4_scaling_beta and not self.rope_parameters.original_max_position_embeddings:
             yield "its llama_4_scaling_beta lacks original_max_position_embeddings"
 
-    def with_full_context(self) -> Self:
-        """Past the original context a query is scaled by its position, which no primitive does. Before it, by 1."""
+    @property
+    def query_scale(self) -> QueryScale | None:
         trained = self.rope_parameters.original_max_position_embeddings
-        if not self.llama_4_scaling_beta or not trained:
-            return super().with_full_context()
-        return replace(self, max_position_embeddings=min(self.max_position_embeddings, trained))
+        return QueryScale(self.llama_4_scaling_beta, trained) if self.llama_4_scaling_beta and trained else None
+
+    def with_full_context(self) -> Self:
+        """With a query scale, its configs state their context."""
+        return self if self.query_scale else super().with_full_context()
+
+    def described(self) -> dict[str, Any]:
+        """With the original context, so that the digest is that of versions that serve no more."""
+        described = super().described()
+        if self.query_scale:
+            described["max_position_embeddings"] = min(self.max_position_embeddings, self.query_scale.period)
+        return described
+
+    def attention(self, b: Builder, x: Buffer, index: int) -> Buffer:
+        return b.attention(x, b.rope(), self.window(index), query_scale=self.query_scale)

@@ -15,6 +15,9 @@ class Wrapper(NamedTuple):
 
 WRAPPERS = {
     "gemma3": Wrapper("Gemma3ForConditionalGeneration", ("gemma3_text",), unapplied=("final_logit_softcapping",)),
+    "gemma4": Wrapper("Gemma4ForConditionalGeneration", ("gemma4_text",)),
+    "gemma4_unified": Wrapper("Gemma4UnifiedForConditionalGeneration", ("gemma4_unified_text",)),
+    "llama4": Wrapper("Llama4ForConditionalGeneration", ("llama4_text",)),
     "mistral3": Wrapper("Mistral3ForConditionalGeneration", ("mistral", "ministral3")),
 }
 

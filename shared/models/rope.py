@@ -42,7 +42,9 @@ class RopeConfig(Struct, frozen=True, forbid_unknown_fields=True):
     truncate: bool = True
     partial_rotary_factor: Annotated[float, Meta(gt=0, le=1)] = 1.0
 
-    def problems(self, may_be_partial: bool = False) -> Iterator[str]:
+    def problems(self, may_be_partial: bool = False, may_be_proportional: bool = False) -> Iterator[str]:
+        if may_be_proportional and self.rope_type == "proportional":
+            return
         if self.rope_type not in _NEEDED:
             yield f"its rope_type is {self.rope_type!r}, not one of {', '.join(_NEEDED)}"
         elif missing := [name for name in _NEEDED[self.rope_type] if getattr(self, name) is None]:
@@ -129,6 +131,10 @@ class Frequencies:
         # max_position_embeddings, where requests end.
         slowed = torch.zeros_like(frequencies)
         if rope.rope_type == "linear":
+            slowed += 1
+        elif rope.rope_type == "proportional":
+            # The frequencies are those of a whole head, and the slowest of them stand still.
+            frequencies[int(rope.partial_rotary_factor * size // 2) :] = 0
             slowed += 1
         elif rope.rope_type == "llama3":
             assert rope.low_freq_factor and rope.high_freq_factor

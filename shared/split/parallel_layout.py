@@ -14,6 +14,7 @@ DECODE_POOL, PREFILL_POOL = 0, 1
 DIVIDED_SIZES = (
     "num_attention_heads",
     "intermediate_size",
+    "intermediate_size_mlp",
     "moe_intermediate_size",
     "shared_expert_intermediate_size",
     "vocab_size",

@@ -136,9 +136,13 @@ def test_split_and_on_ranks_the_logits_equal_transformers(tmp_path, family, kern
 
 LONGROPE = {"rope_type": "longrope", "short_factor": [1.0, 1.5, 2.5], "long_factor": [2.0, 4.0, 8.0]}
 MINISTRAL_ROPE = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 4.0, "mscale": 1.0, "mscale_all_dim": 1.0}
-MINISTRAL_ROPE |= {"original_max_position_embeddings": 43, "llama_4_scaling_beta": 0.5}
+MINISTRAL_ROPE |= {"original_max_position_embeddings": 14, "llama_4_scaling_beta": 0.5}
+GEMMA4_MOE = {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 40}
+SHARED_KV = {"family": "gemma4_text", "num_kv_shared_layers": 2, "use_double_wide_mlp": True, "num_hidden_layers": 5}
+SHARED_KV |= {"layer_types": ["sliding_attention"] + ["sliding_attention", "full_attention"] * 2}
+WRAPPED = {"gemma4_text", "gemma4_unified_text", "llama4_text"}
 SERVED = {
-    **{family: {"family": family} for family in MORE_FAMILIES},
+    **{family: {"family": family} for family in MORE_FAMILIES if family not in WRAPPED},
     "granite-biases": {"family": "granite", "attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True},
     "phi3-longrope": {"family": "phi3", "rope_parameters": LONGROPE, "original_max_position_embeddings": 43},
     "glm4-grouped": {"family": "glm4_moe", "n_group": 4, "topk_group": 2, "use_qk_norm": False}
@@ -149,8 +153,15 @@ SERVED = {
     "mistral3": {"family": "mistral", "wrapper": "mistral3", "shard_size": "30KB"},
     "mistral3-ministral3": {"family": "ministral3", "wrapper": "mistral3", "tie_word_embeddings": True}
     | {"rope_parameters": MINISTRAL_ROPE},
+    "gemma4-moe": {"family": "gemma4_text", "wrapper": "gemma4", "final_logit_softcapping": 3.0, **GEMMA4_MOE},
+    "gemma4-biases": {"family": "gemma4_text", "attention_k_eq_v": False, "attention_bias": True},
+    "gemma4_unified": {"family": "gemma4_unified_text", "wrapper": "gemma4_unified"},
+    "llama4": {"family": "llama4_text", "wrapper": "llama4"}
+    | {"rope_parameters": {"rope_type": "llama3", "rope_theta": 500.0, **ROPES["llama3"]}},
+    "llama4-interleaved": {"family": "llama4_text", "interleave_moe_layer_step": 2, "use_qk_norm": False}
+    | {"attention_bias": True, "no_rope_layer_interval": 3},
 }
-"""The longest sequence that `served_logits` runs has 43 tokens, which is all of two of these contexts."""
+"""The longest sequence that `served_logits` runs has 43 tokens, which is all of one of these contexts."""
 TRUNK = TOKENS[:43]
 FORK = [*TOKENS[:41], *TOKENS[50:52]]
 BACKENDS = {
@@ -197,6 +208,57 @@ def test_split_in_chunks_with_a_draft_tree_and_on_ranks_the_logits_equal_transfo
     assert_serves(folder, expected, BACKENDS["reference"])
     assert_serves(folder, expected, BACKENDS["native"])
     assert_serves(folder, expected, BACKENDS["native"], tp=2)
+
+
+@pytest.fixture(scope="module")
+def shared_kv(tmp_path_factory):
+    """Layers 3 and 4 attend to the KV of layers 1 and 2."""
+    return save(tmp_path_factory.mktemp("shared"), tokenizer=False, **SHARED_KV)
+
+
+def test_layers_share_kv_within_a_stage(shared_kv):
+    expected = expected_logits(AutoModelForCausalLM.from_pretrained(shared_kv))
+    assert_serves(shared_kv, expected, BACKENDS["reference"], edge_layers=(1, 0))
+    assert_serves(shared_kv, expected, tp=2, edge_layers=(1, 0))
+
+
+@pytest.mark.parametrize(
+    ("role", "stage", "settings"), [("edge", 0, {}), ("cloud", 1, {"edge_layers": (1, 0), "pp": 2})]
+)
+def test_a_split_between_layers_that_share_kv_is_refused(shared_kv, role, stage, settings):
+    with pytest.raises(MidspanError, match=r"num_kv_shared_layers.*keep the last 4 layers in one stage"):
+        name_stages(Deployment(Settings(model=str(shared_kv), **settings)), role, stage)
+
+
+def test_gemma_4s_published_spelling_is_the_same_model(shared_kv):
+    saved = json.loads((shared_kv / "config.json").read_text())
+    published = saved | {"global_head_dim": 16, "num_global_key_value_heads": 1}
+    del published["per_layer_config"]
+    assert read_config(ConfigOnly("published", published)) == read_config(ConfigOnly("saved", saved))
+
+
+def test_a_quantised_llama_4_has_each_expert_apart(tmp_path):
+    source = save(tmp_path / "source", family="llama4_text", tokenizer=False)
+    tensors = load_file(source / "model.safetensors")
+    stacks = [name.removesuffix("gate_up_proj") for name in tensors if name.endswith("gate_up_proj")]
+    for stack in stacks:
+        matrices = *tensors.pop(f"{stack}gate_up_proj").chunk(2, 2), tensors.pop(f"{stack}down_proj")
+        for name, experts in zip(("gate", "up", "down"), matrices, strict=True):
+            tensors |= {f"{stack}{at}.{name}_proj.weight": one.T.contiguous() for at, one in enumerate(experts)}
+    model = AutoModelForCausalLM.from_pretrained(source)
+    save_file(tensors, tmp_path / "apart")
+    (tmp_path / "apart").replace(source / "model.safetensors")
+    packer = compressed("float-quantized", type="float", strategy="channel")
+    folder, twin = save_quantised(source, tmp_path, packer, lambda module: ".experts." in module)
+    rounded = load_file(twin / "model.safetensors")
+    for stack in stacks:
+        gates, ups, downs = (
+            torch.stack([rounded[f"{stack}{at}.{name}_proj.weight"].T for at in range(4)])
+            for name in ("gate", "up", "down")
+        )
+        own = {f"{stack}gate_up_proj": torch.cat([gates, ups], 2), f"{stack}down_proj": downs}
+        model.load_state_dict(own, strict=False)
+    assert_serves(folder, expected_logits(model))
 
 
 @pytest.fixture(scope="module")
@@ -292,6 +354,8 @@ def test_the_weight_cache_holds_each_view_apart(tmp_path, family, change):
         ("Phi-4-mini", {"rope_scaling": {"type": "su", "short_mscale": 1.2}}, "unknown field `short_mscale`"),
         ("Phi-4-mini", {"rope_scaling": {"type": "linear", "factor": 2}}, "'linear', not default or longrope"),
         ("GLM-4.5-Air", {"n_group": 5}, "128 experts do not make n_group groups"),
+        ("GLM-4.7-Flash", {"first_k_dense_replace": 3}, "first_k_dense_replace differs"),
+        ("GLM-4.7-Flash", {"mlp_layer_types": ["sparse"] * 46 + ["dense"]}, "dense layer after a sparse one"),
         ("MiniMax-M2", {"qk_norm_type": "per_head"}, "sets qk_norm_type"),
         ("MiniMax-M2", {"attn_type_list": [0, 1]}, "attn_type_list has linear attention"),
         ("Ministral-3-3B", {"architectures": ["Mistral3Model"]}, "only Mistral3ForConditionalGeneration"),
@@ -304,6 +368,28 @@ def test_the_weight_cache_holds_each_view_apart(tmp_path, family, change):
 def test_a_published_config_with_an_option_that_is_not_implemented_is_refused_by_name(name, changes, cause):
     with pytest.raises(MidspanError, match=cause):
         read_config(ConfigOnly(name, PUBLISHED[name][1] | changes))
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "cause"),
+    [
+        ("gemma-4-31B", {"hidden_size_per_layer_input": 256}, "hidden_size_per_layer_input makes every layer look up"),
+        ("gemma-4-31B", {"use_bidirectional_attention": "all"}, "sets use_bidirectional_attention"),
+        ("gemma-4-31B", {"per_layer_config": {"05": {"rms_norm_eps": 0.1}}}, "per_layer_config sets rms_norm_eps"),
+        ("gemma-4-31B", {"num_global_key_value_heads": 5}, "layer 5 cannot have 5 KV heads"),
+        ("gemma-4-31B", {"num_kv_shared_layers": 57}, "no KV to share"),
+        ("gemma-4-31B", {"rope_scaling": {"type": "linear", "factor": 2}}, "rope_scaling must be given in"),
+        ("gemma-4-26B-A4B", {"top_k_experts": None}, "top_k_experts from 1 to num_experts"),
+        ("gemma-3-27b", {"rope_scaling": {"rope_type": "proportional"}}, "rope_type is 'proportional'"),
+        ("Llama-4-Scout", {"num_experts_per_tok": 2}, "num_experts_per_tok is 2"),
+        ("Llama-4-Scout", {"rope_scaling": {"type": "yarn", "factor": 2}}, "use_qk_norm and yarn"),
+        ("Llama-4-Scout", {"no_rope_layers": [1]}, "no_rope_layers are not one for each"),
+    ],
+)
+def test_a_text_models_option_that_is_not_implemented_is_refused_by_name(name, changes, cause):
+    config = PUBLISHED[name][1]
+    with pytest.raises(MidspanError, match=cause):
+        read_config(ConfigOnly(name, config | {"text_config": config["text_config"] | changes}))
 
 
 def test_gemmas_older_spelling_is_the_same_model_with_the_context_that_it_states(tmp_path):

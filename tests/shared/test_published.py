@@ -116,13 +116,20 @@ def test_rope_scaling_gives_its_context_and_transformers_frequencies(tmp_path, n
 
 @pytest.mark.parametrize(
     ("name", "context", "groups"),
-    [("Phi-3-mini-4k", 4096, {2047}), ("Phi-4-mini", 4096, {0}), ("Ministral-3-3B", 16384, {0})],
+    [("Phi-3-mini-4k", 4096, {2047}), ("Phi-4-mini", 4096, {0})],
 )
-def test_the_context_ends_where_a_kv_cache_or_the_primitives_would_differ_from_transformers(
-    tmp_path, name, context, groups
-):
+def test_the_context_ends_where_a_kv_cache_would_differ_from_transformers(tmp_path, name, context, groups):
     deployment = deploy(tmp_path, PUBLISHED[name][1])
     assert (deployment.config.max_position_embeddings, set(deployment.cache_groups)) == (context, groups)
+
+
+@pytest.mark.parametrize(
+    ("name", "context", "groups"),
+    [("Ministral-3-3B", 262144, (0,)), ("Llama-4-Scout", 10485760, (0, 8192, 8192, 8192))],
+)
+def test_query_scales_and_chunks_leave_the_context_whole(tmp_path, name, context, groups):
+    deployment = deploy(tmp_path, PUBLISHED[name][1])
+    assert (deployment.config.max_position_embeddings, deployment.cache_groups) == (context, groups)
 
 
 def test_a_multimodal_checkpoint_has_its_outer_dtype_and_its_text_models_sibling(tmp_path):

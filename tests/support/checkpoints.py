@@ -1,5 +1,6 @@
 """Small random checkpoints, saved by transformers."""
 
+import copy
 import json
 import shutil
 from itertools import pairwise
@@ -41,6 +42,10 @@ FAMILIES = {
 }
 GRANITE = {"embedding_multiplier": 3.0, "attention_multiplier": 0.2, "residual_multiplier": 0.6, "logits_scaling": 1.5}
 GLM = {"head_dim": 16, "attention_bias": True, "use_qk_norm": True, "n_routed_experts": 8, "routed_scaling_factor": 2.5}
+GEMMA4 = {"head_dim": 8, "global_head_dim": 16, "num_global_key_value_heads": 1, "attention_k_eq_v": True}
+GEMMA4 |= {"sliding_window": 37, "layer_types": ["sliding_attention", "full_attention"] * 2}
+LLAMA4 = {"head_dim": 16, "num_local_experts": 4, "intermediate_size_mlp": 56, "no_rope_layer_interval": 2}
+LLAMA4 |= {"attention_chunk_size": 14, "floor_scale": 6, "attn_scale": 0.5}
 MORE_FAMILIES = {
     "granite": GRANITE,
     "granitemoe": GRANITE | {"num_local_experts": 5, "tie_word_embeddings": True},
@@ -49,10 +54,19 @@ MORE_FAMILIES = {
     "glm4_moe": GLM | EXPERTS,
     "gpt_oss": {"head_dim": 16, "sliding_window": 37, "num_local_experts": 4, "num_experts_per_tok": 2},
     "minimax_m2": {"head_dim": 16, "rotary_dim": 4, "num_local_experts": 4, "num_experts_per_tok": 2},
+    "gemma4_text": GEMMA4 | {"hidden_size_per_layer_input": 0},
+    "gemma4_unified_text": GEMMA4,
+    "llama4_text": LLAMA4,
+    "glm4_moe_lite": {name: size for name, size in LATENT.items() if name != "first_k_dense_replace"},
 }
 """These need no kernel that the others do not, so the kernels' slow tests leave them out."""
 VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
 VISION |= {"image_size": 28, "patch_size": 14}
+TOWERS = {
+    "gemma4": None,
+    "gemma4_unified": None,
+    "llama4": VISION | {"vision_output_dim": 8, "projector_input_dim": 8, "projector_output_dim": 8},
+}
 
 
 def tiny_model(family, wrapper=None, **config):
@@ -60,7 +74,8 @@ def tiny_model(family, wrapper=None, **config):
     text = AutoConfig.for_model(family, **TINY | (FAMILIES | MORE_FAMILIES)[family] | config)
     if not wrapper:
         return AutoModelForCausalLM.from_config(text)
-    parts = {"text_config": text, "vision_config": dict(VISION), "tie_word_embeddings": text.tie_word_embeddings}
+    vision = copy.copy(TOWERS.get(wrapper, VISION))
+    parts = {"text_config": text, "vision_config": vision, "tie_word_embeddings": text.tie_word_embeddings}
     return AutoModelForImageTextToText.from_config(AutoConfig.for_model(wrapper, **parts))
 
 
@@ -69,7 +84,7 @@ def save_tiny(folder, seed=0, dtype=torch.float32, shard_size="1GB", family="lla
     model = tiny_model(family, **config)
     with torch.no_grad():
         for name, parameter in model.state_dict().items():
-            if "norm" in name or "bias" in name or "sinks" in name:
+            if "norm" in name or "bias" in name or "sinks" in name or name.endswith(("scale", "scalar")):
                 parameter += 0.3 * torch.randn_like(parameter)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
     for name in ("tokenizer.json", "tokenizer_config.json") if tokenizer else ():

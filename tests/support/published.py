@@ -151,6 +151,41 @@ GPT_OSS = {
     | {"original_max_position_embeddings": 4096},
     "quantization_config": {"quant_method": "mxfp4", "modules_to_not_convert": ["model.embed_tokens", "lm_head"]},
 }
+GLM_FLASH = family("glm4_moe_lite", "Glm4MoeLite", 154880, 202752, 1e-5, 1000000, (None, 154820)) | {
+    **{"q_lora_rank": 768, "kv_lora_rank": 512, "qk_nope_head_dim": 192, "qk_rope_head_dim": 64, "v_head_dim": 256},
+    **{"first_k_dense_replace": 1, "num_nextn_predict_layers": 1, "norm_topk_prob": True, "attention_bias": False},
+    **{"partial_rotary_factor": 1.0, "rope_scaling": None, **routed(64, 1, 4, 1536, "noaux_tc", 1, 1, 1.8)},
+}
+
+
+def gemma4(model_type, name, global_kv_heads, *numbers, **options):
+    full = {"rope_type": "proportional", "rope_theta": 1e6, "partial_rotary_factor": 0.25}
+    ropes = {"full_attention": full, "sliding_attention": {"rope_type": "default", "rope_theta": 1e4}}
+    text = sizes(*numbers) | {
+        **{"model_type": f"{model_type}_text", "vocab_size": 262144, "max_position_embeddings": 262144},
+        **{"head_dim": 256, "global_head_dim": 512, "num_global_key_value_heads": global_kv_heads},
+        **{"attention_k_eq_v": True, "num_kv_shared_layers": 0, "hidden_size_per_layer_input": 0},
+        **{"enable_moe_block": False, "num_experts": None, "top_k_experts": None, "moe_intermediate_size": None},
+        **{"hidden_activation": "gelu_pytorch_tanh", "final_logit_softcapping": 30.0, "rope_parameters": ropes},
+        **{"sliding_window": 1024, "use_bidirectional_attention": "vision", "tie_word_embeddings": True},
+        "layer_types": (["sliding_attention"] * 5 + ["full_attention"]) * (numbers[0] // 6),
+    }
+    outer = {"model_type": model_type, "architectures": [f"{name}ForConditionalGeneration"], "dtype": "bfloat16"}
+    return outer | {"eos_token_id": [1, 106], "tie_word_embeddings": True, "text_config": text | options}
+
+
+def llama4(experts, step, context, **options):
+    text = sizes(48, 5120, 8192, 40, 8) | {
+        **{"model_type": "llama4_text", "vocab_size": 202048, "max_position_embeddings": context, "head_dim": 128},
+        **{"num_local_experts": experts, "num_experts_per_tok": 1, "interleave_moe_layer_step": step},
+        **{"intermediate_size_mlp": 16384, "attention_chunk_size": 8192, "no_rope_layers": [], "rope_theta": 500000.0},
+        **{"rms_norm_eps": 1e-5, "eos_token_id": [200001, 200007, 200008], "torch_dtype": "bfloat16"},
+    }
+    return {"model_type": "llama4", "architectures": ["Llama4ForConditionalGeneration"], "text_config": text | options}
+
+
+GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 128, "top_k_experts": 8, "moe_intermediate_size": 704}
+SCOUT_ROPE = llama(16.0)["rope_scaling"] | {"high_freq_factor": 1.0}
 
 # The counts are in billions, to as many places as are published. They leave out a vision tower and an MTP layer.
 PUBLISHED = {
@@ -174,6 +209,12 @@ PUBLISHED = {
     "SmolLM3-3B": ("3.1", SMOLLM3 | sizes(36, 2048, 11008, 16, 4)),
     "gemma-3-1b": ("1.000", GEMMA3 | sizes(26, 1152, 6912, 4, 1)),
     "gemma-3-27b": ("27", GEMMA3_27B),
+    "gemma-4-12B": ("12", gemma4("gemma4_unified", "Gemma4Unified", 1, 48, 3840, 15360, 16, 8)),
+    "gemma-4-26B-A4B": ("25.2", gemma4("gemma4", "Gemma4", 2, 30, 2816, 2112, 16, 8, **GEMMA4_EXPERTS)),
+    "gemma-4-31B": ("30.7", gemma4("gemma4", "Gemma4", 4, 60, 5376, 21504, 32, 16)),
+    "Llama-4-Scout": ("108", llama4(16, 1, 10485760, use_qk_norm=True, rope_scaling=SCOUT_ROPE)),
+    "Llama-4-Maverick": ("401", llama4(128, 2, 1048576, use_qk_norm=False, rope_scaling=None)),
+    "GLM-4.7-Flash": ("30", GLM_FLASH | sizes(47, 2048, 10240, 20, 20)),
     "Mistral-Small-3.2-24B": ("24", mistral3("mistral", 131072, rope_theta=1e9, **sizes(40, 5120, 32768, 32, 8))),
     "Ministral-3-3B": (
         "3.4",
