@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeVar
 
-from midspan.kernels.primitives import CacheSpec, Embed, Experts, Linear, Primitive, SelectRows, Weight, WriteKV
+from midspan.kernels.primitives import Attend, CacheSpec, Embed, Experts, Linear, Primitive, SelectRows, Weight, WriteKV
 
 P = TypeVar("P", bound=Primitive)
 
@@ -42,7 +42,7 @@ class Graph:
 
     @property
     def is_layer(self) -> bool:
-        return any(isinstance(node.op, WriteKV) for node in self.nodes)
+        return any(isinstance(node.op, WriteKV | Attend) for node in self.nodes)
 
     def with_ops(self, change: Callable[[Primitive], Primitive]) -> "Graph":
         """The change must keep every width."""

@@ -1,7 +1,7 @@
 """Ministral 3: Mistral with YaRN, and queries that grow with their position past the original context."""
 
 from collections.abc import Iterator
-from typing import Any, Self
+from typing import Self
 
 from midspan.kernels.graph import Buffer
 from midspan.kernels.primitives import QueryScale
@@ -52,13 +52,6 @@ class Ministral3(Mistral, frozen=True, kw_only=True):
     def with_full_context(self) -> Self:
         """With a query scale, its configs state their context."""
         return self if self.query_scale else super().with_full_context()
-
-    def described(self) -> dict[str, Any]:
-        """With the original context, so that the digest is that of versions that serve no more."""
-        described = super().described()
-        if self.query_scale:
-            described["max_position_embeddings"] = min(self.max_position_embeddings, self.query_scale.period)
-        return described
 
     def attention(self, b: Builder, x: Buffer, index: int) -> Buffer:
         return b.attention(x, b.rope(), self.window(index), query_scale=self.query_scale)

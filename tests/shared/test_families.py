@@ -230,6 +230,12 @@ def test_a_split_between_layers_that_share_kv_is_refused(shared_kv, role, stage,
         name_stages(Deployment(Settings(model=str(shared_kv), **settings)), role, stage)
 
 
+def test_a_layer_that_writes_no_kv_can_be_a_slice_of_its_own(shared_kv):
+    deployment = Deployment(Settings(model=str(shared_kv), edge_layers=(1, 0)))
+    program = BACKENDS["native"]().compile(name_stages(deployment, "cloud").graphs["middle"], deployment.cache_groups)
+    assert program.layers == len(deployment.middle)
+
+
 def test_gemma_4s_published_spelling_is_the_same_model(shared_kv):
     saved = json.loads((shared_kv / "config.json").read_text())
     published = saved | {"global_head_dim": 16, "num_global_key_value_heads": 1}

@@ -22,7 +22,10 @@ def deploy(folder, family="llama", kernels="auto", **config):
     return Deployment(Settings(model=str(folder), kernels=kernels, device="cpu", kv_cache_tokens=512))
 
 
-@pytest.mark.parametrize(("family", "kernels"), [*((family, "auto") for family in FAMILIES), ("qwen3", "reference")])
+@pytest.mark.parametrize(
+    ("family", "kernels"),
+    [*((family, "auto") for family in (*FAMILIES, "gemma4_text", "llama4_text")), ("qwen3", "reference")],
+)
 def test_a_tail_that_is_given_the_clouds_keys_and_values_gives_the_whole_tails_logits(tmp_path, family, kernels):
     deployment = deploy(tmp_path, family, kernels)
     project = Projector(open_backend(deployment.settings, torch.float32), name_stages(deployment, "cloud").projections)
