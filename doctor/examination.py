@@ -10,6 +10,7 @@ from midspan.doctor.isolation import isolated
 from midspan.shared.config.settings import Settings
 from midspan.shared.protocol.messages import Role
 from midspan.shared.split.deployment import Deployment
+from midspan.shared.transformers_backend.stages import check_model
 
 NETWORK_SECONDS = 20.0
 DEVICE_SECONDS = 120.0
@@ -62,6 +63,8 @@ def _check_model(settings: Settings, roles: list[Role]) -> Iterator[Finding]:
     deployment = Deployment(settings)
     ranks = ", ".join(f"the {role} {deployment.layout(role).size}" for role in roles)
     layers = deployment.config.num_hidden_layers
+    if roles:
+        check_model(settings.model, deployment.config)
     yield Finding("model", "ok", f"{settings.model}: {layers} layers, {deployment.dtype}; ranks: {ranks}")
 
 

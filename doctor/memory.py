@@ -18,6 +18,7 @@ from midspan.shared.runner.draft_choice import choose_draft
 from midspan.shared.split.deployment import Deployment
 from midspan.shared.split.sharding import rank_graphs
 from midspan.shared.split.stages import edge_graphs, within_groups
+from midspan.shared.transformers_backend.config import TransformersDecoder
 from midspan.simulator.forecast import RUNTIME_BYTES
 from midspan.simulator.roofline import Roofline, made_up_model, parameters
 
@@ -41,6 +42,9 @@ def check_memory(deployment: Deployment, roles: Sequence[Role]) -> Iterator[Find
     if size % settings.hosts:
         cause = f"--hosts {settings.hosts} does not divide the cloud's {size} ranks"
         yield Finding("memory", "failed", cause, "give every host the same number of ranks")
+        return
+    if any(one and isinstance(one.config, TransformersDecoder) for one in (deployment, deployment.draft)):
+        yield Finding("memory", "skipped", "the size of layers that run in transformers is known only once they load")
         return
     backend = open_backend(settings, getattr(torch, deployment.dtype), cached=False)
     needs = [need for role in roles for need in _needs(deployment, role, backend)]

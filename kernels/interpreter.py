@@ -27,6 +27,7 @@ from midspan.kernels.graph import (
 from midspan.kernels.kv_cache import KVCache
 from midspan.kernels.primitives import Attend, CacheSpec, Collective, Embed, Lap, Linear, Primitive, Tap
 from midspan.kernels.stopwatch import Stopwatch
+from midspan.kernels.torch_module import TorchModule
 
 _LAP = Graph(Buffer(0), (Node(Lap(), (), ()),), Buffer(0))
 
@@ -91,7 +92,8 @@ class Plan:
         self.graph = graph
         self.graph_count = graph_count
         self.calls = calls
-        self.vocab_size = next((op.vocab_size for op in ops_of([graph], Embed)), 0)
+        embeds: list[Embed | TorchModule] = [*ops_of([graph], Embed), *ops_of([graph], TorchModule)]
+        self.vocab_size = max((op.vocab_size for op in embeds), default=0)
         self.reads_batch = any(op.is_positional for op in ops_of([graph], Primitive))
         self.has_collectives = any(ops_of([graph], Collective))
         self.lowest_block = ELSEWHERE if any(op.partial for op in ops_of([graph], Attend)) else 0
@@ -140,6 +142,7 @@ class InterpretedProgram:
         for graph in self._graphs:
             self._lower(graph, None)  # Now, so that no request waits for it.
         self.step_bytes = sum(map(backend.size, multiplied(graphs)))
+        self.step_bytes += sum(op.host.step_bytes(op) for op in ops_of(graphs, TorchModule))
 
     def variant(self, graphs: Sequence[Graph]) -> Self:
         return type(self)(self._backend, graphs, self.cache, self._groups)

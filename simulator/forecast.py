@@ -23,7 +23,7 @@ from midspan.shared.split.draft_weights import DRAFT_PREFIX
 from midspan.shared.split.parallel_layout import ParallelLayout
 from midspan.shared.split.stages import edge_graphs
 from midspan.simulator.made_up_text import ACCEPTANCE_RATE, MadeUpText
-from midspan.simulator.roofline import Hardware, Roofline, made_up_model
+from midspan.simulator.roofline import Hardware, Roofline, made_up_model, require_known_shapes
 from midspan.simulator.world import World
 
 CROSSING_SECONDS = 0.0008
@@ -117,6 +117,7 @@ def _made_up_draft(draft: Deployment) -> list[Graph]:
 
 
 def forecast(deployment: Deployment, workload: Workload, edge: Hardware, cloud: Hardware, shared: bool) -> Forecast:
+    require_known_shapes(deployment)
     settings = deployment.settings
     config = deployment.config
     streams, prompt_tokens, new_tokens, acceptance_rate = workload

@@ -21,6 +21,7 @@ from midspan.shared.split.draft_weights import DRAFT_PREFIX, quantize_of_draft
 from midspan.shared.split.parallel_layout import ParallelLayout
 from midspan.shared.split.shapes import likely_grid, quantised_bytes
 from midspan.shared.split.sharding import rank_graphs
+from midspan.shared.transformers_backend.config import TransformersDecoder
 
 STAGE_SECONDS = 0.0004
 """What a service adds to each stage."""
@@ -52,6 +53,13 @@ class MadeUpWeight:
     def read(self, first: int = 0, end: int | None = None) -> torch.Tensor:
         row = (torch.randn(self.shape[1:]) / self.shape[-1]).to(self.dtype)
         return row.expand(len(range(self.shape[0])[first:end]), *self.shape[1:])
+
+
+def require_known_shapes(deployment: Deployment) -> None:
+    """The graphs of a model that transformers runs show none of its matrices."""
+    for one in deployment, deployment.draft:
+        if one and isinstance(one.config, TransformersDecoder):
+            raise one.config.lacks("`midspan plan`")
 
 
 def made_up_model(deployment: Deployment, prefix: str = "") -> Model:

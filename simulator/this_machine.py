@@ -10,7 +10,7 @@ from midspan.kernels.batch import Chunk, blocks_for
 from midspan.kernels.graph import multiplied
 from midspan.shared.runner.backends import open_backend
 from midspan.shared.split.deployment import Deployment
-from midspan.simulator.roofline import Hardware, Roofline, made_up_model, pair_flops, parameters
+from midspan.simulator.roofline import Hardware, Roofline, made_up_model, pair_flops, parameters, require_known_shapes
 
 ENOUGH_BYTES = 400 << 20
 """Of weights, so that they come from memory and not from a cache."""
@@ -20,6 +20,7 @@ SECONDS = 4.0
 
 
 def measure_hardware(deployment: Deployment) -> Hardware:
+    require_known_shapes(deployment)
     config = deployment.config
     model = made_up_model(deployment)
     roofline = Roofline(deployment)

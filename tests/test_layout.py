@@ -30,7 +30,7 @@ MAY_IMPORT = {
 ROOMS = {
     "shared": [
         *("protocol", "host", "config", "json_schema", "tracing", "transport", "clients"),
-        *("loader", "models", "split", "cost_model", "link", "runner", "distributed", "worker"),
+        *("loader", "models", "transformers_backend", "split", "cost_model", "link", "runner", "distributed", "worker"),
     ],
     "services/scheduler": ["core", "pseudonyms", "text", "store", "jobs", "cluster"],
     "services/scheduler/pseudonyms": ["reading", "finding", "replacing"],

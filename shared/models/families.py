@@ -38,6 +38,12 @@ def families() -> dict[str, type[Decoder]]:
     return {one.model_type: one for one in classes if issubclass(one, Decoder) and "model_type" in vars(one)}
 
 
+def lacks_family(checkpoint: Checkpoint) -> bool:
+    """Whether it names a `model_type` that has no file here."""
+    model_type = checkpoint.config.get("model_type")
+    return isinstance(model_type, str) and model_type not in families() and model_type not in WRAPPERS
+
+
 def read_config(checkpoint: Checkpoint) -> Decoder:
     """Its `max_position_embeddings` is the context, after any RoPE scaling."""
     try:

@@ -8,17 +8,19 @@ from typing import Any
 from midspan.kernels.batch import CacheGroups
 from midspan.shared.config.settings import Settings
 from midspan.shared.loader.checkpoint import Checkpoint
-from midspan.shared.models.families import read_config
+from midspan.shared.models.decoder import Decoder
+from midspan.shared.models.families import lacks_family, read_config
 from midspan.shared.protocol.errors import MidspanError
 from midspan.shared.protocol.messages import Identity, Role
 from midspan.shared.split.cache_groups import group_layers
 from midspan.shared.split.parallel_layout import ParallelLayout
+from midspan.shared.transformers_backend.config import read_transformers_config
 
 
 class Deployment:
     def __init__(self, settings: Settings, checkpoint: Checkpoint | None = None) -> None:
         self.checkpoint = checkpoint or Checkpoint(settings.model, settings.revision)
-        self.config = read_config(self.checkpoint)
+        self.config = _config_of(self.checkpoint, settings)
         if self.config.schemes and settings.quantize == "none" and _holds_int8(settings):
             settings = settings.model_copy(update={"quantize": "int8"})
         self.settings = settings
@@ -100,6 +102,14 @@ class Deployment:
             shards=dict(files),
             link=self.settings.link,
         )
+
+
+def _config_of(checkpoint: Checkpoint, settings: Settings) -> Decoder:
+    if not lacks_family(checkpoint):
+        return read_config(checkpoint)
+    config = read_transformers_config(checkpoint)
+    config.check_settings(settings)
+    return config
 
 
 def _holds_int8(settings: Settings) -> bool:

@@ -12,6 +12,7 @@ from midspan.shared.protocol.errors import MidspanError
 from midspan.shared.protocol.messages import Role
 from midspan.shared.split.deployment import Deployment
 from midspan.shared.split.shapes import count_parameters, model_of_shapes, quantised_bytes
+from midspan.shared.transformers_backend.config import TransformersDecoder
 
 MIB = 1 << 20
 RESIDENT = "free memory"
@@ -91,8 +92,10 @@ def weight_bytes(deployment: Deployment, role: Role) -> int:
     if held_as == "none":
         held_as = deployment.dtype if config.schemes or settings.kernels == "reference" else config.dtype
     graphs = [model.layer(index) for index in layers] + ([model.embed(), model.logits()] if role == "edge" else [])
-    if held_as in _FLOAT_BYTES:
-        size: float = _FLOAT_BYTES[held_as] * count_parameters(graphs)
+    if isinstance(config, TransformersDecoder):
+        size: float = _FLOAT_BYTES[deployment.dtype] * config.least_parameters(len(layers), role == "edge")
+    elif held_as in _FLOAT_BYTES:
+        size = _FLOAT_BYTES[held_as] * count_parameters(graphs)
     else:
         size = sum({linear.weight.name: quantised_bytes(linear, held_as) for linear in matrices_of(graphs)}.values())
     layout = deployment.layout(role)

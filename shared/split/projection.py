@@ -13,6 +13,7 @@ from midspan.shared.models.builder import NameWeight
 from midspan.shared.models.decoder import Model
 from midspan.shared.split.deployment import Deployment
 from midspan.shared.split.shapes import model_of_shapes, shape_of
+from midspan.shared.transformers_backend.config import TransformersDecoder
 
 
 class CutLayer(NamedTuple):
@@ -41,7 +42,7 @@ def cut(layer: Graph) -> CutLayer:
 
 def projected_width(deployment: Deployment) -> int:
     """The numbers in a row's keys and values, or 0 if the split or the model leaves the cloud nothing to gain."""
-    if len(deployment.tail) != 1:
+    if len(deployment.tail) != 1 or isinstance(deployment.config, TransformersDecoder):
         return 0
     layer = model_of_shapes(deployment.config).layer(deployment.tail[0])
     width = cut(layer).write.input.width

@@ -1,7 +1,7 @@
 """The graphs that each worker runs. Naming them downloads their files, and loads no weights."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -10,6 +10,7 @@ import torch
 from midspan.kernels.batch import CacheGroups
 from midspan.kernels.graph import Graph
 from midspan.kernels.primitives import Attend, Primitive, WriteKV
+from midspan.shared.host.machine import usable_cores
 from midspan.shared.loader.dequantise import comes_quantised
 from midspan.shared.loader.weights import Weights
 from midspan.shared.models.decoder import TOKEN_TABLE, Model
@@ -20,6 +21,7 @@ from midspan.shared.split.draft_weights import DRAFT_PREFIX
 from midspan.shared.split.parallel_layout import ParallelLayout
 from midspan.shared.split.private_layers import INPUT_TABLE, OUTPUT_TABLE, edge_weights
 from midspan.shared.split.projection import cloud_projections
+from midspan.shared.transformers_backend.stages import open_host
 
 log = logging.getLogger(__name__)
 
@@ -37,18 +39,24 @@ class Stages(NamedTuple):
 def name_stages(deployment: Deployment, role: Role, pipeline_stage: int = 0) -> Stages:
     weights = edge_weights(deployment) if role == "edge" else Weights(deployment.checkpoint)
     model = Model(deployment.config, weights)
+    ready = _host(deployment, weights)
     projections: list[Graph] = []
     if role == "cloud":
         layers = ParallelLayout.of(deployment.settings, role).layers(deployment.middle, pipeline_stage)
-        graphs = {"middle": model.layers(layers)}
+        graphs = {"middle": ready(model.layers(layers))}
         if not pipeline_stage:
             projections = _projections(deployment, weights)
     else:
-        graphs = edge_graphs(deployment, model)
+        graphs = {name: ready(stage) for name, stage in edge_graphs(deployment, model).items()}
         _check_tie(deployment, weights)
         if deployment.draft:
             graphs["draft"] = within_groups(whole_model(deployment.draft, DRAFT_PREFIX), deployment.cache_groups)
     return Stages(graphs, deployment.checkpoint.digests(weights.shards), projections)
+
+
+def _host(deployment: Deployment, weights: Weights) -> Callable[[Iterable[Graph]], list[Graph]]:
+    threads = deployment.settings.threads or usable_cores()
+    return open_host(deployment.checkpoint.model, deployment.config, weights, deployment.dtype, threads)
 
 
 def _projections(deployment: Deployment, weights: Weights) -> list[Graph]:
@@ -79,8 +87,9 @@ def _check_tie(deployment: Deployment, weights: Weights) -> None:
 
 def whole_model(deployment: Deployment, prefix: str = "") -> list[Graph]:
     """An unsplit one, from tokens to logits. `prefix` tells its weights from another model's on the same back end."""
-    model = Model(deployment.config, Weights(deployment.checkpoint, prefix))
-    return [*model.head(deployment.head), model.logits()]
+    weights = Weights(deployment.checkpoint, prefix)
+    model = Model(deployment.config, weights)
+    return _host(deployment, weights)([*model.head(deployment.head), model.logits()])
 
 
 def edge_graphs(deployment: Deployment, model: Model) -> dict[str, list[Graph]]:
