@@ -33,7 +33,7 @@ LONG_RANGE_OPTIONS = "attention_chunk_size", "index_topk", "attn_temperature_tun
 
 
 def checked_recipe(name: str, ours: TransformersDecoder) -> Recipe:
-    logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+    logging.disable_progress_bar()
     try:
         with torch.no_grad(), TemporaryDirectory() as folder:
             theirs = _their_config(ours)

@@ -12,8 +12,8 @@ from transformers import AutoModelForCausalLM, PreTrainedConfig
 def build(config: PreTrainedConfig, attention: str, dtype: torch.dtype = torch.float32) -> Any:
     """Its parameters are on the meta device. Its buffers, such as RoPE's frequencies, have their values."""
     choices = {"attn_implementation": attention, "experts_implementation": "eager", "trust_remote_code": False}
-    with register_module_parameter_registration_hook(_on_meta):
-        model = AutoModelForCausalLM.from_config(copy.deepcopy(config), dtype=dtype, **choices)  # type: ignore[no-untyped-call]
+    with register_module_parameter_registration_hook(_on_meta):  # type: ignore[arg-type]
+        model = AutoModelForCausalLM.from_config(copy.deepcopy(config), dtype=dtype, **choices)
     return model.eval()
 
 

@@ -97,6 +97,12 @@ def test_split_in_chunks_and_with_a_draft_tree_the_logits_equal_transformers(tmp
         torch.testing.assert_close(served_logits(deploy(tmp_path), new_backend), expected, atol=5e-4, rtol=1e-4)
 
 
+def test_in_bfloat16_the_logits_are_near(tmp_path):
+    expected = save(tmp_path, "phi")
+    served = served_logits(deploy(tmp_path, dtype="bfloat16"), BACKENDS[1])
+    assert 0 < (served - expected).norm() / expected.norm() < 0.1
+
+
 def test_a_base_models_names_load_and_code_named_by_auto_map_is_not_run(tmp_path):
     expected = save(tmp_path, "gpt2")
     file = tmp_path / "model.safetensors"
