@@ -5,6 +5,7 @@ from midspan.shared.config.settings import Settings
 from midspan.shared.loader.checkpoint import Checkpoint, GgufCheckpoint
 from midspan.shared.loader.name_model_files import name_model_folder
 from midspan.shared.split.deployment import Deployment
+from midspan.shared.transformers_backend.stages import check_model
 
 TEXT_FILES = (
     "tokenizer.json",
@@ -20,6 +21,8 @@ def download_models(settings: Settings) -> None:
     # A layout that does not fit the model is refused before gigabytes are fetched.
     deployment.layout("edge")
     deployment.layout("cloud")
+    with interrupts_postponed():
+        check_model(settings.model, deployment.config)
     _download_text_files(deployment.checkpoint)
     _download_weights(deployment.checkpoint)
     if settings.uses_pseudonyms:

@@ -14,6 +14,7 @@ from midspan.kernels.kv_cache import KVCache, TorchCache
 from midspan.kernels.reference import attention
 from midspan.kernels.reference.sampling import sample_row
 from midspan.kernels.sampling import SamplingParams
+from midspan.kernels.torch_module import TorchModule
 
 ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "silu": functional.silu,
@@ -33,10 +34,11 @@ class ReferenceBackend:
         self._stacks: dict[str, torch.Tensor] = {}
         """Each HeadLinear's matrices, by the name of the first. `tensors` has views of them."""
         self._frequencies: dict[str, torch.Tensor] = {}
+        self._has_modules = False
 
     @property
     def name(self) -> str:
-        return f"torch ({self.device.type})"
+        return f"torch ({self.device.type}{'; transformers' if self._has_modules else ''})"
 
     @property
     def weight_bytes(self) -> int:
@@ -59,6 +61,9 @@ class ReferenceBackend:
         return Call(function, node.inputs, node.outputs, always=isinstance(node.op, BOOKKEEPING))
 
     def load(self, op: ops.Primitive) -> None:
+        if isinstance(op, TorchModule):
+            self._has_modules = True
+            self.tensors.update(op.host.load(op, self.device))
         if isinstance(op, ops.HeadLinear) and op.heads[0].weight.name not in self._stacks:
             first = op.heads[0].weight
             stack = torch.empty(len(op.heads), *first.shape, dtype=self.dtype, device=self.device)
@@ -163,6 +168,11 @@ class ReferenceBackend:
         # torch's last bit depends on where a number lies in the batch. In float64 that is rounded away.
         wide = x.double() if x.is_cpu else x.float()
         return ((wide / op.limit).tanh() * op.limit).to(x.dtype)
+
+    def transformers(self, op: TorchModule, run: Run, *inputs: torch.Tensor) -> list[torch.Tensor]:
+        positions = [position for chunk in run.batch for position in range(chunk.start, chunk.end)]
+        results = op.host.call(op, positions, *(torch.as_tensor(one, device=self.device) for one in inputs))
+        return [rows.to(torch.float32 if op.gives_float32 else self.dtype).contiguous() for rows in results]
 
     def select_rows(self, op: ops.SelectRows, run: Run, x: torch.Tensor) -> torch.Tensor:
         kept = x[sampled_rows(run.batch)]

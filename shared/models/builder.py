@@ -28,8 +28,8 @@ class Builder:
     def apply(self, op: ops.Primitive, *inputs: Buffer) -> Buffer:
         return self._graph.apply(op, *inputs)
 
-    def emit(self, op: ops.Primitive, *inputs: Buffer) -> None:
-        self._graph.emit(op, *inputs)
+    def emit(self, op: ops.Primitive, *inputs: Buffer) -> tuple[Buffer, ...]:
+        return self._graph.emit(op, *inputs)
 
     # Weights.
 
