@@ -8,6 +8,7 @@ services:
       MIDSPAN_PSEUDONYMS: "on"
       MIDSPAN_PSEUDONYM_SECRET: /secret/pseudonym-secret.json
       MIDSPAN_ALLOW_OPT_OUT:
+      MIDSPAN_ALLOW_IMAGES:
       MIDSPAN_HIDE_PUBLIC_NAMES:
     volumes:
       - pseudonym-secret:/secret

@@ -14,6 +14,7 @@ from midspan.shared.config.cache import CacheSettings
 from midspan.shared.config.debugging import DebuggingSettings
 from midspan.shared.config.group import Group, flag_of
 from midspan.shared.config.http import HttpSettings
+from midspan.shared.config.images import ImageSettings
 from midspan.shared.config.link import EmulationSettings
 from midspan.shared.config.model import ModelSettings
 from midspan.shared.config.parallel import ParallelSettings
@@ -59,10 +60,10 @@ _WORKER = {
 _PROCESSES = {
     "gateway": _SERVICE | _names(HttpSettings, AccessSettings, TracingSettings) | {"recovery_timeout"},
     "scheduler": {
-        *(_SERVICE | _MODEL | _names(SchedulingSettings) | _PSEUDONYMS - {"name_model"}),
+        *(_SERVICE | _MODEL | _names(SchedulingSettings, ImageSettings) | _PSEUDONYMS - {"name_model"}),
         *("prefix_cache", "link", "allow_unauthenticated", "site", "otlp_endpoint"),
     },
-    "encoder": _SERVICE | {"name_model", "site", "threads"},
+    "encoder": _SERVICE | {"name_model", "site", "threads", "model", "revision", "max_images", "pseudonyms"},
     "edge": _WORKER | _names(ModelSettings, SpeculationSettings) | _PIPELINE | {"edge_tp"},
     "cloud": _WORKER | _names(ParallelSettings) - {"edge_tp"} | _TLS | {"sites"},
     "broker": _names(BrokerSettings, AccessSettings) | {"cache_dir", "site"},
@@ -167,7 +168,7 @@ def _overridden(command: str, settings: Settings) -> Iterator[tuple[str, str]]:
     if (settings.pseudonyms == "off" and command not in ("encoder", "audit")) or (
         decides_alone and not settings.uses_pseudonyms
     ):
-        for name in sorted(_FINDING | {"allow_opt_out"}):
+        for name in sorted(_FINDING | {"allow_opt_out", "allow_images"}):
             yield name, "while pseudonyms are off; give --pseudonyms on"
     if settings.speculate not in ("auto", "draft") and settings.named_draft:
         yield "draft_model", f"with --speculate {settings.speculate}"

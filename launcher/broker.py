@@ -38,6 +38,8 @@ STORE_OPTIONS = {
     # Left alone, the limit is a share of what was free at the start, and stays so when space returns.
     "max_file_store": 1 << 50,
 }
+MAX_PAYLOAD_MB = 64
+"""nats-server takes no more than it lets wait for a client."""
 START_SECONDS = 120.0
 
 
@@ -72,6 +74,11 @@ class Broker:
             self._set_up_accounts()
         else:
             self._leave_access_to_the_file()
+
+    def make_room_for_images(self) -> None:
+        """Before it starts. A request's images travel within it, and a photograph is over nats-server's default."""
+        if not (self._user_config and "max_payload" in self._user_config.words):
+            self._options["max_payload"] = min(self._settings.max_body_mb, MAX_PAYLOAD_MB) << 20
 
     def _set_up_accounts(self) -> None:
         site = self._user_config.site if self._user_config else None

@@ -56,7 +56,12 @@ def accounts(private: str, site: str, passwords: Passwords, issuer: str) -> dict
         publish=[subjects.results, subjects.heartbeats("edge"), subjects.heartbeats("cloud"), up],
         subscribe=[subjects.to("edge"), subjects.link_keys("edge")],
     )
-    encoder = _user("encoder", passwords, publish=[subjects.encoder_heartbeats], subscribe=[subjects.tags])
+    encoder = _user(
+        "encoder",
+        passwords,
+        publish=[subjects.encoder_heartbeats, subjects.vision_heartbeats, subjects.image_replies("*")],
+        subscribe=[subjects.tags, subjects.images("*")],
+    )
     encoder["permissions"]["allow_responses"] = {"max": 1, "expires": "1h"}
     exports: list[dict[str, Any]] = [{"stream": up, "accounts": ["SPAN"]}]
     for subject in JOB_API:

@@ -19,8 +19,10 @@ from midspan.launcher.relay import NO_EMULATION, EmulatedLink
 from midspan.shared.clients.client import Client
 from midspan.shared.config.settings import Settings
 from midspan.shared.config.sites import SERVICES
+from midspan.shared.loader.checkpoint import Checkpoint
 from midspan.shared.protocol.addresses import broker_address
 from midspan.shared.protocol.errors import MidspanError
+from midspan.shared.split.vision import takes_images
 from midspan.shared.transport.logins import service_url
 from midspan.shared.transport.ports import free_port, listen_for_http
 
@@ -39,6 +41,13 @@ CLOUD_HOST = "127.0.0.2"
 
 def _services_to_start(settings: Settings, gateway: bool) -> list[str]:
     return [name for name in settings.services_to_start if gateway or name != "gateway"]
+
+
+def _serves_images(settings: Settings) -> bool:
+    try:
+        return takes_images(settings, Checkpoint(settings.model, settings.revision))
+    except MidspanError:  # The scheduler will meet the same, and say so.
+        return False
 
 
 class Cluster:
@@ -85,6 +94,8 @@ class Cluster:
             listen_for_http(settings).close()
         if self.is_whole:
             download_models(settings)
+        if "scheduler" in self.services and _serves_images(settings):
+            self._add_vision()
         if settings.link == "tls" and self.is_whole and not settings.unsplit:
             self._issue_certificates()
         if settings.emulates_link:
@@ -97,6 +108,13 @@ class Cluster:
             self._start(name)
         if self._broker:
             self._broker.wait_until_ready(self.processes[BROKER])
+
+    def _add_vision(self) -> None:
+        if "encoder" not in self.services:
+            self.services.insert(self.services.index("scheduler"), "encoder")
+            self._overrides["encoder"]["pseudonyms"] = "off"
+        if self._broker:
+            self._broker.make_room_for_images()
 
     def _open_broker(self) -> None:
         settings = self.settings

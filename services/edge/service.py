@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from midspan.services.edge.core.batch_policy import BatchPolicy
 from midspan.services.edge.core.guide import Guide
 from midspan.services.edge.core.proposer import Proposer
+from midspan.services.edge.image_head import ImageHead
 from midspan.services.edge.projected_tail import ProjectedTail
 from midspan.services.edge.sampling.sampler import Sampler
 from midspan.services.edge.session import EdgeSession
@@ -52,6 +53,10 @@ class Edge(Worker[EdgeSession]):
         runner = self.resources.runner
         is_wanted = edge_takes_kv(self.deployment) and runner.backend.device.type == "cpu"
         return ProjectedTail(runner, stage=1) if is_wanted else None
+
+    @cached_property
+    def image_head(self) -> ImageHead:
+        return ImageHead(self.resources.runner)
 
     @cached_property
     def _coder_costs(self) -> CoderCosts | None:

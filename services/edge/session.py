@@ -12,6 +12,7 @@ from midspan.services.edge.core.link_meter import LinkMeter
 from midspan.services.edge.core.pipeline import Pipeline
 from midspan.services.edge.core.proposer import Proposer
 from midspan.services.edge.core.step import EdgeStep
+from midspan.services.edge.image_head import ImageHead, image_obstacle
 from midspan.services.edge.projected_tail import ProjectedTail
 from midspan.services.edge.sampling.sampler import Sampler
 from midspan.services.edge.step_runner import StepRunner
@@ -54,6 +55,9 @@ class EdgeOwner(Owner["EdgeSession"], Protocol):
     @property
     def projected_tail(self) -> ProjectedTail | None: ...
 
+    @property
+    def image_head(self) -> ImageHead: ...
+
     async def compile_grammar(self, admission: Admission) -> Guide | str: ...
 
 
@@ -89,6 +93,7 @@ class EdgeSession:
             edge.codecs,
             self._compressor,
             edge.projected_tail,
+            lambda: edge.image_head,
         )
         self._compiling: dict[int, asyncio.Task[None]] = {}
         self._result_numbers = count()
@@ -123,7 +128,9 @@ class EdgeSession:
             raise ValueError("a plan from the scheduler was lost")
         self._runner.move(self._connection.partition.place(plan.moves))
         self._pipeline.plan(plan, time.monotonic())
-        if plan.admission and plan.admission.grammar:
+        if plan.admission and plan.admission.images and (obstacle := image_obstacle(self._edge.deployment.settings)):
+            self._report(self._pipeline.refuse(plan.handle, "no_images", obstacle))
+        elif plan.admission and plan.admission.grammar:
             self._compiling[plan.handle] = asyncio.create_task(self._compile(plan.handle, plan.admission))
 
     async def _compile(self, handle: int, admission: Admission) -> None:

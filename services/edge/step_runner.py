@@ -12,6 +12,7 @@ from midspan.kernels.batch import sampled_rows
 from midspan.services.edge.core.pipeline import Pipeline
 from midspan.services.edge.core.proposer import Proposer
 from midspan.services.edge.core.step import EdgeStep
+from midspan.services.edge.image_head import ImageHead, has_image_rows
 from midspan.services.edge.projected_tail import ProjectedTail
 from midspan.services.edge.sampling.sampler import Sampler
 from midspan.services.edge.step_timer import StepTimer, TailTimes
@@ -38,6 +39,7 @@ class StepRunner:
         codecs: list[Codec],
         compressor: Compressor,
         projected_tail: ProjectedTail | None,
+        image_head: Callable[[], ImageHead],
     ) -> None:
         """`codecs` has those for the way up, the way down and a projected tail, once they are fitted."""
         self._backend = runner.backend
@@ -54,6 +56,7 @@ class StepRunner:
         self._codecs = codecs
         self._compressor = compressor
         self._projected_tail = projected_tail
+        self._image_head = image_head
         self._arrivals: list[deque[Arrival]] = [deque() for _ in CHANNELS]
 
     def run_head(self, step: EdgeStep) -> None:
@@ -62,7 +65,10 @@ class StepRunner:
         began = time.perf_counter_ns()
         taps = Taps() if step.traced else None
         outbox = self._link.outbox(channel)
-        rows = self._head.run(step.batch, step.tokens, outbox, taps=taps)
+        if has_image_rows(step):
+            rows = self._image_head().run(step, outbox, taps)
+        else:
+            rows = self._head.run(step.batch, step.tokens, outbox, taps=taps)
         self._backend.wait()
         payload = payload_spec_of(step.announcement) if self._split else PayloadSpec(rows)
         if payload.bits:

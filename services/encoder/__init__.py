@@ -1,1 +1,1 @@
-"""The encoder service: it runs the small models that read text on the premises."""
+"""The encoder service: it runs the small models that read text and images on the premises."""

@@ -23,7 +23,7 @@ from midspan.services.scheduler.jobs.request_stats import RequestStats
 from midspan.services.scheduler.jobs.response_stream import Reader, ResponseStream
 from midspan.services.scheduler.text.input_processor import InputProcessor
 from midspan.shared.protocol import jobs
-from midspan.shared.protocol.errors import MidspanError
+from midspan.shared.protocol.errors import MidspanError, invalid
 from midspan.shared.protocol.parts import Headers
 from midspan.shared.split.deployment import Deployment
 from midspan.shared.tracing.propagation import parse_traceparent
@@ -56,7 +56,8 @@ class SchedulerService:
         self._bus = self._monitor.bus
         self._tracker = self._monitor.tracker
         self._pseudonyms = self._monitor.pseudonyms
-        self._preparation = Preparation(self._input_processor, self._tracker, self._pseudonyms.disguise)
+        self._images = self._monitor.images
+        self._preparation = Preparation(self._input_processor, self._tracker, self._pseudonyms.disguise, self._images)
         self._readers = Readers(self._tracker, settings.reader_timeout)
         await self._bus.connect(settings.broker_url)
         with contextlib.suppress(nats.errors.NoRespondersError, TimeoutError):
@@ -149,6 +150,8 @@ class SchedulerService:
         id = request.id or uuid.uuid4().hex
         caller = caller_of(id, request.user)
         gets_pseudonyms = self._pseudonyms.applies_to(request)
+        self._images.check(request, gets_pseudonyms)
+        self._preparation.check_room_for_images(sum(len(image.data) for image in request.images))
         self._make_room(request, caller)
         headers = {name.lower(): value for name, value in (message.headers or {}).items()}
         response = ResponseStream(self._bus, message.reply, bool(request.ack))
@@ -160,6 +163,8 @@ class SchedulerService:
 
     async def _submit(self, request: jobs.Request) -> jobs.Reply:
         """What can never run is refused now, and not stored."""
+        if request.images:
+            raise invalid(f"a submitted job takes no images; send it to {jobs.GENERATE}", "messages")
         self._pseudonyms.applies_to(request)
         context = self._deployment.config.max_position_embeddings
         await asyncio.to_thread(self._preparation.first_sequence, request, context)
@@ -251,7 +256,7 @@ class SchedulerService:
         encoder = self._monitor.encoder
         scheduler = self._tracker.scheduler
         usage = scheduler.kv_cache.usage()
-        problem = STOPPING if self._draining else membership.problem or self._pseudonyms.problem
+        problem = STOPPING if self._draining else membership.problem or self._pseudonyms.problem or self._images.problem
         return jobs.Status(
             ready=not problem,
             problem=problem or membership.shortage,

@@ -25,6 +25,9 @@ class PseudonymSettings(Group):
     )
     hide_public_names: bool = Field(False, description="replace well-known people, organisations and products too")
     allow_opt_out: bool = Field(False, description='let a request turn them off with "pseudonyms": false')
+    allow_images: bool = Field(
+        False, description="take images while pseudonyms are on, though nothing in one is hidden"
+    )
     pseudonym_secret: Annotated[Path | None, USER_PATH] = Field(
         None,
         description="the file of the key for stand-ins, made if it is missing "

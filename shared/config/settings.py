@@ -13,6 +13,7 @@ from midspan.shared.config.cache import CacheSettings
 from midspan.shared.config.debugging import DebuggingSettings
 from midspan.shared.config.group import Group
 from midspan.shared.config.http import HttpSettings
+from midspan.shared.config.images import ImageSettings
 from midspan.shared.config.link import EmulationSettings, LinkSettings
 from midspan.shared.config.model import ModelSettings
 from midspan.shared.config.parallel import ParallelSettings
@@ -39,6 +40,7 @@ class Settings(
     HttpSettings,
     AccessSettings,
     PseudonymSettings,
+    ImageSettings,
     TracingSettings,
     DebuggingSettings,
     BaseSettings,

@@ -3,6 +3,7 @@
 PREFIXES = {
     "language_model.model.": "model.",
     "model.language_model.": "model.",
+    "model.text_model.": "model.",
     "language_model.lm_head": "lm_head",
     "lm_head": "lm_head",
 }

@@ -1,8 +1,10 @@
-"""What the scheduler and the encoder say to each other, in msgpack. It holds text, and stays on the premises."""
+"""What the scheduler and the encoder say to each other. It holds text and images, and stays on the premises."""
 
 from typing import Literal, TypeAlias
 
 from msgspec import Struct
+
+from midspan.shared.protocol.jobs import Failure
 
 Label: TypeAlias = Literal["person", "organisation", "address", "place", "number", "other"]
 """What a name model's own labels come down to."""
@@ -35,3 +37,27 @@ class EncoderHeartbeat(Struct):
 
     name_model: str
     revision: str
+
+
+class ImageRequest(Struct):
+    ticket: str
+    """Names the subject of the reply. Until that is ready, empty messages come there as signs of life."""
+    wanted: Literal["layout", "rows"]
+    data: bytes
+    tiled: bool
+    max_pixels: int
+    dtype: str
+
+
+class ImageReply(Struct):
+    layout: str = ""
+    """The text that stands for the image in a prompt, with an image token for each row."""
+    rows: bytes = b""
+    """[image tokens, hidden size], in the request's dtype."""
+    failure: Failure | None = None
+
+
+class VisionHeartbeat(Struct):
+    """From an encoder that has loaded a vision tower."""
+
+    tower: str

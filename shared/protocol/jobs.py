@@ -1,6 +1,7 @@
 """The public job API: its subjects and JSON bodies. docs/reference.md is made from these types and docstrings."""
 
 from codecs import BOM_UTF8
+from itertools import pairwise
 from typing import Annotated, Any, Literal, TypeVar
 
 from msgspec import DecodeError, Meta, Struct, json
@@ -20,14 +21,15 @@ PREVIEW = "midspan.v1.preview"
 
 ERRORS = {
     "invalid_request": "Broken JSON, an unknown field, a wrong type or value, an empty prompt, a template that refuses "
-    "the messages, a grammar that cannot be used",
+    "the messages, a grammar or an image that cannot be used",
     "prompt_too_long": "No room for an answer in the context or the KV capacity; a request too large for the broker",
     "duplicate_id": "A job with this `id` is still in hand, or was submitted with a different request",
     "overloaded": "The queue is full, or a worker is short of memory",
     "unavailable": "The cluster is not ready or is stopping; the job store's disk is full; identifiers cannot be "
     "looked for; from a client, also no broker or no scheduler",
     "unauthorized": "From a client only: the API key is missing or wrong",
-    "forbidden": "The request turns pseudonyms off, and the cluster has no `--allow-opt-out`",
+    "forbidden": "The request turns pseudonyms off, and the cluster has no `--allow-opt-out`; or it has "
+    "images while pseudonyms are on, and the cluster has no `--allow-images`",
     "not_found": "No job has this `id`, or its result has expired or been deleted",
     "worker_lost": "A fault outlasted `--recovery-timeout`. Send the request again once the cluster is ready.",
     "not_finite": "The model's hidden states or logits held NaN or infinity",
@@ -84,6 +86,15 @@ class ToolCall(Struct, kw_only=True):
     function: FunctionCall
 
 
+class Image(Struct, forbid_unknown_fields=True, omit_defaults=True):
+    data: bytes
+    """A PNG, JPEG, WebP or GIF file, in base64."""
+    content_offset: Annotated[int, Meta(ge=0)] = 0
+    """How many characters of its message's `content` come before it."""
+    detail: Literal["auto", "low", "high"] = "auto"
+    """With `low` the model sees it once, scaled down, and not in tiles too."""
+
+
 class Message(Struct, forbid_unknown_fields=True, omit_defaults=True):
     role: str
     content: str | None
@@ -91,6 +102,13 @@ class Message(Struct, forbid_unknown_fields=True, omit_defaults=True):
     tool_calls: list[ToolCall] | None = None
     tool_call_id: str | None = None
     reasoning_content: str | None = None
+    images: list[Image] | None = None
+
+    def texts_around_images(self) -> list[str]:
+        """The content, cut at each image."""
+        content = self.content or ""
+        cuts = [0, *(image.content_offset for image in self.images or ()), len(content)]
+        return [content[start:end] for start, end in pairwise(cuts)]
 
 
 class Function(Struct, forbid_unknown_fields=True, omit_defaults=True):
@@ -253,6 +271,10 @@ class Request(Tuning, kw_only=True, forbid_unknown_fields=True):
     def cache_scope(self) -> bytes:
         """Requests share what is cached only if they have the same."""
         return json.encode([self.user or None, self.cache_salt])
+
+    @property
+    def images(self) -> list[Image]:
+        return [image for message in self.messages or () for image in message.images or ()]
 
     @property
     def offered_tools(self) -> list[Tool] | None:

@@ -29,7 +29,7 @@ TRIAL = -1
 """The handle of rows that belong to no sequence. They stand alone, in the spare blocks."""
 
 Role: TypeAlias = Literal["edge", "cloud"]
-Ending: TypeAlias = Literal["stop", "length", "broken", "refused"]
+Ending: TypeAlias = Literal["stop", "length", "broken", "refused", "no_images"]
 MoveKind: TypeAlias = Literal["spill", "restore", "copy"]
 Count = Annotated[int, Meta(ge=0, lt=2**31)]
 Epoch = Annotated[int, Meta(ge=0, lt=2**62)]
@@ -69,6 +69,16 @@ class Subjects:
     @property
     def encoder_heartbeats(self) -> str:
         return f"midspan.site.{self.site}.encoder.heartbeat"
+
+    def images(self, tower: str) -> str:
+        return f"midspan.site.{self.site}.encoder.images.{tower}"
+
+    def image_replies(self, ticket: str) -> str:
+        return f"midspan.site.{self.site}.encoder.image-replies.{ticket}"
+
+    @property
+    def vision_heartbeats(self) -> str:
+        return f"midspan.site.{self.site}.encoder.vision-heartbeat"
 
     @property
     def cloud_times(self) -> str:
@@ -243,6 +253,23 @@ class HeldTokens(Struct, frozen=True, array_like=True, gc=False):
 NOTHING_HELD = HeldTokens()
 
 
+class ImageRows(Struct, frozen=True, array_like=True, gc=False):
+    """The input embeddings for the positions from `start` to `end`, in the deployment's dtype."""
+
+    start: int
+    end: int
+    rows: bytes
+
+    def between(self, start: int, end: int) -> "ImageRows | None":
+        """The part within these positions, if any."""
+        start = max(start, self.start)
+        end = min(end, self.end)
+        if start >= end:
+            return None
+        size = len(self.rows) // (self.end - self.start)
+        return ImageRows(start, end, self.rows[(start - self.start) * size : (end - self.start) * size])
+
+
 class Admission(Struct):
     """What the edge needs to start a sequence."""
 
@@ -268,6 +295,8 @@ class Admission(Struct):
     speculates: bool = True
     held: HeldTokens = NOTHING_HELD
     """As in its latest edit."""
+    images: list[ImageRows] = []
+    """In order, and only those past the cached tokens."""
 
 
 class Move(Struct, array_like=True):
@@ -371,13 +400,13 @@ class Edit(Struct, array_like=True, gc=False):
     keep: int
     tokens: list[int]
     end: Ending | None = None
-    """`broken` is NaN or infinity, and `refused` a grammar that cannot be used."""
+    """`broken` is NaN or infinity, `refused` a grammar that cannot be used, and `no_images` an edge that takes none."""
     logprobs: list[Logprobs] | None = None
     """One for each of `tokens`."""
     prompt_logprobs: list[Logprobs] | None = None
     """Of the prompt's next tokens."""
     problem: str | None = None
-    """Why its grammar was refused."""
+    """Why its grammar or its images were refused."""
     held: HeldTokens | None = None
     """The tokens that follow `tokens`. The scheduler keeps them for a recompute."""
     forced: int = 0

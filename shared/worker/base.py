@@ -72,7 +72,9 @@ class Worker(ABC, Generic[S]):
         await self.bus.connect(self.deployment.settings.broker_url)
         self.connections = {site: SiteConnection(self, site, state) for site in self.quotas}
         for connection in self.connections.values():
-            await self.bus.subscribe(connection.subjects.to(self.role), self.inbox, connection.receive)
+            # A plan with an image's rows may be over the broker's limit.
+            in_parts = self.role == "edge"
+            await self.bus.subscribe(connection.subjects.to(self.role), self.inbox, connection.receive, in_parts)
             await self.bus.subscribe(connection.subjects.link_keys(self.role), LinkKey, connection.learn_key)
         await self.bus.settle()
         # Heartbeats start first, so that a mismatch is refused before a long load.

@@ -12,7 +12,16 @@ from midspan.services.edge.core.sequence import Sequence
 from midspan.services.edge.core.speculation import Speculation
 from midspan.services.edge.core.step import EdgeStep
 from midspan.shared.config.settings import Settings
-from midspan.shared.protocol.messages import CHANNELS, DECODE, FRAMES_IN_FLIGHT, PREFILL, Announcement, Edit, Plan
+from midspan.shared.protocol.messages import (
+    CHANNELS,
+    DECODE,
+    FRAMES_IN_FLIGHT,
+    PREFILL,
+    Announcement,
+    Edit,
+    Ending,
+    Plan,
+)
 
 MAX_SPECULATIVE_FRAMES = FRAMES_IN_FLIGHT * 3 // 4
 """Steps that only follow earlier ones with draft tokens never fill the channel."""
@@ -70,12 +79,17 @@ class Pipeline:
         if not sequence:
             return []
         if isinstance(guide, str):
-            self.clean(handle)
-            return [Edit(handle, sequence.kv.written, sequence.output.reported, [], "refused", problem=guide)]
+            return self.refuse(handle, "refused", guide)
         sequence.guide = guide
         sequence.begin()
         self._place(sequence)
         return []
+
+    def refuse(self, handle: int, end: Ending, problem: str) -> list[Edit]:
+        """Ends a sequence that has not begun."""
+        sequence = self.sequences[handle]
+        self.clean(handle)
+        return [Edit(handle, sequence.kv.written, sequence.output.reported, [], end, problem=problem)]
 
     def clean(self, handle: int) -> None:
         if sequence := self.sequences.get(handle):

@@ -6,17 +6,26 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
+from midspan.services.gateway.content import INLINE_ONLY, decode_base64, join_parts
 from midspan.services.gateway.dialect import Json
 from midspan.services.gateway.lenient import Lenient
 from midspan.services.gateway.prefix_cache import identifier, without_billing_header
 from midspan.shared.protocol.errors import invalid
-from midspan.shared.protocol.jobs import Function, FunctionCall, Message, StopStrings, Tool, ToolCall
+from midspan.shared.protocol.jobs import Function, FunctionCall, Image, Message, StopStrings, Tool, ToolCall
 
 _BLOCK_TYPES = {
     "system": ("text",),
-    "user": ("text", "tool_result"),
+    "user": ("text", "image", "tool_result"),
     "assistant": ("text", "tool_use", "thinking", "redacted_thinking"),
 }
+
+
+class Source(Lenient):
+    # The format is read from the data. Sources that have a URL or an id are refused by their type.
+    ignored = "media_type", "url", "file_id"
+
+    type: str = ""
+    data: str = ""
 
 
 class Block(Lenient):
@@ -32,6 +41,7 @@ class Block(Lenient):
     tool_use_id: str = ""
     content: "str | list[Block]" = ""
     is_error: bool | None = None
+    source: Source | str | None = None
 
 
 class Turn(Lenient):
@@ -152,7 +162,8 @@ class MessagesRequest(Struct, kw_only=True, forbid_unknown_fields=True):
         return identifier((self.metadata or {}).get("user_id"))
 
     def _chat(self) -> list[Message]:
-        system = without_billing_header(_text(self.system or "", "system"))
+        text, _ = join_parts(_parts(self.system or "", "system", _BLOCK_TYPES["system"]))
+        system = without_billing_header(text)
         messages = [Message("system", system)] if system else []
         for index, turn in enumerate(self.messages):
             messages += _messages(turn, f"messages[{index}].content")
@@ -187,25 +198,45 @@ def _tool(index: int, tool: OfferedTool) -> Tool:
     return Tool("function", Function(tool.name, description, tool.input_schema, tool.strict))
 
 
-def _text(content: str | list[Block], path: str, types: tuple[str, ...] = ("text",)) -> str:
+def _parts(content: str | list[Block], path: str, types: tuple[str, ...]) -> list[str | Image]:
     if isinstance(content, str):
-        return content
+        return [content]
+    parts: list[str | Image] = []
     for block in content:
         if block.type not in types:
-            raise invalid(f"this model reads {', '.join(types)} here, not {block.type[:40]}", path)
-    return "\n".join(block.text for block in content if block.type == "text")
+            raise invalid(f"this server reads {', '.join(types)} here, not {block.type[:40]}", path)
+        if block.type == "image":
+            parts.append(_image(block.source, path))
+        elif block.source:
+            raise invalid("only an image block has a source", path)
+        elif block.type == "text":
+            parts.append(block.text)
+    return parts
+
+
+def _image(source: Source | str | None, path: str) -> Image:
+    if not isinstance(source, Source) or source.type != "base64":
+        raise invalid(f"{INLINE_ONLY}, as a source of type base64", path)
+    return Image(decode_base64(source.data, path))
 
 
 def _messages(turn: Turn, path: str) -> Iterator[Message]:
     """Each tool result in a turn is a message of its own."""
-    text = _text(turn.content, path, _BLOCK_TYPES[turn.role])
+    text, images = join_parts(_parts(turn.content, path, _BLOCK_TYPES[turn.role]))
     blocks = [] if isinstance(turn.content, str) else turn.content
     results = [block for block in blocks if block.type == "tool_result"]
     for block in results:
-        result = _text(block.content, path)
-        yield Message("tool", f"Error: {result}" if block.is_error else result, tool_call_id=block.tool_use_id)
+        yield _result(block, path)
     uses = [block for block in blocks if block.type == "tool_use"]
     calls = [ToolCall(id=block.id, function=FunctionCall(block.name, block.input)) for block in uses]
     reasoning = "\n".join(block.thinking for block in blocks if block.type == "thinking")
-    if text or not results:
-        yield Message(turn.role, text, tool_calls=calls or None, reasoning_content=reasoning or None)
+    if text or images or not results:
+        yield Message(turn.role, text, tool_calls=calls or None, reasoning_content=reasoning or None, images=images)
+
+
+def _result(block: Block, path: str) -> Message:
+    text, images = join_parts(_parts(block.content, path, ("text", "image")))
+    prefix = "Error: " if block.is_error else ""
+    for image in images or ():
+        image.content_offset += len(prefix)
+    return Message("tool", prefix + text, tool_call_id=block.tool_use_id, images=images)

@@ -4,15 +4,21 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
+from midspan.services.gateway.content import INLINE_ONLY, decode_base64, join_parts
 from midspan.services.gateway.dialect import Json
 from midspan.services.gateway.lenient import Lenient
 from midspan.services.gateway.openai.base import OpenAiRequest
 from midspan.services.gateway.prefix_cache import without_billing_header
 from midspan.shared.protocol.errors import invalid
-from midspan.shared.protocol.jobs import Message, ToolCall, ToolChoice, Tools, TopCount
+from midspan.shared.protocol.jobs import Image, Message, ToolCall, ToolChoice, Tools, TopCount
 
 EFFORTS = "none", "minimal", "low", "medium", "high", "xhigh", "max"
 VERBOSITIES = {"low": "Keep your answers brief.", "medium": "", "high": "Give full and detailed answers."}
+
+
+class ImageUrl(Lenient):
+    url: str
+    detail: Literal["auto", "low", "high"] | None = None
 
 
 class ContentPart(Lenient):
@@ -21,6 +27,7 @@ class ContentPart(Lenient):
     type: str
     text: str = ""
     refusal: str = ""
+    image_url: ImageUrl | str | None = None
 
 
 class ChatMessage(Lenient):
@@ -106,7 +113,7 @@ class ChatRequest(OpenAiRequest, kw_only=True, forbid_unknown_fields=True):
 
 def _message(index: int, message: ChatMessage) -> Message:
     role = "system" if message.role == "developer" else message.role
-    content = _content(message, f"messages[{index}].content")
+    content, images = _content(message, f"messages[{index}].content")
     if role == "system" and content:
         content = without_billing_header(content)
     return Message(
@@ -116,21 +123,35 @@ def _message(index: int, message: ChatMessage) -> Message:
         tool_calls=message.tool_calls or None,
         tool_call_id=message.tool_call_id,
         reasoning_content=message.reasoning_content or message.reasoning or None,
+        images=images,
     )
 
 
-def _content(message: ChatMessage, path: str) -> str | None:
+def _content(message: ChatMessage, path: str) -> tuple[str | None, list[Image] | None]:
     if message.content is None:
         if message.role != "assistant":
             raise invalid(f"a {message.role} message needs content", path)
-        return message.refusal or None
+        return message.refusal or None, None
     if isinstance(message.content, str):
-        texts = [message.content]
+        parts: list[str | Image] = [message.content]
     else:
-        for part in message.content:
-            if part.type not in ("text", "refusal"):
-                raise invalid(f"this model reads text, not {part.type[:40]}", path)
-        texts = [part.text + part.refusal for part in message.content]
+        parts = [_part(part, path) for part in message.content]
     if message.refusal:
-        texts.append(message.refusal)
-    return "\n".join(texts)
+        parts.append(message.refusal)
+    return join_parts(parts)
+
+
+def _part(part: ContentPart, path: str) -> str | Image:
+    if part.type not in ("text", "refusal", "image_url"):
+        raise invalid(f"this server reads text and image_url, not {part.type[:40]}", path)
+    if part.type != "image_url":
+        if part.image_url:
+            raise invalid("only a part of type image_url has an image_url", path)
+        return part.text + part.refusal
+    if not part.image_url or part.text or part.refusal:
+        raise invalid("a part of type image_url has an image_url, and no text", path)
+    image = ImageUrl(part.image_url) if isinstance(part.image_url, str) else part.image_url
+    heading, _, data = image.url.partition(",")
+    if not (heading.lower().startswith("data:") and heading.lower().endswith(";base64")):
+        raise invalid(f"{INLINE_ONLY}, as data:image/png;base64,...", path)
+    return Image(decode_base64(data, path), detail=image.detail or "auto")

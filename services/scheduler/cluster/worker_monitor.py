@@ -10,6 +10,7 @@ import msgspec
 from nats.aio.msg import Msg
 
 from midspan.services.scheduler.cluster.encoder_client import EncoderClient
+from midspan.services.scheduler.cluster.image_reader import ImageReader
 from midspan.services.scheduler.cluster.membership import MAX_REASON_CHARS, Membership, is_farewell
 from midspan.services.scheduler.cluster.pseudonym_policy import PseudonymPolicy
 from midspan.services.scheduler.core.kv_cache_manager import KVCacheManager
@@ -55,11 +56,13 @@ class WorkerMonitor:
         self.recoveries = 0
         self.encoder = EncoderClient(self.bus, settings)
         self.pseudonyms = PseudonymPolicy(settings, self.encoder, markers)
+        self.images = ImageReader(self.bus, deployment)
 
     async def listen(self) -> None:
         await self.bus.subscribe(self._subjects.results, Result, self._on_result, in_parts=True)
         await self.bus.subscribe(self._subjects.cloud_times, CloudTimes, self._spans.hear_cloud)
         await self.encoder.listen()
+        await self.images.listen()
         for role in ("edge", "cloud"):
             await self.bus.listen(self._subjects.heartbeats(role), partial(self._on_heartbeat, role))
 

@@ -206,7 +206,9 @@ class Scheduler:
             for block_hash in sequence.hashes.full:
                 self.kv_cache.forget(block_hash)
         elif sequence.is_beam and sequence.salt and run.written % BLOCK_TOKENS:
-            sequence.hashes.partial = sequence.hashes.hash_next(sequence.salt, sequence.tokens, run.written)
+            sequence.hashes.partial = sequence.hashes.hash_next(
+                sequence.salt, sequence.tokens, run.written, sequence.images
+            )
             self.kv_cache.cache(run.table, run.written // BLOCK_TOKENS, sequence.hashes.partial)
         sequence.ended = True
         self._stop(run)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from midspan.kernels.batch import BLOCK_TOKENS
-from midspan.services.scheduler.core.block_hashes import BlockHashes
+from midspan.services.scheduler.core.block_hashes import BlockHashes, ImageSpan
 from midspan.services.scheduler.core.cache_specs import LOOKAHEAD_TOKENS
 from midspan.services.scheduler.core.kv_cache_manager import BlockTable
 from midspan.services.scheduler.core.request_queue import Ticket
@@ -52,6 +52,8 @@ class ScheduledSequence:
     traced: bool = False
     grammar: Grammar | None = None
     prediction: list[int] = field(default_factory=list)
+    images: list[ImageSpan] = field(default_factory=list)
+    """Kept as long as the tokens, since a recompute needs their rows again."""
     caller: Hashable = None
     """Sequences of one caller have one share of the places. None stands for its request alone."""
 
@@ -89,6 +91,7 @@ class ScheduledSequence:
             prompt=self.prompt,
             grammar=self.grammar,
             prediction=self.prediction,
+            images=self.images,
         )
 
     @property
@@ -115,7 +118,7 @@ class ScheduledSequence:
     def block_hashes(self, length: int) -> list[bytes]:
         """At least those of the first `length` blocks, or none if it shares nothing."""
         if self.salt is not None:
-            self.hashes.extend(self.salt, self.tokens, length)
+            self.hashes.extend(self.salt, self.tokens, length, self.images)
         return self.hashes.full
 
     def admission(self, cached: int, bulk: bool) -> Admission:
@@ -136,6 +139,7 @@ class ScheduledSequence:
             prediction=self.prediction,
             speculates=not self.is_throttled,
             held=self.held,
+            images=[part for image in self.images if (part := image.rows.between(cached, self.prompt))],
         )
 
 

@@ -35,6 +35,8 @@ class Job:
         self.stats = stats
         self.disguise: Disguise | None = None
         """Set before its prompt is tokenized, if it gets pseudonyms. `request` stays as the caller sent it."""
+        self.image_bytes = sum(len(image.data) for image in request.images)
+        """What its images' files take, with their rows once those have come."""
         self.timer: asyncio.Task[None] | None = None
         """Fails the job when its time is up."""
         self.stalled_seconds = 0.0
@@ -97,6 +99,8 @@ class Job:
             raise MidspanError("the model's hidden states or logits are not finite; try --dtype float32", "not_finite")
         if edit.end == "refused":
             raise invalid(f"the grammar cannot be used: {edit.problem}")
+        if edit.end == "no_images":
+            raise invalid(str(edit.problem))
         for logprobs in edit.prompt_logprobs or ():
             self._prompt_report.add(logprobs)
         if not edit.tokens:

@@ -1,11 +1,11 @@
-"""Takes an accepted job to its first sequence: pseudonyms, then tokens and a grammar, without holding up streams."""
+"""Takes an accepted job to its first sequence: pseudonyms, tokens, a grammar and images, without holding up streams."""
 
 import asyncio
 import contextlib
 import logging
 import traceback
-from collections.abc import Awaitable, Callable, Hashable, Iterator
-from typing import TYPE_CHECKING, TypeAlias
+from collections.abc import Awaitable, Callable, Hashable, Iterator, Sequence
+from typing import TYPE_CHECKING, Protocol, TypeAlias, TypeVar
 
 from midspan.services.scheduler.core.callers import RoundRobin
 from midspan.services.scheduler.core.sequence import ScheduledSequence
@@ -20,12 +20,23 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
 Disguiser: TypeAlias = Callable[[Request], Awaitable["Disguise"]]
 
 INLINE_REQUEST_BYTES = 4096
 """A larger request, or one with a grammar, is prepared on another thread, so that streams do not wait for it."""
 MAX_DISGUISING = 8
 """Jobs that get their pseudonyms at once, of the long ones and of the short ones. Callers take turns."""
+MAX_READING_IMAGES = 4
+"""Jobs that are at each of the encoder's two steps at once."""
+MAX_IMAGE_BYTES = 1 << 30
+"""The files and rows of all the jobs in hand."""
+
+
+class ImageSource(Protocol):
+    async def layouts(self, request: Request) -> list[str]: ...
+
+    async def rows(self, request: Request) -> list[tuple[bytes, bytes]]: ...
 
 
 @contextlib.contextmanager
@@ -44,7 +55,10 @@ def own_errors_only() -> Iterator[None]:
 
 
 class Preparation:
-    def __init__(self, input_processor: InputProcessor, tracker: RequestTracker, disguiser: Disguiser) -> None:
+    def __init__(
+        self, input_processor: InputProcessor, tracker: RequestTracker, disguiser: Disguiser, images: ImageSource
+    ) -> None:
+        self._images = images
         self._input_processor = input_processor
         self._tracker = tracker
         self._disguiser = disguiser
@@ -52,6 +66,8 @@ class Preparation:
         self._grammars: RoundRobin[Job] = RoundRobin()
         self._short_to_disguise: RoundRobin[tuple[Job, Hashable, int]] = RoundRobin()
         self._long_to_disguise: RoundRobin[tuple[Job, Hashable, int]] = RoundRobin()
+        self._to_lay_out: RoundRobin[tuple[Job, Hashable]] = RoundRobin()
+        self._to_encode: RoundRobin[tuple[Job, ScheduledSequence]] = RoundRobin()
 
     async def run(self) -> None:
         to_disguise = [self._short_to_disguise, self._long_to_disguise] * MAX_DISGUISING
@@ -59,6 +75,8 @@ class Preparation:
             self._keep_tokenizing(self._long_requests),
             self._keep_tokenizing(self._grammars),
             *map(self._keep_disguising, to_disguise),
+            *(self._keep_laying_out() for _ in range(MAX_READING_IMAGES)),
+            *(self._keep_encoding() for _ in range(MAX_READING_IMAGES)),
         )
 
     def start(self, job: Job, caller: Hashable, size: int, gets_pseudonyms: bool) -> None:
@@ -66,6 +84,8 @@ class Preparation:
         if gets_pseudonyms:
             queue = self._long_to_disguise if size > INLINE_REQUEST_BYTES else self._short_to_disguise
             queue.put(caller, (job, caller, size))
+        elif request.images:
+            self._to_lay_out.put(caller, (job, caller))
         elif request.response_format or request.structured_outputs or request.tool_choice:
             self._grammars.put(caller, job)
         elif size > INLINE_REQUEST_BYTES:
@@ -73,9 +93,9 @@ class Preparation:
         else:
             self._admit(job, self._tokenize(job))
 
-    def first_sequence(self, request: Request, kv_tokens: int) -> ScheduledSequence:
+    def first_sequence(self, request: Request, kv_tokens: int, layouts: Sequence[str] = ()) -> ScheduledSequence:
         with own_errors_only():
-            return self._input_processor.sequence(request, self._input_processor.tokens(request), kv_tokens)
+            return self._input_processor.sequence(request, self._input_processor.tokens(request, layouts), kv_tokens)
 
     async def _keep_disguising(self, queue: RoundRobin[tuple[Job, Hashable, int]]) -> None:
         while True:
@@ -92,7 +112,45 @@ class Preparation:
                 self.start(job, caller, size, gets_pseudonyms=False)
             await self._tracker.bus.flush()
 
-    async def _unless_ended(self, job: Job, work: Awaitable["Disguise"]) -> "Disguise | None":
+    def check_room_for_images(self, size: int) -> None:
+        if size and size + sum(job.image_bytes for job in self._tracker.by_id.values()) > MAX_IMAGE_BYTES:
+            raise MidspanError(f"the jobs in hand hold {MAX_IMAGE_BYTES >> 20} MiB of images already", "overloaded")
+
+    async def _keep_laying_out(self) -> None:
+        """A request is tokenized and checked in full before the vision tower spends seconds on it."""
+        while True:
+            job, caller = await self._to_lay_out.get()
+            try:
+                with own_errors_only():
+                    if layouts := await self._unless_ended(job, self._images.layouts(job.request)):
+                        first = await asyncio.to_thread(self._tokenize, job, layouts)
+                        if isinstance(first, MidspanError):
+                            raise first
+                        self._to_encode.put(caller, (job, first))
+            except MidspanError as error:
+                self.fail(job, error)
+            await self._tracker.bus.flush()
+
+    async def _keep_encoding(self) -> None:
+        while True:
+            job, first = await self._to_encode.get()
+            try:
+                with own_errors_only():
+                    if images := await self._unless_ended(job, self._images.rows(job.request)):
+                        self._attach(job, first, images)
+            except MidspanError as error:
+                self.fail(job, error)
+            self._admit(job, first)
+            await self._tracker.bus.flush()
+
+    def _attach(self, job: Job, first: ScheduledSequence, images: list[tuple[bytes, bytes]]) -> None:
+        assert self._input_processor.image_tokens
+        size = sum(len(rows) for _, rows in images)
+        self.check_room_for_images(size)
+        job.image_bytes += size
+        first.images = self._input_processor.image_tokens.spans(first.tokens, images)
+
+    async def _unless_ended(self, job: Job, work: Awaitable[T]) -> T | None:
         """A job that is cancelled or runs out of time gives up its turn at the encoder."""
         task = asyncio.ensure_future(work)
         try:
@@ -111,10 +169,10 @@ class Preparation:
                 self._admit(job, await asyncio.to_thread(self._tokenize, job))
                 await self._tracker.bus.flush()
 
-    def _tokenize(self, job: Job) -> ScheduledSequence | MidspanError:
+    def _tokenize(self, job: Job, layouts: Sequence[str] = ()) -> ScheduledSequence | MidspanError:
         request = job.disguise.request if job.disguise else job.request
         try:
-            return self.first_sequence(request, self._tracker.scheduler.kv_cache.max_tokens)
+            return self.first_sequence(request, self._tracker.scheduler.kv_cache.max_tokens, layouts)
         except MidspanError as error:
             restorer = job.disguise and job.disguise.restorer
             # It may quote the request, as with the name of a tool.

@@ -2,6 +2,7 @@
 
 import hashlib
 import secrets
+from collections.abc import Sequence
 
 from midspan.services.scheduler.core.sequence import ScheduledSequence
 from midspan.services.scheduler.text.formats.call_layout import CallLayout
@@ -9,6 +10,7 @@ from midspan.services.scheduler.text.formats.reasoning_format import ChannelForm
 from midspan.services.scheduler.text.formats.registry import DEFAULT_TOOL_FORMAT, tool_markers
 from midspan.services.scheduler.text.grammar.constraint import constraint_of
 from midspan.services.scheduler.text.history import with_parsed_calls
+from midspan.services.scheduler.text.image_tokens import ImageTokens
 from midspan.services.scheduler.text.options import RequestOptions
 from midspan.services.scheduler.text.output.factory import OutputFactory
 from midspan.services.scheduler.text.rewrites import rewritten
@@ -17,6 +19,7 @@ from midspan.services.scheduler.text.template.variables import wants_thinking
 from midspan.services.scheduler.text.tokens.control_tokens import unmarked
 from midspan.services.scheduler.text.tokens.spelling import Spelling
 from midspan.services.scheduler.text.tokens.vocabulary import Vocabulary
+from midspan.shared.models.idefics3 import image_token_id
 from midspan.shared.protocol.errors import MidspanError, invalid
 from midspan.shared.protocol.jobs import Request
 from midspan.shared.protocol.messages import Grammar
@@ -37,6 +40,10 @@ class InputProcessor:
         self._vocabulary = Vocabulary(deployment.checkpoint)
         self._template = ChatTemplate(deployment.checkpoint, self._vocabulary)
         self._controls = self._template.controls
+        image_token = image_token_id(deployment.checkpoint.config)
+        self.image_tokens = (
+            None if image_token is None else ImageTokens(image_token, self._controls, deployment.row_bytes)
+        )
         reasoning = self._template.reasoning
         self._marker_ids = self._vocabulary.ids_of([*tool_markers(), *(reasoning.markers if reasoning else ())])
         self.tokenizer = self._vocabulary.tokenizer
@@ -51,14 +58,19 @@ class InputProcessor:
         self.options = RequestOptions(deployment, turn_end_ids)
         self.outputs = OutputFactory(self._vocabulary, reasoning, self.options.stop_strings, turn_stops)
 
-    def tokens(self, request: Request) -> list[int]:
-        """The prompt's tokens. A long prompt releases the GIL while it is tokenized."""
+    def tokens(self, request: Request, image_layouts: Sequence[str] = ()) -> list[int]:
+        """The prompt's tokens. A long prompt releases the GIL while it is tokenized.
+
+        Without `image_layouts`, each image counts as one token.
+        """
         _check_has_one_prompt(request)
         original_messages = request.messages or []
         request = rewritten(request)
         if request.messages:
             added_messages = len(request.messages) - len(original_messages)
             text = self._template.render(with_parsed_calls(request, self._template.tool_format), added_messages)
+            if self.image_tokens and image_layouts:
+                text = self.image_tokens.expand(text, image_layouts)
             self._refuse_if_far_too_long(unmarked(text))
             tokens = self._controls.encode(text)
         elif request.prompt:
@@ -68,6 +80,8 @@ class InputProcessor:
             tokens = request.prompt_token_ids or []
         if not tokens:
             raise invalid("the prompt is empty once it is tokenized")
+        if self.image_tokens and not request.messages:
+            self.image_tokens.refuse_in(tokens)
         self.options.check_tokens(tokens, "the prompt")
         return tokens
 

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable
+from itertools import accumulate
 from typing import Any, TypeAlias
 
 from msgspec.structs import replace
@@ -74,14 +75,21 @@ class TextChanger:
 
     def _message(self, message: Message) -> Message:
         syntax: Syntax = "answer" if message.role == "assistant" else "text"
-        return Message(
+        changed = Message(
             role=message.role if message.role in _ROLES else self._text(message.role),
             reasoning_content=self._optional(message.reasoning_content, syntax),
-            content=self._optional(message.content, syntax),
+            content=None if message.images else self._optional(message.content, syntax),
             name=self._optional(message.name),
             tool_calls=message.tool_calls and [self._call(call) for call in message.tool_calls],
             tool_call_id=self._optional(message.tool_call_id),
         )
+        if message.images:
+            # Stand-ins have other lengths than their values, so the images' places move.
+            texts = [text and self._text(text, syntax) for text in message.texts_around_images()]
+            places = zip(message.images, accumulate(map(len, texts)), strict=False)
+            changed.content = "".join(texts)
+            changed.images = [replace(image, content_offset=offset) for image, offset in places]
+        return changed
 
     def _call(self, call: ToolCall) -> ToolCall:
         function = call.function

@@ -20,11 +20,13 @@ from midspan.services.scheduler.text.template.conversation import (
     tools_as_text,
 )
 from midspan.services.scheduler.text.template.fitting import render_fitted
+from midspan.services.scheduler.text.template.image_parts import content_with_images
 from midspan.services.scheduler.text.template.jinja_template import JinjaTemplate
 from midspan.services.scheduler.text.template.variables import THINKING_VARIABLES, template_variables, wants_thinking
 from midspan.services.scheduler.text.tokens.control_tokens import ControlTokens
 from midspan.services.scheduler.text.tokens.vocabulary import Vocabulary
 from midspan.shared.loader.checkpoint import Checkpoint
+from midspan.shared.models.idefics3 import image_token_id
 from midspan.shared.protocol.errors import invalid
 from midspan.shared.protocol.jobs import Message, Request
 
@@ -37,6 +39,7 @@ class ChatTemplate:
     def __init__(self, checkpoint: Checkpoint, vocabulary: Vocabulary) -> None:
         self._model = checkpoint.model
         self._vocabulary = vocabulary
+        self._takes_parts = image_token_id(checkpoint.config) is not None
         sources = _sources(checkpoint, vocabulary.config)
         texts = [text for text in [*sources.values(), *vocabulary.named.values()] if isinstance(text, str)]
         all_text = "\n".join(texts)
@@ -65,7 +68,7 @@ class ChatTemplate:
         if not isinstance(source, str) or not source.strip():
             return f"the chat template of {self._model} is empty, or is not text"
         try:
-            return JinjaTemplate(source, self._vocabulary.named, self.controls)
+            return JinjaTemplate(source, self._vocabulary.named, self.controls, self._takes_parts)
         except TemplateError as error:
             return f"the chat template of {self._model} is broken ({error})"
 
@@ -118,8 +121,8 @@ class ChatTemplate:
     def _turn(self, request: Request, template: JinjaTemplate, message: Message, path: str) -> Turn:
         if template.builds_tokens and message.role not in self._roles:
             raise invalid(f"this model knows only the roles {', '.join(self._roles)}", f"{path}.role")
-        turn: Turn = msgspec.to_builtins(message)
-        turn["content"] = message.content or ""
+        turn: Turn = msgspec.to_builtins(msgspec.structs.replace(message, images=None))
+        turn["content"] = content_with_images(message)
         if not message.tool_calls:
             turn.pop("tool_calls", None)
         if message.role != "assistant":

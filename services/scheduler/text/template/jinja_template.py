@@ -18,6 +18,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from midspan.services.scheduler.text.formats.tool_format import Objects
 from midspan.services.scheduler.text.template.capabilities import TemplateCapabilities, probe_capabilities, probe_chat
+from midspan.services.scheduler.text.template.image_parts import with_content_parts
 from midspan.services.scheduler.text.template.variables import THINKING_SWITCHES, TOOLS_VARIABLES
 from midspan.services.scheduler.text.tokens.control_tokens import END, MARK, ControlTokens, unmarked
 
@@ -52,7 +53,10 @@ def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
 class JinjaTemplate:
     """Raises TemplateError if it is broken."""
 
-    def __init__(self, source: str, named_tokens: dict[str, str], controls: ControlTokens) -> None:
+    def __init__(
+        self, source: str, named_tokens: dict[str, str], controls: ControlTokens, takes_parts: bool = False
+    ) -> None:
+        self._takes_parts = takes_parts
         self._source = source
         self._controls = controls
         self._tokens = {name: controls.mark(text) for name, text in named_tokens.items()}
@@ -112,6 +116,8 @@ class JinjaTemplate:
             return ""
 
     def fill(self, chat: Objects, tools: Objects | None, variables: dict[str, Any], add_generation_prompt: bool) -> str:
+        if self._takes_parts:
+            chat = with_content_parts(chat)
         own = {"messages": chat, "tools": tools, "add_generation_prompt": add_generation_prompt}
         if tools and self.tools_variable:
             own[self.tools_variable] = tools

@@ -1,0 +1,36 @@
+"""A message's content as the dialects give it, in parts of text and images, and as the job API takes it."""
+
+import base64
+from collections.abc import Iterable
+
+from msgspec.structs import replace
+
+from midspan.shared.protocol.errors import invalid
+from midspan.shared.protocol.jobs import Image
+
+INLINE_ONLY = "this server fetches no URLs or files; send the image inline, in base64"
+
+
+def decode_base64(text: str, path: str) -> bytes:
+    """Line breaks pass, since the base64 command writes them."""
+    try:
+        return base64.b64decode("".join(text.split()), validate=True)
+    except ValueError:
+        raise invalid("the image is not valid base64", path) from None
+
+
+def join_parts(parts: Iterable[str | Image]) -> tuple[str, list[Image] | None]:
+    """The text, and the images with their places in it. A line break goes between two texts that are neighbours."""
+    pieces = []
+    images = []
+    length = 0
+    separator = ""
+    for part in parts:
+        if isinstance(part, Image):
+            images.append(replace(part, content_offset=length))
+            separator = ""
+        else:
+            pieces.append(separator + part)
+            length += len(pieces[-1])
+            separator = "\n"
+    return "".join(pieces), images or None
