@@ -25,7 +25,7 @@ class VisionTower:
             self._processor = _load_processor(checkpoint, rows_a_tile // config.scale_factor**2)
             with torch.device("meta"):
                 self._vision_model = Idefics3VisionTransformer(config.vision_config)
-                self._connector = Idefics3Connector(config)  # type: ignore[no-untyped-call]
+                self._connector = Idefics3Connector(config)
         except Exception as error:  # The library raises nothing narrower.
             if isinstance(error, MidspanError) or is_out_of_memory(error):
                 raise
