@@ -35,7 +35,7 @@ COMMANDS = {
     "scheduler": "run the scheduler",
     "edge": "run the edge",
     "cloud": "run the cloud",
-    "encoder": "run the encoder, which finds names for pseudonyms",
+    "encoder": "run the encoder, which finds names for pseudonyms and reads images",
     "gateway": "run the HTTP gateway",
     "broker": "run nats-server with Midspan's accounts and job store",
 }

@@ -64,6 +64,7 @@ SCALARS = {
     types.IntType: "integer",
     types.FloatType: "number",
     types.StrType: "string",
+    types.BytesType: "string",
 }
 
 

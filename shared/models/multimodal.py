@@ -1,4 +1,4 @@
-"""The config of the text model inside a multimodal checkpoint. Its vision tower is not read."""
+"""The config of the text model inside a multimodal checkpoint."""
 
 from typing import NamedTuple
 
@@ -18,6 +18,7 @@ WRAPPERS = {
     "gemma4": Wrapper("Gemma4ForConditionalGeneration", ("gemma4_text",)),
     "gemma4_unified": Wrapper("Gemma4UnifiedForConditionalGeneration", ("gemma4_unified_text",)),
     "llama4": Wrapper("Llama4ForConditionalGeneration", ("llama4_text",)),
+    "idefics3": Wrapper("Idefics3ForConditionalGeneration", ("llama",)),
     "mistral3": Wrapper("Mistral3ForConditionalGeneration", ("mistral", "ministral3")),
 }
 
