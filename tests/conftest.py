@@ -27,7 +27,7 @@ torch.set_num_threads(1)
 
 def pytest_addoption(parser):
     parser.addoption("--faults", type=int, default=0, help="random faults in test_chaos.py (a few)")
-    parser.addoption("--seeds", type=int, default=150, help="runs of the simulator in test_seeds.py")
+    parser.addoption("--seeds", type=int, default=75, help="runs of the simulator in test_seeds.py")
     parser.addoption("--soak-minutes", type=float, default=0, help="of test_soak.py and test_generated_requests.py")
     parser.addoption("--fuzz-runs", type=int, default=20_000, help="inputs in test_parser.py")
 

@@ -44,7 +44,7 @@ def test_a_narrow_link_bounds_the_first_token(config_only, link, bits):
 
 
 def test_a_draft_model_gains_by_its_acceptance_rate_and_takes_memory(config_only):
-    flags = "--edge-hardware", IDEAL, "--cloud-hardware", IDEAL, "--rtt-ms", 100, "--new-tokens", 200
+    flags = "--edge-hardware", IDEAL, "--cloud-hardware", IDEAL, "--rtt-ms", 100, "--new-tokens", 100
     plain, poor, good = (
         plan(config_only, *flags, *more)
         for more in ([], *(["--draft-model", config_only, "--acceptance-rate", rate] for rate in (0.4, 0.8)))

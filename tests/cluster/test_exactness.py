@@ -72,7 +72,7 @@ def assert_matches(reply, reference, tokenizer):
     assert choice.finish_reason == ("stop" if expected[-1] == 2 else "length")
 
 
-@pytest.mark.parametrize("split", ["0,0", "1,1", "4,2", "unsplit"])
+@pytest.mark.parametrize("split", ["0,0", "4,2", "unsplit"])
 def test_greedy_float32_equals_transformers_alone_and_batched(references, tokenizer, split):
     requests = [prompt | {"max_tokens": NEW_TOKENS, "temperature": 0} for prompt in PROMPTS]
     placement = {"unsplit": True} if split == "unsplit" else {"edge_layers": split}

@@ -38,6 +38,8 @@ MODES = {
     "windows-tp": ("gemma3_text", {"tp": 2}),
     "pools-cp": ("gemma3_text", {"disaggregate": True, "cp": 2, "edge_layers": "1,0"}),
 }
+IN_MEMORY = "ep", "tp-pp", "cp-tp"
+"""Each of their collectives goes over gloo in some other mode."""
 CRAMPED = {"kv_cache_tokens": 384, "kv_spill_tokens": 256, "speculate": "draft", "rtt_ms": 6}
 CRAMPED |= {"step_tokens": 100, "chunk_tokens": 100}  # Enough rows to be divided among the ranks.
 
@@ -63,9 +65,7 @@ def alone(tmp_path_factory):
     return alone
 
 
-@pytest.mark.parametrize(
-    ("mode", "way"), [(mode, "gloo") for mode in MODES] + [(mode, "memory") for mode in ("ep", "tp-pp", "cp-tp")]
-)
+@pytest.mark.parametrize(("mode", "way"), [(mode, "memory" if mode in IN_MEMORY else "gloo") for mode in MODES])
 def test_uneven_batches_preemption_and_speculation_give_one_ranks_tokens(alone, mode, way, capfd):
     family, settings = MODES[mode]
     model, draft, expected = alone(family)

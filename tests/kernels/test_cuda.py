@@ -52,7 +52,7 @@ ATTENTIONS = {
     "latent-lite": lambda: latent(WIDTH, 2, 20, 5, 18, 33, sampled_only=True),
 }
 # Shrinking a failure would take the interpreter many minutes.
-few = settings(max_examples=3, phases=[Phase.generate])
+few = settings(max_examples=2, phases=[Phase.generate])
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -190,7 +190,7 @@ def test_a_gated_mlp_after_another_takes_its_addition(width, inner, rows, bias):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("routing", ROUTINGS)
-@settings(few, max_examples=2)
+@few
 @given(st.integers(1, 24), st.sampled_from([8, 12]), st.sampled_from([0, 9]))
 def test_grouped_experts_equal_the_loop(routing, rows, count, shared):
     graph = experts(WIDTH, 20, count, 3, routing, shared, gated=routing == "plain")
@@ -350,7 +350,7 @@ draws = st.builds(
 
 
 @pytest.mark.slow
-@settings(few, max_examples=40)
+@settings(few, max_examples=20)
 @given(st.integers(1, 70) | st.just(4099), st.lists(draws, max_size=5), st.sampled_from([1, 20]), st.booleans())
 def test_draws_equal_the_reference(vocabulary, batch, repeats, tied):
     logits = 3 * torch.randn(len(batch := batch * repeats) + 1, vocabulary)

@@ -63,20 +63,16 @@ def test_a_seed_replays_exactly():
 
 
 @pytest.mark.slow
-def test_the_seeds_reach_preemption_prefix_hits_and_kv_offload():
-    runs = [trial(seed) for seed in range(40)]
-    assert sum(world.scheduler.preemptions > 0 for world, _ in runs) >= 3
-    assert sum(world.scheduler.kv_cache.banks[0].restored > 0 for world, _ in runs) >= 3
-    assert sum(any(sequence.stats.cached_tokens for sequence in sequences) for _, sequences in runs) >= 20
-
-
-@pytest.mark.slow
-def test_the_seeds_reach_branches_voided_frames_and_speculation_under_preemption(monkeypatch):
+def test_the_seeds_reach_preemption_prefix_hits_offload_branches_and_voided_frames(monkeypatch):
     skipped = []
     monkeypatch.setattr(
         Backlog, "void", lambda self, numbers, void=Backlog.void: (skipped.extend(numbers), void(self, numbers))
     )
-    worlds = [trial(seed)[0] for seed in range(40)]
+    runs = [trial(seed) for seed in range(40)]
+    worlds = [world for world, _ in runs]
+    assert sum(world.scheduler.preemptions > 0 for world in worlds) >= 3
+    assert sum(world.scheduler.kv_cache.banks[0].restored > 0 for world in worlds) >= 3
+    assert sum(any(sequence.stats.cached_tokens for sequence in sequences) for _, sequences in runs) >= 20
     assert skipped and sum(world._model.branches > 0 and world.scheduler.preemptions > 0 for world in worlds) >= 1
     assert sum(world._model.deepest >= 3 for world in worlds) >= 3
 
@@ -165,7 +161,7 @@ def free_early(self, written, first_held=SlidingWindow.first_held):
 def test_a_planted_fault_in_windows_is_found(monkeypatch, owner, name, fault):
     monkeypatch.setattr(owner, name, fault)
     with pytest.raises((AssertionError, KeyError)):
-        for seed in range(100):
+        for seed in reversed(range(100)):
             trial(seed, (), (0, 40, 40))
 
 

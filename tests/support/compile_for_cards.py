@@ -26,6 +26,8 @@ from midspan.kernels.sampling import GREEDY, SamplingParams
 from midspan.shared.split.parallel_layout import ParallelLayout
 from midspan.shared.split.sharding import shard
 
+LARGE_TILE_BYTES = 48 << 10
+
 
 def main():
     nowhere, seen, run = torch.device("meta"), set(), triton.JITFunction.run
@@ -38,22 +40,20 @@ def main():
     def compile_only(kernel, *arguments, grid, warmup, **options):
         assert all(one.is_meta for one in arguments if isinstance(one, torch.Tensor))
         assert 0 < grid[0] < 2**31 and all(0 < size < 2**16 for size in grid[1:])
-        for capability in map(int, sys.argv[1:]):
-            # Only the products' and attention's tiles come near a smaller card's limits, so the rest compile once.
-            if (
-                capability < 90
-                and kernel.__name__ not in ("_attend", "_product")
-                and (kernel.__name__, capability) in seen
-            ):
+        shared = 0
+        for capability in sorted(map(int, sys.argv[1:]), reverse=True):
+            # Only large tiles come near a smaller card's limits, so the rest compile for it once.
+            if capability < 90 and shared < LARGE_TILE_BYTES and (kernel.__name__, capability) in seen:
                 continue
             seen.add((kernel.__name__, capability))
             driver.capability = capability
             if "PDL" in options:
                 options |= dict.fromkeys(("PDL", "launch_pdl"), capability >= 10 * MIN_CAPABILITY)
             compiled = run(kernel, *arguments, grid=grid, warmup=True, **options)
+            shared = compiled.metadata.shared
             if compiled.hash not in seen:
                 seen.add(compiled.hash)
-                facts = {"name": kernel.__name__, "capability": capability, "shared": compiled.metadata.shared}
+                facts = {"name": kernel.__name__, "capability": capability, "shared": shared}
                 facts |= {"tensor_cores": "mma" in (ptx := compiled.asm["ptx"]), "rough": "cos.approx" in ptx}
                 print(json.dumps(facts), flush=True)
 
