@@ -5,14 +5,14 @@ from dataclasses import dataclass
 
 import torch
 
-from midspan.kernels.primitives import Weight
+from midspan.kernels.primitives import Grid, Weight
 from midspan.shared.loader.checkpoint import Checkpoint, Entry
 from midspan.shared.loader.dequantise import comes_quantised, dequantised
 from midspan.shared.loader.mxfp4 import mxfp4_stack
 from midspan.shared.loader.quantisation import Scheme, read_schemes, scheme_for
 from midspan.shared.loader.safetensors_file import FLOATS, SafetensorsFile
 from midspan.shared.loader.tensor_names import multimodal_names
-from midspan.shared.loader.views import View
+from midspan.shared.loader.views import View, grid_of
 from midspan.shared.protocol.errors import MidspanError
 
 
@@ -25,6 +25,10 @@ class Widened(View):
     @property
     def dtype(self) -> torch.dtype:
         return torch.float32
+
+    @property
+    def grid(self) -> Grid:
+        return grid_of(self.source)
 
     def read(self, first: int = 0, end: int | None = None) -> torch.Tensor:
         return self.source.read(first, end).float()

@@ -17,13 +17,17 @@ from transformers import AutoModelForCausalLM
 
 from midspan import MidspanError
 from midspan.kernels.batch import Chunk
+from midspan.kernels.native import library
+from midspan.kernels.native.backend import NativeBackend
 from midspan.services.scheduler.cluster.membership import mismatch
 from midspan.shared.config.settings import Settings
 from midspan.shared.loader.checkpoint import Checkpoint
 from midspan.shared.loader.gguf.header import Array, read_header
 from midspan.shared.loader.weights import Weights
+from midspan.shared.models.decoder import Model
 from midspan.shared.runner.model_runner import ModelRunner
 from midspan.shared.split.deployment import Deployment
+from midspan.shared.split.shapes import count_parameters
 from midspan.shared.split.stages import name_stages, whole_model
 
 TOKENS = torch.randint(VOCAB_SIZE, (40,), generator=torch.Generator().manual_seed(0)).tolist()
@@ -195,6 +199,15 @@ def test_a_gguf_does_not_pair_with_its_original(write, original):
 )
 def test_a_quantised_file_is_held_as_other_quantised_checkpoints_are(write, kind, settings, held_as):
     assert deploy(write(kind=kind), **settings).settings.quantize == held_as
+
+
+@pytest.mark.parametrize(("kind", "bits"), [(Type.Q4_0, 4.75), (Type.Q4_1, 8.5), (Type.Q8_0, 8.5)])
+def test_q4_0_alone_stays_in_four_bits(write, kind, bits):
+    deployment = deploy(write(kind=kind), dtype="auto")
+    graphs = Model(deployment.config, Weights(deployment.checkpoint)).layers(deployment.middle)
+    backend = NativeBackend(library.Engine(library.load(), 1), torch.float32, library.Format.INT8)
+    backend.compile(graphs)
+    assert backend.weight_bytes == count_parameters(graphs) * bits / 8
 
 
 def test_a_draft_model_can_be_a_gguf(write):
