@@ -4,11 +4,10 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from midspan.kernels.primitives import FP4_VALUES, Weight
+from midspan.kernels.primitives import FP4_VALUES, GRID_WEIGHTS, Weight
 from midspan.shared.loader.dequantise import Tensors
 from midspan.shared.loader.safetensors_file import StoredWeight
 
-GROUP = 32
 MAX_EXPONENT = 252
 """Of E8M0, which adds 127. With a higher one a weight may not be finite."""
 
@@ -42,7 +41,7 @@ class Mxfp4:
         if (exponents > MAX_EXPONENT).any():
             raise ValueError(f"{self.exponents.name} is not finite")
         pairs = torch.cartesian_prod(torch.tensor(FP4_VALUES), torch.tensor(FP4_VALUES)).flip(1)
-        values = pairs.index_select(0, self.codes.read(first, end).flatten().int()).view(*exponents.shape, GROUP)
+        values = pairs.index_select(0, self.codes.read(first, end).flatten().int()).view(*exponents.shape, GRID_WEIGHTS)
         return values.mul_(torch.exp2(exponents.float() - 127)[..., None]).flatten(1)
 
 
@@ -50,10 +49,10 @@ def mxfp4_stack(tensors: Tensors, name: str, rows: int, inputs: int) -> Mxfp4:
     """`name` is that of the codes, which are [experts, outputs, groups, 16]."""
     entry = tensors.entry(name)
     count = entry.shape[0] if entry and entry.shape and entry.shape[0] else 1
-    shape = count, rows // count, -(-inputs // GROUP)
-    codes = tensors.stored(name, *shape, GROUP // 2, dtypes=["U8"])
+    shape = count, rows // count, -(-inputs // GRID_WEIGHTS)
+    codes = tensors.stored(name, *shape, GRID_WEIGHTS // 2, dtypes=["U8"])
     exponents = tensors.stored(name.removesuffix("blocks") + "scales", *shape, dtypes=["U8"])
-    if rows % count or inputs % GROUP:
+    if rows % count or inputs % GRID_WEIGHTS:
         raise ValueError(f"{name} does not hold {rows} rows of {inputs} weights")
     assert isinstance(codes, StoredWeight) and isinstance(exponents, StoredWeight)
-    return Mxfp4(replace(codes, shape=(rows, inputs // 2)), replace(exponents, shape=(rows, inputs // GROUP)))
+    return Mxfp4(replace(codes, shape=(rows, inputs // 2)), replace(exponents, shape=(rows, inputs // GRID_WEIGHTS)))

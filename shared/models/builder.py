@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 from midspan.kernels import primitives as ops
 from midspan.kernels.graph import Buffer, GraphBuilder
-from midspan.shared.loader.views import Ones, RotaryLast, grid_of
+from midspan.shared.loader.views import Ones, RotaryLast, Unstacked, grid_of, split_outputs
 from midspan.shared.models.config import ModelConfig
 from midspan.shared.models.rope import RopeConfig
 
@@ -157,6 +157,17 @@ class Builder:
         )
         if not all(linear.grid for linear in gates + ups + downs):  # A layer's experts have one format.
             gates, ups, downs = (tuple(replace(linear, grid="") for linear in some) for some in (gates, ups, downs))
+        return ops.Experts(gates, ups, downs, count, self._config.activation)
+
+    def stacked_experts(self, inner: int, gate_and_up_name: str, down_name: str) -> ops.Experts:
+        """Those that a checkpoint stores as two stacks, in the first of which each gate is followed by its up."""
+        count = self._config.expert_count
+        width = self._config.hidden_size
+        inputs = self.weight(gate_and_up_name, count, 2 * inner, width)
+        outputs = self.weight(down_name, count, width, inner)
+        halves = [split_outputs(ops.Linear(Unstacked(inputs, number)), inner, inner) for number in range(count)]
+        gates, ups = zip(*halves, strict=True)
+        downs = tuple(ops.Linear(Unstacked(outputs, number)) for number in range(count))
         return ops.Experts(gates, ups, downs, count, self._config.activation)
 
 

@@ -154,3 +154,8 @@ def layer_types_of(values: Values, is_windowed: Callable[[int], object]) -> Any:
 def window_of(layer_types: LayerTypes, sliding_window: int | None, layer: int) -> int:
     """A layer's sliding window by its type, or 0 for full attention."""
     return sliding_window if sliding_window and layer_types[layer] == "sliding_attention" else 0
+
+
+def top_k_problems(top_k: int, choices: int) -> Iterator[str]:
+    if top_k > choices:
+        yield f"its num_experts_per_tok is over the {choices} that a token can pick from"

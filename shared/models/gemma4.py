@@ -4,8 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar, Self
 
 from midspan.kernels.graph import Buffer
-from midspan.kernels.primitives import Attend, CacheSpec, Experts, Linear, RmsNorm, Route, Scale, SoftCap, WriteKV
-from midspan.shared.loader.views import Unstacked, split_outputs
+from midspan.kernels.primitives import Attend, CacheSpec, RmsNorm, Route, Scale, SoftCap, WriteKV
 from midspan.shared.models.builder import Builder
 from midspan.shared.models.config import (
     Count,
@@ -163,18 +162,11 @@ class Gemma4(Decoder, frozen=True, kw_only=True):
     def _experts(self, b: Builder, x: Buffer) -> Buffer:
         """The router and the experts each norm the residual stream for themselves."""
         count = self.num_experts
-        inner = self.moe_intermediate_size
         normed = b.apply(RmsNorm(b.weight("router.scale", x.width), self.rms_norm_eps), x)
         logits = b.scores(b.scale(normed, x.width**-0.5), "router.proj", count)
         route = Route(self.top_k_experts, normalise=True, expert_scales=b.weight("router.per_expert_scale", count))
         picks = b.apply(route, logits)
-
-        inputs = b.weight("experts.gate_up_proj", count, 2 * inner, x.width)
-        outputs = b.weight("experts.down_proj", count, x.width, inner)
-        halves = [split_outputs(Linear(Unstacked(inputs, number)), inner, inner) for number in range(count)]
-        gates, ups = zip(*halves, strict=True)
-        downs = tuple(Linear(Unstacked(outputs, number)) for number in range(count))
-        experts = Experts(gates, ups, downs, count, self.activation)
+        experts = b.stacked_experts(self.moe_intermediate_size, "experts.gate_up_proj", "experts.down_proj")
         return b.apply(experts, b.norm(x, "pre_feedforward_layernorm_2"), picks)
 
     def logits(self, b: Builder, x: Buffer) -> Buffer:

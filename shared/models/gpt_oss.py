@@ -8,7 +8,16 @@ from midspan.kernels.graph import Buffer
 from midspan.kernels.primitives import Experts, Linear, Route
 from midspan.shared.loader.views import Cut, EveryOther, Transposed, Unstacked
 from midspan.shared.models.builder import Builder
-from midspan.shared.models.config import ExpertCount, LayerTypes, Positive, Size, Values, layer_types_of, window_of
+from midspan.shared.models.config import (
+    ExpertCount,
+    LayerTypes,
+    Positive,
+    Size,
+    Values,
+    layer_types_of,
+    top_k_problems,
+    window_of,
+)
 from midspan.shared.models.decoder import Decoder
 
 YARN = {"rope_type": "yarn", "factor": 32.0, "truncate": False, "original_max_position_embeddings": 4096}
@@ -40,8 +49,7 @@ class GptOss(Decoder, frozen=True, kw_only=True):
 
     def problems(self) -> Iterator[str]:
         yield from super().problems()
-        if self.num_experts_per_tok > self.num_experts:
-            yield f"its num_experts_per_tok is over the {self.num_experts} that a token can pick from"
+        yield from top_k_problems(self.num_experts_per_tok, self.num_experts)
 
     def window(self, layer: int) -> int:
         return window_of(self.layer_types, self.sliding_window, layer)

@@ -4,10 +4,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
 from midspan.kernels.graph import Buffer
-from midspan.kernels.primitives import Experts, Linear, Route, Tap
-from midspan.shared.loader.views import Unstacked, split_outputs
+from midspan.kernels.primitives import Linear, Route, Tap
 from midspan.shared.models.builder import Builder
-from midspan.shared.models.config import ExpertCount, Positive, Size
+from midspan.shared.models.config import ExpertCount, Positive, Size, top_k_problems
 from midspan.shared.models.decoder import Decoder
 
 
@@ -54,20 +53,12 @@ class GraniteMoe(GraniteDecoder, frozen=True, kw_only=True):
 
     def problems(self) -> Iterator[str]:
         yield from super().problems()
-        if self.num_experts_per_tok > self.num_experts:
-            yield f"its num_experts_per_tok is over the {self.num_experts} that a token can pick from"
+        yield from top_k_problems(self.num_experts_per_tok, self.num_experts)
 
     def feed_forward(self, b: Builder, x: Buffer, index: int) -> Buffer:
         """The residual multiplier goes into the experts' weights, so that the addition can be fused with them."""
         b = b.at("block_sparse_moe")
-        count = self.num_experts
-        inner = self.intermediate_size
         route = Route(self.num_experts_per_tok, normalise=True, scale=self.residual_multiplier)
-        picks = b.apply(route, b.scores(x, "router.layer", count))
-
-        inputs = b.weight("input_linear.weight", count, 2 * inner, x.width)
-        outputs = b.weight("output_linear.weight", count, x.width, inner)
-        halves = [split_outputs(Linear(Unstacked(inputs, number)), inner, inner) for number in range(count)]
-        gates, ups = zip(*halves, strict=True)
-        downs = tuple(Linear(Unstacked(outputs, number)) for number in range(count))
-        return b.apply(Experts(gates, ups, downs, count, self.activation), x, picks)
+        picks = b.apply(route, b.scores(x, "router.layer", self.num_experts))
+        experts = b.stacked_experts(self.intermediate_size, "input_linear.weight", "output_linear.weight")
+        return b.apply(experts, x, picks)

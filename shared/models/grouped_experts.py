@@ -6,7 +6,7 @@ from dataclasses import replace
 from midspan.kernels.graph import Buffer
 from midspan.kernels.primitives import Route
 from midspan.shared.models.builder import Builder
-from midspan.shared.models.config import Count, ExpertCount, Positive, Size
+from midspan.shared.models.config import Count, ExpertCount, Positive, Size, top_k_problems
 from midspan.shared.models.decoder import Decoder
 
 
@@ -50,8 +50,7 @@ class GroupedExperts(Decoder, frozen=True, kw_only=True):
                 f"its {self.num_experts} experts do not make n_group groups, {route.groups}, "
                 f"of which to keep {route.kept_groups}"
             )
-        if route.top_k > route.kept_groups * size:
-            yield f"its num_experts_per_tok is over the {route.kept_groups * size} that a token can pick from"
+        yield from top_k_problems(route.top_k, route.kept_groups * size)
 
     def feed_forward(self, b: Builder, x: Buffer, index: int) -> Buffer:
         b = b.at("mlp")

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from midspan.kernels.graph import Buffer
 from midspan.kernels.primitives import Route
 from midspan.shared.models.builder import Builder
-from midspan.shared.models.config import ExpertCount, Size, Values
+from midspan.shared.models.config import ExpertCount, Size, Values, top_k_problems
 from midspan.shared.models.decoder import Decoder
 
 HEAD_DIM = 128
@@ -44,8 +44,7 @@ class MiniMaxM2(Decoder, frozen=True, kw_only=True):
 
     def problems(self) -> Iterator[str]:
         yield from super().problems()
-        if self.num_experts_per_tok > self.num_experts:
-            yield f"its num_experts_per_tok is over the {self.num_experts} that a token can pick from"
+        yield from top_k_problems(self.num_experts_per_tok, self.num_experts)
 
     def attention(self, b: Builder, x: Buffer, index: int) -> Buffer:
         return b.attention(x, b.rope(), qk_norm=True, norm_across_heads=True)

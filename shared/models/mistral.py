@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from midspan.kernels.graph import Buffer
 from midspan.kernels.primitives import Route
 from midspan.shared.models.builder import Builder
-from midspan.shared.models.config import Count, ExpertCount, Positive, Size, Values
+from midspan.shared.models.config import Count, ExpertCount, Positive, Size, Values, top_k_problems
 from midspan.shared.models.decoder import Decoder
 
 
@@ -39,8 +39,7 @@ class Mixtral(Mistral, frozen=True, kw_only=True):
 
     def problems(self) -> Iterator[str]:
         yield from super().problems()
-        if self.num_experts_per_tok > self.num_experts:
-            yield f"its num_experts_per_tok is over the {self.num_experts} that a token can pick from"
+        yield from top_k_problems(self.num_experts_per_tok, self.num_experts)
 
     def feed_forward(self, b: Builder, x: Buffer, index: int) -> Buffer:
         route = Route(self.num_experts_per_tok, normalise=True)

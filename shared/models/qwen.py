@@ -6,7 +6,16 @@ from typing import Any, ClassVar
 from midspan.kernels.graph import Buffer
 from midspan.kernels.primitives import Route, SigmoidGate
 from midspan.shared.models.builder import Builder
-from midspan.shared.models.config import Count, ExpertCount, LayerTypes, Size, Values, layer_types_of, window_of
+from midspan.shared.models.config import (
+    Count,
+    ExpertCount,
+    LayerTypes,
+    Size,
+    Values,
+    layer_types_of,
+    top_k_problems,
+    window_of,
+)
 from midspan.shared.models.decoder import Decoder
 
 
@@ -60,8 +69,8 @@ class QwenMoe(Decoder, frozen=True, kw_only=True):
 
     def problems(self) -> Iterator[str]:
         yield from super().problems()
-        if self.num_experts_per_tok > self.num_experts > 0:
-            yield f"its num_experts_per_tok is over the {self.num_experts} that a token can pick from"
+        if self.num_experts:
+            yield from top_k_problems(self.num_experts_per_tok, self.num_experts)
 
     def feed_forward(self, b: Builder, x: Buffer, index: int) -> Buffer:
         if not self.num_experts or index in self.mlp_only_layers or (index + 1) % self.decoder_sparse_step:

@@ -13,11 +13,11 @@ from packers import awq, compressed, fp8, save_quantised
 from peft import LoraConfig, get_peft_model
 from published import PUBLISHED
 from safetensors.torch import load_file, save_file
-from thread_ranks import run_on_ranks
+from thread_ranks import run_on_ranks, run_split
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from midspan import MidspanError
-from midspan.kernels.batch import BLOCK_TOKENS, Chunk, branch
+from midspan.kernels.batch import Chunk
 from midspan.kernels.native import library
 from midspan.kernels.native.backend import NativeBackend
 from midspan.kernels.reference.backend import ReferenceBackend
@@ -177,20 +177,8 @@ def expected_logits(model):
 
 
 def served_logits(folder, new_backend=BACKENDS["native"], tp=1, **settings):
-    """Split, a prompt in two chunks, and then a draft tree of two branches. Both sites have `tp` ranks."""
     deployment = Deployment(Settings(model=str(folder), dtype="float32", **settings))
-    edge = name_stages(deployment, "edge").graphs
-    cloud = name_stages(deployment, "cloud").graphs
-    groups = deployment.cache_groups
-    table = array("i", reversed(range(2 * len(groups))))
-    spare = len(table) * BLOCK_TOKENS
-    tree = [Chunk(40, 3, 3, table), branch(table, 41, spare), branch(table, 42, spare, spare + 1)]
-    batches = [[Chunk(0, 35, 0, table)], [Chunk(35, 5, 2, table)], tree]
-    rows = [TRUNK[:35], TRUNK[35:40], TRUNK[40:] + FORK[41:]]
-    for graphs in edge["head"], cloud["middle"], edge["tail"]:
-        steps = list(zip(batches, rows, strict=True))
-        rows = run_on_ranks(new_backend, ParallelLayout(tp=tp), graphs, steps, len(table) + 1, groups)
-    return torch.cat(rows)
+    return run_split(deployment, new_backend, TRUNK, FORK, tp)
 
 
 def assert_serves(folder, expected, *arguments, **settings):

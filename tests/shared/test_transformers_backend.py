@@ -4,18 +4,16 @@ import json
 import re
 import subprocess
 import sys
-from array import array
 
 import pytest
 import torch
 from checkpoints import edit_json
 from safetensors.torch import load_file, save_file
-from thread_ranks import run_on_ranks
+from thread_ranks import run_split
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.models.olmo2.modeling_olmo2 import Olmo2DecoderLayer, Olmo2ForCausalLM, Olmo2Model
 
 from midspan import MidspanError
-from midspan.kernels.batch import BLOCK_TOKENS, Chunk, branch
 from midspan.kernels.native import library
 from midspan.kernels.native.backend import NativeBackend
 from midspan.kernels.reference.backend import ReferenceBackend
@@ -24,7 +22,6 @@ from midspan.shared.loader.weights import Weights
 from midspan.shared.models.decoder import Model
 from midspan.shared.runner.model_runner import ModelRunner
 from midspan.shared.split.deployment import Deployment
-from midspan.shared.split.parallel_layout import ParallelLayout
 from midspan.shared.split.projection import projected_width
 from midspan.shared.split.stages import name_stages
 from midspan.shared.transformers_backend import stages
@@ -75,19 +72,7 @@ def deploy(folder, **settings):
 
 
 def served_logits(deployment, new_backend):
-    """Split, a prompt in two chunks, and then a draft tree of two branches."""
-    edge = name_stages(deployment, "edge").graphs
-    cloud = name_stages(deployment, "cloud").graphs
-    groups = deployment.cache_groups
-    table = array("i", reversed(range(2 * len(groups))))
-    spare = len(table) * BLOCK_TOKENS
-    tree = [Chunk(40, 3, 3, table), branch(table, 41, spare), branch(table, 42, spare, spare + 1)]
-    batches = [[Chunk(0, 35, 0, table)], [Chunk(35, 5, 2, table)], tree]
-    rows = [TRUNK[:35], TRUNK[35:40], TRUNK[40:] + FORK[41:]]
-    for graphs in edge["head"], cloud["middle"], edge["tail"]:
-        steps = list(zip(batches, rows, strict=True))
-        rows = run_on_ranks(new_backend, ParallelLayout(), graphs, steps, len(table) + 1, groups)
-    return torch.cat(rows)
+    return run_split(deployment, new_backend, TRUNK, FORK)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -1,6 +1,7 @@
 """A worker's ranks as threads, with the real programs, collectives and shared memory between them."""
 
 import threading
+from array import array
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import nullcontext
 from pathlib import Path
@@ -9,12 +10,14 @@ from types import SimpleNamespace
 
 import torch
 
-from midspan.kernels.batch import FULL_ATTENTION
+from midspan.kernels.batch import BLOCK_TOKENS, FULL_ATTENTION, Chunk, branch
 from midspan.kernels.native import library
 from midspan.kernels.native.rings import Rings
 from midspan.shared.distributed.process_group import ProcessGroup
 from midspan.shared.distributed.rank_batch import RankBatch
 from midspan.shared.distributed.rank_program import RankProgram
+from midspan.shared.split.parallel_layout import ParallelLayout
+from midspan.shared.split.stages import name_stages
 
 
 class TakingTurns:
@@ -66,3 +69,22 @@ def run_on_ranks(new_backend, layout, graphs, steps, blocks, groups=FULL_ATTENTI
         for done in as_completed(ranks):
             done.result()
         return ranks[0].result()
+
+
+def run_split(deployment, new_backend, trunk, fork, tp=1):
+    """A prompt in two chunks, and then a draft tree of two branches. Both sites have `tp` ranks.
+
+    `trunk` and `fork` have 43 tokens, of which they share the first 41.
+    """
+    edge = name_stages(deployment, "edge").graphs
+    cloud = name_stages(deployment, "cloud").graphs
+    groups = deployment.cache_groups
+    table = array("i", reversed(range(2 * len(groups))))
+    spare = len(table) * BLOCK_TOKENS
+    tree = [Chunk(40, 3, 3, table), branch(table, 41, spare), branch(table, 42, spare, spare + 1)]
+    batches = [[Chunk(0, 35, 0, table)], [Chunk(35, 5, 2, table)], tree]
+    rows = [trunk[:35], trunk[35:40], trunk[40:] + fork[41:]]
+    for graphs in edge["head"], cloud["middle"], edge["tail"]:
+        steps = list(zip(batches, rows, strict=True))
+        rows = run_on_ranks(new_backend, ParallelLayout(tp=tp), graphs, steps, len(table) + 1, groups)
+    return torch.cat(rows)
