@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 from midspan.shared.config.sites import SERVICES
-from midspan.shared.protocol import jobs
+from midspan.shared.protocol import jobs, stored
 from midspan.shared.protocol.messages import Subjects, local_site
 
 Passwords: TypeAlias = Mapping[str, str]
@@ -31,7 +31,7 @@ AUTH_SECONDS = 10
 STREAMED = jobs.GENERATE, jobs.ACK, jobs.EMBED, jobs.RERANK
 ANSWERED_ONCE = (
     *(jobs.SUBMIT, jobs.RESULT, jobs.DELETE, jobs.CANCEL, jobs.STATUS),
-    *(jobs.PREVIEW, jobs.TOKENIZE, jobs.DETOKENIZE),
+    *(jobs.PREVIEW, jobs.TOKENIZE, jobs.DETOKENIZE, stored.STATES),
 )
 JOB_API = *STREAMED, *ANSWERED_ONCE
 DOCTOR = "midspan.span.DOCTOR.>"
@@ -78,6 +78,8 @@ def accounts(private: str, site: str, passwords: Passwords, issuer: str) -> dict
     for subject in JOB_API:
         kind = "stream" if subject in STREAMED else "singleton"
         exports.append({"service": subject, "response_type": kind, "response_threshold": MAX_REPLY_SILENCE})
+    exports += [{"service": subject, "accounts": ["GATEWAY"]} for subject in stored.OF_THE_GATEWAY]
+    storage = [{"service": {"account": private, "subject": subject}} for subject in stored.OF_THE_GATEWAY]
     job_api = [{"service": {"account": private, "subject": subject}} for subject in JOB_API]
     named = {
         private: {
@@ -92,8 +94,8 @@ def accounts(private: str, site: str, passwords: Passwords, issuer: str) -> dict
             "imports": [{"stream": {"account": private, "subject": up}}],
         },
         "GATEWAY": {
-            "users": [_user("gateway", passwords, publish=list(JOB_API), subscribe=["_INBOX.>"])],
-            "imports": job_api,
+            "users": [_user("gateway", passwords, publish=[*JOB_API, *stored.OF_THE_GATEWAY], subscribe=["_INBOX.>"])],
+            "imports": job_api + storage,
         },
         "SYSTEM": {"users": [{"user": CALLOUT_USER, "password": passwords[CALLOUT_USER]}]},
         NO_ROOM: {"limits": {"max_connections": 0}},

@@ -18,10 +18,13 @@ from starlette.responses import HTMLResponse, Response
 from starlette.routing import Route
 
 from midspan.services.gateway.anthropic.messages import Messages
+from midspan.services.gateway.batches.batch_routes import Batches
+from midspan.services.gateway.batches.routes import storage_routes
 from midspan.services.gateway.catalogue import Catalogue
 from midspan.services.gateway.dialect import Dialect
 from midspan.services.gateway.exchange import Exchange, json_response, refusal_response
 from midspan.services.gateway.guard import Guard
+from midspan.services.gateway.job_api import job_api_routes
 from midspan.services.gateway.metrics import Metrics, cause_of
 from midspan.services.gateway.openai.chat import Chat
 from midspan.services.gateway.openai.completions import Completions
@@ -58,6 +61,7 @@ class Gateway:
         self._metrics = Metrics()
         self._certificate = https_certificate(settings)
         self._catalogue = Catalogue(self._client, settings)
+        self._batches = Batches(self._catalogue)
         self._access_log = AccessLog(settings)
         self._page = files("midspan.services.gateway").joinpath("page.html").read_text("utf-8")
         generating_routes = []
@@ -79,6 +83,8 @@ class Gateway:
             routes=[
                 *generating_routes,
                 *plain_routes,
+                *storage_routes(self._batches, self._client, self._guard),
+                *job_api_routes(self._client, self._guard, self._metrics),
                 Route("/v1/preview", self._preview, methods=["POST"]),
                 Route("/v1/models", self._models),
                 Route("/v1/models/{name:path}", self._model),
@@ -99,6 +105,7 @@ class Gateway:
             await self._server.serve_on(listener, self._certificate.context if self._certificate else None)
         finally:
             watching.cancel()
+            await self._batches.close()
             self._access_log.flush()
             await asyncio.sleep(0.05)  # The requests that it has cut short cancel their jobs.
             await self._client.close()
@@ -168,7 +175,7 @@ def _cors(settings: Settings) -> list[Middleware]:
     cors = Middleware(
         CORSMiddleware,
         allow_origins=settings.cors_origins.split(","),
-        allow_methods=["GET", "POST"],
+        allow_methods=["GET", "POST", "DELETE"],
         allow_headers=["*"],
         expose_headers=["retry-after"],
     )

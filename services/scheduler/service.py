@@ -4,40 +4,32 @@ import asyncio
 import contextlib
 import time
 import uuid
-from codecs import BOM_UTF8
-from collections.abc import Awaitable, Callable, Hashable
+from collections.abc import Hashable
 from functools import partial
-from typing import TypeVar
 
-import msgspec
 import nats
-from nats.aio.msg import Msg
 
 from midspan.services.scheduler.core.callers import STORED, caller_of
 from midspan.services.scheduler.jobs.call import Call
 from midspan.services.scheduler.jobs.durable import DurableJobs
 from midspan.services.scheduler.jobs.gate import Gate
 from midspan.services.scheduler.jobs.job import Job, JobName
+from midspan.services.scheduler.jobs.objects import Objects
 from midspan.services.scheduler.jobs.readers import Readers
 from midspan.services.scheduler.jobs.request_stats import RequestStats
 from midspan.services.scheduler.jobs.response_stream import Reader, ResponseStream
 from midspan.services.scheduler.jobs.retrieval import Retrieval
+from midspan.services.scheduler.jobs.switchboard import Response, Switchboard
 from midspan.services.scheduler.served_models import ServedModel, ServedModels
 from midspan.services.scheduler.text_services import TextServices
-from midspan.shared.protocol import jobs
+from midspan.shared.protocol import jobs, stored
 from midspan.shared.protocol.errors import MidspanError, invalid
-from midspan.shared.protocol.parts import Headers
 from midspan.shared.split.deployment import Deployment
 from midspan.shared.tracing.propagation import parse_traceparent
 from midspan.shared.tracing.tracer import Tracer
 from midspan.shared.transport.bus import Bus
 
-Body = TypeVar("Body")
-Response = msgspec.Struct | bytes | tuple[bytes, Headers] | None
-
 TICK_SECONDS = 0.1
-MAX_SLOW_CALLS = 1024
-"""Requests that wait for the job store, a preview or the tokenizer."""
 STOPPING = "the scheduler is shutting down"
 STORED_ROUTE = "stored"
 """In the access log, the run of a submitted job."""
@@ -49,7 +41,6 @@ class SchedulerService:
         self._settings = deployment.settings
         self._tracer = tracer
         self._gate = Gate(self._settings)
-        self._slow_calls: set[asyncio.Task[None]] = set()
         self._draining = False
         self._serving = False
 
@@ -57,6 +48,7 @@ class SchedulerService:
         settings = self._settings
         self._models = ServedModels(self._deployment, self._tracer)
         self._bus = self._models.bus
+        self._switchboard = Switchboard(self._bus, self._gate)
         self._readers = Readers([model.tracker for model in self._models], settings.reader_timeout)
         self._retrieval = Retrieval(self._bus, settings, self._gate)
         await self._bus.connect(settings.broker_url)
@@ -71,19 +63,7 @@ class SchedulerService:
         for model in self._models:
             await model.monitor.listen()
         await self._retrieval.listen()
-        texts = TextServices(self._models, self._gate)
-        await self._listen(jobs.GENERATE, jobs.Request, self._generate)
-        await self._listen(jobs.SUBMIT, jobs.Request, partial(self._answer_later, self._submit))
-        await self._listen(jobs.RESULT, jobs.ResultRequest, partial(self._answer_later, self._result))
-        await self._listen(jobs.DELETE, jobs.DeleteRequest, partial(self._answer_later, self._delete))
-        await self._listen(jobs.PREVIEW, jobs.PreviewRequest, partial(self._answer_later, texts.preview))
-        await self._listen(jobs.TOKENIZE, jobs.TokenizeRequest, partial(self._answer_later, texts.tokenize))
-        await self._listen(jobs.DETOKENIZE, jobs.DetokenizeRequest, partial(self._answer_later, texts.detokenize))
-        await self._listen(jobs.EMBED, jobs.EmbedRequest, self._embed)
-        await self._listen(jobs.RERANK, jobs.RerankRequest, self._rerank)
-        await self._listen(jobs.ACK, jobs.AckRequest, self._acknowledge)
-        await self._listen(jobs.CANCEL, jobs.CancelRequest, self._cancel)
-        await self._listen(jobs.STATUS, jobs.StatusRequest, self._status)
+        await self._listen()
         self._serving = True
         try:
             await asyncio.gather(
@@ -121,53 +101,30 @@ class SchedulerService:
                     holder.preparation.fail(job, MidspanError("the API key has been revoked", "unauthorized"))
             await self._bus.flush()
 
-    # Requests and their replies.
-
-    async def _listen(self, subject: str, kind: type[Body], handle: Callable[[Body, Call], Response]) -> None:
-        await self._bus.listen(subject, partial(self._answer, kind, handle))
-
-    def _answer(self, kind: type[Body], handle: Callable[[Body, Call], Response], message: Msg) -> None:
-        subject = message.subject
-        call = Call.read(message)
-        try:
-            # The launcher and the gateway ask for the status on their own account, with no key.
-            if call.proof or subject != jobs.STATUS:
-                self._gate.identify(call, starts_nothing=subject in (jobs.ACK, jobs.CANCEL))
-            body = jobs.decode_body(message.data.removeprefix(BOM_UTF8).strip() or b"{}", kind)
-            self._reply(call, handle(body, call))
-        except MidspanError as error:
-            self._reply(call, jobs.failure_reply(error))
-            if subject not in (jobs.ACK, jobs.CANCEL):  # Clients send these by themselves, for a job that has its line.
-                self._gate.log(call, error)
-
-    def _reply(self, call: Call, reply: Response) -> None:
-        if not reply or not call.inbox:
-            return
-        if isinstance(reply, tuple):
-            payload, headers = reply
-            self._bus.send(call.inbox, payload, headers)
-        elif isinstance(reply, bytes):
-            self._bus.send(call.inbox, reply)
-        else:
-            self._bus.send(call.inbox, msgspec.json.encode(reply))
-
-    def _answer_later(self, ask: Callable[[Body, Call], Awaitable[Response]], body: Body, call: Call) -> None:
-        async def answer() -> None:
-            try:
-                self._reply(call, await ask(body, call))
-                self._gate.log(call)
-            except MidspanError as error:
-                self._reply(call, jobs.failure_reply(error))
-                self._gate.log(call, error)
-            await self._bus.flush()
-
-        if len(self._slow_calls) >= MAX_SLOW_CALLS:
-            raise MidspanError(
-                f"{MAX_SLOW_CALLS} requests are waiting for the job store, a preview or tokens already", "overloaded"
-            )
-        task = asyncio.create_task(answer())
-        self._slow_calls.add(task)
-        task.add_done_callback(self._slow_calls.discard)
+    async def _listen(self) -> None:
+        listen = self._switchboard.listen
+        listen_slowly = self._switchboard.listen_slowly
+        texts = TextServices(self._models, self._gate)
+        objects = Objects(self._durable.store)
+        await listen(jobs.GENERATE, jobs.Request, self._generate)
+        await listen_slowly(jobs.SUBMIT, jobs.Request, self._submit)
+        await listen_slowly(jobs.RESULT, jobs.ResultRequest, self._result)
+        await listen_slowly(jobs.DELETE, jobs.DeleteRequest, self._delete)
+        await listen_slowly(jobs.PREVIEW, jobs.PreviewRequest, texts.preview)
+        await listen_slowly(jobs.TOKENIZE, jobs.TokenizeRequest, texts.tokenize)
+        await listen_slowly(jobs.DETOKENIZE, jobs.DetokenizeRequest, texts.detokenize)
+        await listen_slowly(stored.SUBMIT_HELD, stored.HeldSubmission, self._submit_held)
+        # A poll is routine, and the gateway logs the request that it keeps objects for.
+        await listen_slowly(stored.STATES, stored.StatesRequest, self._states, is_logged=False)
+        await listen_slowly(stored.PUT_OBJECT, stored.PutObject, objects.put, is_logged=False)
+        await listen_slowly(stored.GET_OBJECT, stored.ObjectRequest, objects.get, is_logged=False)
+        await listen_slowly(stored.LIST_OBJECTS, stored.ListObjects, objects.list, is_logged=False)
+        await listen_slowly(stored.DELETE_OBJECT, stored.ObjectRequest, objects.delete, is_logged=False)
+        await listen(jobs.EMBED, jobs.EmbedRequest, self._embed)
+        await listen(jobs.RERANK, jobs.RerankRequest, self._rerank)
+        await listen(jobs.ACK, jobs.AckRequest, self._acknowledge)
+        await listen(jobs.CANCEL, jobs.CancelRequest, self._cancel)
+        await listen(jobs.STATUS, jobs.StatusRequest, self._status)
 
     # Starting a job.
 
@@ -196,7 +153,7 @@ class SchedulerService:
         call.model = request.model or call.model
         return self._gate.permitted(call, request, model.names, model.pseudonyms.is_on)
 
-    async def _submit(self, request: jobs.Request, call: Call) -> jobs.Reply:
+    async def _submit(self, request: jobs.Request, call: Call, extra_seconds: int = 0) -> jobs.Reply:
         """What can never run is refused now, and not stored. A key's other limits hold the job back in the store."""
         if request.images:
             raise invalid(f"a submitted job takes no images; send it to {jobs.GENERATE}", "messages")
@@ -206,8 +163,17 @@ class SchedulerService:
         context = model.deployment.config.max_position_embeddings
         await asyncio.to_thread(model.preparation.first_sequence, request, context)
         return await self._durable.submit(
-            model.pinned(request), lambda id: self._models.holding(JobName(id, call.owner)) is not None, call.owner
+            model.pinned(request),
+            lambda id: self._models.holding(JobName(id, call.owner)) is not None,
+            call.owner,
+            extra_seconds,
         )
+
+    async def _submit_held(self, body: stored.HeldSubmission, call: Call) -> jobs.Reply:
+        return await self._submit(body.request, call, body.extra_seconds)
+
+    async def _states(self, request: stored.StatesRequest, call: Call) -> Response:
+        return await self._durable.states(request, call.owner)
 
     async def _result(self, request: jobs.ResultRequest, call: Call) -> Response:
         return await self._durable.result(request, call.owner)
@@ -319,7 +285,7 @@ class SchedulerService:
             return jobs.CancelReply(request.id, cancelled=True)
         if not self._models.holding(name) or self._durable.is_pending(request.id, call.owner):
             call.route = jobs.CANCEL  # The gateway's cancellation is not a second request to the HTTP route.
-            self._answer_later(cancel_stored, request.id, call)
+            self._switchboard.answer_later(cancel_stored, request.id, call)
             return None
         self._stop(name)
         return jobs.CancelReply(request.id, cancelled=True)

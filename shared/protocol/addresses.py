@@ -37,6 +37,30 @@ def reachable_host(listening_host: str) -> str:
     return {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(listening_host, listening_host)
 
 
+def is_http(url: str) -> bool:
+    return url.lower().startswith(("http://", "https://"))
+
+
+def gateway_url(url: str, allow_plain_http: bool) -> str:
+    """Without the /v1 that OpenAI's clients want at its end. A proxy may add a path before that."""
+    try:
+        parts = urlsplit(url.strip())
+        is_valid = is_http(url) and parts.hostname and parts.port != 0 and not (parts.query or parts.fragment)
+    except ValueError:
+        is_valid = False
+    if not is_valid or parts.username or not _ADDRESS.fullmatch(parts.netloc) or not parts.path.isprintable():
+        raise MidspanError("the gateway's address must look like https://HOST or https://HOST:PORT")
+    if parts.scheme == "http" and not is_loopback(parts.hostname or "") and not allow_plain_http:
+        remedy = "use https://, or give --allow-plain-http"
+        raise MidspanError(f"http://{parts.netloc} would send your text and your key in clear; {remedy}")
+    return f"{parts.scheme}://{parts.netloc}{parts.path.rstrip('/').removesuffix('/v1')}"
+
+
+def http_path(subject: str) -> str:
+    """Where a gateway serves a subject of the job API."""
+    return "/" + subject.replace(".", "/")
+
+
 def _split(url: str) -> SplitResult:
     try:
         parts = urlsplit(url if "://" in url else f"nats://{url}")

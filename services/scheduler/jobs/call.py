@@ -13,7 +13,7 @@ from nats.aio.msg import Msg
 from midspan.shared.access.keys_file import Key
 from midspan.shared.protocol import identity
 
-_HTTP_ROUTE = re.compile(r"/v1/[a-z/]{1,32}")
+_HTTP_ROUTE = re.compile(r"/[a-z0-9/_{}]{1,48}")
 
 
 class _Connection(msgspec.Struct):

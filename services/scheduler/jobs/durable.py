@@ -19,7 +19,7 @@ from midspan.services.scheduler.store.queue import JobQueue
 from midspan.services.scheduler.store.records import UNKNOWN, Record, key_of, now, owner_in
 from midspan.services.scheduler.store.streams import NoJetStream, StoreError, Unreadable, WriteRefused
 from midspan.shared.config.settings import Settings
-from midspan.shared.protocol import jobs
+from midspan.shared.protocol import jobs, stored
 from midspan.shared.protocol.errors import MidspanError, invalid
 from midspan.shared.protocol.parts import HEADER_ROOM, PART, Headers
 
@@ -74,8 +74,7 @@ class DurableJobs:
         Give it a connection of its own: with a full disk, nats-server 2.9 stops reading from the one that wrote.
         """
         self._connection = connection
-        self._retention = round(3600e6 * settings.job_retention_hours)
-        self._store = JobStore(connection, self._retention)
+        self.store = JobStore(connection, round(3600e6 * settings.job_retention_hours))
         self._start = start
         self._stop = stop
         self._must_wait = must_wait
@@ -99,7 +98,7 @@ class DurableJobs:
     def is_pending(self, id: str, owner: str = "") -> bool:
         """Whether a submitted job with this id waits or runs."""
         key = key_of(id, owner)
-        record = self._store.index.get(key)
+        record = self.store.index.get(key)
         return key in self._submitting or (record is not None and record.kind == "job")
 
     def _lock(self, key: str) -> asyncio.Lock:
@@ -110,15 +109,17 @@ class DurableJobs:
 
     # Requests.
 
-    async def submit(self, request: jobs.Request, is_generating: Callable[[str], bool], owner: str = "") -> jobs.Reply:
-        """`is_generating` says whether a job that was not submitted has an id."""
+    async def submit(
+        self, request: jobs.Request, is_generating: Callable[[str], bool], owner: str = "", extra_seconds: int = 0
+    ) -> jobs.Reply:
+        """`is_generating` says whether a job that was not submitted has an id. `extra_seconds` add to the retention."""
         for name in ("stream", "ack"):
             if getattr(request, name):
                 raise invalid(f"a submitted job cannot have {name}")
         id = request.id or uuid.uuid4().hex
-        job = Record.of_job(key_of(id, owner), request, self._retention, owner)
+        job = Record.of_job(key_of(id, owner), request, self.store.retention + 1_000_000 * extra_seconds, owner)
         async with self._lock(job.key):
-            if known := await self._store.get(job.key):
+            if known := await self.store.get(job.key):
                 _check_same(id, known, job)
                 return jobs.Reply(id=id, finished=known.kind == "result")
             if is_generating(id):
@@ -126,7 +127,7 @@ class DurableJobs:
             self._check_room()
             self._submitting.add(job.key)
             try:
-                await self._store.put(job, msgspec.json.encode(msgspec.structs.replace(request, id=id)))
+                await self.store.put(job, msgspec.json.encode(msgspec.structs.replace(request, id=id)))
             finally:
                 self._submitting.remove(job.key)
         self._lane_of(job).queue.push(job)
@@ -134,7 +135,7 @@ class DurableJobs:
         return jobs.Reply(id=id, finished=False)
 
     def _check_room(self) -> None:
-        if self._store.index.pending + len(self._submitting) >= MAX_PENDING:
+        if self.store.index.pending + len(self._submitting) >= MAX_PENDING:
             raise MidspanError(f"{MAX_PENDING} submitted jobs are waiting already", "overloaded")
         # Room that comes free goes to the jobs that have been acknowledged.
         for run in self._runs.values():
@@ -142,7 +143,7 @@ class DurableJobs:
                 raise StoreError(run.refusal.message)
 
     async def result(self, request: jobs.ResultRequest, owner: str = "") -> jobs.Reply | bytes | tuple[bytes, Headers]:
-        record = await self._store.get(key_of(request.id, owner))
+        record = await self.store.get(key_of(request.id, owner))
         if record is None:
             raise MidspanError("no job has this id, or its result has expired or been deleted", "not_found")
         if record.kind == "damaged":
@@ -156,20 +157,35 @@ class DurableJobs:
         if request.part and request.part > parts:
             raise invalid(f"part is {request.part}, and the result's last is {parts}")
         if parts == 1:
-            return await self._store.read(record)
+            return await self.store.read(record)
         if not request.part:
             remedy = f'ask for each "part" from 1 to {parts} and join them, or use a client'
             message = f"the result takes {record.size} bytes and the broker carries {limit}; {remedy}"
             raise MidspanError(message, "reply_too_large")
-        data = await self._store.read(record, (request.part - 1) * step, request.part * step)
+        data = await self.store.read(record, (request.part - 1) * step, request.part * step)
         return data, {PART: f"{request.part}/{parts}"}
+
+    async def states(self, request: stored.StatesRequest, owner: str = "") -> stored.States:
+        return stored.States([await self._state(key_of(id, owner)) for id in request.ids])
+
+    async def _state(self, key: str) -> stored.State:
+        record = await self.store.get(key)
+        if record is None:
+            return "not_found"
+        if record.kind == "job":
+            return "running" if record.serial in self._runs else "waiting"
+        if record.kind == "damaged":
+            return "failed"
+        if record.outcome is None:  # It was stored before the scheduler started.
+            record.outcome = _outcome(msgspec.json.decode(await self.store.read(record), type=jobs.Reply))
+        return record.outcome
 
     async def delete(self, request: jobs.DeleteRequest, owner: str = "") -> jobs.DeleteReply:
         """A job that waits or runs ends with no result."""
         key = key_of(request.id, owner)
         async with self._lock(key):
-            if record := await self._store.get(key):
-                await self._store.put(Record("deleted", key, expires=1), b"")
+            if record := await self.store.get(key):
+                await self.store.put(Record("deleted", key, expires=1), b"")
                 self._end(record)
         return jobs.DeleteReply(request.id, deleted=record is not None)
 
@@ -178,7 +194,7 @@ class DurableJobs:
         key = key_of(id, owner)
         async with self._lock(key):
             try:
-                job = await self._store.get(key)
+                job = await self.store.get(key)
             except NoJetStream:
                 return False
             if job is None or job.kind != "job":
@@ -207,7 +223,7 @@ class DurableJobs:
         while True:
             self._may_start.clear()
             try:
-                await self._store.open()
+                await self.store.open()
                 await self._start_jobs()
                 pause = RETRY_SECONDS
             except StoreError:
@@ -217,13 +233,13 @@ class DurableJobs:
                     await self._may_start.wait()
 
     def _is_waiting(self, job: Record) -> bool:
-        latest = self._store.index.get(job.key)
+        latest = self.store.index.get(job.key)
         return latest is job and job.serial not in self._runs
 
     async def _start_jobs(self) -> None:
-        if self._queued_from is not self._store.index:
-            self._queued_from = self._store.index
-            stored = self._store.index.jobs()
+        if self._queued_from is not self.store.index:
+            self._queued_from = self.store.index
+            stored = self.store.index.jobs()
             for lane in self._lanes.values():
                 lane.queue = JobQueue(job for job in stored if self._lane_of(job) is lane)
         for lane in self._lanes.values():
@@ -252,7 +268,7 @@ class DurableJobs:
         # A cluster that is busy or not ready is offered the same job again and again.
         lane = self._lane_of(job)
         if lane.last_read_serial != job.serial:
-            lane.last_read_body = await self._store.read(job)
+            lane.last_read_body = await self.store.read(job)
             lane.last_read_serial = job.serial
         body = lane.last_read_body
         async with self._lock(job.key):
@@ -283,7 +299,7 @@ class DurableJobs:
         if may_recover or code in ("unavailable", "overloaded"):
             del self._runs[job.serial]
             # The store may have been read again since the job started.
-            latest = self._store.index.get(job.key)
+            latest = self.store.index.get(job.key)
             if latest and latest.serial == job.serial:
                 self._lane_of(latest).queue.put_back(latest)
         else:
@@ -295,7 +311,7 @@ class DurableJobs:
         while True:
             try:
                 async with self._lock(run.job.key):
-                    latest = await self._store.get(run.job.key)
+                    latest = await self.store.get(run.job.key)
                     if latest and latest.serial == run.job.serial:
                         await self._store_result(latest, reply)
                     self._end(run.job)
@@ -306,8 +322,8 @@ class DurableJobs:
             pause = min(2 * pause, MAX_RETRY_SECONDS)
 
     async def _store_result(self, job: Record, reply: jobs.Reply) -> None:
-        result = Record("result", job.key, job.fingerprint, expires=now() + job.retention)
-        await self._store.put(result, msgspec.json.encode(reply))
+        result = Record("result", job.key, job.fingerprint, expires=now() + job.retention, outcome=_outcome(reply))
+        await self.store.put(result, msgspec.json.encode(reply))
         self._end(job)
 
     def _end(self, job: Record) -> None:
@@ -324,10 +340,10 @@ class DurableJobs:
         has_warned = False
         while True:
             await asyncio.sleep(ERASE_SECONDS)
-            if not self._store.is_open:
+            if not self.store.is_open:
                 continue
             try:
-                await self._store.erase()
+                await self.store.erase()
                 has_warned = False
             except StoreError as error:
                 if not has_warned:
@@ -340,10 +356,16 @@ class DurableJobs:
         async def erase() -> None:
             with contextlib.suppress(StoreError, TimeoutError):
                 async with asyncio.timeout(CLOSING_SECONDS):
-                    await self._store.erase()
+                    await self.store.erase()
 
         # In a task of its own, since the caller's may have been cancelled.
         await asyncio.create_task(erase())
+
+
+def _outcome(reply: jobs.Reply) -> stored.State:
+    if reply.error:
+        return "failed"
+    return "cancelled" if any(choice.finish_reason == "cancelled" for choice in reply.choices) else "completed"
 
 
 def _check_same(id: str, known: Record, job: Record) -> None:

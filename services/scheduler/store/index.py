@@ -1,9 +1,10 @@
 """Where each record lies, and which segments hold text that must go. It does no I/O."""
 
 import heapq
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from midspan.services.scheduler.store.records import Kind, Piece, Record, Segment, now
+from midspan.services.scheduler.store.records import Kind, Piece, Record, Segment, now, owner_in
 
 
 class Index:
@@ -15,6 +16,8 @@ class Index:
         self.size = 0
         self.pending = 0
         self._latest: dict[str, Record] = {}
+        self._objects: defaultdict[str, set[Record]] = defaultdict(set)
+        """By their owners."""
         self._expiries: list[tuple[int, str]] = []
 
         records = {(record.serial, record.key): record for record, _ in found}
@@ -34,6 +37,9 @@ class Index:
     def jobs(self) -> list[Record]:
         """In the order of submission."""
         return sorted((one for one in self._latest.values() if one.kind == "job"), key=lambda one: one.serial)
+
+    def objects(self, owner: str) -> list[Record]:
+        return [record for record in self._objects[owner] if not record.has_expired]
 
     def place(self, record: Record, piece: Piece) -> None:
         if previous := record.pieces.get(piece.start):
@@ -58,6 +64,8 @@ class Index:
         self.size += record.size
         if record.kind == "job":
             self.pending += 1
+        if record.kind == "object":
+            self._objects[owner_in(record.user)].add(record)
         if record.expires:
             heapq.heappush(self._expiries, (record.expires, record.key))
 
@@ -70,6 +78,8 @@ class Index:
         self.size -= record.size
         if record.kind == "job":
             self.pending -= 1
+        if record.kind == "object":
+            self._objects[owner_in(record.user)].remove(record)
         self.discard(record)
 
     def expire(self) -> None:

@@ -33,7 +33,7 @@ OPENING_SECONDS = 4.0
 """How long a call waits for the store to be read."""
 REFUSAL_SECONDS = 1.0
 """After a write has failed, those like it fail at once for this long, so that they do not queue up."""
-SHARES_KEPT: dict[Kind, int] = {"job": SHARES, "result": 1}
+SHARES_KEPT: dict[Kind, int] = {"job": SHARES, "object": SHARES, "result": 1}
 """The shares of the reserve that a new record must leave in place. A deletion or a move may use all."""
 
 
@@ -41,10 +41,10 @@ class JobStore:
     """Every coroutine raises StoreError if the broker cannot do it. A broker that is given no job is left as it was."""
 
     def __init__(self, connection: Connection, retention: int) -> None:
-        """`retention`, in microseconds, is for jobs of format 1 that were promised none."""
+        """`retention`, in microseconds, is for new results, and for jobs of format 1 that were promised none."""
         self._connection = connection
         self._streams = Streams(connection)
-        self._retention = retention
+        self.retention = retention
         self.index = Index()
         """Another takes its place whenever the store is read again."""
         self._reserve = Reserve(self._streams, {})
@@ -90,7 +90,7 @@ class JobStore:
                 segments[name] = Segment(name, info.state.messages, info.state.bytes)
             elif name.startswith(ANY_SEGMENT):
                 raise StoreError(f"the job store's stream {name} is of a later version; this release reads {VERSION}")
-        found = await format_1.scan(self._streams, infos, segments, self._retention)
+        found = await format_1.scan(self._streams, infos, segments, self.retention)
         for name, segment in segments.items():
             if not name.startswith(SEGMENT):
                 continue

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple, cast, get_args
 import msgspec
 
 from midspan.shared.protocol.jobs import Request
+from midspan.shared.protocol.stored import State
 
 VERSION = 2
 ANY_SEGMENT = "MIDSPAN_STORE_"
@@ -19,7 +20,7 @@ OWNED = "key-"
 STAYS = "premises-"
 """This comes before either, for a job that must run on the premises."""
 
-Kind = Literal["job", "result", "deleted", "damaged"]
+Kind = Literal["job", "result", "object", "deleted", "damaged"]
 
 
 def now() -> int:
@@ -35,6 +36,11 @@ def digest(text: str | bytes) -> str:
 def key_of(id: str, owner: str) -> str:
     """Each named key has ids of its own. No id holds the byte 255, which is not UTF-8, so none can spell another's."""
     return digest(owner.encode() + b"\xff" + id.encode()) if owner else digest(id)
+
+
+def object_key(name: str, owner: str) -> str:
+    """The byte 254 is not UTF-8 either, so no job has this key."""
+    return digest(owner.encode() + b"\xfe" + name.encode())
 
 
 def owner_in(user: str) -> str:
@@ -93,6 +99,8 @@ class Record:
     hides: tuple[Segment, ...] = ()
     """Where older bytes of its key may lie. If it left the disk before them, they would count again."""
     is_wanted: bool = True
+    outcome: State | None = None
+    """Of a result, once it is known. It is not on the disk."""
 
     @classmethod
     def of_job(cls, key: str, request: Request, retention: int, owner: str = "") -> "Record":
@@ -107,6 +115,11 @@ class Record:
             priority=request.priority or 0,
             user=STAYS + user if request.runs_on == "premises" else user,
         )
+
+    @classmethod
+    def of_object(cls, name: str, owner: str, expires: int) -> "Record":
+        """The gateway makes up its name, which is no user's text, and so can stand in the fingerprint's place."""
+        return cls("object", object_key(name, owner), name, expires, user=OWNED + owner if owner else UNKNOWN)
 
     @property
     def stays_on_premises(self) -> bool:
