@@ -29,7 +29,7 @@ MAY_IMPORT = {
 # A room may import only those before it.
 ROOMS = {
     "shared": [
-        *("protocol", "host", "config", "access", "json_schema", "tracing", "transport", "clients"),
+        *("protocol", "host", "config", "access", "json_schema", "tracing", "transport", "clients", "documents"),
         *("loader", "models", "transformers_backend", "split", "cost_model", "link", "runner", "distributed", "worker"),
     ],
     "services/scheduler": ["core", "pseudonyms", "text", "store", "jobs", "cluster"],
@@ -110,7 +110,7 @@ def test_no_modules_import_each_other_in_a_cycle():
         ("midspan.doctor.examination", ["torch"]),
         ("midspan.services.scheduler.service", ["torch", "transformers", "faker", "wordfreq"]),
         ("midspan.services.cloud.service", ["tokenizers", "transformers", "starlette", "opentelemetry"]),
-        ("midspan.services.gateway.service", ["torch", "tokenizers"]),
+        ("midspan.services.gateway.service", ["torch", "tokenizers", "pypdfium2"]),
         ("midspan.services.edge.service", ["transformers"]),
     ],
 )

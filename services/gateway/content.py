@@ -12,17 +12,23 @@ from midspan.shared.protocol.jobs import Image
 INLINE_ONLY = "this server fetches no URLs or files; send the image inline, in base64"
 
 
-def decode_base64(text: str, path: str) -> bytes:
+def decode_base64(text: str, path: str, what: str = "image") -> bytes:
     """Line breaks pass, since the base64 command writes them."""
     try:
         return base64.b64decode("".join(text.split()), validate=True)
     except ValueError:
-        raise invalid("the image is not valid base64", path) from None
+        raise invalid(f"the {what} is not valid base64", path) from None
+
+
+def inline_data(url: str) -> str | None:
+    """The base64 in a data URL, or None for anything else."""
+    heading, _, data = url.partition(",")
+    return data if heading[:5].lower() == "data:" and heading[-7:].lower() == ";base64" else None
 
 
 def image_at(url: str, detail: Literal["auto", "low", "high"] | None, path: str) -> Image:
-    heading, _, data = url.partition(",")
-    if not (heading.lower().startswith("data:") and heading.lower().endswith(";base64")):
+    data = inline_data(url)
+    if data is None:
         raise invalid(f"{INLINE_ONLY}, as data:image/png;base64,...", path)
     return Image(decode_base64(data, path), detail=detail or "auto")
 
