@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any, TextIO
 
+from midspan.cli.server import Server
 from midspan.shared.clients.client import Client
 from midspan.shared.protocol.jobs import Reply
 
@@ -34,8 +35,8 @@ def _show(text: str, stream: TextIO, style: str = "{}") -> None:
     print(text, end="", file=stream, flush=True)
 
 
-def print_answer(url: str, prompt: str | None, **options: Any) -> None:
-    with Client(url) as client:
+def print_answer(server: Server, prompt: str | None, **options: Any) -> None:
+    with server.client() as client:
         for reply in print_replies(client, prompt, **options):
             if reply.finished:
                 print(flush=True)

@@ -3,7 +3,6 @@
 import asyncio
 import re
 import sys
-import uuid
 from collections import deque
 from collections.abc import Callable
 from pathlib import Path
@@ -13,13 +12,13 @@ import msgspec
 from tqdm import tqdm
 
 from midspan.cli.request_file import Entry, read_entries
+from midspan.cli.resumable import own_name, run_resumably, say
+from midspan.cli.server import Server
+from midspan.cli.stored_run import Request, StoredRun, check_concurrency
 from midspan.shared.clients.client import AsyncClient
-from midspan.shared.host.text import printable
 from midspan.shared.protocol.errors import MidspanError
 from midspan.shared.protocol.jobs import Failure, Reply
 
-Request = dict[str, Any]
-MAX_CONCURRENCY = 1024
 PENDING_PER_RUNNING = 8
 """Times the concurrency, it bounds the answers that wait in memory for an earlier line's."""
 MAX_EXACT_FLOAT = 2**53
@@ -27,14 +26,14 @@ _C1_CONTROLS = re.compile(rb"\xc2([\x80-\x9f])")
 
 
 def answer_file(
-    url: str, path: Path, concurrency: int, options: Request, to_request: Callable[[str | Request], Request]
+    server: Server, path: Path, concurrency: int, options: Request, to_request: Callable[[str | Request], Request]
 ) -> int:
     """Returns the exit status: 1 if any entry failed."""
-    if not 1 <= concurrency <= MAX_CONCURRENCY:
-        raise MidspanError(f"--concurrency must be from 1 to {MAX_CONCURRENCY}")
+    check_concurrency(concurrency)
     entries = read_entries(path)
-    run = _Run(AsyncClient(url), concurrency, options, to_request)
-    asyncio.run(run.answer_all(entries))
+    with own_name(msgspec.json.encode([entry.text for entry in entries])) as name:
+        run = _Run(server.async_client(), name, concurrency, options, to_request)
+        run_resumably(run.answer_all(entries))
     if run.failures:
         print(f"{run.failures} of {len(entries)} requests failed", file=sys.stderr)
     return int(run.failures > 0)
@@ -42,40 +41,37 @@ def answer_file(
 
 class _Run:
     def __init__(
-        self, client: AsyncClient, concurrency: int, options: Request, to_request: Callable[[str | Request], Request]
+        self,
+        client: AsyncClient,
+        name: str,
+        concurrency: int,
+        options: Request,
+        to_request: Callable[[str | Request], Request],
     ) -> None:
         self._client = client
+        self._jobs = StoredRun(client, name, say)
         self._options = options
         self._to_request = to_request
         self._running = asyncio.Semaphore(concurrency)
         self._max_pending = PENDING_PER_RUNNING * concurrency
-        # The scheduler counts jobs named GROUP/N as one caller's, who cannot crowd others out.
-        self._group = uuid.uuid4().hex
         self.failures = 0
 
     async def answer_all(self, entries: list[Entry]) -> None:
-        async with self._client:
-            status = await self._client.status()
-            if not status["ready"]:
-                raise MidspanError(f"the cluster is not ready: {status['problem']}")
-            pending: deque[asyncio.Task[bytes]] = deque()
-            with tqdm(total=len(entries), unit="request") as bar:
-                for number, entry in enumerate(entries, 1):
-                    pending.append(asyncio.create_task(self._answer(number, entry, bar)))
-                    if len(pending) > self._max_pending:
-                        await _write_next(pending)
-                while pending:
-                    await _write_next(pending)
-
-    async def _generate(self, request: Request) -> Reply:
-        """A key's limits slow the file down, and fail none of it."""
-        while True:
+        pending: deque[asyncio.Task[bytes]] = deque()
+        async with self._client, self._jobs:
             try:
-                return await self._client.generate(**request)
-            except MidspanError as error:
-                if not error.retry_after:
-                    raise
-                await asyncio.sleep(error.retry_after)
+                with tqdm(total=len(entries), unit="request") as bar:
+                    for number, entry in enumerate(entries, 1):
+                        pending.append(asyncio.create_task(self._answer(number, entry, bar)))
+                        if len(pending) > self._max_pending:
+                            await _write_next(pending)
+                    while pending:
+                        await _write_next(pending)
+            finally:
+                for task in pending:
+                    task.cancel()
+                await asyncio.gather(*pending, return_exceptions=True)
+            await self._jobs.forget()
 
     async def _answer(self, number: int, entry: Entry, bar: "tqdm[Any]") -> bytes:
         """Returns the line to write."""
@@ -91,12 +87,12 @@ class _Run:
             request: Request = self._options | self._to_request(content)
             if "model" in self._options and request["model"] != self._options["model"]:
                 raise MidspanError("the request's `model` is not that of --model", "invalid_request")
-            request |= {"id": f"{self._group}/{number}", "stream": None}
+            request |= {"stream": None, "ack": None}
             async with self._running:
-                reply = await self._generate(request)
+                reply = await self._jobs.answer(request, str(number))
         except MidspanError as error:
             self.failures += 1
-            bar.write(f"{where}: {printable(error.message)}", sys.stderr)
+            say(f"{where}: {error.message}")
             reply = Reply(finished=True, error=Failure(error.code, error.message))
         bar.update()
         reply.id = None
@@ -107,7 +103,7 @@ class _Run:
 
 async def _write_next(pending: deque[asyncio.Task[bytes]]) -> None:
     line = await pending.popleft()
-    # A slow pipe must not block the loop, which sends the jobs' acknowledgements.
+    # A slow pipe must not block the loop, which keeps the connection alive.
     await asyncio.to_thread(_write, line)
 
 

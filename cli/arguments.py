@@ -11,7 +11,8 @@ from typing import Any, Literal, NoReturn, get_args, get_origin
 
 from midspan.cli.audit import add_audit_flags
 from midspan.cli.bench import add_bench_flags
-from midspan.cli.generate import add_generate_flags, add_option_flags
+from midspan.cli.extract import add_extract_flags
+from midspan.cli.generate import add_chat_flags, add_generate_flags
 from midspan.cli.init import add_init_flags
 from midspan.cli.keys import add_keys_flags
 from midspan.cli.plan import add_plan_flags
@@ -30,6 +31,7 @@ COMMANDS = {
     "demo": "start a local cluster, stream one answer and stop",
     "generate": "stream an answer from a running cluster, or answer a file of requests",
     "chat": "hold a conversation with a running cluster",
+    "extract": "fill in a JSON Schema from each document in a folder, and write a CSV",
     "preview": "show a text as a running cluster's cloud would read it",
     "status": "describe a running cluster",
     "keys": "add, list, change or revoke the named keys in --keys-file",
@@ -48,7 +50,7 @@ SINGLE_USE_FLAGS = {
     *("config", "file", "system", "services", "sites", "served_model_name", "allow_unauthenticated"),
     *("cases", "peers", "depths", "wires", "cloud", "revoke", "always_hide", "never_hide"),
     *("models", "cors_origins", "https", "embedding_model", "rerank_model", "local_model"),
-    *("renew", "retire", "cloud_address"),
+    *("renew", "retire", "cloud_address", "schema", "out"),
 }
 """A user might expect the values of these to add up, so a second one is refused. Of any other flag, the last counts."""
 
@@ -78,7 +80,8 @@ _ADD_OWN_FLAGS: dict[str, Callable[[argparse.ArgumentParser], None]] = {
     "doctor": _add_json_flag,
     "audit": add_audit_flags,
     "generate": add_generate_flags,
-    "chat": add_option_flags,
+    "chat": add_chat_flags,
+    "extract": add_extract_flags,
     "preview": add_preview_flags,
     "status": _add_json_flag,
     "keys": add_keys_flags,

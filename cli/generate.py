@@ -8,6 +8,8 @@ from typing import Any
 
 from midspan.cli import piped
 from midspan.cli.answer import print_answer
+from midspan.cli.document_file import read_attachment, with_documents
+from midspan.cli.server import Server
 from midspan.shared.config.group import flag_of
 from midspan.shared.protocol.errors import MidspanError
 
@@ -29,6 +31,13 @@ def add_option_flags(command: argparse.ArgumentParser) -> None:
         command.add_argument(flag_of(option), type=kind, metavar="N")
 
 
+def add_chat_flags(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "--attach", action="append", type=Path, metavar="FILE", help="a PDF, DOCX or text; may be given several times"
+    )
+    add_option_flags(command)
+
+
 def add_generate_flags(command: argparse.ArgumentParser) -> None:
     command.add_argument("prompt", nargs="?", default=None, help="the user's message, after any text that is piped in")
     command.add_argument(
@@ -37,7 +46,7 @@ def add_generate_flags(command: argparse.ArgumentParser) -> None:
     command.add_argument("--raw", action="store_true", help="continue the text, without the chat template")
     command.add_argument("--file", type=Path, help="a JSONL or JSON file of requests, or - for standard input")
     command.add_argument("--concurrency", type=int, default=32, metavar="N", help="of a file's requests (%(default)s)")
-    add_option_flags(command)
+    add_chat_flags(command)
 
 
 def options_of(flags: dict[str, Any]) -> dict[str, Any]:
@@ -51,32 +60,34 @@ def system_messages(flags: dict[str, Any]) -> list[dict[str, str]]:
     return [{"role": "system", "content": flags["system"]}] if "system" in flags else []
 
 
-def generate(url: str, flags: dict[str, Any]) -> int:
+def generate(server: Server, flags: dict[str, Any]) -> int:
     """Returns the exit status."""
     if "raw" in flags and "system" in flags:
         raise MidspanError("--system needs the chat template, which --raw leaves out")
     if "file" in flags:
-        return _answer_file(url, flags)
+        return _answer_file(server, flags)
     if "concurrency" in flags["typed"]:
         raise MidspanError("--concurrency has no effect without --file")
-    _answer_prompt(url, flags)
+    _answer_prompt(server, flags)
     return 0
 
 
-def _answer_file(url: str, flags: dict[str, Any]) -> int:
+def _answer_file(server: Server, flags: dict[str, Any]) -> int:
     from midspan.cli.answer_file import answer_file
 
     if flags["prompt"] is not None:
         raise MidspanError("give a prompt or --file, and not both")
+    if "attach" in flags:
+        raise MidspanError("--attach adds to one prompt; for many documents, see `midspan extract`")
     if flags.get("stdin"):
         raise MidspanError("--stdin adds to a prompt; for a file of requests on standard input, give --file -")
     reads_stdin = str(flags["file"]) in ("-", "/dev/stdin", "/dev/fd/0")
     if not reads_stdin and "stdin" not in flags and piped.has_unread_text():
         log.warning("standard input has no part in the requests of --file %s", flags["file"])
-    return answer_file(url, flags["file"], flags["concurrency"], options_of(flags), partial(_request, flags))
+    return answer_file(server, flags["file"], flags["concurrency"], options_of(flags), partial(_request, flags))
 
 
-def _answer_prompt(url: str, flags: dict[str, Any]) -> None:
+def _answer_prompt(server: Server, flags: dict[str, Any]) -> None:
     argument = None if flags["prompt"] == "-" else flags["prompt"]
     reads_stdin = _should_read_stdin(flags)
     text = piped.read_piped() if reads_stdin else ""
@@ -88,7 +99,8 @@ def _answer_prompt(url: str, flags: dict[str, Any]) -> None:
         prompt = argument
     else:
         raise MidspanError("give a prompt or --file, or pipe a text in")
-    print_answer(url, **_request(flags, prompt), **options_of(flags))
+    prompt = with_documents([read_attachment(path) for path in flags.get("attach", ())], prompt)
+    print_answer(server, **_request(flags, prompt), **options_of(flags))
 
     # A pipe that was silent at first may have been meant for us after all.
     was_passed_over = not reads_stdin and "stdin" not in flags

@@ -11,12 +11,14 @@ from midspan.cli.audit import print_audit
 from midspan.cli.bench import print_bench
 from midspan.cli.chat import chat
 from midspan.cli.doctor import print_doctor
+from midspan.cli.extract import extract
 from midspan.cli.generate import generate
 from midspan.cli.init import init
 from midspan.cli.keys import manage_keys
 from midspan.cli.plan import print_plan
 from midspan.cli.preview import print_preview
 from midspan.cli.scope import check_flags
+from midspan.cli.server import Server
 from midspan.cli.status import print_status
 from midspan.cli.stderr import log_to_stderr
 from midspan.cli.usage import print_usage
@@ -86,13 +88,15 @@ def run_command(arguments: dict[str, Any]) -> None:
             die_of_interrupt()
             print_plan(settings, arguments)
         case "generate":
-            sys.exit(generate(settings.client_url, arguments))
+            sys.exit(generate(Server.named_in(settings), arguments))
         case "chat":
-            chat(settings.client_url, arguments)
+            chat(Server.named_in(settings), arguments)
+        case "extract":
+            sys.exit(extract(Server.named_in(settings), arguments))
         case "preview":
-            print_preview(settings.client_url, arguments)
+            print_preview(Server.named_in(settings), arguments)
         case "status":
-            sys.exit(print_status(settings.client_url, arguments["json"]))
+            sys.exit(print_status(Server.named_in(settings), arguments["json"]))
         case "keys":
             manage_keys(settings, arguments)
         case "usage":

@@ -36,7 +36,7 @@ def _names(*groups: type[Group]) -> set[str]:
     return {name for group in groups for name in group.model_fields}
 
 
-_EVERY = set(Settings.model_fields)
+_EVERY = set(Settings.model_fields) - {"url"}
 _BACK_END = _names(BackendSettings)
 _EMULATED_LINK = _names(EmulationSettings)
 _PIPELINE = _names(DebuggingSettings) | {"wire", "wire_compression"}
@@ -92,8 +92,8 @@ _CHOSEN_BY_BENCH = {
     *("keys_file", "https_certificate", "https_key", "allow_plain_http", "cors_origins", *_ACCESS_LOG),
 }
 
-CLIENTS = "generate", "chat", "preview", "status"
-CLIENT_SETTINGS = "nats_url", "nats_port", "api_key"
+CLIENTS = "generate", "chat", "extract", "preview", "status"
+CLIENT_SETTINGS = "url", "allow_plain_http", "nats_url", "nats_port", "api_key"
 
 ACTING: dict[str, set[str]] = {
     **_PROCESSES,
@@ -154,6 +154,8 @@ def _read_by(processes: Collection[str]) -> set[str]:
 
 
 def _readers(setting: str) -> str:
+    if setting == "url":
+        return "the clients, such as `midspan chat`"
     readers = [f"the {process}" for process, names in _PROCESSES.items() if setting in names and process != LOCAL_EDGE]
     return " and ".join(readers) or "a local cluster, such as `midspan up` starts"
 
@@ -171,6 +173,9 @@ def _overridden(command: str, settings: Settings) -> Iterator[tuple[str, str]]:
     """Yields each setting that another one leaves without effect, with the end of a sentence that says why."""
     if command == "init":  # The deployment's own files may hold the rest.
         return
+    if command in CLIENTS and settings.url:
+        for name in ("nats_url", "nats_port"):
+            yield name, "beside --url or MIDSPAN_URL, which names a gateway"
     if settings.unsplit:
         of_the_link = {*_TLS, "link", "link_host", "link_timeout", "wire", "cloud_slices", "edge_layers"}
         for name in sorted({*of_the_link, *_HOSTS, "sites", "wire_compression"}):
@@ -209,7 +214,7 @@ def _overridden(command: str, settings: Settings) -> Iterator[tuple[str, str]]:
     if not settings.local_model:
         for name in sorted(_LOCAL):
             yield name, "without --local-model"
-    if settings.https_certificate:
+    if settings.https_certificate and command not in CLIENTS:
         yield "allow_plain_http", "beside --https-certificate"
     if not settings.access_log_mb and command != "usage":
         yield "access_log", "with --access-log-mb 0"

@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from midspan.cli.other_models import model_rows
-from midspan.shared.clients.client import Client
+from midspan.cli.server import Server
 from midspan.shared.host.text import printable
 from midspan.shared.transport.expiry import RENEWAL, WARNING_DAYS, in_words
 
 
-def print_status(url: str, as_json: bool) -> int:
+def print_status(server: Server, as_json: bool) -> int:
     """Returns the exit status: 1 if it cannot serve yet."""
-    with Client(url) as client:
+    with server.client() as client:
         status = client.status()
     print(json.dumps(status, indent=2) if as_json else "\n".join(map(_line, _rows(status))))
     return int(not status["ready"])

@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 from midspan.cli.answer import print_answer
+from midspan.cli.server import Server
 from midspan.cli.site_key import check_key
 from midspan.cli.usage import access_log_of
 from midspan.launcher.broker import Broker
@@ -106,4 +107,4 @@ def demo(settings: Settings) -> None:
     with interruptible(), Cluster(settings):
         print(f"\n> {DEMO_QUESTION}\n", flush=True)
         messages = [{"role": "user", "content": DEMO_QUESTION}]
-        print_answer(settings.client_url, None, messages=messages, max_tokens=160, temperature=0)
+        print_answer(Server(settings.client_url), None, messages=messages, max_tokens=160, temperature=0)

@@ -25,7 +25,7 @@ class HttpSettings(Group):
     https_key: Annotated[Path | None, USER_PATH] = Field(
         None, description="a PEM file with that certificate's private key (the certificate's file)"
     )
-    allow_plain_http: bool = Field(False, description="serve HTTP beyond loopback with no certificate")
+    allow_plain_http: bool = Field(False, description="serve or call plain HTTP beyond loopback")
     cors_origins: str | None = Field(None, description="ORIGIN,...: the sites whose pages may call it with a key")
     max_body_mb: int = Field(8, ge=1, le=1024, description="the largest HTTP request")
     served_model_name: str | None = Field(None, description="NAME,...: what HTTP clients may call the model too")

@@ -10,6 +10,7 @@ from midspan.shared.config.access import AccessSettings
 from midspan.shared.config.backend import BackendSettings
 from midspan.shared.config.broker import BrokerSettings
 from midspan.shared.config.cache import CacheSettings
+from midspan.shared.config.client import ClientSettings
 from midspan.shared.config.cloud import CloudSettings
 from midspan.shared.config.debugging import DebuggingSettings
 from midspan.shared.config.group import Group
@@ -48,6 +49,7 @@ class Settings(
     SiteSettings,
     CloudSettings,
     BrokerSettings,
+    ClientSettings,
     HttpSettings,
     AccessSettings,
     PseudonymSettings,
