@@ -10,6 +10,7 @@ from midspan.shared.protocol.errors import invalid
 from midspan.shared.protocol.jobs import Image
 
 INLINE_ONLY = "this server fetches no URLs or files; send the image inline, in base64"
+NO_FILE_URLS = "this server fetches no URLs; send the file inline, in base64"
 
 
 def decode_base64(text: str, path: str, what: str = "image") -> bytes:
@@ -24,6 +25,14 @@ def inline_data(url: str) -> str | None:
     """The base64 in a data URL, or None for anything else."""
     heading, _, data = url.partition(",")
     return data if heading[:5].lower() == "data:" and heading[-7:].lower() == ";base64" else None
+
+
+def decode_file(file_data: str, path: str) -> bytes:
+    """Takes base64, alone or in a data URL."""
+    data = inline_data(file_data)
+    if data is None and ":" in file_data:
+        raise invalid(NO_FILE_URLS, path)
+    return decode_base64(file_data if data is None else data, path, "file")
 
 
 def image_at(url: str, detail: Literal["auto", "low", "high"] | None, path: str) -> Image:

@@ -10,12 +10,13 @@ from typing import Any
 import msgspec
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from midspan.services.gateway.catalogue import Catalogue
 from midspan.services.gateway.dialect import Dialect, HttpError, Json
 from midspan.services.gateway.event_stream import EventStream
 from midspan.services.gateway.guard import Guard
+from midspan.services.gateway.intake import Intake, take_in
 from midspan.services.gateway.metrics import Metrics
 from midspan.services.gateway.relay import Relay
 from midspan.services.gateway.visit import visit_of
@@ -27,6 +28,9 @@ from midspan.shared.tracing.propagation import parse_traceparent
 from midspan.shared.tracing.span import Attributes, Context, Span
 from midspan.shared.tracing.tracer import Tracer
 
+NOTES_HEADER = "midspan-document-notes"
+MAX_NOTES_CHARACTERS = 2000
+"""Proxies refuse a response whose headers are much larger."""
 _RETRY_SOON = {"retry-after": "1"}
 _HEADERS = {401: {"www-authenticate": "Bearer"}, 429: _RETRY_SOON, 503: _RETRY_SOON, 529: _RETRY_SOON}
 
@@ -56,6 +60,8 @@ class Exchange:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
+        headers: list[tuple[bytes, bytes]] = []
+        send = _adding(headers, send)
         events = EventStream(send)
         began = time.time_ns()
         parent = parse_traceparent(request.headers.get("traceparent"))
@@ -65,7 +71,9 @@ class Exchange:
         dialect = None
         visit = visit_of(scope)
         try:
-            dialect, relay = await self._read(request, context or parent)
+            intake, relay = await self._read(request, context or parent)
+            dialect = intake.dialect
+            headers += _notes_header(intake.notes)
             if dialect.stream:
                 streaming = self._stream(dialect, relay, events)
                 await unless_hung_up(receive, streaming, events.keep_alive(dialect.keep_alive))
@@ -98,16 +106,17 @@ class Exchange:
             if context:
                 self._record_span(context, parent, began, status, code)
 
-    async def _read(self, request: Request, trace: Context | None) -> tuple[Dialect, Relay]:
-        visit = self.guard.admit(request)
-        dialect = self.dialect(await self.guard.body(request))
-        asked_for = dialect.model
-        dialect.model = await self.catalogue.resolve(asked_for)
-        fields = self.catalogue.job_fields(asked_for)
+    async def _read(self, request: Request, trace: Context | None) -> tuple[Intake, Relay]:
+        relay = Relay(self.client, self.guard.admit(request), self.route)
+        body = await self.guard.body(request)
+        reading = asyncio.ensure_future(take_in(self.dialect, body, self.catalogue, relay.load_file))
+        await unless_hung_up(request.receive, reading)
+        intake = reading.result()
+        relay.model = intake.asked_for
         if trace:
-            fields["traceparent"] = trace.traceparent
-        dialect.jobs = [job | fields for job in dialect.jobs]
-        return dialect, Relay(self.client, visit, self.route, asked_for)
+            for job in intake.dialect.jobs:
+                job["traceparent"] = trace.traceparent
+        return intake, relay
 
     def _record_span(self, context: Context, parent: Context | None, began: int, status: int, code: str | None) -> None:
         attributes: Attributes = {
@@ -137,6 +146,25 @@ class Exchange:
             self.metrics.count_job(replies[job])
 
         await _for_each_job(dialect, generate, relay.max_jobs)
+
+
+def _notes_header(notes: list[str]) -> list[tuple[bytes, bytes]]:
+    """No API has a field for these, and a header suits a stream too."""
+    value = " ".join(notes)
+    if len(value) > MAX_NOTES_CHARACTERS:
+        value = f"{value[:MAX_NOTES_CHARACTERS]}... /v1/documents gives the rest."
+    return [(NOTES_HEADER.encode(), value.encode())] if value else []
+
+
+def _adding(headers: list[tuple[bytes, bytes]], send: Send) -> Send:
+    """The response gets the headers that the list holds by the time that it starts."""
+
+    async def send_with_headers(message: Message) -> None:
+        if message["type"] == "http.response.start":
+            message = {**message, "headers": [*message["headers"], *headers]}
+        await send(message)
+
+    return send_with_headers
 
 
 async def _for_each_job(dialect: Dialect, run: Callable[[int], Awaitable[None]], max_jobs: int | None) -> None:

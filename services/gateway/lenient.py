@@ -1,6 +1,6 @@
 """Refuses the fields of a body that would otherwise be dropped without a word."""
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import msgspec
 
@@ -15,6 +15,20 @@ class Lenient(msgspec.Struct):
     """
 
     ignored: ClassVar[tuple[str, ...]] = ()
+
+
+Read = TypeVar("Read", bound=Lenient)
+
+
+def read_object(sent: Any, kind: type[Read], path: str) -> Read:
+    """Reads the object that a decoded body has at this path, and refuses what it leaves unread."""
+    try:
+        read = msgspec.convert(sent, kind)
+    except msgspec.ValidationError as error:
+        cause, _, inner_path = str(error).partition(" - at `$")
+        raise invalid(cause, path + inner_path.removesuffix("`")) from None
+    _refuse_unread(sent, read, path)
+    return read
 
 
 def refuse_unread(body: bytes, request: msgspec.Struct, *names: str) -> None:

@@ -7,6 +7,7 @@ from msgspec import Struct
 from midspan.services.gateway.anthropic.request import CountRequest
 from midspan.services.gateway.catalogue import Catalogue
 from midspan.services.gateway.dialect import Json
+from midspan.services.gateway.file_parts import FileParts
 from midspan.services.gateway.lenient import refuse_unread
 from midspan.services.gateway.openai.chat_request import ChatMessage, chat_messages
 from midspan.services.gateway.relay import Relay
@@ -41,6 +42,7 @@ class Tokenizing:
         return name, self.catalogue.job_fields(model)
 
     async def tokenize(self, relay: Relay, body: bytes) -> Json:
+        body = await FileParts(TokenizeBody, relay.load_file).as_text(body)
         request = decode_body(body, TokenizeBody)
         refuse_unread(body, request, "messages")
         if request.add_generation_prompt not in (None, not request.continue_final_message):
@@ -65,6 +67,7 @@ class Tokenizing:
         return {"prompt": await relay.detokenize(request.tokens, model=chosen.get("model"))}
 
     async def count_tokens(self, relay: Relay, body: bytes) -> Json:
+        body = await FileParts(CountRequest, relay.load_file).as_text(body)
         request, job = CountRequest.read(body)
         _, chosen = await self._choose(relay, request.model)
         tokens = await relay.tokenize(**job | chosen)

@@ -32,6 +32,8 @@ def _describe(pdf: pdfium.PdfDocument, annotation: Any) -> str | None:
         return f"[An attached file, which is not read] {contents}"
     if kind == raw.FPDF_ANNOT_STRIKEOUT:
         return f"[Some of this page's text is struck out] {contents}"
+    if kind in (raw.FPDF_ANNOT_STAMP, raw.FPDF_ANNOT_INK):
+        return f"[A stamp or handwriting, which is not read] {contents}"
     if not contents:
         return None
     return f"[Typed on the page] {contents}" if kind == raw.FPDF_ANNOT_FREETEXT else f"[Comment] {contents}"

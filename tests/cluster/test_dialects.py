@@ -1,5 +1,6 @@
 """The gateway on real SmolLM2, through the openai and anthropic packages."""
 
+import base64
 import itertools
 import json
 from typing import Literal
@@ -9,6 +10,7 @@ import openai
 import pydantic
 import pytest
 from checkpoints import SMOL
+from documents import pdf_of
 from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from openai.types.responses import ResponseStreamEvent
@@ -284,7 +286,7 @@ def test_a_response_fits_its_schema_and_a_call_names_its_namespace(client):
     [
         ({"previous_response_id": "resp_1"}, "previous_response_id"),
         ({"input": [{"type": "item_reference", "id": "msg_1"}]}, "input[0]"),
-        ({"input": [{"role": "user", "content": [{"type": "input_file", "file_id": "1"}]}]}, "input[0].content"),
+        ({"input": [{"role": "user", "content": [{"type": "input_audio"}]}]}, "input[0].content"),
         ({"input": [{"role": "user", "content": "Hi", "mood": "glad"}]}, "input[0].mood"),
         ({"tools": [{"type": "web_search"}]}, "tools[0].type"),
         ({"include": ["message.output_text.logprobs"]}, "include"),
@@ -345,8 +347,36 @@ def test_documents_and_search_results_reach_the_prompt_as_text(claude):
     assert answer([document, result]) == answer(text)
     with pytest.raises(anthropic.BadRequestError, match="no citations"):
         answer([document | {"citations": {"enabled": True}}])
-    with pytest.raises(anthropic.BadRequestError, match="as its text"):
-        answer([document | {"source": {"type": "base64", "media_type": "application/pdf", "data": "AA=="}}])
+
+
+def test_a_pdf_is_read_alike_on_every_route_and_the_caller_hears_of_its_scanned_page(settings, client, claude):
+    def post(path, **body):
+        return client.post(settings.http_url + path, body=body, cast_to=object)
+
+    data = base64.b64encode(pdf_of(["The rent is 90.", ""])).decode()
+    file = {"filename": "lease.pdf", "file_data": f"data:application/pdf;base64,{data}"}
+    note = "No text could be read on page 2, which may be scanned."
+    text = "[Page 1]\nThe rent is 90.\n\n[Page 2]"
+    prompt = f"<document>\nTitle: lease.pdf\nNote: {note}\n{text}\n</document>"
+    read = post("/v1/documents", **file)
+    assert read == {"filename": "lease.pdf", "text": text, "prompt": prompt, "pages": 2, "notes": [note]}
+    with pytest.raises(openai.BadRequestError, match=r"cannot read lease\.pdf: it is empty"):
+        post("/v1/documents", **file | {"file_data": ""})
+
+    tokens = post("/tokenize", messages=[{"role": "user", "content": prompt}])["tokens"]
+    chat = [{"role": "user", "content": [{"type": "file", "file": file}]}]
+    source = {"type": "base64", "media_type": "application/pdf", "data": data}
+    turns = [{"role": "user", "content": [{"type": "document", "source": source, "title": "lease.pdf"}]}]
+    assert post("/tokenize", messages=chat)["tokens"] == tokens
+    assert claude.messages.count_tokens(model=SMOL, messages=turns).input_tokens == len(tokens)
+
+    whole = client.chat.completions.with_raw_response.create(model=SMOL, messages=chat, max_tokens=1)
+    items = [{"role": "user", "content": [{"type": "input_file", **file}]}]
+    stream = client.responses.with_raw_response.create(model=SMOL, input=items, max_output_tokens=1, stream=True)
+    assert whole.headers["midspan-document-notes"] == stream.headers["midspan-document-notes"] == f"File 1: {note}"
+    usage = list(stream.parse())[-1].response.usage
+    assert whole.parse().usage.prompt_tokens == usage.input_tokens == len(tokens)
+    assert usage.input_tokens_details.cached_tokens > len(tokens) / 2
 
 
 def test_an_overflow_is_worded_as_anthropic_words_it(claude):

@@ -254,7 +254,7 @@ def _document(block: Block, path: str) -> list[str | Image]:
     elif block.type == "document" and isinstance(source, Source) and source.type in ("text", "content"):
         content = source.data if source.type == "text" else source.content
     elif block.type == "document":
-        raise invalid("send a document as its text, in a source of type text or content", path)
+        raise invalid("a document's source is of type base64, file, text or content", path)
     else:
         raise invalid("a search result's source is a string", path)
     facts = {"Title": block.title, "Source": source, "Context": block.context}

@@ -117,7 +117,7 @@ def _content(message: ChatMessage, path: str) -> tuple[str | None, list[Image] |
 
 def _part(part: ContentPart, path: str) -> str | Image:
     if part.type not in ("text", "refusal", "image_url"):
-        raise invalid(f"this server reads text and image_url, not {part.type[:40]}", path)
+        raise invalid(f"this server reads text, image_url and file, not {part.type[:40]}", path)
     if part.type != "image_url":
         if part.image_url:
             raise invalid("only a part of type image_url has an image_url", path)

@@ -271,7 +271,7 @@ def _part(part: Part, path: str) -> str | Image:
             raise invalid(f"{INLINE_ONLY}, as an image_url with no text beside it", path)
         return image_at(part.image_url, "high" if part.detail == "original" else part.detail, path)
     if part.type not in _TEXT_PARTS:
-        raise invalid(f"this server reads text and input_image, not {part.type[:40]}", path)
+        raise invalid(f"this server reads text, input_image and input_file, not {part.type[:40]}", path)
     if part.image_url:
         raise invalid("only a part of type input_image has an image_url", path)
     return part.text + part.refusal
