@@ -85,7 +85,7 @@ def _read_schema(path: Path) -> dict[str, Any]:
     if not has_columns or schema.get("type", "object") != "object":
         example = '{"type": "object", "properties": {"total": {"type": ["number", "null"]}}}'
         raise MidspanError(f"{path} must be the JSON Schema of an object with a property for each column: {example}")
-    return {"type": "object"} | schema | {"additionalProperties": schema.get("additionalProperties", False)}
+    return {"type": "object", **schema, "additionalProperties": schema.get("additionalProperties", False)}
 
 
 class _Extraction:
@@ -111,7 +111,7 @@ class _Extraction:
 
     async def _check_request(self, client: AsyncClient) -> None:
         """A schema or a flag that no document could pass is one error, and not one in every row."""
-        brief = {"max_tokens": 1, "min_tokens": None, "timeout_ms": CHECK_MS}
+        brief: Request = {"max_tokens": 1, "min_tokens": None, "timeout_ms": CHECK_MS}
         try:
             await client.generate(**self._request(self._instruction) | brief)
         except MidspanError as error:

@@ -35,7 +35,7 @@ from midspan.shared.config.debugging import DebuggingSettings
 from midspan.shared.config.group import flag_of
 from midspan.shared.config.settings import Settings
 from midspan.shared.config.sites import SERVICES
-from midspan.shared.protocol import jobs
+from midspan.shared.protocol import jobs, stored
 from midspan.shared.protocol.statuses import STATUSES
 from midspan.shared.tracing.tracer import Tracer
 from midspan.simulator.forecast import Forecast
@@ -49,6 +49,7 @@ SUBJECTS: dict[str, tuple[type, type]] = {
     jobs.GENERATE: (jobs.Request, jobs.Reply),
     jobs.SUBMIT: (jobs.Request, jobs.Reply),
     jobs.RESULT: (jobs.ResultRequest, jobs.Reply),
+    stored.STATES: (stored.StatesRequest, stored.States),
     jobs.DELETE: (jobs.DeleteRequest, jobs.DeleteReply),
     jobs.ACK: (jobs.AckRequest, jobs.AckReply),
     jobs.CANCEL: (jobs.CancelRequest, jobs.CancelReply),

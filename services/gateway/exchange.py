@@ -112,7 +112,7 @@ class Exchange:
         reading = asyncio.ensure_future(take_in(self.dialect, body, self.catalogue, relay.load_file))
         await unless_hung_up(request.receive, reading)
         intake = reading.result()
-        relay.model = intake.asked_for
+        relay = relay.asking_for(intake.asked_for)
         if trace:
             for job in intake.dialect.jobs:
                 job["traceparent"] = trace.traceparent

@@ -141,6 +141,20 @@ class FileParts:
         return UNNAMED, decode_file(file.file_data, path)
 
 
+class _Blanked(FileParts):
+    async def _read(self, file: File, path: str) -> Document:
+        return Document(UNNAMED, "")
+
+
+async def without_files(request_type: type, body: bytes) -> bytes:
+    """For a request that has been answered already, and is read again only to shape the answer."""
+
+    async def load_nothing(_: str) -> tuple[str, bytes]:
+        return UNNAMED, b""
+
+    return await _Blanked(request_type, load_nothing).as_text(body)
+
+
 def _parts(request: Json, list_name: str) -> Iterator[tuple[Json, str]]:
     """Each part of each message or tool's result, with its path."""
     for message, message_path in _objects(request.get(list_name), list_name):

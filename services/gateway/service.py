@@ -22,7 +22,8 @@ from midspan.services.gateway.batches.batch_routes import Batches
 from midspan.services.gateway.batches.routes import storage_routes
 from midspan.services.gateway.catalogue import Catalogue
 from midspan.services.gateway.dialect import Dialect
-from midspan.services.gateway.exchange import Exchange, json_response, refusal_response
+from midspan.services.gateway.documents import documents
+from midspan.services.gateway.exchange import NOTES_HEADER, Exchange, json_response, refusal_response
 from midspan.services.gateway.guard import Guard
 from midspan.services.gateway.job_api import job_api_routes
 from midspan.services.gateway.metrics import Metrics, cause_of
@@ -73,6 +74,7 @@ class Gateway:
         for path, answer in (
             ("/v1/embeddings", embeddings),
             ("/v1/rerank", rerank),
+            ("/v1/documents", documents),
             ("/v1/messages/count_tokens", tokenizing.count_tokens),
             ("/tokenize", tokenizing.tokenize),
             ("/detokenize", tokenizing.detokenize),
@@ -177,7 +179,7 @@ def _cors(settings: Settings) -> list[Middleware]:
         allow_origins=settings.cors_origins.split(","),
         allow_methods=["GET", "POST", "DELETE"],
         allow_headers=["*"],
-        expose_headers=["retry-after"],
+        expose_headers=["retry-after", NOTES_HEADER],
     )
     return [cors]
 

@@ -35,10 +35,9 @@ class DetokenizeBody(Struct, forbid_unknown_fields=True):
 class Tokenizing:
     catalogue: Catalogue
 
-    async def _choose(self, relay: Relay, model: str | None) -> tuple[str, Json]:
+    async def _choose(self, model: str | None) -> tuple[str, Json]:
         """The model's served name, and the fields that send a job to it."""
         name = await self.catalogue.resolve(model)
-        relay.model = model
         return name, self.catalogue.job_fields(model)
 
     async def tokenize(self, relay: Relay, body: bytes) -> Json:
@@ -48,8 +47,8 @@ class Tokenizing:
         if request.add_generation_prompt not in (None, not request.continue_final_message):
             raise invalid("a chat ends in a generation prompt, or has continue_final_message", "add_generation_prompt")
         messages = None if request.messages is None else chat_messages(request.messages)
-        name, chosen = await self._choose(relay, request.model)
-        tokens = await relay.tokenize(
+        name, chosen = await self._choose(request.model)
+        tokens = await relay.asking_for(request.model).tokenize(
             request.prompt,
             add_special_tokens=request.add_special_tokens,
             messages=messages,
@@ -63,12 +62,12 @@ class Tokenizing:
 
     async def detokenize(self, relay: Relay, body: bytes) -> Json:
         request = decode_body(body, DetokenizeBody)
-        _, chosen = await self._choose(relay, request.model)
-        return {"prompt": await relay.detokenize(request.tokens, model=chosen.get("model"))}
+        _, chosen = await self._choose(request.model)
+        return {"prompt": await relay.asking_for(request.model).detokenize(request.tokens, model=chosen.get("model"))}
 
     async def count_tokens(self, relay: Relay, body: bytes) -> Json:
         body = await FileParts(CountRequest, relay.load_file).as_text(body)
         request, job = CountRequest.read(body)
-        _, chosen = await self._choose(relay, request.model)
-        tokens = await relay.tokenize(**job | chosen)
+        _, chosen = await self._choose(request.model)
+        tokens = await relay.asking_for(request.model).tokenize(**job | chosen)
         return {"input_tokens": len(tokens)}

@@ -100,7 +100,7 @@ class HttpTransport:
         cause: BaseException | None = error
         while cause and not isinstance(cause, ssl.SSLCertVerificationError):
             cause = cause.__cause__ or cause.__context__
-        if cause:
+        if isinstance(cause, ssl.SSLCertVerificationError):
             remedy = "if `midspan init` made it, name its https-authority.pem in SSL_CERT_FILE"
             return MidspanError(f"the certificate of {self._url} is not trusted ({cause.verify_message}); {remedy}")
         is_silent = isinstance(error, httpx2.TimeoutException)

@@ -122,7 +122,7 @@ class NatsTransport:
         async def is_in_hand() -> bool:
             # On a subject of its own, since the broker keeps the route for this answer until its subscription ends.
             question = msgspec.json.encode(jobs.AckRequest(id, 0))
-            message = await connection.request(jobs.ACK, question, STALLED_SECONDS, True, headers or None)
+            message = await connection.request_alone(jobs.ACK, question, STALLED_SECONDS, headers or None)
             return bool(msgspec.json.decode(message.data).get("has_job"))
 
         id = body.get("id") or uuid.uuid4().hex

@@ -7,7 +7,6 @@ from collections.abc import Awaitable, Callable
 
 import msgspec
 import nats
-from nats.aio.client import Client as Connection
 from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
 
@@ -15,6 +14,7 @@ from midspan.shared.protocol import jobs
 from midspan.shared.protocol.errors import MidspanError
 from midspan.shared.protocol.identity import KEY_HEADER, ROUTE_HEADER
 from midspan.shared.protocol.parts import COUNT, Headers, Joiner
+from midspan.shared.transport.connection import Connection
 
 ACK_SECONDS = 1.0
 ACK_BYTES = 512 << 10
@@ -151,9 +151,7 @@ class ResponseReader:
 
     async def _ask(self) -> jobs.AckReply:
         # On a subject of its own, since the broker keeps the route for an answer to `ack` until its subscription ends.
-        answer = await self._connection.request(
-            jobs.ACK, self._acknowledgement(), timeout=ACK_SECONDS, old_style=True, headers=self._key_header
-        )
+        answer = await self._connection.request_alone(jobs.ACK, self._acknowledgement(), ACK_SECONDS, self._key_header)
         if refusal := msgspec.json.decode(answer.data, type=_Refusal).error:
             raise refusal.as_error()
         state = msgspec.json.decode(answer.data, type=jobs.AckReply)

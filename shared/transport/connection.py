@@ -5,9 +5,11 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
+from nats import errors
 from nats.aio.client import Client
 from nats.aio.msg import Msg
-from nats.errors import ConnectionClosedError
+
+from midspan.shared.protocol.parts import Headers
 
 
 @contextlib.contextmanager
@@ -29,18 +31,35 @@ class Connection(Client):
             with _keeping_cancellation():
                 await super().publish(*arguments, **options)
         except RuntimeError as error:
-            raise ConnectionClosedError from error
+            raise errors.ConnectionClosedError from error
 
     async def flush(self, *arguments: Any, **options: Any) -> None:
         try:
             with _keeping_cancellation():
                 await super().flush(*arguments, **options)
         except RuntimeError as error:
-            raise ConnectionClosedError from error
+            raise errors.ConnectionClosedError from error
 
     async def request(self, *arguments: Any, **options: Any) -> Msg:
         with _keeping_cancellation():
             return await super().request(*arguments, **options)
+
+    async def request_alone(self, subject: str, payload: bytes, timeout: float, headers: Headers | None) -> Msg:
+        """On a subscription of its own, which it then ends. nats-py's `old_style` would drop the headers."""
+        answers: asyncio.Queue[Msg] = asyncio.Queue()
+        subscription = await self.subscribe(self.new_inbox(), cb=answers.put)
+        try:
+            await self.publish(subject, payload, reply=subscription.subject, headers=headers)
+            async with asyncio.timeout(timeout):
+                answer = await answers.get()
+        except TimeoutError:
+            raise errors.TimeoutError from None
+        finally:
+            with contextlib.suppress(errors.Error, RuntimeError), _keeping_cancellation():
+                await subscription.unsubscribe()
+        if not answer.data:  # The broker's word that nobody listens.
+            raise errors.NoRespondersError
+        return answer
 
     async def close(self) -> None:
         """What is still unsent is lost with a socket that has died, which is no reason to fail."""

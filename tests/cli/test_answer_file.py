@@ -1,5 +1,6 @@
 """The reading of a file of requests, with a stand-in for the cluster."""
 
+import contextlib
 import functools
 import json
 
@@ -9,6 +10,8 @@ from midspan import MidspanError
 from midspan.cli import answer_file
 from midspan.cli.arguments import build_parsers, parse_arguments
 from midspan.cli.main import run_command
+from midspan.cli.resumable import own_name
+from midspan.cli.server import Server
 from midspan.shared.protocol.jobs import Reply
 
 
@@ -16,31 +19,30 @@ from midspan.shared.protocol.jobs import Reply
 def asked(monkeypatch):
     requests = []
 
-    class Client:
-        def __init__(self, url):
-            pass
-
-        async def __aenter__(self):
-            pass
-
-        async def __aexit__(self, *_):
-            pass
-
+    class Client(contextlib.AsyncExitStack):
         async def status(self):
-            return {"ready": True}
+            return {"model": "tiny", "revision": ""}
 
-        async def generate(self, **request):
+        async def submit(self, **request):
             requests.append(request)
+
+        async def states(self, ids):
+            return ["completed"] * len(ids)
+
+        async def result(self, id):
             return Reply(finished=True)
 
-    monkeypatch.setattr(answer_file, "AsyncClient", Client)
+        async def delete(self, id):
+            pass
+
+    monkeypatch.setattr(Server, "async_client", lambda _: Client())
     return requests
 
 
 def test_a_null_leaves_the_flags_value_and_a_zero_replaces_it(asked, tmp_path, capsys):
     rows = [{"id": None, "prompt": "a", "seed": None}, {"id": 2, "prompt": "b", "seed": 0}]
     (file := tmp_path / "table.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    assert answer_file.answer_file("", file, 1, {"seed": 5}, dict) == 0
+    assert answer_file.answer_file(Server(""), file, 1, {"seed": 5}, dict) == 0
     assert [(one["prompt"], one["seed"]) for one in asked] == [("a", 5), ("b", 0)]
     assert [json.loads(line)["id"] for line in capsys.readouterr().out.splitlines()] == [None, 2]
 
@@ -95,10 +97,11 @@ def test_a_whole_float_is_an_integer_but_not_inside_a_schema(run, asked):
     assert json.dumps({name: asked[0][name] for name in wanted}) == json.dumps(wanted)
 
 
-def test_a_files_requests_count_as_one_callers(run, asked):
-    run(json.dumps(ENTRIES))
-    group = asked[0]["id"].partition("/")[0]
-    assert [one["id"] for one in asked] == [f"{group}/{number}" for number in (1, 2, 3)]
+def test_two_runs_of_one_file_at_once_share_no_job():
+    with own_name(b"work") as first, own_name(b"work") as second:
+        assert first != second
+    with own_name(b"work") as again:
+        assert again == first
 
 
 def test_the_system_flag_is_every_chats_default_and_is_refused_beside_a_raw_prompt(run, asked):

@@ -88,7 +88,7 @@ def test_help_lists_only_what_acts_in_its_groups(capsys):
 
 def test_every_setting_has_a_reader_and_every_command_a_scope():
     assert scope.ACTING.keys() >= COMMANDS.keys()
-    assert scope._read_by(scope._PROCESSES) | scope._LAUNCHER >= Settings.model_fields.keys()
+    assert scope._read_by(scope._PROCESSES) | scope._LAUNCHER | {*scope.CLIENT_SETTINGS} >= Settings.model_fields.keys()
 
 
 @pytest.mark.parametrize("service", SERVICES)

@@ -13,7 +13,7 @@ def test_a_cancellation_is_never_lost_at_whichever_turn_of_the_loop_it_comes(cal
     async def lost_turns():
         await (connection := Connection()).connect(services.url)
         await connection.subscribe("echo", cb=answer)
-        calls = {"request": lambda: connection.request("echo", b"a", 5, old_style=True), "flush": connection.flush}
+        calls = {"request": lambda: connection.request_alone("echo", b"a", 5, None), "flush": connection.flush}
         lost = []
         for turns in list(range(40)) * 5:
             task = asyncio.create_task(calls[call]())

@@ -34,8 +34,8 @@ class Batch(msgspec.Struct, kw_only=True):
     """What is wrong with its input file."""
     input: Blob | None = None
     """A copy, since the caller may delete the file."""
-    refusals: Blob | None = None
-    """The `Failure` of each line that became no job, by the line's index."""
+    intakes: Blob | None = None
+    """Why each line that became no job was refused, and the notes on the others' documents."""
     output_file_id: str | None = None
     error_file_id: str | None = None
 

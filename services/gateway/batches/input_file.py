@@ -25,7 +25,7 @@ def read_lines(content: bytes, endpoint: str) -> tuple[list[Line], list[Json]]:
     except ValueError as error:
         return [], [_error("invalid_encoding", str(error))]
     lines: list[Line] = []
-    errors = []
+    errors: list[Json] = []
     first_uses: dict[str, int] = {}
     for number, written in enumerate(text.split("\n"), 1):
         written = written.lstrip("\ufeff")  # Files that were joined keep their byte order marks.

@@ -14,7 +14,8 @@ from midspan.services.gateway.batches.batch import Batch, Ending, load_batch, sa
 from midspan.services.gateway.batches.input_file import Line, read_lines
 from midspan.services.gateway.catalogue import Catalogue
 from midspan.services.gateway.dialect import Dialect, Json
-from midspan.services.gateway.intake import read_request
+from midspan.services.gateway.file_parts import without_files
+from midspan.services.gateway.intake import take_in
 from midspan.services.gateway.openai.chat import Chat
 from midspan.services.gateway.openai.completions import Completions
 from midspan.services.gateway.openai.responses import Responses
@@ -35,6 +36,14 @@ ENDPOINTS: dict[str, type[Dialect]] = {
 NOT_THE_LINES_FAULT = "unavailable", "overloaded", "rate_limited", "unauthorized"
 LOOK_SECONDS = 1.0
 """While it submits, it looks this often whether the batch has been cancelled or deleted."""
+
+
+class Intakes(msgspec.Struct):
+    """What came of submitting the lines, by their indices."""
+
+    refusals: dict[int, Failure] = {}
+    notes: dict[int, list[str]] = {}
+    """On what a line's files hold and the model does not see."""
 
 
 def count(batch: Batch, states: list[State]) -> None:
@@ -84,7 +93,7 @@ class Runner:
         for id, state in reversed(list(zip(ids, await self._relay.states(ids), strict=True))):
             if state != "not_found":
                 await self._relay.delete(id)
-        for blob in filter(None, (self._batch.input, self._batch.refusals)):
+        for blob in filter(None, (self._batch.input, self._batch.intakes)):
             await self._objects.erase(blob)
 
     async def _lines(self) -> list[Line]:
@@ -97,7 +106,7 @@ class Runner:
 
     async def _submit_all(self) -> None:
         batch = self._batch
-        refusals = {}
+        intakes = Intakes()
         looked_at = time.monotonic()
         ids = batch.job_ids
         states = await self._relay.states(ids)
@@ -107,27 +116,30 @@ class Runner:
                 if (await load_batch(self._objects, batch.id))[1] != self._revision:
                     return
             try:
-                if states[index] == "not_found":
-                    await self._submit(line, ids[index])
+                if notes := await self._submit(line, ids[index], is_stored=states[index] != "not_found"):
+                    intakes.notes[index] = notes
             except MidspanError as error:
                 if error.code in NOT_THE_LINES_FAULT:
                     raise
-                refusals[index] = Failure(error.code, error.message)
-                await asyncio.sleep(0)  # Thousands of refusals must not hold up the streams.
-        batch.refusals = await self._objects.write(msgspec.json.encode(refusals), Keeping(batch.seconds_left))
+                if states[index] == "not_found":
+                    intakes.refusals[index] = Failure(error.code, error.message)
+            await asyncio.sleep(0)  # Thousands of lines that need no call must not hold up the streams.
+        batch.intakes = await self._objects.write(msgspec.json.encode(intakes), Keeping(batch.seconds_left))
         batch.move_to("in_progress")
         if not await save_batch(self._objects, batch, self._revision):
-            await self._objects.erase(batch.refusals)
+            await self._objects.erase(batch.intakes)
 
-    async def _submit(self, line: Line, id: str) -> None:
+    async def _submit(self, line: Line, id: str, is_stored: bool) -> list[str]:
         kind = ENDPOINTS[self._batch.endpoint]
-        dialect = await read_request(kind, bytes(line.body), self._catalogue, self._relay.load_file)
+        dialect, asked_for, notes = await take_in(kind, bytes(line.body), self._catalogue, self._relay.load_file)
         if dialect.stream:
             raise invalid("a batch's request cannot be streamed", "stream")
         if len(dialect.jobs) != 1:
             raise invalid("in a batch, give each prompt a line of its own", "prompt")
         body = {"request": dialect.jobs[0] | {"id": id}, "extra_seconds": self._batch.seconds_left}
-        answer_in(await self._relay.asking_for(dialect.model).transport.ask(stored.SUBMIT_HELD, body))
+        if not is_stored:
+            answer_in(await self._relay.asking_for(asked_for).transport.ask(stored.SUBMIT_HELD, body))
+        return notes
 
     # The end.
 
@@ -140,9 +152,12 @@ class Runner:
         async with self._heavy_steps:
             states = await self._relay.states(ids)
             lines = await self._lines()
+            intakes = Intakes()
+            if batch.intakes:
+                intakes = msgspec.json.decode(await self._objects.read_whole(batch.intakes), type=Intakes)
             try:
-                batch.output_file_id = await self._write("output", self._answers(lines, states))
-                batch.error_file_id = await self._write("error", self._failures(lines, states, ending))
+                batch.output_file_id = await self._write("output", self._answers(lines, states, intakes))
+                batch.error_file_id = await self._write("error", self._failures(lines, states, intakes, ending))
                 batch.completed = states.count("completed")
                 batch.failed = batch.total - batch.completed
                 batch.move_to(ending)
@@ -168,21 +183,23 @@ class Runner:
             return None
         return (await self._files.add(f"{self._batch.id}_{name}.jsonl", OUTPUT, blob)).id
 
-    async def _answers(self, lines: list[Line], states: list[State]) -> AsyncIterator[bytes]:
-        for id, line, state in zip(self._batch.job_ids, lines, states, strict=True):
+    async def _answers(self, lines: list[Line], states: list[State], intakes: Intakes) -> AsyncIterator[bytes]:
+        kind = ENDPOINTS[self._batch.endpoint]
+        for index, (id, line, state) in enumerate(zip(self._batch.job_ids, lines, states, strict=True)):
             if state != "completed":
                 continue
             reply = await self._relay.result(id)
             assert reply
-            dialect = ENDPOINTS[self._batch.endpoint](bytes(line.body))
+            dialect = kind(await without_files(kind.request_type, bytes(line.body)))
             dialect.model = dialect.model or await self._catalogue.resolve(None)
-            yield _output_line(id, line, 200, dialect.whole([reply]))
+            notes = {"document_notes": intakes.notes[index]} if index in intakes.notes else {}
+            yield _output_line(id, line, 200, dialect.whole([reply]), **notes)
 
-    async def _failures(self, lines: list[Line], states: list[State], ending: Ending) -> AsyncIterator[bytes]:
+    async def _failures(
+        self, lines: list[Line], states: list[State], intakes: Intakes, ending: Ending
+    ) -> AsyncIterator[bytes]:
         batch = self._batch
-        refusals: dict[int, Failure] = {}
-        if batch.refusals:
-            refusals = msgspec.json.decode(await self._objects.read_whole(batch.refusals), type=dict[int, Failure])
+        refusals = intakes.refusals
         for index, (id, line, state) in enumerate(zip(batch.job_ids, lines, states, strict=True)):
             if state == "completed":
                 continue
@@ -203,8 +220,8 @@ class Runner:
         return reply.error.as_error()
 
 
-def _output_line(id: str, line: Line, status: int, body: Json) -> bytes:
-    response = {"status_code": status, "request_id": id, "body": body}
+def _output_line(id: str, line: Line, status: int, body: Json, **more: object) -> bytes:
+    response = {"status_code": status, "request_id": id, "body": body, **more}
     return msgspec.json.encode({"id": id, "custom_id": line.custom_id, "response": response, "error": None}) + b"\n"
 
 
