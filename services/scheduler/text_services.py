@@ -19,7 +19,7 @@ class TextServices:
 
     async def preview(self, request: jobs.PreviewRequest, call: Call) -> bytes:
         with self._gate.occupying(call), own_errors_only():
-            return self._encoded(await self._models.main.pseudonyms.preview(request.text), "preview")
+            return self._encoded(await self._models.main.pseudonyms.preview(request, call.owner), "preview")
 
     async def tokenize(self, body: jobs.TokenizeRequest, call: Call) -> bytes:
         """It needs neither worker, and so works while the cloud is off."""

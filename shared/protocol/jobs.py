@@ -60,6 +60,7 @@ Place = Literal["premises", "split"]
 JobId = Annotated[str, Meta(min_length=1, max_length=128)]
 StopString = Annotated[str, Meta(min_length=1, max_length=256)]
 StopStrings = Annotated[list[StopString], Meta(max_length=32)]
+HiddenTerms = Annotated[list[Annotated[str, Meta(min_length=1, max_length=300)]], Meta(max_length=1000)]
 TopCount = Annotated[int, Meta(ge=0, le=20)]
 FinishReason = Literal["stop", "length", "cancelled"]
 Cause = Literal[
@@ -85,6 +86,7 @@ Extra = Literal[
     "hidden_states",
     "loss",
     "perplexity",
+    "progress",
     "prompt_text",
     "prompt_token_ids",
     "steps",
@@ -256,6 +258,8 @@ class Tuning(Struct, kw_only=True, omit_defaults=True):
     """Reply in deltas. Default: false"""
     pseudonyms: bool | None = None
     """False needs `--allow-opt-out`. True is refused by a cluster that has none. Default: as the cluster is set"""
+    hide: HiddenTerms | None = None
+    """More words and phrases to replace by pseudonyms, in this request alone."""
 
 
 class Request(Tuning, kw_only=True, forbid_unknown_fields=True):
@@ -435,6 +439,12 @@ class Step(Struct):
     tail: tuple[float, float]
 
 
+class PromptProgress(Struct):
+    processed: int
+    """The prompt's tokens that the model has read, with those that the prefix cache held."""
+    total: int
+
+
 class Failure(Struct, omit_defaults=True):
     code: str
     message: str
@@ -446,7 +456,7 @@ class Failure(Struct, omit_defaults=True):
 
 
 class Reply(Struct, kw_only=True, omit_defaults=True):
-    """A whole answer, or one delta. The first has what concerns the prompt; the last has `usage` and `stats`."""
+    """A whole answer, or one delta. The first with choices describes the prompt; the last has `usage` and `stats`."""
 
     id: str | None = None
     seq: int | None = None
@@ -454,6 +464,8 @@ class Reply(Struct, kw_only=True, omit_defaults=True):
     finished: bool
     """Whether this is the last."""
     choices: list[Choice] = []
+    prompt_progress: PromptProgress | None = None
+    """Comes in deltas of its own, which have no choices, if `include` has `progress`."""
     prompt_text: str | None = None
     """The prompt as the model read it."""
     prompt_token_ids: list[int] | None = None
@@ -471,8 +483,8 @@ class Reply(Struct, kw_only=True, omit_defaults=True):
 
     @property
     def text(self) -> str:
-        """The first choice's text."""
-        return self.choices[0].text
+        """The first choice's text. A delta of progress has none."""
+        return "" if self.prompt_progress else self.choices[0].text
 
 
 def failure_reply(error: MidspanError, id: str | None = None, seq: int | None = None) -> Reply:
@@ -517,6 +529,8 @@ class CancelReply(Struct):
 
 class PreviewRequest(Struct, forbid_unknown_fields=True):
     text: str
+    hide: HiddenTerms | None = None
+    """As in a request to generate."""
 
 
 class Replacement(Struct):

@@ -45,6 +45,10 @@ def local_site(site: str) -> str:
     return f"{site}.local"
 
 
+def is_local_site(site: str) -> bool:
+    return site.endswith(local_site(""))
+
+
 @dataclass(frozen=True)
 class Subjects:
     """One site's subjects. Only those under `up` go to the cloud, and only those under `down` come from it."""

@@ -2,6 +2,7 @@
 
 import json
 import signal
+import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
@@ -144,6 +145,68 @@ def test_the_preview_is_the_same_over_nats_http_and_the_command_line(running, cl
         json.loads(midspan("preview", tmp_path / "letter", "--nats-url", running.settings.broker_url).stdout)
         == over_http
     )
+
+
+def test_a_request_hides_terms_of_its_own(client):
+    text = "the merger is off"
+    (replacement,) = client.preview(text, hide=["Merger"]).replacements
+    options = {"hide": ["Merger"], "include": ["prompt_text"], "structured_outputs": {"choice": ["merger"]}}
+    id = client.submit(text, **options)
+    for reply in (client.generate(text, **options), eventually(lambda: client.result(id))):
+        assert (reply.prompt_text, reply.text) == (f"the {replacement.pseudonym} is off", "merger")
+        assert reply.stats.pseudonyms_by_kind == {"listed": 2}
+
+
+@pytest.mark.parametrize(
+    ("route", "body"),
+    [
+        ("preview", {"text": "Hi"}),
+        ("completions", {"prompt": "Hi"}),
+        ("chat/completions", {"messages": QUESTION}),
+        ("responses", {"input": "Hi"}),
+        ("messages", {"messages": QUESTION, "max_tokens": 1}),
+    ],
+)
+def test_every_route_hands_its_terms_to_the_scheduler(running, route, body):
+    data = json.dumps(body | {"hide": ["merger", "12"]}).encode()
+    with pytest.raises(urllib.error.HTTPError) as failure:
+        urllib.request.urlopen(f"{running.settings.http_url}/v1/{route}", data)
+    with failure.value as response:
+        assert response.status == 400 and "four digits - at `$.hide[1]`" in json.load(response)["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [({"hide": ["merger"], "pseudonyms": False}, "the request turns off"), ({"hide": ["/a+/"]}, "only --always-hide")],
+)
+def test_terms_that_cannot_be_hidden_are_refused(client, options, reason):
+    for ask in (client.generate, client.submit):
+        with pytest.raises(MidspanError, match=reason):
+            ask(TEXT, **options)
+
+
+def test_progress_counts_the_prompt_that_the_model_reads(running, client):
+    options = {"prompt": "and so on " * 150 + TEXT, "max_tokens": 2, "n": 2, "include": ["progress", "prompt_text"]}
+    for is_cached in (False, True):
+        deltas = list(client.stream(**options))
+        usage = deltas[-1].usage
+        progress = [delta.prompt_progress for delta in deltas if not delta.choices and not delta.text]
+        counts = [one.processed for one in progress]
+        assert counts == sorted(set(counts)) and {one.total for one in progress} == {usage.prompt_tokens}
+        assert (counts[0], counts[-1]) == (usage.cached_tokens, usage.prompt_tokens)
+        assert counts[0] > 400 if is_cached else len(counts) > 2
+        assert deltas[len(progress)].prompt_text and all(delta.choices for delta in deltas[len(progress) :])
+    for ask in (client.generate, client.submit):
+        with pytest.raises(MidspanError, match="progress needs a stream"):
+            ask(**options)
+
+    chat = openai.OpenAI(base_url=f"{running.settings.http_url}/v1", api_key="none").chat.completions
+    body = {"model": "any", "messages": QUESTION, "temperature": 0, "max_tokens": 6, "stream": True}
+    plain = [chunk.choices[0].delta for chunk in chat.create(**body)]
+    chunks = list(chat.create(**body, extra_body={"include": ["progress"]}))
+    *_, last = (chunk.prompt_progress for chunk in chunks if not chunk.choices)
+    assert last["processed"] == last["total"] > 10
+    assert [chunk.choices[0].delta for chunk in chunks if chunk.choices] == plain
 
 
 def test_token_ids_are_refused_unless_the_caller_opts_out(client):

@@ -11,7 +11,7 @@ from midspan.services.gateway.dialect import HttpError, Json, field_of
 from midspan.services.gateway.event_stream import sse_event
 from midspan.services.gateway.prefix_cache import identifier, joint_salt
 from midspan.shared.protocol.errors import MidspanError
-from midspan.shared.protocol.jobs import Choice, Reply, Tuning, Usage
+from midspan.shared.protocol.jobs import Choice, PromptProgress, Reply, Tuning, Usage
 from midspan.shared.protocol.statuses import STATUSES
 
 _CODES = {"prompt_too_long": "context_length_exceeded", "unauthorized": "invalid_api_key"}
@@ -60,7 +60,8 @@ class OpenAi:
             "created": int(time.time()),
         }
         self._streams_usage = bool(request.stream_options and request.stream_options.include_usage)
-        self._wants_extras = bool(request.include or request.select_token_ids)
+        self._wants_extras = bool(set(request.include or ()) - {"progress"} or request.select_token_ids)
+        self._progress_by_job: dict[int, PromptProgress] = {}
         self.usage = Usage(0, 0)
 
     @staticmethod
@@ -88,11 +89,22 @@ class OpenAi:
         return {**self._envelope, "model": self.model, "choices": choices, "usage": self._usage()}
 
     def events(self, job: int, delta: Reply) -> Iterator[bytes]:
+        if delta.prompt_progress:
+            yield self._chunk(choices=[], prompt_progress=self._progress(job, delta.prompt_progress))
         for choice in self._translate(job, delta):
-            chunk: Json = {**self._envelope, "model": self.model, "choices": [choice]}
-            if self._streams_usage:
-                chunk["usage"] = None
-            yield sse_event(chunk)
+            yield self._chunk(choices=[choice])
+
+    def _chunk(self, **fields: object) -> bytes:
+        chunk: Json = {**self._envelope, "model": self.model, **fields}
+        if self._streams_usage:
+            chunk["usage"] = None
+        return sse_event(chunk)
+
+    def _progress(self, job: int, progress: PromptProgress) -> PromptProgress:
+        """A completion may have several prompts. Those that have begun are added up."""
+        self._progress_by_job[job] = progress
+        begun = self._progress_by_job.values()
+        return PromptProgress(sum(one.processed for one in begun), sum(one.total for one in begun))
 
     def closing(self) -> Iterator[bytes]:
         if self._streams_usage:

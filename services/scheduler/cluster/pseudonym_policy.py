@@ -1,13 +1,14 @@
 """Whether a request gets pseudonyms, and what makes them when it does."""
 
 import logging
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from typing import TYPE_CHECKING
 
 from midspan.services.scheduler.cluster.encoder_client import EncoderClient
 from midspan.shared.config.settings import Settings
 from midspan.shared.protocol.errors import MidspanError, invalid
-from midspan.shared.protocol.jobs import Preview, Request
+from midspan.shared.protocol.jobs import Preview, PreviewRequest, Request
+from midspan.shared.protocol.messages import is_local_site
 
 if TYPE_CHECKING:
     from midspan.services.scheduler.pseudonyms.pseudonymiser import Pseudonymiser
@@ -59,6 +60,9 @@ class PseudonymPolicy:
 
     def applies_to(self, request: Request) -> bool:
         """Raises for a request that asks for what it cannot have."""
+        if request.hide and request.pseudonyms is False:
+            raise invalid("hide needs pseudonyms, which the request turns off", "hide")
+        self._check_hide(request.hide)
         if not self.is_on:
             if request.pseudonyms:
                 raise invalid("this cluster has no pseudonyms; start it with --pseudonyms on", "pseudonyms")
@@ -72,15 +76,26 @@ class PseudonymPolicy:
             raise invalid("prompt_token_ids cannot get pseudonyms; send the prompt as text", "prompt_token_ids")
         return True
 
+    def _check_hide(self, terms: Sequence[str] | None) -> None:
+        """The local model hides the whole request from the cloud, and so needs no pseudonyms for these."""
+        if not terms or is_local_site(self._settings.site):
+            return
+        if not self.is_on:
+            raise invalid("hide needs pseudonyms, and this cluster has none; start it with --pseudonyms on", "hide")
+        from midspan.services.scheduler.pseudonyms.finding.lists import RequestList
+
+        RequestList(terms)  # A wrong term is refused now, before the job is queued or stored.
+
     async def disguise(self, request: Request) -> "Disguise":
         from midspan.services.scheduler.text.disguise import disguise
 
         return await disguise(request, self._current())
 
-    async def preview(self, text: str) -> Preview:
+    async def preview(self, request: PreviewRequest, owner: str) -> Preview:
+        self._check_hide(request.hide)
         if not self.is_on:
-            return Preview(text, [])
-        return await self._current().preview(text)
+            return Preview(request.text, [])
+        return await self._current().preview(request.text, request.hide or (), owner)
 
     def _current(self) -> "Pseudonymiser":
         assert self._pseudonymiser

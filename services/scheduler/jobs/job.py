@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from midspan.services.scheduler.core.sequence import ScheduledSequence
 from midspan.services.scheduler.jobs.answer import Answer
 from midspan.services.scheduler.jobs.beam_search import BeamSearch, Branching
+from midspan.services.scheduler.jobs.progress import ProgressMeter
 from midspan.services.scheduler.jobs.prompt_report import PromptReport
 from midspan.services.scheduler.jobs.request_stats import RequestStats
 from midspan.services.scheduler.jobs.response_stream import Reader
@@ -60,8 +61,11 @@ class Job:
         self.max_beam_length = 0
         self.sequences: dict[ScheduledSequence, Answer | None] = {}
         """Those that are running or waiting. A beam has no answer of its own."""
+        self.progress: ProgressMeter | None = None
+        """Only if the request asks for it."""
         self._input_processor = input_processor
         self._prompt_report: PromptReport | None = None
+        self._has_sent_choices = False
         self._answers: list[Answer] = []
         self._search: BeamSearch | None = None
         self._unsent: dict[Answer, None] = {}
@@ -83,6 +87,8 @@ class Job:
         is_restored = bool(self.disguise and self.disguise.counts)
         self._answer_check = AnswerCheck(request, processor.call_layout(request), first.grammar, is_restored)
         self._prompt_report = PromptReport(request, self._prompt, first.unscored, processor.spelling)
+        if request.wants("progress"):
+            self.progress = ProgressMeter(len(self._prompt))
         first.traced = self.stats.context is not None
         self.stats.on_tokenized(len(self._prompt))
         if request.beam_width and request.beam_width > 1:
@@ -190,6 +196,13 @@ class Job:
         usage.reasoning_tokens = sum(answer.reasoning_count for answer in self._answers)
         return usage
 
+    def progress_reply(self, written: int, has_sampled: bool) -> Reply | None:
+        assert self.progress
+        progress = self.progress.advance(written, has_sampled)
+        if not progress:
+            return None
+        return Reply(id=self.id, seq=self._next_seq(), finished=False, prompt_progress=progress)
+
     def next_reply(self) -> Reply | None:
         """The reply that is due, if one is. Raises if an answer has broken its schema."""
         assert self._prompt_report
@@ -234,9 +247,9 @@ class Job:
     def _reply(self, choices: list[Choice], finished: bool) -> Reply:
         seq = self._next_seq()
         reply = Reply(id=self.id, seq=seq, finished=finished, choices=choices, steps=self.stats.take_steps())
-        is_first = not seq
-        if is_first and self._prompt_report and self._prompt_report.is_complete:
+        if not self._has_sent_choices and self._prompt_report and self._prompt_report.is_complete:
             self._prompt_report.move_into(reply)
+        self._has_sent_choices = True
         return reply
 
     def _next_seq(self) -> int | None:

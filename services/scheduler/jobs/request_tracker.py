@@ -108,6 +108,8 @@ class RequestTracker:
             if edit.tokens or edit.written > written:
                 job.stalled_seconds = 0.0
                 job.stats.progressed_at = now
+            if job.progress:
+                self._send_progress(job, edit.written, has_sampled=bool(edit.tokens))
             self._advance(job, sequence, edit)
         for job in dict.fromkeys(batched.values()):
             self._send_due_reply(job)
@@ -132,6 +134,10 @@ class RequestTracker:
         self._send_due_reply(job)
         self.plan()
         await self.bus.flush()
+
+    def _send_progress(self, job: Job, written: int, has_sampled: bool) -> None:
+        if reply := job.progress_reply(written, has_sampled):
+            self._reply(job, reply)
 
     def _send_due_reply(self, job: Job) -> None:
         if not self.holds(job):
@@ -186,7 +192,10 @@ class RequestTracker:
     def plan(self) -> None:
         for sequence, message in self.scheduler.schedule():
             if isinstance(message, Plan) and message.admission:
-                self._by_sequence[sequence].stats.on_planned(sequence)
+                job = self._by_sequence[sequence]
+                job.stats.on_planned(sequence)
+                if job.progress:
+                    self._send_progress(job, message.admission.cached, has_sampled=False)
             self.bus.send(self.subjects.to("edge"), message)
 
     def cancel(self, job: Job) -> None:

@@ -10,6 +10,7 @@ from cachetools import LRUCache
 
 from midspan.services.scheduler.pseudonyms.finding.finder import Finder, Found
 from midspan.services.scheduler.pseudonyms.finding.finds import Find
+from midspan.services.scheduler.pseudonyms.finding.lists import RequestList
 from midspan.services.scheduler.pseudonyms.finding.passages import passages_of, recased
 from midspan.services.scheduler.pseudonyms.reading.phrases import atoms_of
 from midspan.services.scheduler.pseudonyms.reading.view import Syntax, View
@@ -57,7 +58,7 @@ class Pseudonymiser:
         text = (
             "Dear Ms Zorblat, call Acme Ltd on 020 7946 0958 about passport 533380006 and key sk-0123456789abcdefghij."
         )
-        self._replace([View(text)], [self._finder.find_in(text, text, [])], keeps_lengths=False)
+        self._replace([View(text)], [self._finder.find_in(text, text, [])], keeps_lengths=False, hide=())
 
     def view(self, text: str, syntax: Syntax = "text") -> View:
         return View(text, syntax, self._markers)
@@ -69,8 +70,13 @@ class Pseudonymiser:
             self._tags.clear()
             self._finds.clear()
 
-    async def replace(self, views: Sequence[View], scope: str = "", keeps_lengths: bool = False) -> Replaced:
-        """What was found earlier is reused only within a `scope`, since a quick answer shows that a text was seen."""
+    async def replace(
+        self, views: Sequence[View], scope: str = "", keeps_lengths: bool = False, hide: Sequence[str] = ()
+    ) -> Replaced:
+        """What was found earlier is reused only within a `scope`, since a quick answer shows that a text was seen.
+
+        The terms in `hide` are applied after the caches, so no other request can meet them.
+        """
         size = sum(len(view.text) for view in views)
         if size > MAX_CHARACTERS:
             message = f"the text has {size:,} characters, and identifiers are looked for in up to {MAX_CHARACTERS:,}"
@@ -81,10 +87,11 @@ class Pseudonymiser:
         if new:
             found |= zip(new, await self._find(list(new.values()), scope), strict=True)
             self._finds.update({key: found[key] for key in new})
-        return await asyncio.to_thread(self._replace, views, [found[key] for key in keys], keeps_lengths)
+        return await asyncio.to_thread(self._replace, views, [found[key] for key in keys], keeps_lengths, hide)
 
-    async def preview(self, text: str) -> Preview:
-        replaced = await self.replace([await asyncio.to_thread(self.view, text)], "preview")
+    async def preview(self, text: str, hide: Sequence[str] = (), owner: str = "") -> Preview:
+        view = await asyncio.to_thread(self.view, text)
+        replaced = await self.replace([view], f"preview {owner}", hide=hide)
         return replaced.previews[0]
 
     async def _find(self, texts: list[str], scope: str) -> list[Found]:
@@ -114,10 +121,10 @@ class Pseudonymiser:
             self._tags.update({keys[passage]: tags[passage] for passage in batch})
         return tags
 
-    def _replace(self, views: Sequence[View], found: list[Found], keeps_lengths: bool) -> Replaced:
+    def _replace(self, views: Sequence[View], found: list[Found], keeps_lengths: bool, hide: Sequence[str]) -> Replaced:
         atoms = [atoms_of(view.text) for view in views]
         stand_ins = StandIns(self._secret, atoms, keeps_lengths)
-        settled = self._finder.settle(views, atoms, found)
+        settled = self._finder.settle(views, atoms, found, RequestList(hide))
         previews = [_preview(view, finds, stand_ins) for view, finds in zip(views, settled, strict=True)]
         return Replaced(previews, stand_ins.restorer)
 

@@ -28,7 +28,7 @@ class Disguise:
 
 async def disguise(request: Request, pseudonymiser: Pseudonymiser) -> Disguise:
     views, order, limits_spelling = await asyncio.to_thread(_texts_of, request, pseudonymiser)
-    replaced = await pseudonymiser.replace(views, request.cache_scope.decode(), limits_spelling)
+    replaced = await pseudonymiser.replace(views, request.cache_scope.decode(), limits_spelling, request.hide or ())
     counts = dict(Counter(one.kind for index in order for one in replaced.previews[index].replacements))
     if not counts:
         return Disguise(request, None, counts)

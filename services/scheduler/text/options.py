@@ -97,6 +97,8 @@ class RequestOptions:
             raise invalid("top_logprobs needs logprobs")
         if not isinstance(request.logprobs, bool | None) and request.top_logprobs not in (None, request.logprobs):
             raise invalid("logprobs and top_logprobs ask for different numbers of alternatives")
+        if request.wants("progress") and not request.stream:
+            raise invalid("progress needs a stream", "include")
         _check_response_format(request)
         _check_beams(request)
 

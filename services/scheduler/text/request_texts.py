@@ -41,7 +41,7 @@ _OF_SYNTAX = {
 class TextChanger:
     """Gives each text to `change`, always in the same order, the earlier turns first.
 
-    Stop strings are left out: they never reach the model, and are looked for in the restored answer.
+    Stop strings are left out: they never reach the model, and are looked for in the restored answer. Nor does `hide`.
     """
 
     def __init__(self, change: Change) -> None:

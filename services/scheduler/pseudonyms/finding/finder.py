@@ -8,7 +8,7 @@ from midspan.services.scheduler.pseudonyms.finding.contacts import find_emails, 
 from midspan.services.scheduler.pseudonyms.finding.credentials import find_credentials
 from midspan.services.scheduler.pseudonyms.finding.earlier_answers import with_restored_words
 from midspan.services.scheduler.pseudonyms.finding.finds import Find, coverage, without_overlaps
-from midspan.services.scheduler.pseudonyms.finding.lists import OperatorList
+from midspan.services.scheduler.pseudonyms.finding.lists import OperatorList, RequestList
 from midspan.services.scheduler.pseudonyms.finding.names import find_names, find_other_labels
 from midspan.services.scheduler.pseudonyms.finding.numbers import find_cards, find_ibans, find_ids
 from midspan.services.scheduler.pseudonyms.finding.public import PublicKnowledge
@@ -59,8 +59,10 @@ class Finder:
                 finds.append(name)
         return Found(without_overlaps(text, [*finds, *find_other_labels(words)]), public)
 
-    def settle(self, views: Sequence[View], atoms: Sequence[list[Atom]], found: Sequence[Found]) -> list[list[Find]]:
-        """Applies the lists, and adds every other mention of a find, in any of the texts."""
+    def settle(
+        self, views: Sequence[View], atoms: Sequence[list[Atom]], found: Sequence[Found], hide: RequestList
+    ) -> list[list[Find]]:
+        """Applies the lists, the request's own too, and adds every other mention of a find, in any of the texts."""
         texts = [view.text for view in views]
         always = _listed(self._always, texts, atoms)
         spared = list(map(coverage, texts, _listed(self._never, texts, atoms)))
@@ -68,7 +70,8 @@ class Finder:
         direct = []
         for index, text in enumerate(texts):
             finds = _unless_spared(text, found[index].private, spared[index])
-            direct.append(without_overlaps(text, _with_listed(text, finds, always[index])))
+            listed = _longest_first([*always[index], *hide.find(text, atoms[index])])
+            direct.append(without_overlaps(text, _with_listed(text, finds, listed)))
             for find in direct[index]:
                 mentions.learn(text[find.start : find.end], find.kind)
         settled = []
@@ -84,6 +87,13 @@ def _listed(operator_list: OperatorList | None, texts: Sequence[str], atoms: Seq
         return [[] for _ in texts]
     entries = operator_list.entries()
     return [list(operator_list.find(text, its_atoms, entries)) for text, its_atoms in zip(texts, atoms, strict=True)]
+
+
+def _longest_first(listed: list[Find]) -> list[Find]:
+    """Puts two lists' phrases in the order that one list would give. Patterns keep theirs."""
+    patterns = [find for find in listed if find.kind == "pattern"]
+    phrases = [find for find in listed if find.kind != "pattern"]
+    return patterns + sorted(phrases, key=lambda find: (find.start, -find.end))
 
 
 def _with_listed(text: str, finds: list[Find], listed: list[Find]) -> list[Find]:

@@ -1,10 +1,10 @@
-"""The operator's lists of what to hide always and never. Each is read again when its file changes."""
+"""Lists of what to hide or spare: the operator's, which are read again when their files change, and a request's."""
 
 import csv
 import io
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ from midspan.services.scheduler.pseudonyms.reading.phrases import Atom, Match, P
 from midspan.services.scheduler.pseudonyms.reading.view import View
 from midspan.services.scheduler.pseudonyms.reading.words import WORD, fold, key_of
 from midspan.shared.host.text import decode_text, with_unix_newlines
-from midspan.shared.protocol.errors import MidspanError
+from midspan.shared.protocol.errors import MidspanError, invalid
 
 MAX_ENTRIES = 500_000
 MAX_PATTERNS = 1000
@@ -31,6 +31,7 @@ _HEADING = regex.compile(
 )
 _REMARKS = regex.compile(r"(?i)(?:note|comment|remark|kind|type|categor(?:y|ie)|status|reason|row|index|#)s?")
 """A column with such a heading is about the entries, and holds none."""
+_PATTERN = regex.compile(r"/(.+)/(i?)")
 
 
 class Entries(NamedTuple):
@@ -90,8 +91,28 @@ class OperatorList:
             except TimeoutError:
                 raise MidspanError(f"the pattern on line {line} of {self._name} is too slow", "timeout") from None
             yield from (Find(start, end, "pattern") for start, end in spans if start < end)
-        for match in entries.phrases.matches(atoms, lambda match: _has_its_words(text, match)):
-            yield Find(match.start, match.end, "listed")
+        yield from _find_phrases(text, atoms, entries.phrases)
+
+
+class RequestList:
+    """A request's `hide`. It takes no patterns, since a caller's slow one would hold up the others' requests."""
+
+    def __init__(self, terms: Sequence[str]) -> None:
+        """An error names a term by its place, and never quotes it."""
+        self._phrases: Phrases[tuple[int, ...]] = Phrases()
+        for index, term in enumerate(terms):
+            if _PATTERN.fullmatch(term.strip()):
+                raise invalid("give a word or a phrase; only --always-hide takes a /pattern/", f"hide[{index}]")
+            if not _add_phrase(self._phrases, term):
+                raise invalid("a term to hide needs a letter, or four digits", f"hide[{index}]")
+
+    def find(self, text: str, atoms: list[Atom]) -> Iterator[Find]:
+        return _find_phrases(text, atoms, self._phrases)
+
+
+def _find_phrases(text: str, atoms: list[Atom], phrases: Phrases[tuple[int, ...]]) -> Iterator[Find]:
+    for match in phrases.matches(atoms, lambda match: _has_its_words(text, match)):
+        yield Find(match.start, match.end, "listed")
 
 
 def _has_its_words(text: str, match: Match[tuple[int, ...]]) -> bool:
@@ -160,16 +181,23 @@ def _add(entries: Entries, line: int, entry: str) -> str | None:
         return _add_pattern(entries, line, entry)
     if regex.fullmatch(r"\d[.,]\d+E\+\d+", entry):
         return "has a number that a spreadsheet has rounded; format its column as text, and enter it again"
-    words = [fold(word) for word in WORD.findall(View(entry).text)]
-    key = "".join(words)
-    if not key or (key.isdecimal() and len(key) < 4):
+    if not _add_phrase(entries.phrases, entry):
         return 'has an entry that is too short to look for; delete it, or head its column "notes"'
-    entries.phrases.add(key, tuple(map(len, words)))
     return None
 
 
+def _add_phrase(phrases: Phrases[tuple[int, ...]], entry: str) -> bool:
+    """False if it is too short to look for."""
+    words = [fold(word) for word in WORD.findall(View(entry).text)]
+    key = "".join(words)
+    if not key or (key.isdecimal() and len(key) < 4):
+        return False
+    phrases.add(key, tuple(map(len, words)))
+    return True
+
+
 def _add_pattern(entries: Entries, line: int, entry: str) -> str | None:
-    written = regex.fullmatch(r"/(.+)/(i?)", entry)
+    written = _PATTERN.fullmatch(entry)
     if not written:
         return "has a pattern with no closing /; in CSV, put one that holds a comma in quotes"
     if len(entries.patterns) == MAX_PATTERNS:

@@ -44,7 +44,7 @@ EVERYTHING = {
     },
     "prediction": {"type": "content", "content": [{"text": "Oka"}, {"text": "for"}]},
 }
-NEVER_REACH_THE_MODEL = {"id", "model", "user", "cache_salt", "stop"}
+NEVER_REACH_THE_MODEL = {"id", "model", "user", "cache_salt", "stop", "hide"}
 
 
 def disguised(body):
