@@ -3,20 +3,31 @@
 import errno
 import re
 
+from msgspec import Struct
+
 _OUT_OF_MEMORY = re.compile(
     r"(?i)out of memory|cannot allocate memory|can't allocate memory|bad_alloc|failed to map segment"
     r"|cannot map zero-fill pages|can't start new thread"
 )
 
 
+class Overflow(Struct, frozen=True):
+    prompt_tokens: int
+    """Of a prompt that is far too long, only those that were counted."""
+    max_prompt_tokens: int
+
+
 class MidspanError(Exception):
     """A failure with a cause that the user can act on. `code` is stable; the message is for people."""
 
-    def __init__(self, message: str, code: str = "setup", retry_after: int | None = None) -> None:
+    def __init__(
+        self, message: str, code: str = "setup", retry_after: int | None = None, overflow: Overflow | None = None
+    ) -> None:
         super().__init__(message)
         self.message = message
         self.code = code
         self.retry_after = retry_after
+        self.overflow = overflow
 
 
 def invalid(message: str, field: str | None = None) -> MidspanError:

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from msgspec import DecodeError, Meta, Struct, json
 
-from midspan.shared.protocol.errors import FailureReply, MidspanError, invalid
+from midspan.shared.protocol.errors import FailureReply, MidspanError, Overflow, invalid
 
 Body = TypeVar("Body")
 
@@ -61,6 +61,7 @@ JobId = Annotated[str, Meta(min_length=1, max_length=128)]
 StopString = Annotated[str, Meta(min_length=1, max_length=256)]
 StopStrings = Annotated[list[StopString], Meta(max_length=32)]
 HiddenTerms = Annotated[list[Annotated[str, Meta(min_length=1, max_length=300)]], Meta(max_length=1000)]
+ThinkingTokens = Annotated[int, Meta(ge=0, lt=2**31)]
 TopCount = Annotated[int, Meta(ge=0, le=20)]
 FinishReason = Literal["stop", "length", "cancelled"]
 Cause = Literal[
@@ -289,6 +290,8 @@ class Request(Tuning, kw_only=True, forbid_unknown_fields=True):
     """Variables that the template reads, other than `messages`, `tools` and `add_generation_prompt`."""
     max_tokens: Annotated[int, Meta(ge=1)] | None = None
     """The most tokens in the answer. Default: as many as fit *"""
+    thinking_token_budget: ThinkingTokens | None = None
+    """The reasoning is closed after this many tokens, and the answer follows. Default: by the effort, or no limit"""
     logprobs: bool | TopCount | None = None
     """Gives each token's logprob; a number asks for so many alternatives too."""
     top_logprobs: TopCount | None = None
@@ -450,9 +453,11 @@ class Failure(Struct, omit_defaults=True):
     message: str
     retry_after: int | None = None
     """With `rate_limited`, the seconds to wait."""
+    overflow: Overflow | None = None
+    """With `prompt_too_long`, where a prompt does not fit the context or the KV capacity."""
 
     def as_error(self) -> FailureReply:
-        return FailureReply(self.message, self.code, self.retry_after)
+        return FailureReply(self.message, self.code, self.retry_after, self.overflow)
 
 
 class Reply(Struct, kw_only=True, omit_defaults=True):
@@ -488,7 +493,8 @@ class Reply(Struct, kw_only=True, omit_defaults=True):
 
 
 def failure_reply(error: MidspanError, id: str | None = None, seq: int | None = None) -> Reply:
-    return Reply(id=id, seq=seq, finished=True, error=Failure(error.code, error.message, error.retry_after))
+    failure = Failure(error.code, error.message, error.retry_after, error.overflow)
+    return Reply(id=id, seq=seq, finished=True, error=failure)
 
 
 class ResultRequest(Struct, forbid_unknown_fields=True):

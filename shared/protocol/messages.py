@@ -272,6 +272,28 @@ class Grammar(Struct, frozen=True):
     """The schema says more than the grammar holds, so the scheduler validates the finished answer."""
 
 
+class ReasoningTags(Struct, frozen=True):
+    """How a model sets its reasoning apart, for an edge that reads no text."""
+
+    open: str
+    close: str
+    closing: list[int]
+    """The tokens that end reasoning which has spent its budget."""
+    spellings: dict[int, str]
+    """The text of each token that can be part of a tag."""
+    next_message: str = ""
+    """For a model that writes several messages: the text after which it may reason again."""
+    reopening: tuple[int, int] | None = None
+    """The two tokens with which it would."""
+
+
+class ThinkingBudget(Struct, frozen=True):
+    tokens: int
+    has_begun: bool
+    """The prompt has opened the reasoning."""
+    tags: ReasoningTags
+
+
 class HeldTokens(Struct, frozen=True, array_like=True, gc=False):
     """A sequence's last tokens, which the reader has not been sent because a grammar may still retokenize them."""
 
@@ -329,6 +351,7 @@ class Admission(Struct):
     """As in its latest edit."""
     images: list[ImageRows] = []
     """In order, and only those past the cached tokens."""
+    thinking: ThinkingBudget | None = None
 
 
 class Move(Struct, array_like=True):

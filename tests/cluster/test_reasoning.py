@@ -2,14 +2,15 @@
 
 import json
 import re
+import shutil
 from typing import NamedTuple
 
 import anthropic
 import openai
 import pytest
-from checkpoints import dress, save_reciter
+from checkpoints import dress, save_noisy_copy, save_reciter
 from openai.types.responses import Response
-from processes import cluster, eventually
+from processes import cluster, eventually, generate_together
 from templates import TEMPLATES, deepseek
 
 from midspan import Client
@@ -107,10 +108,11 @@ def test_thinking_is_anthropics_first_block_and_goes_back(served):
 
 
 def test_a_cut_leaves_thinking_alone_and_stop_strings_spare_it(served):
-    assert parts(served.chat(BARE, max_tokens=2))[1:] == ("", [], "length")
-    assert served.chat(BARE, max_tokens=2).message.reasoning_content.startswith("Rain, ")
+    cut = BARE | {"max_tokens": 2, "extra_body": {"thinking_token_budget": 9}}
+    assert parts(served.chat(cut))[1:] == ("", [], "length")
+    assert served.chat(cut).message.reasoning_content.startswith("Rain, ")
     assert parts(served.chat(BARE, stop=["or not", " moment"])) == (THOUGHT, "One", [], "stop")
-    searched = BARE | {"max_tokens": 5, "stop": " moment", "extra_body": {"beam_width": 2}}
+    searched = BARE | {"max_tokens": 5, "stop": " moment", "extra_body": {"beam_width": 2, "thinking_token_budget": 9}}
     (beam,) = served.openai.chat.completions.create(**searched).choices
     assert parts(beam) == (THOUGHT, "One", [], "stop")
 
@@ -121,6 +123,60 @@ def test_a_grammar_begins_after_the_thinking(served):
     forced, call = {"type": "function", "function": {"name": "weather"}}, ("weather", {"city": "Oslo"})
     assert parts(served.chat(CHAT, tool_choice=forced)) == (THOUGHT, None, [call], "tool_calls")
     assert parts(served.chat(CHAT, tool_choice=forced, reasoning_effort="none")) == (None, None, [call], "tool_calls")
+
+
+def test_a_budget_closes_the_thinking_and_the_answer_follows(served):
+    budget = {"thinking_token_budget": 1}
+    assert parts(served.chat(CHAT, extra_body=budget)) == (
+        "Rain, ",
+        WORDS,
+        [("weather", {"city": "Bern"})],
+        "tool_calls",
+    )
+    forced = served.chat(CHAT, tool_choice="required", parallel_tool_calls=False, extra_body=budget)
+    assert parts(forced) == ("Rain, ", None, [("weather", {"city": "Oslo"})], "tool_calls")
+    searched = BARE | {"max_tokens": 5, "stop": " moment", "extra_body": budget | {"beam_width": 2}}
+    assert parts(served.openai.chat.completions.create(**searched).choices[0]) == ("Rain, ", "One", [], "stop")
+    with Client(served.broker_url) as client:
+        id = client.submit(messages=QUESTION, chat_template_kwargs={"thinking": True}, temperature=0, n=2, **budget)
+        assert [one.reasoning_content for one in eventually(lambda: client.result(id)).choices] == ["Rain, "] * 2
+
+
+def test_each_api_has_its_way_to_limit_the_thinking(served):
+    """Each effort's share of these few tokens is one."""
+    assert parts(served.chat(CHAT, reasoning_effort="minimal", max_tokens=15))[:2] == ("Rain, ", WORDS)
+    request = {"model": "any", "input": QUESTION, "temperature": 0, "max_output_tokens": 15}
+    response = served.openai.responses.create(**request, reasoning={"effort": "minimal"})
+    assert response.output[0].content[0].text == "Rain, " and response.output_text.startswith(WORDS)
+    by_budget = {"thinking": {"type": "enabled", "budget_tokens": 1}, "output_config": {"effort": "max"}}
+    for limit in (by_budget, {"output_config": {"effort": "low"}, "max_tokens": 7}):
+        thought, text, *_ = served.anthropic.messages.create(**MESSAGE | limit).content
+        assert thought.thinking == "Rain, " and text.text.startswith(WORDS)
+
+
+@pytest.mark.slow
+def test_a_budget_gives_the_same_tokens_with_draft_trees_and_preemption(tiny, tmp_path):
+    """Sampling is seeded by position, so each part of an answer can be asked for again with no budget."""
+    model = shutil.copytree(tiny, tmp_path / "model")
+    for file in model.glob("*.json"):
+        file.write_text(file.read_text().replace("<repo_name>", "<think>").replace("<reponame>", "</think>"))
+    dress(model, "{{ messages[0].content }}<think>")
+    closing = [198, 4]
+    draft = save_noisy_copy(model, tmp_path / "draft")
+    tight = {"kv_cache_tokens": 192, "step_tokens": 9, "rtt_ms": 4, "dtype": "float32"}
+    with cluster(model, speculate="draft", draft_model=draft, **tight) as running:
+        url = running.settings.broker_url
+        options = [{"seed": budget, "temperature": 0.5, "top_k": 4, "n": 2} for budget in (0, 7, 30, 45)]
+        chat = {"messages": QUESTION, "max_tokens": 70, "include": ["prompt_token_ids"]}
+        replies = generate_together(url, [chat | one | {"thinking_token_budget": one["seed"]} for one in options])
+        assert any(reply.stats.preemptions for reply in replies) and all(one.stats.accepted_tokens for one in replies)
+        with Client(url) as client:
+            for reply, one in zip(replies, options, strict=True):
+                budget, prompt, tokens = one["seed"], reply.prompt_token_ids, reply.choices[1].token_ids
+                free = client.generate(prompt_token_ids=prompt, max_tokens=budget + 1, **one)
+                thought = free.choices[1].token_ids[:budget] + closing
+                rest = client.generate(prompt_token_ids=prompt + thought, max_tokens=70 - len(thought), **one)
+                assert tokens == thought + rest.choices[1].token_ids
 
 
 def test_thinking_is_switched_off(served):

@@ -5,6 +5,7 @@ from midspan.kernels.sampling import BROKEN
 from midspan.services.edge.core.draft_tree import Node
 from midspan.services.edge.core.guide import MAX_RETOKENIZED_TOKENS, Guide, shared_length
 from midspan.services.edge.core.sequence_parts import ChunksInFlight, Drafts, DraftToken, KVState, OutputState
+from midspan.services.edge.core.thinking import Thinking
 from midspan.shared.protocol.messages import Admission, Edit, Ending, HeldTokens
 
 
@@ -22,6 +23,7 @@ class Sequence:
         reported = admission.known - len(held.tokens)
         self.output = OutputState(reported, reported + held.final, reported, held.after_forced)
         self.guide: Guide | None = None
+        self.thinking = Thinking(admission.thinking, admission.prompt) if admission.thinking else None
         self.jumps = admission.grammar is not None and admission.grammar.jumps
         self.defers_logprobs = self.jumps and admission.output_spec is not None
         """A forced token has no logits until the row before it has run, so it is reported a step later."""

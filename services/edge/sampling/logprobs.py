@@ -3,7 +3,7 @@
 import torch
 
 from midspan.services.edge.core.sequence import Sequence
-from midspan.services.edge.sampling.penalties import penalise
+from midspan.services.edge.sampling.penalties import limit_thinking, penalise
 from midspan.shared.protocol.messages import Candidate, Edit, Logprobs, OutputSpec
 
 BAND_ROWS = 16
@@ -70,6 +70,7 @@ def _candidates(logits: torch.Tensor, beam: Sequence, count: int) -> list[Candid
     logprobs = logits.log_softmax(0)
     scores = logprobs.clone()
     penalise(scores, beam.admission, beam.tokens[: beam.admission.known])
+    limit_thinking(scores, beam, beam.tokens, beam.admission.known)
     best, tokens = scores.topk(min(count, len(scores)))
     tokens = tokens[best.isfinite()]
     return list(map(Candidate, tokens.tolist(), logprobs[tokens].tolist(), best.tolist()))

@@ -1,4 +1,7 @@
-"""Bias, penalties, `min_tokens` and a grammar's mask. They follow from the tokens, so nothing needs rolling back."""
+"""Bias, penalties, `min_tokens`, a grammar's mask and the thinking budget.
+
+They follow from the tokens, so nothing needs rolling back.
+"""
 
 import math
 
@@ -10,7 +13,7 @@ from midspan.shared.protocol.messages import Admission
 
 
 def is_constrained(sequence: Sequence) -> bool:
-    return bool(sequence.admission.sampling.penalties or sequence.guide)
+    return bool(sequence.admission.sampling.penalties or sequence.guide or sequence.thinking)
 
 
 def constrain(row: torch.Tensor, sequence: Sequence, tokens: list[int], position: int) -> None:
@@ -23,6 +26,20 @@ def constrain(row: torch.Tensor, sequence: Sequence, tokens: list[int], position
         barred = torch.from_numpy(allowed == 0).to(row.device)
         # Where the grammar is complete, its end outranks `min_tokens`.
         row.clamp_(min=-1e30).masked_fill_(barred, -math.inf)
+    limit_thinking(row, sequence, tokens, position)
+
+
+def limit_thinking(row: torch.Tensor, sequence: Sequence, tokens: list[int], position: int) -> None:
+    """Leaves only the token that closes the reasoning, once that has spent its budget."""
+    if not sequence.thinking:
+        return
+    forced, barred = sequence.thinking.rule(tokens, position, sequence.output.settled)
+    if barred is not None:
+        row[barred] = -math.inf
+    # A grammar bars the closing within a character, so the model first finishes that.
+    if forced is not None and row[forced] != -math.inf:
+        row[:forced] = -math.inf
+        row[forced + 1 :] = -math.inf
 
 
 def penalise(row: torch.Tensor, admission: Admission, tokens: list[int]) -> None:

@@ -1,6 +1,5 @@
 """Anthropic's /v1/messages: its answers, events and errors."""
 
-import re
 import uuid
 from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
@@ -69,8 +68,8 @@ def _wording(error: MidspanError) -> str:
     """Claude Code compacts its history, by as much as the numbers say, only after an error in Anthropic's own words."""
     if error.code != "prompt_too_long":
         return error.message
-    sizes = re.fullmatch(r"the prompt has (\d+) tokens.* (\d+)", error.message)
-    excess = f" {sizes[1]} tokens > {int(sizes[2]) - 1} maximum;" if sizes else ""
+    overflow = error.overflow
+    excess = f" {overflow.prompt_tokens} tokens > {overflow.max_prompt_tokens} maximum;" if overflow else ""
     return f"prompt is too long:{excess} {error.message}"
 
 

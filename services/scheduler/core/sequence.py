@@ -10,7 +10,15 @@ from midspan.services.scheduler.core.block_hashes import BlockHashes, ImageSpan
 from midspan.services.scheduler.core.cache_specs import LOOKAHEAD_TOKENS
 from midspan.services.scheduler.core.kv_cache_manager import BlockTable
 from midspan.services.scheduler.core.request_queue import Ticket
-from midspan.shared.protocol.messages import NOTHING_HELD, Admission, Grammar, HeldTokens, OutputSpec, Sampling
+from midspan.shared.protocol.messages import (
+    NOTHING_HELD,
+    Admission,
+    Grammar,
+    HeldTokens,
+    OutputSpec,
+    Sampling,
+    ThinkingBudget,
+)
 
 THROTTLED_TOKENS = 2
 """A sequence whose every token brings a whole row of numbers gets only this far ahead of the scheduler."""
@@ -51,6 +59,7 @@ class ScheduledSequence:
     prompt_top: int = 0
     traced: bool = False
     grammar: Grammar | None = None
+    thinking: ThinkingBudget | None = None
     prediction: list[int] = field(default_factory=list)
     images: list[ImageSpan] = field(default_factory=list)
     """Kept as long as the tokens, since a recompute needs their rows again."""
@@ -90,6 +99,7 @@ class ScheduledSequence:
             output_spec=self.output_spec,
             prompt=self.prompt,
             grammar=self.grammar,
+            thinking=self.thinking,
             prediction=self.prediction,
             images=self.images,
         )
@@ -140,6 +150,7 @@ class ScheduledSequence:
             prompt_top=self.prompt_top,
             traced=self.traced,
             grammar=self.grammar,
+            thinking=self.thinking,
             prediction=self.prediction,
             speculates=not self.is_throttled,
             held=self.held,

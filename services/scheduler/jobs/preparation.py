@@ -177,8 +177,10 @@ class Preparation:
             return self.first_sequence(request, self._tracker.scheduler.kv_cache.max_tokens, layouts)
         except MidspanError as error:
             restorer = job.disguise and job.disguise.restorer
+            if not restorer:
+                return error
             # It may quote the request, as with the name of a tool.
-            return MidspanError(restorer.restored(error.message), error.code) if restorer else error
+            return MidspanError(restorer.restored(error.message), error.code, overflow=error.overflow)
 
     def _admit(self, job: Job, first: ScheduledSequence | MidspanError) -> None:
         if isinstance(first, MidspanError):

@@ -16,13 +16,14 @@ from midspan.services.scheduler.text.output.factory import OutputFactory
 from midspan.services.scheduler.text.rewrites import rewritten
 from midspan.services.scheduler.text.template.chat_template import ChatTemplate
 from midspan.services.scheduler.text.template.variables import wants_thinking
+from midspan.services.scheduler.text.thinking_budget import budget_of, reasoning_tags
 from midspan.services.scheduler.text.tokens.control_tokens import unmarked
 from midspan.services.scheduler.text.tokens.spelling import Spelling
 from midspan.services.scheduler.text.tokens.vocabulary import Vocabulary
 from midspan.shared.models.idefics3 import image_token_id
-from midspan.shared.protocol.errors import MidspanError, invalid
+from midspan.shared.protocol.errors import MidspanError, Overflow, invalid
 from midspan.shared.protocol.jobs import Request
-from midspan.shared.protocol.messages import Grammar
+from midspan.shared.protocol.messages import Grammar, ThinkingBudget
 from midspan.shared.split.deployment import Deployment
 
 MAX_PREDICTION_TOKENS = 32768
@@ -49,6 +50,8 @@ class InputProcessor:
         self.tokenizer = self._vocabulary.tokenizer
         self.markers = {token.content for token in self.tokenizer.get_added_tokens_decoder().values()}
         self.spelling = Spelling(self.tokenizer)
+        size = self.tokenizer.get_vocab_size()
+        self._reasoning_tags = reasoning_tags(reasoning, self._controls, self.spelling, size) if reasoning else None
 
         # Many fine-tunes keep their base model's end token in the configs, and end their turns with another.
         endings = self._template.turn_endings()
@@ -99,7 +102,7 @@ class InputProcessor:
             count = len(beginning) - MAX_CUT_TOKENS
             if count >= context:
                 message = f"the prompt has {count} tokens or more, and the model's context is {context}"
-                raise MidspanError(message, "prompt_too_long")
+                raise MidspanError(message, "prompt_too_long", overflow=Overflow(count, context - 1))
             length *= 2
 
     def sequence(self, request: Request, tokens: list[int], kv_tokens: int) -> ScheduledSequence:
@@ -111,6 +114,7 @@ class InputProcessor:
         output_spec = options.output_spec(request)
         options.check_size(request, output_spec, len(tokens), new_tokens)
         scores_prompt = request.prompt_logprobs is not None or request.wants("loss", "perplexity")
+        grammar = self._grammar(request, tokens)
         return ScheduledSequence(
             tokens,
             max_length=len(tokens) + new_tokens,
@@ -122,17 +126,20 @@ class InputProcessor:
             prompt=len(tokens),
             unscored=len(tokens) - 1 if scores_prompt else 0,
             prompt_top=request.prompt_logprobs or 0,
-            grammar=self._grammar(request, tokens),
+            grammar=grammar,
+            thinking=self._thinking(request, tokens, new_tokens, has_grammar=grammar is not None),
             prediction=self._prediction(request),
         )
 
     def _room_for_answer(self, prompt_tokens: int, kv_tokens: int) -> int:
         limits = {"the model's context": self._config.max_position_embeddings, "the KV capacity": kv_tokens}
+        tightest = min(limits.values())
         for name, limit in limits.items():
             if prompt_tokens >= limit:
                 problem = f"leaves no room for an answer in {name} of {limit}"
-                raise MidspanError(f"the prompt has {prompt_tokens} tokens, which {problem}", "prompt_too_long")
-        return min(limits.values()) - prompt_tokens
+                message = f"the prompt has {prompt_tokens} tokens, which {problem}"
+                raise MidspanError(message, "prompt_too_long", overflow=Overflow(prompt_tokens, tightest - 1))
+        return tightest - prompt_tokens
 
     def call_layout(self, request: Request) -> CallLayout:
         """How a grammar has this request's calls written."""
@@ -153,6 +160,17 @@ class InputProcessor:
         elif not heading and request.max_tokens != 1:  # Whitespace could take up the only token.
             constraint = constraint.after_prompt(self._vocabulary.decode_end(tokens))
         return constraint.completing(self.options.grammar(request, constraint.source))
+
+    def _thinking(
+        self, request: Request, tokens: list[int], new_tokens: int, has_grammar: bool
+    ) -> ThinkingBudget | None:
+        """None too where the model will not reason, or cannot reach the budget."""
+        budget = budget_of(request, new_tokens)
+        if budget is None or budget >= new_tokens or not self.outputs.parts_reasoning(request, has_grammar):
+            return None
+        assert self._reasoning_tags
+        phase = self.outputs.first_phase(request, tokens)
+        return None if phase == "answer" else ThinkingBudget(budget, phase == "reasoning", self._reasoning_tags)
 
     def _prediction(self, request: Request) -> list[int]:
         if not request.prediction:

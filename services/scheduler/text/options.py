@@ -93,6 +93,8 @@ class RequestOptions:
         for name in ("tools", "continue_final_message", "chat_template_kwargs"):
             if getattr(request, name) and request.messages is None:
                 raise invalid(f"{name} needs messages")
+        if request.thinking_token_budget is not None and request.messages is None:
+            raise invalid("thinking_token_budget needs messages", "thinking_token_budget")
         if request.logprobs is False and request.top_logprobs:
             raise invalid("top_logprobs needs logprobs")
         if not isinstance(request.logprobs, bool | None) and request.top_logprobs not in (None, request.logprobs):

@@ -26,6 +26,11 @@ class ReasoningFormat:
     answer_tags: tuple[str, str] | None = None
     """Tags around the answer, which are dropped."""
 
+    @property
+    def forced_close(self) -> str:
+        """What the server writes where the reasoning has spent its budget."""
+        return "\n" + self.close + (self.answer_tags[0] if self.answer_tags else "")
+
     def occurs_in(self, template: str) -> bool:
         return any(text in template for text in (self.open, self.close, *self.markers))
 
@@ -61,6 +66,11 @@ class ChannelFormat(ReasoningFormat):
     body_end: str
     read_header: Callable[[str], Reasoning | Text]
     """Gives an event of the body's kind. Its text is empty, but for the heading that the parser of a call needs."""
+
+    @property
+    def forced_close(self) -> str:
+        """The next header is left to the model, since a call may follow."""
+        return self.close
 
     def phase_after(self, prompt_end: str, prefill: str) -> Phase:
         return "answer" if prefill or prompt_end.endswith(self.answer_heading) else "undecided"

@@ -65,13 +65,11 @@ class OutputFactory:
 
     def _reasoning_filters(self, request: Request, prompt: list[int], has_grammar: bool) -> list[Filter]:
         reasoning = self._reasoning
-        if not reasoning or not request.messages:
+        if not reasoning or not self.parts_reasoning(request, has_grammar):
             return []
         phase = self.first_phase(request, prompt)
         if isinstance(reasoning, ChannelFormat):
             return [ChannelFilter(reasoning, phase)]
-        if not reasoning.markers and (has_grammar or not wants_thinking(request)):
-            return []
         if phase == "answer":
             # GLM's template closes the reasoning, and leaves the line break after the tag to the model.
             is_before_gap = reasoning.gap and self._vocabulary.decode_end(prompt).endswith(reasoning.close)
@@ -80,6 +78,12 @@ class OutputFactory:
         if reasoning.answer_tags:
             filters.append(AnswerTagFilter(*reasoning.answer_tags))
         return filters
+
+    def parts_reasoning(self, request: Request, has_grammar: bool) -> bool:
+        """Whether the model's tags count in this request's answer."""
+        if not self._reasoning or not request.messages:
+            return False
+        return bool(self._reasoning.markers or (wants_thinking(request) and not has_grammar))
 
     def first_phase(self, request: Request, prompt: list[int]) -> Phase:
         """Whether the model's first token is reasoning. Only a chat has any."""

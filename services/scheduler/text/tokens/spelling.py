@@ -1,6 +1,7 @@
 """How single tokens are written in logprobs."""
 
 import re
+from collections.abc import Iterable
 from functools import lru_cache
 
 from tokenizers import Tokenizer
@@ -23,6 +24,11 @@ class Spelling:
 
     def text(self, tokens: list[int]) -> str:
         return str(self._tokenizer.decode(tokens, skip_special_tokens=False))
+
+    def texts(self, tokens: Iterable[int]) -> list[str]:
+        """Each token's own, as it is within a text."""
+        decoded = self._tokenizer.decode_batch([[*self._anchor, token] for token in tokens], skip_special_tokens=False)
+        return [text.removeprefix(self._anchor_text) for text in decoded]
 
     def _spell_uncached(self, token: int) -> tuple[str, list[int] | None]:
         """The token's text, and its bytes if those are not whole characters."""
