@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from msgspec import DecodeError, Meta, Struct, json
 
-from midspan.shared.protocol.errors import FailureReply, MidspanError, invalid
+from midspan.shared.protocol.errors import FailureReply, MidspanError, Overflow, invalid
 
 Body = TypeVar("Body")
 
@@ -60,6 +60,8 @@ Place = Literal["premises", "split"]
 JobId = Annotated[str, Meta(min_length=1, max_length=128)]
 StopString = Annotated[str, Meta(min_length=1, max_length=256)]
 StopStrings = Annotated[list[StopString], Meta(max_length=32)]
+HiddenTerms = Annotated[list[Annotated[str, Meta(min_length=1, max_length=300)]], Meta(max_length=1000)]
+ThinkingTokens = Annotated[int, Meta(ge=0, lt=2**31)]
 TopCount = Annotated[int, Meta(ge=0, le=20)]
 FinishReason = Literal["stop", "length", "cancelled"]
 Cause = Literal[
@@ -85,6 +87,7 @@ Extra = Literal[
     "hidden_states",
     "loss",
     "perplexity",
+    "progress",
     "prompt_text",
     "prompt_token_ids",
     "steps",
@@ -256,6 +259,8 @@ class Tuning(Struct, kw_only=True, omit_defaults=True):
     """Reply in deltas. Default: false"""
     pseudonyms: bool | None = None
     """False needs `--allow-opt-out`. True is refused by a cluster that has none. Default: as the cluster is set"""
+    hide: HiddenTerms | None = None
+    """More words and phrases to replace by pseudonyms, in this request alone."""
 
 
 class Request(Tuning, kw_only=True, forbid_unknown_fields=True):
@@ -285,6 +290,8 @@ class Request(Tuning, kw_only=True, forbid_unknown_fields=True):
     """Variables that the template reads, other than `messages`, `tools` and `add_generation_prompt`."""
     max_tokens: Annotated[int, Meta(ge=1)] | None = None
     """The most tokens in the answer. Default: as many as fit *"""
+    thinking_token_budget: ThinkingTokens | None = None
+    """The reasoning is closed after this many tokens, and the answer follows. Default: by the effort, or no limit"""
     logprobs: bool | TopCount | None = None
     """Gives each token's logprob; a number asks for so many alternatives too."""
     top_logprobs: TopCount | None = None
@@ -435,18 +442,26 @@ class Step(Struct):
     tail: tuple[float, float]
 
 
+class PromptProgress(Struct):
+    processed: int
+    """The prompt's tokens that the model has read, with those that the prefix cache held."""
+    total: int
+
+
 class Failure(Struct, omit_defaults=True):
     code: str
     message: str
     retry_after: int | None = None
     """With `rate_limited`, the seconds to wait."""
+    overflow: Overflow | None = None
+    """With `prompt_too_long`, where a prompt does not fit the context or the KV capacity."""
 
     def as_error(self) -> FailureReply:
-        return FailureReply(self.message, self.code, self.retry_after)
+        return FailureReply(self.message, self.code, self.retry_after, self.overflow)
 
 
 class Reply(Struct, kw_only=True, omit_defaults=True):
-    """A whole answer, or one delta. The first has what concerns the prompt; the last has `usage` and `stats`."""
+    """A whole answer, or one delta. The first with choices describes the prompt; the last has `usage` and `stats`."""
 
     id: str | None = None
     seq: int | None = None
@@ -454,6 +469,8 @@ class Reply(Struct, kw_only=True, omit_defaults=True):
     finished: bool
     """Whether this is the last."""
     choices: list[Choice] = []
+    prompt_progress: PromptProgress | None = None
+    """Comes in deltas of its own, which have no choices, if `include` has `progress`."""
     prompt_text: str | None = None
     """The prompt as the model read it."""
     prompt_token_ids: list[int] | None = None
@@ -471,12 +488,13 @@ class Reply(Struct, kw_only=True, omit_defaults=True):
 
     @property
     def text(self) -> str:
-        """The first choice's text."""
-        return self.choices[0].text
+        """The first choice's text. A delta of progress has none."""
+        return "" if self.prompt_progress else self.choices[0].text
 
 
 def failure_reply(error: MidspanError, id: str | None = None, seq: int | None = None) -> Reply:
-    return Reply(id=id, seq=seq, finished=True, error=Failure(error.code, error.message, error.retry_after))
+    failure = Failure(error.code, error.message, error.retry_after, error.overflow)
+    return Reply(id=id, seq=seq, finished=True, error=failure)
 
 
 class ResultRequest(Struct, forbid_unknown_fields=True):
@@ -517,6 +535,8 @@ class CancelReply(Struct):
 
 class PreviewRequest(Struct, forbid_unknown_fields=True):
     text: str
+    hide: HiddenTerms | None = None
+    """As in a request to generate."""
 
 
 class Replacement(Struct):

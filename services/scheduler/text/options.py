@@ -93,10 +93,14 @@ class RequestOptions:
         for name in ("tools", "continue_final_message", "chat_template_kwargs"):
             if getattr(request, name) and request.messages is None:
                 raise invalid(f"{name} needs messages")
+        if request.thinking_token_budget is not None and request.messages is None:
+            raise invalid("thinking_token_budget needs messages", "thinking_token_budget")
         if request.logprobs is False and request.top_logprobs:
             raise invalid("top_logprobs needs logprobs")
         if not isinstance(request.logprobs, bool | None) and request.top_logprobs not in (None, request.logprobs):
             raise invalid("logprobs and top_logprobs ask for different numbers of alternatives")
+        if request.wants("progress") and not request.stream:
+            raise invalid("progress needs a stream", "include")
         _check_response_format(request)
         _check_beams(request)
 
