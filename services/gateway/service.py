@@ -124,7 +124,7 @@ class Gateway:
     async def _preview(self, request: Request) -> Response:
         visit = self._guard.admit(request)
         body = decode_body(await self._guard.body(request), PreviewRequest)
-        preview = await Relay(self._client, visit, "/v1/preview").preview(body.text)
+        preview = await Relay(self._client, visit, "/v1/preview").preview(body.text, hide=body.hide)
         return json_response(msgspec.to_builtins(preview))
 
     async def _models(self, request: Request) -> Response:

@@ -98,9 +98,9 @@ class AsyncClient:
         answer = await self._ask(jobs.CANCEL, {"id": id})
         return bool(answer["cancelled"])
 
-    async def preview(self, text: str) -> Preview:
+    async def preview(self, text: str, *, hide: Sequence[str] | None = None) -> Preview:
         """The text as the cloud would read it, and what was replaced in it."""
-        return msgspec.convert(await self._ask(jobs.PREVIEW, {"text": text}), Preview)
+        return msgspec.convert(await self._ask(jobs.PREVIEW, {"text": text, "hide": hide}), Preview)
 
     async def tokenize(
         self, prompt: str | None = None, *, add_special_tokens: bool | None = None, **options: Any
@@ -224,9 +224,9 @@ class Client:
         """False if there is no such job."""
         return self._wait(self._client.cancel(id))
 
-    def preview(self, text: str) -> Preview:
+    def preview(self, text: str, *, hide: Sequence[str] | None = None) -> Preview:
         """The text as the cloud would read it, and what was replaced in it."""
-        return self._wait(self._client.preview(text))
+        return self._wait(self._client.preview(text, hide=hide))
 
     def tokenize(
         self, prompt: str | None = None, *, add_special_tokens: bool | None = None, **options: Any

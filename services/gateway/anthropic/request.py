@@ -14,9 +14,11 @@ from midspan.shared.protocol.errors import invalid
 from midspan.shared.protocol.jobs import (
     Function,
     FunctionCall,
+    HiddenTerms,
     Image,
     Message,
     StopStrings,
+    ThinkingTokens,
     Tool,
     ToolCall,
     decode_body,
@@ -83,9 +85,10 @@ class ToolChoice(Lenient):
 
 
 class ThinkingConfig(Lenient):
-    ignored = "budget_tokens", "display"
+    ignored = ("display",)
 
     type: Literal["enabled", "adaptive", "between_tools", "disabled"]
+    budget_tokens: ThinkingTokens | None = None
 
 
 class OutputFormat(Lenient):
@@ -124,6 +127,7 @@ class CountRequest(Struct, kw_only=True, forbid_unknown_fields=True):
     stream: bool | None = None
     cache_salt: str | None = None
     pseudonyms: bool | None = None
+    hide: HiddenTerms | None = None
     metadata: Any = None
     context_management: Any = None
     container: Any = None
@@ -161,11 +165,13 @@ class CountRequest(Struct, kw_only=True, forbid_unknown_fields=True):
             "include": ["prompt_token_ids"] if self.stream else None,
             "user": self._user(),
             "max_tokens": self.max_tokens,
+            "thinking_token_budget": self.thinking.budget_tokens if self.thinking else None,
             "temperature": self.temperature,
             "top_k": self.top_k,
             "top_p": self.top_p,
             "cache_salt": self.cache_salt,
             "pseudonyms": self.pseudonyms,
+            "hide": self.hide,
         }
 
     def _refuse_server_features(self) -> None:

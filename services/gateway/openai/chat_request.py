@@ -11,7 +11,7 @@ from midspan.services.gateway.openai.base import OpenAiRequest
 from midspan.services.gateway.openai.steering import thinking_variables, with_verbosity
 from midspan.services.gateway.prefix_cache import without_billing_header
 from midspan.shared.protocol.errors import invalid
-from midspan.shared.protocol.jobs import Image, Message, ToolCall, ToolChoice, Tools, TopCount
+from midspan.shared.protocol.jobs import Image, Message, ThinkingTokens, ToolCall, ToolChoice, Tools, TopCount
 
 
 class ImageUrl(Lenient):
@@ -57,6 +57,7 @@ class ChatRequest(OpenAiRequest, kw_only=True, forbid_unknown_fields=True):
     continue_final_message: bool | None = None
     chat_template_kwargs: Json | None = None
     reasoning_effort: str | None = None
+    thinking_token_budget: ThinkingTokens | None = None
     modalities: list[Literal["text"]] | None = None
     audio: None = None
     functions: None = None
@@ -76,6 +77,7 @@ class ChatRequest(OpenAiRequest, kw_only=True, forbid_unknown_fields=True):
             "continue_final_message": self.continue_final_message,
             "chat_template_kwargs": variables,
             "max_tokens": min(limits, default=None),
+            "thinking_token_budget": self.thinking_token_budget,
             "logprobs": bool(self.logprobs),
             "top_logprobs": self.top_logprobs or None,
         }

@@ -14,6 +14,7 @@ from midspan.shared.protocol.errors import invalid
 from midspan.shared.protocol.jobs import (
     Function,
     FunctionCall,
+    HiddenTerms,
     Image,
     JsonSchema,
     Message,
@@ -127,6 +128,7 @@ class ResponsesRequest(Struct, kw_only=True, forbid_unknown_fields=True):
     priority: int | None = None
     timeout_ms: int | None = None
     pseudonyms: bool | None = None
+    hide: HiddenTerms | None = None
     cache_salt: str | None = None
     user: Any = None
     safety_identifier: Any = None
@@ -155,6 +157,8 @@ class ResponsesRequest(Struct, kw_only=True, forbid_unknown_fields=True):
                 raise invalid(reason, name)
         if "message.output_text.logprobs" in (self.include or ()):
             raise invalid(_REFUSED["top_logprobs"], "include")
+        if "progress" in (self.include or ()):
+            raise invalid("progress comes from /v1/chat/completions", "include")
         text = self.text or TextConfig()
         effort = self.reasoning.effort if self.reasoning else None
         tools = [Tool("function", function) for _, function in self.functions()]
