@@ -62,7 +62,9 @@ def extract(server: Server, flags: dict[str, Any]) -> int:
     except OSError as error:
         raise MidspanError(f"cannot write {out}: {error.strerror}; the server keeps the results") from None
     failures = sum(row.error is not None for row in rows)
-    print(f"wrote {len(rows)} rows to {out}, {failures or 'none'} of them with an error", file=sys.stderr)
+    print(
+        f"wrote {len(rows)} row{'s' * (len(rows) != 1)} to {out}, {failures or 'none'} with an error", file=sys.stderr
+    )
     return int(failures > 0)
 
 

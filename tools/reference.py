@@ -20,6 +20,7 @@ from msgspec import inspect as types
 import midspan
 from midspan.cli.scope import CLIENT_SETTINGS, CLIENTS
 from midspan.kernels import verdicts, weight_cache
+from midspan.services.gateway.storage import object_store
 from midspan.services.scheduler.pseudonyms.replacing import secret
 from midspan.services.scheduler.store import job_store
 from midspan.shared.access import access_log, keys_file
@@ -39,9 +40,10 @@ This is the whole public surface: what is listed here works in every later relea
 such as the [debugging settings](#debugging), any other name under `midspan.*`, other subjects and routes, and the
 wording of tables, logs and messages."""
 PAGES = {
-    "running.md#commands": "up demo chat status",
+    "running.md#commands": "up demo chat generate status",
+    "running.md#from-another-machine": "--url",
     "running.md#services-on-their-own": "scheduler edge cloud encoder gateway",
-    "running.md#a-file-of-requests": "generate",
+    "batches.md": "extract",
     "pseudonyms.md": "--pseudonyms --allow-opt-out pseudonyms",
     "pseudonyms.md#seeing-it": "preview",
     "pseudonyms.md#the-name-model": "--name-model",
@@ -95,6 +97,7 @@ PAGES = {
 STORED = (
     ("[Services' logins](security.md#logins)", "`--nats-credentials`", logins.VERSION),
     ("[Submitted jobs and results](api.md#the-job-store)", "`--data-dir`", job_store.VERSION),
+    ("[Files and batches](batches.md#how-they-are-stored)", "`--data-dir`", object_store.VERSION),
     ("[Named keys](keys.md#the-keys-file)", "`--keys-file`", keys_file.VERSION),
     ("[The access log](keys.md#the-access-log)", "`--access-log`", access_log.VERSION),
     ("[The secret for stand-ins](pseudonyms.md#stand-ins)", "`--pseudonym-secret`", secret.VERSION),

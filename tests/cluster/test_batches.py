@@ -1,5 +1,6 @@
 """Files and batches through OpenAI's client, and the job API over HTTP, on one real cluster with named keys."""
 
+import asyncio
 import base64
 import csv
 import json
@@ -15,10 +16,17 @@ import pytest
 from documents import docx_of, pdf_of
 from processes import MIDSPAN, cluster, eventually, midspan
 
-from midspan import Client, MidspanError
+from midspan import AsyncClient, Client, MidspanError
 from midspan.cli.arguments import parse_arguments
 from midspan.cli.keys import add_key
 from midspan.cli.main import run_command
+from midspan.services.gateway.batches.batch import load_batch, save_batch
+from midspan.services.gateway.batches.runner import Runner
+from midspan.services.gateway.catalogue import Catalogue
+from midspan.services.gateway.relay import Relay
+from midspan.services.gateway.visit import Visit
+from midspan.shared.access.keyring import Keyring
+from midspan.shared.protocol.identity import proof_of
 
 CHAT = "/v1/chat/completions"
 ENDLESS = {"max_tokens": 8000, "ignore_eos": True}
@@ -176,6 +184,27 @@ def test_cancelling_keeps_what_was_answered_and_deleting_takes_the_text_off_the_
         api.files.delete(one.input_file_id)
     assert not list(api.files.list()) and not list(api.batches.list()) and not jobs.status()["running"]
     eventually(lambda: not is_on_disk(), 40)
+
+
+def test_a_closed_window_ends_a_batch_once_however_many_gateways_see_it(running, api, key):
+    async def close_window_and_race(id):
+        async with AsyncClient(running.url_for("gateway")) as client:
+            known = Keyring(running.settings.keys_file, None).find(proof_of(key))
+            relay = Relay(client, Visit(None, known, key), "/v1/batches")
+            batch, revision = await load_batch(relay.objects, id)
+            batch.expires_at = batch.created_at
+            assert await save_batch(relay.objects, batch, revision)
+            assert not await save_batch(relay.objects, batch, revision)
+            runners = [Runner(relay, Catalogue(client, running.settings), batch, asyncio.Semaphore()) for _ in range(3)]
+            await asyncio.gather(*(runner.advance() for runner in runners), return_exceptions=True)
+
+    batch = when(api, start(api, [asking("a"), asking("b", **ENDLESS)]), "in_progress")
+    eventually(lambda: api.batches.retrieve(batch.id).request_counts.completed)
+    asyncio.run(close_window_and_race(batch.id))
+    batch = when(api, batch, "expired")
+    assert list(lines_of(api, batch.output_file_id)) == ["n0"]
+    assert lines_of(api, batch.error_file_id)["n1"]["error"]["code"] == "batch_expired"
+    eventually(lambda: len(list(api.files.list(purpose="batch_output"))) == 2, 10)
 
 
 @pytest.mark.slow

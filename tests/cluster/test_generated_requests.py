@@ -15,10 +15,13 @@ from schemathesis import GenerationMode
 from templates import TEMPLATES
 
 from midspan.services.gateway.anthropic.request import CountRequest
+from midspan.services.gateway.batches.batch_routes import BatchBody
+from midspan.services.gateway.batches.file_routes import Form
+from midspan.services.gateway.documents import DocumentBody
 from midspan.services.gateway.retrieval import EmbeddingsBody, RerankBody
 from midspan.services.gateway.service import DIALECTS, Gateway
 from midspan.services.gateway.tokenizing import DetokenizeBody, TokenizeBody
-from midspan.shared.protocol.jobs import Extra, PreviewRequest
+from midspan.shared.protocol.jobs import Extra, PreviewRequest, StatusRequest
 from midspan.shared.tracing.tracer import Tracer
 
 pytestmark = pytest.mark.slow
@@ -30,6 +33,10 @@ BODIES = {path: dialect.request_type for path, dialect in DIALECTS.items()} | {
     "/v1/messages/count_tokens": CountRequest,
     "/tokenize": TokenizeBody,
     "/detokenize": DetokenizeBody,
+    "/v1/documents": DocumentBody,
+    "/v1/files": Form,
+    "/v1/batches": BatchBody,
+    "/v1/batches/{id}/cancel": StatusRequest,
 }
 EXAMPLES = {GenerationMode.POSITIVE: 20, GenerationMode.NEGATIVE: 10}
 MAX_TOKENS = 4
@@ -72,7 +79,8 @@ def description(routes):
         for field, rules in schema["properties"].items():
             rules |= LIKELY.get(f"{name}.{field}") or LIKELY.get(field, {})
     bodies, paths = dict(zip(BODIES, references, strict=True)), {}
-    for route in routes:
+    # The job API has a fuzzer of its own, and the gateway passes its bodies on as they are.
+    for route in (route for route in routes if not route.path.startswith("/midspan/")):
         named = [{"name": name, "in": "path", "required": True, "schema": WORDS} for name in route.param_convertors]
         operation = {
             "parameters": [*named, {"name": "traceparent", "in": "header", "schema": WORDS}],

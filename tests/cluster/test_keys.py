@@ -273,7 +273,7 @@ def test_only_listed_origins_get_cors_and_they_still_need_a_key(office):
     assert "authorization" in allowed.headers["access-control-allow-headers"]
     keyless = office.ask("GET", "/v1/models", origin=ORIGIN)
     assert (keyless.status, keyless.headers["access-control-allow-origin"]) == (401, ORIGIN)
-    assert keyless.headers["access-control-expose-headers"] == "retry-after"
+    assert keyless.headers["access-control-expose-headers"] == "retry-after, midspan-document-notes"
     for method in ("OPTIONS", "GET"):
         other = office.ask(method, "/v1/models", origin="https://example.org", x_api_key="sesame", **asking)
         assert "access-control-allow-origin" not in other.headers

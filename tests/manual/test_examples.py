@@ -65,7 +65,9 @@ def each(language):
 
 
 def test_every_block_has_a_rule():
-    others = [block for block in BLOCKS if block.language not in ("python", "sh", "json", "jsonl", "toml")]
+    others = [
+        block for block in BLOCKS if block.language not in ("python", "sh", "json", "json schema", "jsonl", "toml")
+    ]
     assert sorted((block.page, block.language) for block in others) == sorted(
         (page, "") for page, count in DIAGRAMS.items() for _ in range(count)
     )
@@ -92,6 +94,9 @@ def folder(tmp_path_factory):
     root = tmp_path_factory.mktemp("manual")
     run_command(parse_arguments(["init", str(root), "--cloud", "127.0.0.1"]))
     (root / "requests.jsonl").write_text("".join(block.text for block in BLOCKS if block.language == "jsonl"))
+    (root / "schema.json").write_text("".join(block.text for block in BLOCKS if block.language == "json schema"))
+    (root / "contracts").mkdir()
+    (root / "contracts" / "lease.txt").write_text("The rent is 900 a month.")
     return root
 
 
@@ -178,6 +183,9 @@ def own_command(words, scene):
         case "preview":
             done = midspan("preview", ROOT / flags["file"], "--nats-url", scene.served.broker_url)
             assert json.loads(done.stdout)["text"] == (ROOT / flags["file"]).read_text()
+        case "extract":
+            done = midspan(*words, "--nats-url", scene.served.broker_url)
+            assert "wrote 1 row" in done.stderr and "monthly_rent" in flags["out"].read_text("utf-8-sig"), done.stderr
         case name if name in CLIENTS:
             done = midspan(*words, "--nats-url", scene.served.broker_url, input="Hello\n/stats\n/exit\n")
             assert done.returncode == 0 and "error" not in done.stderr, done.stderr

@@ -16,7 +16,7 @@ import torch
 from checkpoints import save_tiny
 from processes import midspan
 from random_graphs import Held, embed, run
-from stores import Broker, desk_at, until
+from stores import Broker, ObjectsOf, desk_at, until
 
 from midspan import MidspanError
 from midspan.audit.report import Report as Audit
@@ -31,6 +31,9 @@ from midspan.kernels.primitives import Add, GatedActivation, Linear, RmsNorm
 from midspan.kernels.reference.backend import ReferenceBackend
 from midspan.launcher.authority import Authority, broker_user, certificate_in
 from midspan.launcher.nats_server import find_nats_server
+from midspan.services.gateway.batches.batch import load_batch
+from midspan.services.gateway.storage import object_store
+from midspan.services.gateway.storage.files import Files
 from midspan.services.scheduler.store import job_store
 from midspan.services.scheduler.store.records import Record, key_of, owner_in
 from midspan.shared.access import access_log, keys_file
@@ -61,6 +64,7 @@ def copied(name, folder):
         ("weights", weight_cache),
         ("costs", cost_cache),
         ("jobs", job_store),
+        ("batches", object_store),
         ("keys", keys_file),
         ("access-log", access_log),
     ],
@@ -135,6 +139,23 @@ def test_a_job_store_gives_up_its_waiting_job_and_its_results(tmp_path, sample, 
         assert not (broker.store / "jetstream/$G/streams/MIDSPAN_JOBS").exists()
         broker.restart()
         asyncio.run(check(broker))
+
+
+def test_a_stored_file_and_its_batch_are_found_and_read(tmp_path):
+    async def read(broker):
+        async with desk_at(broker) as desk:
+            objects = object_store.ObjectStore(ObjectsOf(desk))
+            (name,) = await objects.names("batch_", 10, None, True)
+            batch, _ = await load_batch(objects, name)
+            file = await Files(objects).get(batch.input_file_id)
+            return batch.described(), file, await Files(objects).content(file), await objects.read_whole(batch.input)
+
+    shutil.copytree(SAMPLES / "batches-1", tmp_path / "store")
+    with Broker(tmp_path) as broker:
+        batch, file, content, copy = asyncio.run(read(broker))
+    assert (file.filename, file.purpose, content, copy) == ("Grüße.jsonl", "batch", b"the input\n", b"its copy\n")
+    assert (batch["status"], batch["metadata"], batch["request_counts"]["total"]) == ("in_progress", {"a": "é"}, 2)
+    assert batch["in_progress_at"] >= batch["created_at"] == 1_798_000_000
 
 
 def test_a_keys_file_admits_its_keys_with_their_limits_and_they_find_their_stored_jobs():

@@ -13,9 +13,27 @@ import pytest
 from processes import Services
 
 from midspan import MidspanError
+from midspan.services.scheduler.jobs.call import Call
 from midspan.services.scheduler.jobs.durable import DurableJobs
+from midspan.services.scheduler.jobs.objects import Objects
 from midspan.shared.config.settings import Settings
-from midspan.shared.protocol import jobs
+from midspan.shared.protocol import jobs, stored
+
+
+class ObjectsOf:
+    """A transport from the gateway's `ObjectStore` straight to a desk's job store."""
+
+    def __init__(self, desk):
+        objects = Objects(desk.durable.store)
+        self._handlers = {
+            stored.PUT_OBJECT: (objects.put, stored.PutObject),
+            stored.GET_OBJECT: (objects.get, stored.ObjectRequest),
+            stored.LIST_OBJECTS: (objects.list, stored.ListObjects),
+        }
+
+    async def ask(self, subject, body):
+        handle, kind = self._handlers[subject]
+        return msgspec.json.encode(await handle(msgspec.convert(body, kind), Call(subject)))
 
 
 class Broker(Services):
