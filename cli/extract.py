@@ -80,7 +80,7 @@ def _check_output(out: Path, has_delimiter: bool) -> None:
 
 def _read_schema(path: Path) -> dict[str, Any]:
     try:
-        schema = json.loads(read_text_file(path))
+        schema = json.loads(read_text_file(path), parse_constant=_refuse_constant)
     except (ValueError, RecursionError) as error:
         raise MidspanError(f"{path} is not valid JSON: {error}") from None
     has_columns = isinstance(schema, dict) and isinstance(schema.get("properties"), dict) and schema["properties"]
@@ -88,6 +88,10 @@ def _read_schema(path: Path) -> dict[str, Any]:
         example = '{"type": "object", "properties": {"total": {"type": ["number", "null"]}}}'
         raise MidspanError(f"{path} must be the JSON Schema of an object with a property for each column: {example}")
     return {"type": "object", **schema, "additionalProperties": schema.get("additionalProperties", False)}
+
+
+def _refuse_constant(name: str) -> None:
+    raise ValueError(f"JSON has no {name}")
 
 
 class _Extraction:
