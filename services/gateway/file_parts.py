@@ -1,7 +1,7 @@
 """Puts the text of each file in a request's body in the file's place, before a dialect reads that body.
 
 So all that follows, pseudonyms included, treats a file as it does any text. Nothing is cached here: an agent's next
-turn has its files read again, and since they give the same text, the prefix cache saves the work that costs.
+turn has its files read again, and since they give the same text, the prefix cache spares the model.
 """
 
 from collections.abc import Awaitable, Callable, Iterator
@@ -108,15 +108,15 @@ class FileParts:
         part.clear()
         part.update(type="input_text", text=document.prompt)
 
-    async def _replace_source(self, block: Json, path: str) -> None:
+    async def _replace_source(self, part: Json, path: str) -> None:
         """Anthropic's block stays a document, and so keeps its context."""
-        source = read_object(block["source"], FileSource, f"{path}.source")
-        title = block.get("title")
+        source = read_object(part["source"], FileSource, f"{path}.source")
+        title = part.get("title")
         if not isinstance(title, str | None):
             raise invalid("a title is a string", f"{path}.title")
         document = await self._read(File(title, source.data, source.file_id, source.url), path)
-        block["title"] = one_line(document.name)
-        block["source"] = {"type": "text", "data": document.noted_text}
+        part["title"] = one_line(document.name)
+        part["source"] = {"type": "text", "data": document.noted_text}
 
     async def _read(self, file: File, path: str) -> Document:
         name, data = await self._contents(file, path)
