@@ -6,8 +6,6 @@ from midspan.services.gateway.catalogue import Catalogue
 from midspan.services.gateway.dialect import Dialect
 from midspan.services.gateway.file_parts import FileParts, LoadFile
 
-__all__ = ["Intake", "LoadFile", "read_request", "take_in"]
-
 
 class Intake(NamedTuple):
     dialect: Dialect
@@ -25,8 +23,3 @@ async def take_in(dialect: type[Dialect], body: bytes, catalogue: Catalogue, loa
     fields = catalogue.job_fields(asked_for)
     request.jobs = [job | fields for job in request.jobs]
     return Intake(request, asked_for, files.notes)
-
-
-async def read_request(dialect: type[Dialect], body: bytes, catalogue: Catalogue, load_file: LoadFile) -> Dialect:
-    """The dialect, with its model resolved and its jobs complete."""
-    return (await take_in(dialect, body, catalogue, load_file)).dialect

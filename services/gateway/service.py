@@ -21,7 +21,7 @@ from midspan.services.gateway.anthropic.messages import Messages
 from midspan.services.gateway.batches.batch_routes import Batches
 from midspan.services.gateway.batches.routes import storage_routes
 from midspan.services.gateway.catalogue import Catalogue
-from midspan.services.gateway.dialect import Dialect
+from midspan.services.gateway.dialect import Dialect, Json
 from midspan.services.gateway.documents import documents
 from midspan.services.gateway.exchange import NOTES_HEADER, Exchange, json_response, refusal_response
 from midspan.services.gateway.guard import Guard
@@ -74,6 +74,7 @@ class Gateway:
         for path, answer in (
             ("/v1/embeddings", embeddings),
             ("/v1/rerank", rerank),
+            ("/v1/preview", _preview),
             ("/v1/documents", documents),
             ("/v1/messages/count_tokens", tokenizing.count_tokens),
             ("/tokenize", tokenizing.tokenize),
@@ -87,7 +88,6 @@ class Gateway:
                 *plain_routes,
                 *storage_routes(self._batches, self._client, self._guard),
                 *job_api_routes(self._client, self._guard, self._metrics),
-                Route("/v1/preview", self._preview, methods=["POST"]),
                 Route("/v1/models", self._models),
                 Route("/v1/models/{name:path}", self._model),
                 Route("/health", self._health),
@@ -120,12 +120,6 @@ class Gateway:
 
     async def drain(self) -> None:
         await self._server.drain()
-
-    async def _preview(self, request: Request) -> Response:
-        visit = self._guard.admit(request)
-        body = decode_body(await self._guard.body(request), PreviewRequest)
-        preview = await Relay(self._client, visit, "/v1/preview").preview(body.text, hide=body.hide)
-        return json_response(msgspec.to_builtins(preview))
 
     async def _models(self, request: Request) -> Response:
         key = self._guard.admit(request).key
@@ -168,6 +162,11 @@ class Gateway:
     async def _page_status(self, request: Request) -> Response:
         self._guard.admit(request)
         return json_response(await self._client.status() | {"jaeger_url": self._settings.jaeger_url.rstrip("/")})
+
+
+async def _preview(relay: Relay, body: bytes) -> Json:
+    request = decode_body(body, PreviewRequest)
+    return msgspec.structs.asdict(await relay.preview(request.text, hide=request.hide))
 
 
 def _cors(settings: Settings) -> list[Middleware]:

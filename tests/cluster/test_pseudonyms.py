@@ -1,5 +1,6 @@
 """Pseudonyms on every API, from a model that recites stand-ins; and what happens when they cannot be made."""
 
+import base64
 import json
 import signal
 import urllib.error
@@ -10,6 +11,7 @@ import anthropic
 import openai
 import pytest
 from checkpoints import save_reciter
+from documents import pdf_of
 from processes import Services, cluster, eventually, midspan
 from pseudonyms import NAME_MODEL, pseudonymiser, replace
 
@@ -89,6 +91,15 @@ def test_both_http_apis_stream_the_real_values(running):
     completions = openai.OpenAI(base_url=f"{url}/v1", api_key="none").completions
     (choice,) = completions.create(model="any", prompt=f"{TEXT}\n", echo=True, temperature=0).choices
     assert choice.text.startswith(f"{TEXT}\n<think>It is Okafor.</think>{ANSWER}")
+
+
+def test_a_files_text_and_its_name_get_stand_ins(running, expected):
+    file = {"filename": "Okafor_lease.pdf", "file_data": base64.b64encode(pdf_of(["Adaeze Okafor pays."])).decode()}
+    messages = [{"role": "user", "content": [{"type": "file", "file": file}]}]
+    chat = openai.OpenAI(base_url=f"{running.settings.http_url}/v1", api_key="none").chat.completions
+    answer = chat.create(model="any", messages=messages, max_tokens=1, extra_body={"include": ["prompt_text"]})
+    name = expected.replacements[0].pseudonym
+    assert f"Title: {name.split()[1]}_lease.pdf\n{name} pays." in answer.choices[0].midspan["prompt_text"]
 
 
 def test_stops_beams_and_stored_jobs_see_the_real_values(client):

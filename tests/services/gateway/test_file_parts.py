@@ -12,7 +12,7 @@ from midspan.services.gateway.anthropic.messages import Messages
 from midspan.services.gateway.catalogue import Catalogue
 from midspan.services.gateway.dialect import field_of
 from midspan.services.gateway.file_parts import MAX_FILES
-from midspan.services.gateway.intake import read_request
+from midspan.services.gateway.intake import take_in
 from midspan.services.gateway.openai.chat import Chat
 from midspan.services.gateway.openai.responses import Responses
 from midspan.shared.config.settings import Settings
@@ -39,7 +39,9 @@ def read(dialect, *parts, **fields):
     body = {"input" if dialect is Responses else "messages": [{"role": "user", "content": parts}], **fields}
     if dialect is Messages:
         body["max_tokens"] = 9
-    return asyncio.run(read_request(dialect, json.dumps(body).encode(), Catalogue(Scheduler(), Settings()), load_file))
+    return asyncio.run(
+        take_in(dialect, json.dumps(body).encode(), Catalogue(Scheduler(), Settings()), load_file)
+    ).dialect
 
 
 def file(**fields):
