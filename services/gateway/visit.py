@@ -13,7 +13,7 @@ from midspan.shared.protocol.statuses import HUNG_UP
 
 UNKNOWN_ROUTE = "unknown"
 """A path is the caller's text, so only the pattern of one of our routes is logged."""
-POLLED_ROUTES = "/", "/metrics", "/page/status"
+POLLED_ROUTES = "/", "/metrics", "/page/status", "/page/{file}"
 """They are logged only when they refuse."""
 
 
@@ -69,7 +69,7 @@ class VisitLog:
     def _record(self, visit: Visit, scope: Scope, began: float) -> None:
         matching = (route.path_format for route in scope["app"].routes if route.matches(scope)[0] != Match.NONE)
         route = next(matching, UNKNOWN_ROUTE)
-        is_routine = visit.status == 200 and (route in POLLED_ROUTES or scope["method"] == "OPTIONS")
+        is_routine = visit.status in (200, 304) and (route in POLLED_ROUTES or scope["method"] == "OPTIONS")
         if is_routine or route == "/health":
             return
         entry = Entry.now(visit.key.name if visit.key else None, route, visit.status, visit.error)
