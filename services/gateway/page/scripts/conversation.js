@@ -12,6 +12,12 @@ const SAVE_EVERY_MS = 1000;
 const LEAVES_THE_PREMISES =
   "This chat has been on a model that stays on the premises. Send all of it through the cloud now?";
 const CANNOT_HIDE = "Pseudonyms are off, so the words that you hid would reach the cloud. Send them all the same?";
+const HIDEABLE = /\p{L}|(\d\D*){4}/u;
+const PATTERN = /^\/.+\/i?$/;
+const MAX_TERM_CHARACTERS = 300;
+const UNHIDEABLE = {
+  text: `That cannot be hidden. Give a word or a phrase with a letter or four digits, up to ${MAX_TERM_CHARACTERS} characters.`,
+};
 
 export class Conversation {
   /** The latest, which the timeline shows. */
@@ -58,7 +64,10 @@ export class Conversation {
     this.draft.update({ model: name });
   }
 
+  /** A term that the server refuses is turned away here, since it would fail every later request of the chat. */
   hide(term) {
+    if (!HIDEABLE.test(term) || term.length > MAX_TERM_CHARACTERS || PATTERN.test(term)) return this.tell(UNHIDEABLE);
+    if (this.notice === UNHIDEABLE) this.tell(null);
     this.draft.update({ hidden: [...this.draft.hidden, term] });
   }
 

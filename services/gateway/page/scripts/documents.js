@@ -17,7 +17,8 @@ export async function attach(conversation, files) {
       const { draft } = conversation;
       draft.revise({ attachments: [...draft.message.attachments, { filename, prompt, pages, notes }] });
     } catch (error) {
-      refusals.push(`${file.name} is not attached. ${error.message}`);
+      const namesTheFile = error.message.includes(file.name);
+      refusals.push(namesTheFile ? error.message : `${file.name} is not attached. ${error.message}`);
     }
     conversation.reading = conversation.reading.filter((other) => other !== file);
     changed();
