@@ -10,7 +10,7 @@ import urllib.request
 from pathlib import Path
 
 import pytest
-from browser import PATIENCE_MS, Line, Tab, chromium
+from browser import Line, Tab, chromium
 from checkpoints import save_reciter
 from documents import docx_of, pdf_of
 from playwright.sync_api import expect
@@ -30,7 +30,7 @@ THOUGHT = "Say <i>hello</i> back."
 MARKUP = '<img src=x onerror="document.title=1"></p><script>document.title=2</script>'
 CODE = "if ready:\n    print('<b>')\n"
 PIECES = [
-    "(first) **bold**\n\n",
+    "(first) **bold**\n    indented\n\n",
     f"{MARKUP}\n\ndata: [DONE]\n\n",
     "(middle)\n\n- one\n- two\n\n",
     f"```python\n{CODE}```\n\n",
@@ -93,32 +93,22 @@ def line(running):
 
 
 @pytest.fixture(scope="module")
-def profile(browser):
-    """The tests share it, since a new one would compile the page again each time."""
-    context = browser.new_context(permissions=["clipboard-read", "clipboard-write"])
-    context.set_default_timeout(PATIENCE_MS)
-    return context
+def first_tab(browser):
+    """The tests share it, since a new one takes a second to start."""
+    profile = browser.new_context(permissions=["clipboard-read", "clipboard-write"])
+    return Tab(profile.new_page())
 
 
 @pytest.fixture
-def open_tab(profile, line):
+def open_tab(first_tab, line):
     """Whatever a test does, the page may not throw, break its policy or ask another origin for anything."""
-    faults = []
+    tabs = []
 
-    def check_request(request):
-        if not request.url.startswith((f"{line.url}/", "blob:")):
-            faults.append(request.url)
-
-    def check_message(message):
-        if "Content Security Policy" in message.text:
-            faults.append(message.text)
-
-    def open_tab(url=line.url, key=KEY, context=profile):
-        page = context.new_page()
-        page.on("pageerror", lambda error: faults.append(error))
-        page.on("console", check_message)
-        page.on("request", check_request)
-        tab = Tab(page)
+    def open_tab(url=line.url, key=KEY, context=None):
+        tab = first_tab
+        if tabs or context:
+            tab = Tab((context or first_tab.context).new_page())
+        tabs.append(tab)
         tab.goto(url)
         if key:
             tab.give_key(key)
@@ -127,14 +117,13 @@ def open_tab(profile, line):
 
     yield open_tab
     line.mend()
-    first, *others = profile.pages or [profile.new_page()]
-    for page in others:
-        page.close()
-    first.goto("about:blank")
-    emptied = {"origin": line.url, "storageTypes": "indexeddb,local_storage"}
-    profile.new_cdp_session(first).send("Storage.clearDataForOrigin", emptied)
-    first.close()
+    faults = [fault for tab in tabs for fault in tab.faults]
+    asked = [url for tab in tabs for url in tab.asked]
+    for tab in tabs[1:]:
+        tab.close()
+    first_tab.start_afresh(line.url)
     assert not faults
+    assert [url for url in asked if not url.startswith((f"{line.url}/", "blob:"))] == []
 
 
 @pytest.fixture
@@ -155,14 +144,9 @@ def choose_local(tab):
     tab.get_by_label("Model").select_option(LOCAL)
 
 
-def agree(tab):
-    tab.once("dialog", lambda dialog: dialog.accept())
-
-
-def copied(tab, name):
-    tab.button(name).click()
-    expect(tab.button("Copied").last).to_be_visible()
-    return tab.evaluate("navigator.clipboard.readText()")
+def expect_copy(tab, button, text):
+    tab.button(button).click()
+    eventually(lambda: tab.evaluate("navigator.clipboard.readText()") == text)
 
 
 def click_word(tab, word):
@@ -193,6 +177,7 @@ def test_an_answer_is_rendered_beside_its_timeline_and_html_stays_text(tab, line
 
     answer = tab.answers
     assert answer.locator("strong").inner_text() == "bold"
+    assert answer.locator("p").first.inner_text() == "(first) bold\n    indented"
     assert answer.locator("li").all_inner_texts() == ["one", "two"]
     assert answer.locator("td[align=right]").all_inner_texts() == ["-12", "3"]
     assert MARKUP in answer.inner_text()
@@ -202,10 +187,10 @@ def test_an_answer_is_rendered_beside_its_timeline_and_html_stays_text(tab, line
     assert tab.title() == "Midspan"
     assert "(last)" in tab.locator("#announcement").text_content()
 
-    assert copied(tab, "Copy code") == CODE
-    assert copied(tab, "Copy table") == "Item\tSum\nRent\t-12\n'=A1\t3"
+    expect_copy(tab, "Copy code", CODE)
+    expect_copy(tab, "Copy table", "Item\tSum\nRent\t-12\n'=A1\t3")
     tab.evaluate("navigator.clipboard.writeText = undefined")  # As on plain HTTP.
-    assert copied(tab, "Copy") == "".join(PIECES)
+    expect_copy(tab, "Copy", "".join(PIECES))
 
     trace = re.compile(r"^http://127.0.0.1:9/jaeger/trace/[0-9a-f]{32}$")
     expect(tab.get_by_role("link", name="Open this answer's trace")).to_have_attribute("href", trace)
@@ -251,12 +236,10 @@ def test_chats_the_draft_and_the_key_outlive_a_reload_and_back_until_they_are_de
     expect(tab.box).to_have_value("An unsent draft")
     assert KEY not in tab.evaluate("JSON.stringify(localStorage)")
 
-    agree(tab)
     tab.button("Delete indented() more()").click()
     expect(tab.chats).to_have_text(["Second matter"])
     assert not re.search("indented|unsent", tab.evaluate(STORED))
     assert "Second matter" in tab.evaluate(STORED)
-    agree(tab)
     tab.button("Delete all chats").click()
     expect(tab.chats).to_have_count(0)
     assert "Second matter" not in tab.evaluate(STORED)
@@ -265,18 +248,25 @@ def test_chats_the_draft_and_the_key_outlive_a_reload_and_back_until_they_are_de
 def test_two_tabs_follow_each_other_and_keep_both_sides_of_a_conflict(tab, open_tab, line):
     choose_local(tab)
     tab.ask("Shared")
+    eventually(lambda: '"ending":"finished"' in tab.evaluate(STORED))
     other = open_tab(tab.url)
     expect(other.questions).to_have_text(["Shared"])
     other.ask("Seen in both")
-    expect(tab.questions).to_have_text(["Shared", "Seen in both"])
+    expect(tab.answers).to_have_text(["".join(LOCAL_PIECES)] * 2)
+    expect(tab.locator(".mark").last).to_be_hidden()
 
-    tab.route("**/chat/completions", lambda route: held.append(route))
+    other.get_by_label("Model").select_option("shared")
+    tab.box.fill("Typing shows the page again")
+    expect(tab.get_by_label("Model")).to_have_value(LOCAL)
+    choose_local(other)
+
     held = []
+    tab.route("**/chat/completions", lambda route: held.append(route))
     tab.say("From the first")
     expect(tab.button("Stop")).to_be_visible()
     other.ask("From the second")
-    other.evaluate(STORED)
-    eventually(lambda: tab.evaluate("true") and held)[0].continue_()
+    eventually(lambda: "From the second" in tab.evaluate(STORED) and held)
+    held[0].continue_()
     expect(tab.notice).to_contain_text("Both are kept")
     expect(other.chats).to_have_text(["Shared (copy)", "Shared"])
     expect(other.questions.last).to_have_text("From the second")
@@ -284,7 +274,6 @@ def test_two_tabs_follow_each_other_and_keep_both_sides_of_a_conflict(tab, open_
     expect(other.questions.last).to_have_text("From the first")
 
     tab.box.fill("A draft of a deleted chat")
-    agree(other)
     other.button("Delete Shared (copy)").click()
     expect(tab.questions).to_have_count(0)
     assert not re.search("From the first|A draft", tab.evaluate(STORED))
@@ -318,7 +307,6 @@ def test_chats_of_a_later_release_are_left_alone(tab):
     tab.ask("Hello")
     expect(tab.locator("#unsaved")).to_contain_text("A later release")
     assert tab.evaluate("indexedDB.databases()") == [{"name": "midspan", "version": 2}]
-    tab.on("dialog", lambda dialog: dialog.accept())
 
 
 def test_the_view_follows_an_answer_unless_the_user_has_scrolled_up(tab, line):
@@ -428,6 +416,7 @@ def test_a_server_that_is_down_is_told_in_plain_words_and_retry_mends_it(tab, li
     expect(tab.locator(".mark")).to_contain_text("This answer is incomplete. The connection to the server was lost.")
     expect(tab.state).to_have_text("The server cannot be reached.")
     line.mend()
+    eventually(lambda: "was lost" in tab.evaluate(STORED))
     tab.reload()
     tab.button("Retry").click()
     expect(tab.answers).to_contain_text("(last)")
@@ -491,7 +480,7 @@ def test_the_preview_marks_pseudonyms_and_a_click_hides_one_more_word_for_the_wh
     expect(marks).to_have_count(1)
     assert seen.inner_text() == f"🙂 Ask {marks.inner_text()} about the merger of 12 shops."
     assert "Okafor" not in seen.inner_text()
-    expect(tab.locator("#cloud-note")).to_contain_text("The cloud can read all the rest")
+    expect(tab.locator("#cloud-note")).to_contain_text("The cloud can read all that is not marked")
 
     click_word(tab, "merger")
     expect(marks).to_have_count(2)
@@ -506,7 +495,7 @@ def test_the_preview_marks_pseudonyms_and_a_click_hides_one_more_word_for_the_wh
 
     tab.button("Send").click()
     tab.wait_for_answer()
-    tab.evaluate(STORED)
+    eventually(lambda: '"ending":"finished"' in tab.evaluate(STORED))
     tab.reload()
     tab.ask("And then?")
     assert [(body["hide"], body["pseudonyms"]) for body in tab.sent] == [(["merger"], True)] * 2
@@ -546,10 +535,9 @@ def test_a_private_chat_reaches_the_cloud_only_when_the_user_agrees(tab):
     expect(tab.answers).to_have_text("".join(LOCAL_PIECES))
 
     tab.get_by_label("Model").select_option("shared")
-    with tab.expect_event("dialog", lambda dialog: dialog.dismiss() or "through the cloud" in dialog.message):
+    with tab.declining("Send all of it through the cloud"):
         tab.say("More")
     expect(tab.box).to_have_value("More")
-    agree(tab)
     tab.ask("More")
     assert [body["model"] for body in tab.sent] == [LOCAL, "shared"]
 
@@ -582,25 +570,25 @@ def test_without_pseudonyms_the_page_says_that_the_cloud_reads_everything(tab):
     tab.box.fill("Ask Adaeze Okafor")
     expect(tab.locator("#cloud-text")).to_have_text("Ask Adaeze Okafor")
     expect(tab.button("Hide")).to_be_hidden()
-    with tab.expect_event("dialog", lambda dialog: dialog.dismiss() or "would reach the cloud" in dialog.message):
+    with tab.declining("would reach the cloud"):
         tab.button("Send").click()
     expect(tab.box).to_have_value("Ask Adaeze Okafor")
     assert not tab.sent
-    tab.unroute_all(behavior="ignoreErrors")
 
 
-def test_the_policy_stops_markup_that_does_not_pass_the_sanitiser(profile, line):
-    with profile.new_page() as page:
-        policy = page.goto(line.url).headers["content-security-policy"]
-        assert policy.startswith("default-src 'none'")
-        assert not re.search(r"unsafe|\*|data:|http", policy)
-        assert "TrustedHTML" in page.evaluate("() => { try { log.innerHTML = '<b>' } catch (e) { return e.message } }")
+def test_the_policy_stops_markup_that_does_not_pass_the_sanitiser(open_tab):
+    tab = open_tab(key=None)
+    policy = tab.request.get(tab.url).headers["content-security-policy"]
+    assert policy.startswith("default-src 'none'")
+    assert not re.search(r"unsafe|\*|data:|http", policy)
+    assert "TrustedHTML" in tab.evaluate("() => { try { log.innerHTML = '<b>' } catch (e) { return e.message } }")
 
 
 def test_only_the_pages_own_files_are_served_and_loading_them_is_not_logged(running):
-    def status_of(path, headers={}):  # noqa: B006
+    def status_of(path, tag=""):
+        request = urllib.request.Request(running.settings.http_url + path, headers={"if-none-match": tag})
         try:
-            with urllib.request.urlopen(urllib.request.Request(running.settings.http_url + path, headers=headers)):
+            with urllib.request.urlopen(request):
                 return 200
         except urllib.error.HTTPError as error:
             return error.code
@@ -610,7 +598,7 @@ def test_only_the_pages_own_files_are_served_and_loading_them_is_not_logged(runn
         return [entry["status"] for entry in entries if entry["route"] == "/page/{file}"]
 
     with urllib.request.urlopen(f"{running.settings.http_url}/page/scripts/main.js") as script:
-        assert status_of("/page/scripts/main.js", {"if-none-match": script.headers["etag"]}) == 304
+        assert status_of("/page/scripts/main.js", script.headers["etag"]) == 304
     assert [status_of(f"/page/{name}") for name in ("routes.py", "../service.py")] == [404, 404]
     eventually(lambda: logged().count(404) == 2)
     assert logged() == [404, 404]

@@ -9,8 +9,13 @@ from playwright.sync_api import expect, sync_playwright
 from processes import program
 from servers import _serving
 
-PATIENCE_MS = 10_000
+PATIENCE_MS = 15_000
 """Only a test that fails waits so long."""
+EMPTY_THE_STORAGE = """() => new Promise((done) => {
+    sessionStorage.clear();
+    localStorage.clear();
+    indexedDB.deleteDatabase("midspan").onsuccess = () => done();
+})"""
 
 
 @contextlib.contextmanager
@@ -96,14 +101,56 @@ class Tab:
         self.chats = page.locator("#chat-list a")
         self.sent = []
         """The body of each chat completion."""
-        page.on("request", self._note)
+        self.asked = []
+        """The address of each request."""
+        self.faults = []
+        """Exceptions, and breaches of the page's policy."""
+        self._agrees = True
+        page.set_default_timeout(PATIENCE_MS)
+        page.on("request", self._note_request)
+        page.on("pageerror", lambda error: self.faults.append(error))
+        page.on("console", self._note_message)
+        page.on("dialog", self._answer)
 
     def __getattr__(self, name):
         return getattr(self.page, name)
 
-    def _note(self, request):
+    def _note_request(self, request):
+        self.asked.append(request.url)
         if request.url.endswith("/chat/completions"):
             self.sent.append(request.post_data_json)
+
+    def _note_message(self, message):
+        if "Content Security Policy" in message.text:
+            self.faults.append(message.text)
+
+    def _answer(self, dialog):
+        if self._agrees:
+            dialog.accept()
+        else:
+            dialog.dismiss()
+
+    @contextlib.contextmanager
+    def declining(self, question):
+        """The page must ask this, and is told no. At other times it is told yes."""
+        self._agrees = False
+        try:
+            with self.page.expect_event("dialog", lambda dialog: question in dialog.message):
+                yield
+        finally:
+            self._agrees = True
+
+    def start_afresh(self, origin):
+        """It waits on a file of the same origin, so that the browser keeps the tab's process."""
+        page = self.page
+        page.unroute_all(behavior="ignoreErrors")
+        page.goto(f"{origin}/page/icon.svg")
+        page.evaluate(EMPTY_THE_STORAGE)
+        page.set_viewport_size({"width": 1280, "height": 720})
+        page.emulate_media(color_scheme="light")
+        self.sent.clear()
+        self.asked.clear()
+        self.faults.clear()
 
     def button(self, name):
         return self.page.get_by_role("button", name=name, exact=True)

@@ -35,6 +35,8 @@ export class Conversation {
   constructor(chat, save) {
     this.chat = chat;
     this.draft = new Draft(chat.id);
+    // It is fixed now, so that a choice in another tab cannot send this tab's draft somewhere else.
+    this.draft.model ??= chat.model ?? browserShelf.read("model");
     this.#save = () => save(this);
   }
 
@@ -48,7 +50,7 @@ export class Conversation {
 
   /** A model that has gone keeps its place here: falling back could send a private chat to the cloud. */
   get modelName() {
-    return this.draft.model ?? this.chat.model ?? browserShelf.read("model") ?? server.models[0]?.name;
+    return this.draft.model ?? this.chat.model ?? server.models[0]?.name;
   }
 
   get model() {
@@ -91,7 +93,8 @@ export class Conversation {
     const retry = () => this.send();
     if (this.reading.length) return this.tell({ text: "A document is still being read. Send when it is ready." });
     if (this.draft.isEmpty || !(await this.#prepare(retry))) return;
-    const { question, message } = this.draft;
+    const { question, message, isEmpty } = this.draft;
+    if (isEmpty) return; // The box was emptied while the server was asked for its models.
     this.draft.dispatch();
     await this.#ask(message.editing ?? this.chat.turns.length, question, retry);
   }
@@ -152,7 +155,7 @@ export class Conversation {
     chat.model = exchange.model.name;
     chat.runsOn = exchange.model.runs_on;
     chat.hidden = this.hidden;
-    draft.update({ hidden: [], model: draft.model === chat.model ? null : draft.model });
+    draft.update({ hidden: [], model: draft.model ?? chat.model });
     if (draft.inFlight) draft.settle();
   }
 }

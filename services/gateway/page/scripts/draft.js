@@ -16,12 +16,13 @@ export class Draft {
   setAside = null;
   /** A message that has left the box, until its answer begins. */
   inFlight = null;
-  /** These two pass to the chat with the next answer. */
+  /** Words to hide, which pass to the chat with the next answer. */
   hidden = [];
   model = null;
 
   #name;
   #isKept = true;
+  #isRemoved = false;
 
   constructor(chatId) {
     this.#name = `draft.${chatId}`;
@@ -46,7 +47,7 @@ export class Draft {
 
   update(fields) {
     Object.assign(this, fields);
-    this.#isKept = tabShelf.write(this.#name, this);
+    if (!this.#isRemoved) this.#isKept = tabShelf.write(this.#name, this);
     changed();
   }
 
@@ -77,12 +78,14 @@ export class Draft {
   }
 
   moveTo(chatId) {
-    this.remove();
+    tabShelf.remove(this.#name);
     this.#name = `draft.${chatId}`;
     this.update({});
   }
 
+  /** Work that ends later, such as the reading of a file, does not bring it back. */
   remove() {
+    this.#isRemoved = true;
     tabShelf.remove(this.#name);
   }
 }

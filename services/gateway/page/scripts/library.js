@@ -18,6 +18,7 @@ export class Library {
   #stored = [];
   /** They stay open when another is shown, so that an answer goes on and an unsaved chat is not lost. */
   #open = new Set();
+  #awaitingSave = new Set();
   #otherTabs = new BroadcastChannel("midspan.v1.chats");
   #queue = Promise.resolve();
 
@@ -31,7 +32,10 @@ export class Library {
   /** The id and title of each chat, with those that are only in this tab first. */
   get entries() {
     const storedIds = new Set(this.#stored.map((entry) => entry.id));
-    const others = [...this.#open].filter((one) => one.turns.length && !storedIds.has(one.chat.id));
+    const blankId = tabShelf.read("blank");
+    // A first message that fails after the user has gone to another chat is a draft, and must still be found.
+    const hasText = (one) => one.turns.length || (!one.draft.isEmpty && one.chat.id !== blankId);
+    const others = [...this.#open].filter((one) => hasText(one) && !storedIds.has(one.chat.id));
     return [...others.map(({ chat }) => ({ id: chat.id, title: chat.title || "New chat" })), ...this.#stored];
   }
 
@@ -97,9 +101,18 @@ export class Library {
   }
 
   #add(chat) {
-    const conversation = new Conversation(chat, (one) => this.#inTurn(() => this.#write(one)));
+    const conversation = new Conversation(chat, (one) => this.#save(one));
     this.#open.add(conversation);
     return conversation;
+  }
+
+  #save(conversation) {
+    if (this.#awaitingSave.has(conversation)) return;
+    this.#awaitingSave.add(conversation);
+    this.#inTurn(() => {
+      this.#awaitingSave.delete(conversation);
+      return this.#write(conversation);
+    });
   }
 
   async #show(id) {
@@ -110,7 +123,6 @@ export class Library {
     for (const conversation of this.#open) {
       if (id !== EVERY_CHAT && id !== conversation.chat.id) continue;
       conversation.draft.remove();
-      conversation.draft.inFlight = null; // Stopping would put it back in the draft, and store that again.
       conversation.stop();
       this.#open.delete(conversation);
     }
@@ -146,7 +158,7 @@ export class Library {
     const stored = await this.#read(id);
     if (stored === undefined && revision > 0) return this.#close(id);
     // Work that the store lacks is never replaced. Its next save finds the conflict, and keeps both.
-    if (conversation.isAnswering || conversation.unsaved) return;
+    if (conversation.isAnswering || conversation.unsaved || this.#awaitingSave.has(conversation)) return;
     if (stored && stored.revision !== revision) conversation.chat = stored;
   }
 

@@ -2,7 +2,7 @@
 
 import { changed, onChange } from "./changes.js";
 import { Library } from "./library.js";
-import { poll, server } from "./server.js";
+import { poll } from "./server.js";
 import { chatList, showAddressedChat } from "./views/chat-list.js";
 import { cloudView } from "./views/cloud.js";
 import { composer } from "./views/composer.js";
@@ -36,5 +36,5 @@ poll();
 document.addEventListener("visibilitychange", () => {
   if (document.hidden) return;
   library.refresh();
-  if (!server.wantsKey) poll();
+  poll();
 });

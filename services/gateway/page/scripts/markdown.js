@@ -14,8 +14,13 @@ const ALLOWED = {
   RETURN_DOM_FRAGMENT: true,
 };
 
-const parser = new MarkdownIt({ html: false, breaks: true });
+const parser = new MarkdownIt({ html: false });
 parser.validateLink = (address) => LINKS.test(address);
+
+// A model may write code with no fence, so a paragraph keeps its line breaks and their indentation.
+parser.disable("newline");
+parser.renderer.rules.text = (tokens, at) => parser.utils.escapeHtml(tokens[at].content).replaceAll("\n", "<br>");
+parser.renderer.rules.hardbreak = () => "<br>";
 
 // Fetching an image would send its address out, with whatever the model had put in it.
 parser.renderer.rules.image = (tokens, at) => {

@@ -75,6 +75,8 @@ export async function write(chat) {
     };
   });
   if (outcome === "saved") chat.revision += 1;
+  // Without this, a browser that is short of disk space may drop the chats by itself.
+  if (chat.revision === 1) navigator.storage?.persist();
   return outcome;
 }
 

@@ -22,8 +22,8 @@ const WORDING = {
     note: "The cloud gets hidden states, and can turn them back into the whole chat, with every name. No word can be hidden.",
   },
   replaced: {
-    summary: "All but the names and numbers that are found",
-    note: "Marked words are stand-ins. The cloud can read all the rest, and the answer. Click a word to hide it too.",
+    summary: "The chat, with stand-ins for the names found",
+    note: "The cloud can read all that is not marked, and the answer. Click a word to hide it too.",
   },
 };
 
@@ -64,7 +64,7 @@ export function cloudView(library) {
     let { summary, note } = WORDING[exposure];
     if (failure) note = `There is no preview. ${failure.message}`;
     else if (wantsPreview && !isCurrent) summary = "Checking…";
-    else if (wantsPreview) summary = `All but ${count(result.replacements.length, "replacement")}`;
+    else if (wantsPreview) summary = `This text, with ${count(result.replacements.length, "stand-in")}`;
     else if (exposure === "replaced") note = "Write a message or attach a document, to see it as the cloud would.";
 
     fold.dataset.exposure = exposure;

@@ -49,7 +49,7 @@ function showCluster(status) {
   setText(byId("rtt"), rtt === null ? UNKNOWN : time(rtt));
   setText(byId("kv"), capacity ? `${((100 * used) / capacity).toFixed(1)}%` : UNKNOWN);
   byId("kv").title = capacity ? `${used} of ${capacity} tokens` : "";
-  const split = status?.edge_layers ? `${status.edge_layers.join(" + ")} layers on the edge` : "unsplit";
+  const split = status?.edge_layers ? `${status.edge_layers.join("\u00a0+\u00a0")} layers on the edge` : "unsplit";
   setText(byId("split"), status ? `${status.model}, ${split}` : "");
 }
 
