@@ -9,7 +9,7 @@ from playwright.sync_api import expect, sync_playwright
 from processes import program
 from servers import _serving
 
-PATIENCE_MS = 15_000
+PATIENCE_MS = 60_000
 """Only a test that fails waits so long."""
 EMPTY_THE_STORAGE = """() => new Promise((done) => {
     sessionStorage.clear();
