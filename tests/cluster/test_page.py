@@ -424,7 +424,7 @@ def test_a_server_that_is_down_is_told_in_plain_words_and_retry_mends_it(tab, li
     assert tab.last_sent() == ["Hello"]
 
 
-def test_a_frozen_gateway_is_not_called_ready_and_no_question_is_lost_to_it(browser, open_tab, running):
+def test_a_frozen_gateway_is_not_called_ready_and_no_question_is_lost_to_it(browser, open_tab, running, line):
     with browser.new_context() as context:
         context.clock.install()
         tab = open_tab(context=context)
@@ -443,7 +443,11 @@ def test_a_frozen_gateway_is_not_called_ready_and_no_question_is_lost_to_it(brow
         tab.route("**/chat/completions", lambda route: None)
         tab.button("Retry").click()
         expect(tab.box).to_have_value("")
-        tab.reload()
+        # A tab that crashes runs no script on its way out, and is restored with its storage as it was.
+        stored = tab.evaluate("({ ...sessionStorage })")
+        tab.goto(f"{line.url}/page/icon.svg")
+        tab.evaluate("(stored) => { Object.assign(sessionStorage, stored); }", stored)
+        tab.goto(line.url)
         expect(tab.box).to_have_value("Anyone there?")
 
 

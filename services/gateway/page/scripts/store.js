@@ -90,6 +90,6 @@ export function removeAll() {
 
 export function explain(error) {
   if (error?.name === "QuotaExceededError") return "The browser's storage is full. Delete some chats to make room.";
-  if (error?.name === "VersionError") return "A later release of Midspan has stored the chats here, and this page leaves them alone.";
+  if (error?.name === "VersionError") return "A later release of Midspan keeps its chats here. They are left alone.";
   return "The browser does not let this page use its storage.";
 }

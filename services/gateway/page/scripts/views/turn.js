@@ -9,7 +9,9 @@ import { describeAttachment } from "./composer.js";
 const MARKS = {
   incomplete: "This answer is incomplete.",
   stopped: "You stopped this answer.",
-  context: "This answer is cut off: the chat has filled the model's context. Start a new chat, or edit a message to make it shorter.",
+  context:
+    "This answer is cut off: the chat has filled the model's context. " +
+    "Start a new chat, or edit a message to make it shorter.",
   length: "This answer is cut off at the server's limit on an answer's length. Ask the model to go on.",
 };
 
