@@ -94,10 +94,13 @@ PAGES = {
     "api.md#midspanv1submit-and-midspanv1result": "--data-dir --job-retention-hours",
 }
 """The commands, settings and fields that each part of the manual explains."""
+PAGE_STORE = (surface.ROOT / "services/gateway/page/scripts/store.js").read_text("utf-8")
+(PAGE_STORE_VERSION,) = re.findall(r"const VERSION = (\d+)", PAGE_STORE)
 STORED = (
     ("[Services' logins](security.md#logins)", "`--nats-credentials`", logins.VERSION),
     ("[Submitted jobs and results](api.md#the-job-store)", "`--data-dir`", job_store.VERSION),
     ("[Files and batches](batches.md#how-they-are-stored)", "`--data-dir`", object_store.VERSION),
+    ("[The web page's chats](page.md#what-the-browser-keeps)", "The browser", PAGE_STORE_VERSION),
     ("[Named keys](keys.md#the-keys-file)", "`--keys-file`", keys_file.VERSION),
     ("[The access log](keys.md#the-access-log)", "`--access-log`", access_log.VERSION),
     ("[The secret for stand-ins](pseudonyms.md#stand-ins)", "`--pseudonym-secret`", secret.VERSION),

@@ -105,7 +105,10 @@ def serve(label: str, server: Path, client: Path, cloud: Path | None = None) -> 
         answer = run(client, "generate", "What is the capital of France?", *options, *broker)
         require("Paris" in answer, f"{label} answers")
         with urllib.request.urlopen(f"http://127.0.0.1:{http}/") as page:
-            require(page.read() == (ROOT / "services/gateway/page.html").read_bytes(), f"{label} has the page")
+            require(page.read() == (ROOT / "services/gateway/page/index.html").read_bytes(), f"{label} has the page")
+        for name in ("scripts/views/cloud.js", "styles/frame.css", "vendor/purify.es.mjs"):
+            with urllib.request.urlopen(f"http://127.0.0.1:{http}/page/{name}") as file:
+                require(file.read() == (ROOT / "services/gateway/page" / name).read_bytes(), f"{label} has {name}")
 
 
 def build_wheel() -> Path:

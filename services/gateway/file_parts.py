@@ -58,7 +58,7 @@ class FileParts:
         self._documents: list[Document] = []
         self._list_name = "messages"
         self._part_type = "file"
-        self._replace = self._replace_chat_part
+        self._replace: Callable[[Json, str], Awaitable[None]] = self._replace_chat_part
         if issubclass(request_type, ResponsesRequest):
             self._list_name = "input"
             self._part_type = "input_file"

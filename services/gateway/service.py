@@ -1,10 +1,6 @@
 """The gateway service: its routes."""
 
 import asyncio
-import base64
-import hashlib
-import re
-from importlib.resources import files
 from typing import Any
 
 import msgspec
@@ -14,7 +10,7 @@ from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
-from starlette.responses import HTMLResponse, Response
+from starlette.responses import Response
 from starlette.routing import Route
 
 from midspan.services.gateway.anthropic.messages import Messages
@@ -30,6 +26,7 @@ from midspan.services.gateway.metrics import Metrics, cause_of
 from midspan.services.gateway.openai.chat import Chat
 from midspan.services.gateway.openai.completions import Completions
 from midspan.services.gateway.openai.responses import Responses
+from midspan.services.gateway.page.routes import page_routes
 from midspan.services.gateway.plain_route import PlainRoute
 from midspan.services.gateway.relay import Relay
 from midspan.services.gateway.retrieval import embeddings, rerank
@@ -64,7 +61,6 @@ class Gateway:
         self._catalogue = Catalogue(self._client, settings)
         self._batches = Batches(self._catalogue)
         self._access_log = AccessLog(settings)
-        self._page = files("midspan.services.gateway").joinpath("page.html").read_text("utf-8")
         generating_routes = []
         for path, dialect in DIALECTS.items():
             exchange = Exchange(path, dialect, self._client, self._guard, self._catalogue, self._metrics, tracer)
@@ -92,8 +88,7 @@ class Gateway:
                 Route("/v1/models/{name:path}", self._model),
                 Route("/health", self._health),
                 Route("/metrics", self._metrics_page),
-                Route("/", self._web_page),
-                Route("/page/status", self._page_status),
+                *page_routes(settings, self._client, self._guard),
             ],
             middleware=[Middleware(VisitLog, self._access_log), *_cors(settings)],
             exception_handlers={MidspanError: _refuse, HTTPException: _refuse},
@@ -150,18 +145,6 @@ class Gateway:
         self._guard.admit(request)
         expires = self._certificate.expires if self._certificate else None
         return Response(self._metrics.render(await self._status(), expires), media_type=CONTENT_TYPE_LATEST)
-
-    async def _web_page(self, _: Request) -> Response:
-        """Only the page's own script and style may run, whatever ends up in it."""
-        policy = "default-src 'none'; connect-src 'self'; img-src data:; base-uri 'none'; frame-ancestors 'none'"
-        for kind, source in re.findall(r"<(script|style)>(.*?)</\1>", self._page, re.DOTALL):
-            digest = base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()
-            policy += f"; {kind}-src 'sha256-{digest}'"
-        return HTMLResponse(self._page, headers={"content-security-policy": policy})
-
-    async def _page_status(self, request: Request) -> Response:
-        self._guard.admit(request)
-        return json_response(await self._client.status() | {"jaeger_url": self._settings.jaeger_url.rstrip("/")})
 
 
 async def _preview(relay: Relay, body: bytes) -> Json:
