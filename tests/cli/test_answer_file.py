@@ -25,6 +25,8 @@ def asked(monkeypatch):
 
         async def submit(self, **request):
             requests.append(request)
+            if request.get("prompt") == "limited" and len(requests) == 1:
+                raise MidspanError("later", "rate_limited", retry_after=0.01)
 
         async def states(self, ids):
             return ["completed"] * len(ids)
@@ -56,6 +58,11 @@ def run(asked, tmp_path, capsys):
         return [json.loads(line) for line in capsys.readouterr().out.splitlines()]
 
     return run
+
+
+def test_a_keys_limit_is_waited_out(run, asked):
+    assert run('{"prompt": "limited"}') == [{"line": 1, "finished": True}]
+    assert len(asked) == 2
 
 
 def user(text):

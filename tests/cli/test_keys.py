@@ -4,12 +4,10 @@ import json
 import stat
 import time
 from concurrent.futures import ThreadPoolExecutor
-from unittest.mock import AsyncMock
 
 import pytest
 
-from midspan import AsyncClient, MidspanError, Reply
-from midspan.cli.answer_file import answer_file
+from midspan import MidspanError
 from midspan.cli.arguments import parse_arguments
 from midspan.cli.keys import add_key
 from midspan.cli.main import run_command
@@ -104,15 +102,6 @@ def test_a_server_refuses_a_missing_file_and_a_named_key_as_its_api_key(file):
         read_keys(file)
     with pytest.raises(MidspanError, match="would escape its limits"):
         keyring_of(Settings(keys_file=file, api_key=add_key(file, "anna", {})))
-
-
-def test_a_file_of_requests_waits_out_a_keys_limit(tmp_path, monkeypatch, capsys):
-    outcomes = [Reply(finished=True), MidspanError("later", "rate_limited", retry_after=0.01)]
-    monkeypatch.setattr(AsyncClient, "status", AsyncMock(return_value={"ready": True}))
-    monkeypatch.setattr(AsyncClient, "generate", AsyncMock(side_effect=reversed(outcomes)))
-    (requests := tmp_path / "requests.jsonl").write_text('{"prompt": "Hi"}')
-    assert answer_file("nats://127.0.0.1:1", requests, 1, {}, dict) == 0
-    assert json.loads(capsys.readouterr().out) == {"line": 1, "finished": True}
 
 
 def test_usage_goes_by_local_days_over_all_the_files_and_names_a_line_that_it_cannot_read(tmp_path, capsys, caplog):

@@ -13,6 +13,7 @@ from huggingface_hub import constants
 from processes import cluster, eventually, running_first
 
 from midspan import Client
+from midspan.cli.server import Server
 from midspan.cli.status import print_status
 from midspan.shared.config.settings import Settings
 from midspan.shared.distributed import default_draft
@@ -132,7 +133,7 @@ def test_a_cluster_serves_without_a_gated_one(hub, tiny, capfd):
         Client(running.settings.broker_url) as client,
     ):
         assert client.generate("Hello", max_tokens=2).text
-        print_status(running.settings.broker_url, as_json=False)
+        print_status(Server(running.settings.broker_url), as_json=False)
     status, log = capfd.readouterr()
     for text, start in ((status, "draft    none"), (log, "draft model: none")):
         (line,) = [line for line in text.splitlines() if SMOL in line]

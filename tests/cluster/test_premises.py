@@ -20,6 +20,7 @@ from midspan import AsyncClient, Client, MidspanError
 from midspan.cli.arguments import parse_arguments
 from midspan.cli.generate import generate
 from midspan.cli.keys import add_key
+from midspan.cli.server import Server
 from midspan.cli.status import print_status
 from midspan.doctor.premises_memory import premises_needs
 from midspan.launcher.processes import end
@@ -209,7 +210,7 @@ def test_each_model_is_listed_with_where_it_runs(office, http, capsys):
         EMBEDDER: ("embedding", "premises", True, 256),
         RERANKER: ("rerank", "premises", True, 512),
     }
-    print_status(office.settings.client_url, as_json=False)
+    print_status(Server(office.settings.client_url), as_json=False)
     shown = capsys.readouterr().out
     assert all(f"{name}, on the premises" in shown for name in [*listed, LOCAL])
 
@@ -235,7 +236,7 @@ def test_each_name_gets_its_own_models_answer(office, http, client, capsys):
         office.post("/v1/messages", model=LOCAL, messages=messages, **GREEDY).json()["content"][0]["text"] == expected
     )
     flags = f"generate Hi --no-stdin --model {LOCAL} --max-tokens 6 --temperature 0"
-    generate(office.settings.client_url, parse_arguments(flags.split()))
+    generate(Server(office.settings.client_url), parse_arguments(flags.split()))
     assert capsys.readouterr().out == f"{expected}\n"
     assert code_of(client.generate, "Hi", model="privat") == "model_not_found"
     assert code_of(client.generate, "Hi", runs_on="premises") == "model_not_found"

@@ -15,6 +15,7 @@ from templates import TEMPLATES, deepseek
 
 from midspan import Client
 from midspan.cli.answer import print_answer
+from midspan.cli.server import Server
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
 
@@ -201,7 +202,7 @@ def test_a_stored_job_keeps_its_thinking(served):
 
 def test_the_terminal_gets_thinking_on_stderr(served, capsys):
     options = {"chat_template_kwargs": {"thinking": True}, "temperature": 0, "stop": " moment"}
-    print_answer(served.broker_url, None, messages=QUESTION, **options)
+    print_answer(Server(served.broker_url), None, messages=QUESTION, **options)
     printed = capsys.readouterr()
     assert printed.out == "One\n" and printed.err.startswith(f"{THOUGHT}\n\n")
 

@@ -22,6 +22,7 @@ from processes import MIDSPAN, Services, eventually, free_ports, holder
 from midspan import Client, MidspanError
 from midspan.cli.arguments import parse_arguments
 from midspan.cli.main import run_command
+from midspan.cli.server import Server
 from midspan.cli.status import print_status
 from midspan.doctor.certificates import check_tls
 from midspan.launcher.cluster import Cluster
@@ -99,7 +100,7 @@ def test_both_certificates_are_renewed_and_the_old_ones_revoked_while_every_requ
         for file in (base / "made" / name).glob("*.pem"):
             shutil.copy(file, base / name)
 
-    print_status(deployment.site.settings.broker_url, as_json=False)
+    print_status(Server(deployment.site.settings.broker_url), as_json=False)
     assert "the cloud's certificate has 19 days left; renew it" in capsys.readouterr().out
     init(base / "made", "--renew", "cloud,site-default", "--days", 400)
     for name, holder_name in ("site-default", "site"), ("cloud", "cloud"):
