@@ -1,3 +1,4 @@
+import gc
 import os
 
 import forks
@@ -30,6 +31,17 @@ def pytest_addoption(parser):
     parser.addoption("--seeds", type=int, default=75, help="runs of the simulator in test_seeds.py")
     parser.addoption("--soak-minutes", type=float, default=0, help="of test_soak.py and test_generated_requests.py")
     parser.addoption("--fuzz-runs", type=int, default=20_000, help="inputs in test_parser.py")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Imports make millions of objects that never die, and each full collection would walk them."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_collection_modifyitems(items):
