@@ -232,7 +232,7 @@ def test_a_saved_json_output_loses_nothing_in_todays_types(command, kind):
 def test_the_benchmarks_texts_change_only_with_their_version():
     """Saved figures are comparable only on the same prompts."""
     texts = tomllib.loads(files("midspan.bench").joinpath("texts.toml").read_text("utf-8"))
-    assert hashlib.sha256(json.dumps(texts).encode()).hexdigest()[:16] == {2: "183b562e20717efc"}[texts["version"]]
+    assert hashlib.sha256(json.dumps(texts).encode()).hexdigest()[:16] == {3: "27cd28fd49942a8e"}[texts["version"]]
 
 
 @pytest.mark.parametrize(
