@@ -186,7 +186,8 @@ def test_cancelling_keeps_what_was_answered_and_deleting_takes_the_text_off_the_
     eventually(lambda: not is_on_disk(), 40)
 
 
-def test_a_closed_window_ends_a_batch_once_however_many_gateways_see_it(running, api, key):
+@pytest.mark.parametrize("half_ended", [False, True])
+def test_a_closed_window_ends_a_batch_once_however_many_gateways_see_it(running, api, key, half_ended):
     async def close_window_and_race(id):
         async with AsyncClient(running.url_for("gateway")) as client:
             known = Keyring(running.settings.keys_file, None).find(proof_of(key))
@@ -195,6 +196,8 @@ def test_a_closed_window_ends_a_batch_once_however_many_gateways_see_it(running,
             batch.expires_at = batch.created_at
             assert await save_batch(relay.objects, batch, revision)
             assert not await save_batch(relay.objects, batch, revision)
+            if half_ended:  # As a gateway leaves it that stops after its first step.
+                await relay.cancel(batch.job_ids[1])
             runners = [Runner(relay, Catalogue(client, running.settings), batch, asyncio.Semaphore()) for _ in range(3)]
             await asyncio.gather(*(runner.advance() for runner in runners), return_exceptions=True)
 

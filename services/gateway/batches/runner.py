@@ -77,7 +77,7 @@ class Runner:
             return False
         if batch.status == "cancelling":
             await self._end("cancelled")
-        elif batch.status == "in_progress" and not set(await self._relay.states(batch.job_ids)) & set(UNFINISHED):
+        elif batch.status == "in_progress" and await self._is_complete():
             await self._end("completed")
         elif not batch.seconds_left:
             await self._end("expired")
@@ -142,6 +142,12 @@ class Runner:
         return notes
 
     # The end.
+
+    async def _is_complete(self) -> bool:
+        states = set(await self._relay.states(self._batch.job_ids))
+        # An expiry begins by cancelling jobs, and whoever began it may not be the one to finish it.
+        is_expiring = "cancelled" in states and not self._batch.seconds_left
+        return not is_expiring and states.isdisjoint(UNFINISHED)
 
     async def _end(self, ending: Ending) -> None:
         batch = self._batch
