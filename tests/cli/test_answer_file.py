@@ -60,8 +60,10 @@ def run(asked, tmp_path, capsys):
     return run
 
 
-def test_a_keys_limit_is_waited_out(run, asked):
-    assert run('{"prompt": "limited"}') == [{"line": 1, "finished": True}]
+def test_a_keys_limit_is_waited_out(asked, tmp_path, capsys):
+    (file := tmp_path / "requests.jsonl").write_text('{"prompt": "limited"}')
+    assert answer_file.answer_file(Server(""), file, 1, {}, dict) == 0
+    assert json.loads(capsys.readouterr().out) == {"line": 1, "finished": True}
     assert len(asked) == 2
 
 
